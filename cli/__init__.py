@@ -1,0 +1,1 @@
+"""The onnxdrop command line."""

@@ -1,0 +1,30 @@
+"""Strip, train and sample dropout in ONNX models.
+
+The names in `__all__` are the public surface. They load on first use, so that `import onnxdrop` stays cheap.
+"""
+
+import importlib
+from typing import Any
+
+from onnxdrop.errors import OnnxdropError
+
+_HOMES = {
+    "Estimate": "onnxdrop.mc.estimate",
+    "InferenceSession": "onnxdrop.runtime.session",
+    "MonteCarlo": "onnxdrop.mc.monte_carlo",
+    "enable": "onnxdrop.passes.enable",
+    "get_library_path": "onnxdrop.runtime.library",
+    "strip": "onnxdrop.passes.strip",
+}
+
+__all__ = ["OnnxdropError", *_HOMES]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(_HOMES[name]), name)
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("onnxdrop")
+    if name in ("data", "ops", "torch"):
+        return importlib.import_module(f"onnxdrop.{name}")
+    raise AttributeError(f"module 'onnxdrop' has no attribute {name!r}")

@@ -1,0 +1,28 @@
+"""The one family of errors that a user can cause and cure.
+
+A message gives the place, what was expected, what came, and the way out.
+"""
+
+
+class OnnxdropError(Exception):
+    """Base class of every error that onnxdrop raises on purpose."""
+
+
+class ModelError(OnnxdropError):
+    """The model cannot be read, rewritten or run."""
+
+
+class InputError(OnnxdropError, ValueError):
+    """The data given to a model cannot be read, or does not fit it."""
+
+
+class OptionError(OnnxdropError, ValueError):
+    """An argument has a value that is never valid. The command line exits with status 2."""
+
+
+class OutputError(OnnxdropError):
+    """A result cannot be written."""
+
+
+class SetupError(OnnxdropError):
+    """A library, device or optional extra is missing or broken."""

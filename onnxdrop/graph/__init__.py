@@ -1,0 +1,1 @@
+"""Views and analyses of ONNX graphs, for the passes to build on."""

@@ -1,0 +1,1 @@
+"""Monte Carlo inference: planning a run, sampling, and streaming statistics."""

@@ -1,0 +1,72 @@
+"""What a Monte Carlo run knows about one output."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+
+_FIELDS = (
+    "mean",
+    "variance",
+    "std",
+    "stderr",
+    "samples_used",
+    "probs",
+    "entropy",
+    "mutual_information",
+    "angular_spread",
+    "samples",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Estimate:
+    """Statistics of one output over the samples. A field that does not apply to the task is None.
+
+    Attributes:
+        task: classification, multilabel, segmentation, regression or embedding.
+        row_axis: the axis of the output that runs over the input rows, or None if it has none.
+        class_axis: the axis of the output that runs over classes, or None. A one-logit head shaped [rows] has none.
+        mean: shaped as the model's output, as are `variance` (unbiased), `std` and `stderr`.
+        stderr: the sampling error of `mean`.
+        samples_used: the number of samples, by row.
+        probs: the mean probabilities, shaped as the output. A one-logit head gives the positive class's.
+        entropy: of `probs`, in nats, shaped as the output without its class axis. Multilabel keeps that axis.
+        mutual_information: the part of `entropy` that comes from disagreement between samples.
+        angular_spread: for embeddings, how far the samples' directions scatter, in radians, without the last axis.
+        samples: [samples, ...] when kept, and NaN past a row's count.
+    """
+
+    task: str
+    row_axis: int | None
+    class_axis: int | None
+    mean: Floats
+    variance: Floats
+    std: Floats
+    stderr: Floats
+    samples_used: NDArray[np.int64]
+    probs: Floats | None = None
+    entropy: Floats | None = None
+    mutual_information: Floats | None = None
+    angular_spread: Floats | None = None
+    samples: NDArray[np.floating[Any]] | None = None
+
+    def fields(self) -> dict[str, NDArray[Any]]:
+        """The arrays that are present, by name."""
+        return {name: value for name in _FIELDS if (value := getattr(self, name)) is not None}
+
+    def row_axis_of(self, field: str) -> int | None:
+        """The axis of one field that runs over the input rows."""
+        if field == "samples_used":
+            return 0
+        if self.row_axis is None:
+            return None
+        if field == "samples":
+            return self.row_axis + 1
+        reduced = getattr(self, field).ndim < self.mean.ndim
+        if reduced and self.class_axis is not None and self.class_axis < self.row_axis:
+            return self.row_axis - 1
+        return self.row_axis

@@ -1,0 +1,1 @@
+"""Finding and registering the operator library, and everything else that touches onnxruntime."""

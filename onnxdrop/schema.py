@@ -1,0 +1,29 @@
+"""Names of domains, operators, attributes and tensors. Stored models hold them, so they never change."""
+
+from typing import Final
+
+DOMAIN: Final = "ai.onnxdrop"
+SPARSE_DOMAIN: Final = "ai.onnxdrop.sparse"
+DOMAIN_VERSION: Final = 1
+STANDARD_DOMAINS: Final = ("", "ai.onnx")
+
+DROPOUT: Final = "Dropout"
+DROPOUT_GRAD: Final = "DropoutGrad"
+DROPOUT_MASK: Final = "DropoutMask"
+DROPOUT_APPLY: Final = "DropoutApply"
+SEED: Final = "Seed"
+# The operators whose inputs are (X, ratio, keys, active).
+KEYED_OPS: Final = (DROPOUT, DROPOUT_GRAD, DROPOUT_MASK)
+
+SITE: Final = "site"
+BATCH_AXIS: Final = "batch_axis"
+SHARED_AXES: Final = "shared_axes"
+VARIANT: Final = "variant"
+# A variant's position is the value of its attribute.
+VARIANTS: Final = ("inverted", "classic", "alpha")
+
+# Every tensor and node that a pass adds starts with this, so that it can be found and taken out again.
+PREFIX: Final = "onnxdrop."
+KEYS: Final = "onnxdrop.keys"
+RATIO: Final = "onnxdrop.ratio"
+ACTIVE: Final = "onnxdrop.active"
