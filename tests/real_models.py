@@ -1,0 +1,277 @@
+"""Real models for tests and benchmarks. Each function exports or downloads once, and returns the cached path.
+
+A file holds its own weights, and takes any batch size and sequence length. Treat it as read-only.
+"""
+
+import contextlib
+import io
+import tempfile
+import warnings
+from pathlib import Path
+
+CACHE = Path(__file__).parents[1] / ".cache" / "models"
+EXPORTERS = ("torchscript", "dynamo")
+MODES = ("eval", "train")
+
+DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+MINILM = "Xenova/all-MiniLM-L6-v2"
+RESNET = "microsoft/resnet-50"
+VIT = "google/vit-base-patch16-224"
+GPT2 = "distilbert/distilgpt2"
+
+SENTENCES = (
+    "A warm, clever film that earns every one of its tears.",
+    "It is not bad, but it is not good either.",
+    "Two hours that I will never get back.",
+    "Strange.",
+)
+
+
+def distilbert(mode="eval", exporter="torchscript"):
+    """input_ids, attention_mask: int64 [batch, length] -> logits [batch, 2]."""
+    return _cached(
+        f"distilbert-{mode}-{exporter}",
+        lambda path: export_text(torch_distilbert(), "logits", path, mode, exporter),
+    )
+
+
+def torch_distilbert():
+    from transformers import AutoModelForSequenceClassification
+
+    return AutoModelForSequenceClassification.from_pretrained(DISTILBERT, attn_implementation="eager")
+
+
+def minilm(quantized=False):
+    """input_ids, attention_mask, token_type_ids: int64 [batch, length] -> last_hidden_state [batch, length, 384]."""
+    from huggingface_hub import hf_hub_download
+
+    return Path(hf_hub_download(MINILM, "onnx/model_quantized.onnx" if quantized else "onnx/model.onnx"))
+
+
+def resnet50():
+    """pixel_values: float32 [batch, 3, 224, 224] -> logits [batch, 1000]."""
+
+    def write(path):
+        from transformers import AutoModelForImageClassification
+
+        export_vision(AutoModelForImageClassification.from_pretrained(RESNET), 224, path)
+
+    return _cached("resnet50", write)
+
+
+def vit():
+    """pixel_values: float32 [batch, 3, 224, 224] -> logits [batch, 1000]."""
+
+    def write(path):
+        from transformers import AutoModelForImageClassification
+
+        export_vision(AutoModelForImageClassification.from_pretrained(VIT), 224, path)
+
+    return _cached("vit", write)
+
+
+def distilgpt2():
+    """input_ids, attention_mask: int64 [batch, length] -> logits [batch, length, 50257]."""
+
+    def write(path):
+        from transformers import AutoModelForCausalLM
+
+        model = AutoModelForCausalLM.from_pretrained(GPT2, attn_implementation="eager", use_cache=False)
+        export_text(model, "logits", path)
+
+    return _cached("distilgpt2", write)
+
+
+def shrunken(family, mode="eval", exporter="torchscript", opset=None):
+    """A narrow, randomly initialised "bert", "gpt2", "vit" or "resnet". The transformers have two blocks.
+
+    Text models read token ids below 64, and image models read [batch, 3, 32, 32].
+    """
+
+    def write(path):
+        import torch
+        import transformers
+
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "attn_implementation": "eager"}
+        if family == "bert":
+            config = transformers.BertConfig(vocab_size=64, intermediate_size=32, **sizes)
+            export_text(transformers.BertModel(config), "last_hidden_state", path, mode, exporter, opset)
+        elif family == "gpt2":
+            config = transformers.GPT2Config(vocab_size=64, bos_token_id=0, eos_token_id=0, use_cache=False, **sizes)
+            export_text(transformers.GPT2LMHeadModel(config), "logits", path, mode, exporter, opset)
+        elif family == "vit":
+            # The checkpoint's rates are 0, which leaves nothing in a training export to compare with.
+            rates = {"hidden_dropout_prob": 0.1, "attention_probs_dropout_prob": 0.1}
+            config = transformers.ViTConfig(image_size=32, intermediate_size=32, **rates, **sizes)
+            export_vision(transformers.ViTForImageClassification(config), 32, path, mode, exporter, opset)
+        else:
+            assert family == "resnet"
+            config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[16, 32], depths=[2, 1])
+            export_vision(transformers.ResNetForImageClassification(config), 32, path, mode, exporter, opset)
+
+    return _cached(f"shrunken-{family}-{mode}-{exporter}-{opset or 'default'}", write)
+
+
+def unet(exporter="torchscript"):
+    """A randomly initialised U-Net of two levels. image: float32 [batch, 1, 32, 32] -> logits [batch, 3, 32, 32]."""
+
+    def write(path):
+        import torch
+        from torch import nn
+
+        def block(inputs, width):
+            layers = [(nn.Conv2d(n, width, 3, padding=1), nn.BatchNorm2d(width), nn.ReLU()) for n in (inputs, width)]
+            return nn.Sequential(*layers[0], *layers[1])
+
+        class UNet(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.down, self.bottom, self.merge = block(1, 8), block(8, 16), block(16, 8)
+                self.up, self.head = nn.ConvTranspose2d(16, 8, 2, 2), nn.Conv2d(8, 3, 1)
+
+            def forward(self, image):
+                skip = self.down(image)
+                deep = self.up(self.bottom(nn.functional.max_pool2d(skip, 2)))
+                return self.head(self.merge(torch.cat([skip, deep], 1)))
+
+        torch.manual_seed(0)
+        export(UNet(), {"image": torch.zeros(2, 1, 32, 32)}, "logits", path, exporter=exporter)
+
+    return _cached(f"unet-{exporter}", write)
+
+
+def lstm(mode="eval"):
+    """A randomly initialised classifier with two LSTM layers. tokens: int64 [batch, length] below 64 -> logits."""
+
+    def write(path):
+        import torch
+        from torch import nn
+
+        class Classifier(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.embed, self.drop = nn.Embedding(64, 12), nn.Dropout(0.1)
+                self.lstm, self.head = nn.LSTM(12, 16, 2, batch_first=True), nn.Linear(16, 3)
+
+            def forward(self, tokens):
+                states, _ = self.lstm(self.drop(self.embed(tokens)))
+                return self.head(self.drop(states[:, -1]))
+
+        torch.manual_seed(0)
+        examples = {"tokens": torch.zeros(2, 5, dtype=torch.int64)}
+        export(Classifier(), examples, "logits", path, mode, axes={0: "batch", 1: "length"})
+
+    return _cached(f"lstm-{mode}", write)
+
+
+def sklearn_mlp():
+    """An MLP trained on the digits. X: float32 [batch, 64] -> output_label, and output_probability from a ZipMap."""
+
+    def write(path):
+        from skl2onnx import to_onnx
+        from sklearn.datasets import load_digits
+        from sklearn.neural_network import MLPClassifier
+
+        x, y = load_digits(return_X_y=True)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            model = MLPClassifier((48, 24), max_iter=30, learning_rate_init=0.005, random_state=0).fit(x, y)
+        path.write_bytes(to_onnx(model, x[:1].astype("float32")).SerializeToString())
+
+    return _cached("sklearn-mlp", write)
+
+
+def tokenize(sentences=SENTENCES, name=DISTILBERT, inputs=("input_ids", "attention_mask")):
+    """Right-padded int64 arrays by input name, from the tokenizer of the model `name`."""
+    import numpy as np
+    from huggingface_hub import hf_hub_download
+    from tokenizers import Tokenizer
+
+    # The SST-2 checkpoint has no tokenizer.json; it uses the vocabulary of the model that it was tuned from.
+    source = "distilbert/distilbert-base-uncased" if name == DISTILBERT else name
+    tokenizer = Tokenizer.from_file(hf_hub_download(source, "tokenizer.json"))
+    tokenizer.enable_padding()
+    encodings = tokenizer.encode_batch(list(sentences))
+    fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
+    return {key: np.array([getattr(each, fields[key]) for each in encodings], np.int64) for key in inputs}
+
+
+def export_text(model, output, path, mode="eval", exporter="torchscript", opset=None):
+    """Export a transformers model that reads input_ids and attention_mask, keeping one of its outputs."""
+    import torch
+
+    class Text(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = model
+
+        def forward(self, input_ids, attention_mask):
+            return self.model(input_ids=input_ids, attention_mask=attention_mask)[output]
+
+    # A padded example, or tracing takes the short cut for a mask of ones.
+    mask = torch.ones(3, 7, dtype=torch.int64)
+    mask[1, 5:] = 0
+    examples = {"input_ids": torch.arange(21).reshape(3, 7), "attention_mask": mask}
+    export(Text(), examples, output, path, mode, exporter, axes={0: "batch", 1: "length"}, opset=opset)
+
+
+def export_vision(model, size, path, mode="eval", exporter="torchscript", opset=None):
+    """Export a transformers image classifier."""
+    import torch
+
+    class Vision(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = model
+
+        def forward(self, pixel_values):
+            return self.model(pixel_values=pixel_values).logits
+
+    export(Vision(), {"pixel_values": torch.zeros(2, 3, size, size)}, "logits", path, mode, exporter, opset=opset)
+
+
+def export(module, examples, output, path, mode="eval", exporter="torchscript", axes=None, opset=None):
+    """Export a PyTorch module. `examples` holds its inputs by name, and `axes` names the dynamic axes of each."""
+    import onnx
+    import torch
+
+    assert mode in MODES
+    assert exporter in EXPORTERS
+    axes = axes or {0: "batch"}
+    module.train(mode == "train")
+    arguments = tuple(examples.values())
+    names = {"input_names": list(examples), "output_names": [output]}
+    with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
+        warnings.simplefilter("ignore")
+        if exporter == "dynamo":
+            shapes = tuple(dict(axes) for _ in examples)
+            program = torch.onnx.export(module, arguments, dynamic_shapes=shapes, opset_version=opset, **names)
+            onnx.save(program.model_proto, path)
+        else:
+            torch.onnx.export(
+                module,
+                arguments,
+                path,
+                dynamo=False,
+                training=torch.onnx.TrainingMode.PRESERVE,
+                do_constant_folding=mode == "eval",
+                dynamic_axes=dict.fromkeys(examples, axes),
+                opset_version=opset or 17,
+                **names,
+            )
+
+
+def _cached(name, write):
+    path = CACHE / f"{name}.onnx"
+    if path.exists():
+        return path
+    from filelock import FileLock
+
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with FileLock(CACHE / f"{name}.lock"):
+        if not path.exists():
+            with tempfile.TemporaryDirectory(dir=CACHE) as folder:
+                write(Path(folder) / path.name)
+                (Path(folder) / path.name).replace(path)
+    return path
