@@ -1,0 +1,1 @@
+"""NumPy definitions of every operator: the specification that the kernels are tested against."""

@@ -1,0 +1,40 @@
+"""The operators as plug-ins for `onnx.reference`: `ReferenceEvaluator(model, new_ops=OPERATORS)`."""
+
+import secrets
+from collections.abc import Callable
+from typing import Any
+
+from onnx.reference.op_run import OpRun
+
+from onnxdrop import schema
+from onnxdrop.reference import dropout
+from onnxdrop.reference.philox import seed_value
+
+
+def plug_in(domain: str, op_type: str, definition: Callable[..., Any]) -> type[OpRun]:
+    """Wrap a function that takes the inputs by position and the attributes by name."""
+
+    def run(_: OpRun, *inputs: Any, **attributes: Any) -> tuple[Any, ...]:
+        result = definition(*inputs, **attributes)
+        return result if isinstance(result, tuple) else (result,)
+
+    # The evaluator finds an operator by the name of its class.
+    return type(op_type, (OpRun,), {"op_domain": domain, "_run": run})
+
+
+class Seed(OpRun):
+    op_domain = schema.DOMAIN
+    _runs = 0
+
+    def _run(self, seed: int = -1) -> tuple[Any, ...]:
+        self._runs += 1
+        return (seed_value(seed if seed >= 0 else secrets.randbits(63), self._runs - 1),)
+
+
+OPERATORS: list[type[OpRun]] = [
+    plug_in(schema.DOMAIN, schema.DROPOUT, dropout.dropout),
+    plug_in(schema.DOMAIN, schema.DROPOUT_GRAD, dropout.dropout_grad),
+    plug_in(schema.DOMAIN, schema.DROPOUT_MASK, dropout.dropout_mask),
+    plug_in(schema.DOMAIN, schema.DROPOUT_APPLY, dropout.dropout_apply),
+    Seed,
+]
