@@ -1,0 +1,1 @@
+"""Speed and memory, each beside its peers in the same run. Run one with `python -m benchmarks.NAME`."""
