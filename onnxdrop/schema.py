@@ -22,6 +22,12 @@ VARIANT: Final = "variant"
 # A variant's position is the value of its attribute.
 VARIANTS: Final = ("inverted", "classic", "alpha")
 
+WINDOW_SPARSE: Final = "WindowSparse"
+WINDOW_SPARSE_GRAD: Final = "WindowSparseGrad"
+WINDOW_SPARSE_ACCUMULATE: Final = "WindowSparseAccumulate"
+INPUT_WINDOW: Final = "input_window"
+OUTPUT_WINDOW: Final = "output_window"
+
 # Every tensor and node that a pass adds starts with this, so that it can be found and taken out again.
 PREFIX: Final = "onnxdrop."
 KEYS: Final = "onnxdrop.keys"

@@ -7,7 +7,7 @@ from typing import Any
 from onnx.reference.op_run import OpRun
 
 from onnxdrop import schema
-from onnxdrop.reference import dropout
+from onnxdrop.reference import dropout, window
 from onnxdrop.reference.philox import seed_value
 
 
@@ -37,4 +37,7 @@ OPERATORS: list[type[OpRun]] = [
     plug_in(schema.DOMAIN, schema.DROPOUT_MASK, dropout.dropout_mask),
     plug_in(schema.DOMAIN, schema.DROPOUT_APPLY, dropout.dropout_apply),
     Seed,
+    plug_in(schema.SPARSE_DOMAIN, schema.WINDOW_SPARSE, window.window_sparse),
+    plug_in(schema.SPARSE_DOMAIN, schema.WINDOW_SPARSE_GRAD, window.window_sparse_grad),
+    plug_in(schema.SPARSE_DOMAIN, schema.WINDOW_SPARSE_ACCUMULATE, window.window_sparse_accumulate),
 ]
