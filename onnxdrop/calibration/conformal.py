@@ -1,0 +1,64 @@
+"""Split-conformal thresholds: order statistics of the scores of held-out rows."""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+from numbers import Real
+from typing import Self
+
+import numpy as np
+
+from onnxdrop.errors import InputError, OptionError
+from onnxdrop.mc.estimate import Floats
+
+DEFAULT_COVERAGE = 0.9
+MOST_SCORES = 1000
+
+
+def check_coverage(coverage: float) -> float:
+    if not isinstance(coverage, Real) or not 0 < coverage < 1:
+        raise OptionError(f"the coverage must lie strictly between 0 and 1, but is {coverage!r}. For 90%, give 0.9.")
+    return float(coverage)
+
+
+def rows_needed(coverage: float) -> int:
+    """The fewest held-out rows that give a finite threshold."""
+    share = _decimal(coverage)
+    return math.ceil(share / (1 - share))
+
+
+def _decimal(coverage: float) -> Fraction:
+    # In binary, 0.55 * 100 is a little over 55, and its ceiling is the wrong rank.
+    return Fraction(repr(check_coverage(coverage)))
+
+
+@dataclass(frozen=True)
+class Conformal:
+    """The scores of `rows` held-out rows, in rising order.
+
+    Past MOST_SCORES rows, only the thresholds for the coverages 0.001, 0.002, ... and the largest score are kept.
+    A coverage between two of those gets the higher threshold.
+    """
+
+    rows: int
+    scores: tuple[float, ...]
+
+    @classmethod
+    def fit(cls, scores: Floats) -> Self:
+        ordered = np.sort(scores)
+        if len(ordered) > MOST_SCORES:
+            ranks = -(-np.arange(1, MOST_SCORES + 1) * (len(ordered) + 1) // MOST_SCORES)
+            ordered = ordered[np.minimum(ranks, len(ordered)) - 1]
+        return cls(len(scores), tuple(ordered.tolist()))
+
+    def threshold(self, coverage: float) -> float:
+        """The score that a new, exchangeable row stays at or under with probability `coverage` or more."""
+        needed = rows_needed(coverage)
+        if self.rows < needed:
+            reach = math.floor(self.rows / (self.rows + 1) * 1e4) / 1e4
+            raise InputError(
+                f"a coverage of {coverage} needs {needed} held-out rows, but the calibration has {self.rows}. "
+                f"Ask for {reach} or less, or calibrate on at least {2 * needed} rows."
+            )
+        steps = self.rows + 1 if self.rows <= MOST_SCORES else MOST_SCORES
+        return self.scores[math.ceil(_decimal(coverage) * steps) - 1]
