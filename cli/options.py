@@ -1,0 +1,49 @@
+"""Arguments and options that several commands share. The library checks their values, once for every caller."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx file.", show_default=False, readable=False)]
+
+Output = Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The file to write.", readable=False)]
+
+Sites = Annotated[
+    str | None,
+    typer.Option(
+        "--sites",
+        metavar="SPEC",
+        help="Where dropout goes: a comma list of auto (the default), existing, a kind (embedding, attention, "
+        "attention-out, ffn, hidden, conv, head) or a tensor's name or glob, each with an optional =RATE, and last=N "
+        "for the last N blocks. `onnxdrop inspect` lists the sites.",
+    ),
+]
+
+Rate = Annotated[
+    float | None,
+    typer.Option(
+        "--rate",
+        metavar="P",
+        help="The share of elements to drop, from 0 to below 1. By default each node keeps its own; new ones get 0.1.",
+    ),
+]
+
+Samples = Annotated[int, typer.Option("--samples", metavar="N", help="The number of samples for each row, at least 2.")]
+
+Seed = Annotated[
+    int | None, typer.Option("--seed", metavar="N", help="Fixes the masks. By default one is drawn, and reported.")
+]
+
+Threads = Annotated[
+    int | None, typer.Option("--threads", metavar="N", help="The threads to compute on. By default, one for each core.")
+]
+
+Device = Annotated[str, typer.Option("--device", metavar="cpu|cuda|auto", help="Where the model runs.")]
+
+Portable = Annotated[
+    bool,
+    typer.Option(
+        "--portable", help="Also define the custom operators in standard ONNX, so that any runtime runs them."
+    ),
+]
