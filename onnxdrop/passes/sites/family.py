@@ -1,0 +1,52 @@
+"""What sort of net a model is, and where that sort is usually trained with dropout."""
+
+from dataclasses import dataclass
+
+from onnxdrop.passes.sites import operators
+from onnxdrop.passes.sites.find import Findings
+from onnxdrop.passes.sites.lineage import Residual, Stage
+from onnxdrop.passes.sites.site import KINDS
+
+_BLOCKS = ("embedding", "attention", "attention-out", "ffn")
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    kinds: tuple[str, ...]
+
+
+def family_of(findings: Findings) -> Family:
+    """Its `kinds` are those of the usual placement that the model has; failing that, all that it has."""
+    usual = _usual(findings)
+    present = {site.kind for site in findings.sites}
+    kinds = [kind for kind in usual.kinds if kind in present] or [kind for kind in KINDS if kind in present]
+    return Family(usual.name, tuple(kinds))
+
+
+def _usual(findings: Findings) -> Family:
+    flow, lineage = findings.flow, findings.lineage
+    stages = {lineage.origins[node.output].stage for node in lineage.layers}
+    if any(lineage.origins[each.branch].attended for each in lineage.residuals.values()):
+        # BERT's kin are tuned with dropout before the classifier; GPT-2's and ViT's have none there.
+        if any(_skips_norm(findings, each) for each in lineage.residuals.values()):
+            return Family("pre-norm transformer", _BLOCKS)
+        return Family("post-norm transformer", (*_BLOCKS, "head"))
+    if Stage.RECURRENT in stages:
+        return Family("recurrent net", ("embedding", "hidden", "head"))
+    if Stage.CONV in stages:
+        heads = [flow.producer[name] for site in findings.sites if site.kind == "head" for name in site.consumers]
+        flat = all(flow.declared_rank(name) in (1, 2) for name in flow.outputs)
+        if heads and (flat or any(node.op in operators.PRODUCTS for node in heads)):
+            return Family("convolutional net with a pooled head", ("hidden", "head"))
+        return Family("fully convolutional net", ("conv", "head"))
+    return Family("dense net" if stages else "model without layers", ("hidden", "head"))
+
+
+def _skips_norm(findings: Findings, residual: Residual) -> bool:
+    """Whether one residual sum is carried to the next as it is."""
+    *_, source = findings.flow.upstream(residual.fork or residual.skip)
+    earlier = findings.flow.producer.get(source)
+    if earlier is None or earlier not in findings.lineage.residuals:
+        return False
+    return earlier.op not in operators.FUSED_BIAS or source != earlier.output

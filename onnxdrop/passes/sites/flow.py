@@ -1,0 +1,182 @@
+"""An index of the main graph: who makes and reads each tensor, and which tensors hold the rows' data."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
+
+from onnxdrop.passes.sites import operators
+
+_SMALL = 64
+
+
+@dataclass(eq=False)
+class Node:
+    """
+    Attributes:
+        op: the operator's name, with its domain in front if that is not a known one.
+        reads: every tensor whose values the node reads, inside its subgraphs too.
+        data: those of `reads` that vary with the values of the model's inputs.
+    """
+
+    proto: NodeProto
+    op: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    reads: tuple[str, ...]
+    data: tuple[str, ...] = ()
+
+    @property
+    def output(self) -> str:
+        return self.outputs[0]
+
+    def input(self, position: int) -> str:
+        return self.inputs[position] if position < len(self.inputs) else ""
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        return next((helper.get_attribute_value(each) for each in self.proto.attribute if each.name == name), default)
+
+
+class Flow:
+    """
+    Attributes:
+        nodes: in an order in which they can run.
+        varying: the position of each tensor that depends on the inputs' values, not only on their shapes.
+        readers: for each varying tensor, the nodes that read its values.
+        integers: the varying tensors that are known not to be floats.
+    """
+
+    def __init__(self, model: ModelProto) -> None:
+        graph = model.graph
+        self.model = model
+        self.outputs = {each.name for each in graph.output}
+        self.nodes = _sorted([_node(each) for each in graph.node if any(each.output)])
+        self.producer = {name: node for node in self.nodes for name in node.outputs}
+        self._stored = {each.name: each for each in graph.initializer}
+        fixed = {*self._stored, *(each.values.name for each in graph.sparse_initializer)}
+        self.inputs = [each.name for each in graph.input if each.name not in fixed]
+        self.varying = dict.fromkeys(self.inputs, -1)
+        self.readers: dict[str, list[Node]] = defaultdict(list)
+        self._declared = {each.name: each.type for each in (*graph.value_info, *graph.output, *graph.input)}
+        self.integers = {name for name in self.inputs if self._declared_integer(name)}
+        for position, node in enumerate(self.nodes):
+            node.data = tuple(name for name in node.reads if name in self.varying)
+            for name in node.data:
+                self.readers[name].append(node)
+            if node.data:
+                self.varying.update(dict.fromkeys(node.outputs, position))
+                integer = self._makes_integers(node)
+                self.integers.update(name for name in node.outputs if integer or self._declared_integer(name))
+            elif node.op in operators.COPIES and node.inputs:
+                self._stored_copy(node)
+            elif node.op == "Constant" and node.proto.attribute and node.proto.attribute[0].HasField("t"):
+                self._stored[node.output] = node.proto.attribute[0].t
+
+    def carries(self, node: Node) -> bool:
+        """Whether the node only copies, converts or rearranges a varying tensor."""
+        return node.op in operators.CARRIERS and node.input(0) in self.varying
+
+    def upstream(self, tensor: str) -> Iterator[str]:
+        """`tensor`, then each tensor that it is the only copy of."""
+        yield tensor
+        while (node := self.producer.get(tensor)) and self.carries(node) and tensor == node.output:
+            tensor = node.inputs[0]
+            if len(self.readers[tensor]) > 1:
+                return
+            yield tensor
+
+    def only_reader(self, tensor: str) -> Node | None:
+        readers = self.readers[tensor]
+        return readers[0] if len(readers) == 1 else None
+
+    def stored(self, tensor: str) -> TensorProto | None:
+        """The weights that a fixed tensor is a copy of. Their values may be in another file."""
+        return self._stored.get(tensor)
+
+    def numbers(self, tensor: str) -> list[Any] | None:
+        """The values of a small constant."""
+        stored = self._stored.get(tensor)
+        if stored is None or stored.data_location == TensorProto.EXTERNAL or len(stored.dims) > 1:
+            return None
+        if any(size > _SMALL for size in stored.dims):
+            return None
+        try:
+            return list(numpy_helper.to_array(stored).reshape(-1).tolist())
+        except (ValueError, TypeError, KeyError):
+            return None
+
+    def declared_rank(self, tensor: str) -> int | None:
+        declared = self._declared.get(tensor)
+        return len(declared.tensor_type.shape.dim) if declared and declared.tensor_type.HasField("shape") else None
+
+    def _stored_copy(self, node: Node) -> None:
+        if node.inputs[0] in self._stored:
+            self._stored[node.output] = self._stored[node.inputs[0]]
+
+    def _declared_integer(self, tensor: str) -> bool:
+        declared = self._declared.get(tensor)
+        if declared is None or declared.WhichOneof("value") is None:
+            return False
+        if not declared.HasField("tensor_type"):
+            return True
+        return declared.tensor_type.elem_type not in (TensorProto.UNDEFINED, *operators.FLOATS)
+
+    def _makes_integers(self, node: Node) -> bool:
+        if node.op == "Cast":
+            return node.attribute("to") not in operators.FLOATS
+        if node.op in operators.KEEP_TYPE:
+            stored = self._stored.get(node.input(0))
+            if stored is not None and node.input(0) not in self.producer:
+                return stored.data_type not in operators.FLOATS
+            return node.input(0) in self.integers
+        if node.op == "QGemm":
+            return bool(node.input(7))
+        return node.op in operators.NEVER_FLOAT or node.op.startswith("QLinear")
+
+
+def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
+    for attribute in node.attribute:
+        if attribute.HasField("g"):
+            yield attribute.g
+        yield from attribute.graphs
+
+
+def _node(proto: NodeProto) -> Node:
+    op = proto.op_type if proto.domain in operators.DOMAINS else f"{proto.domain}::{proto.op_type}"
+    blind = operators.BLIND_TO.get(op)
+    reads = [name for position, name in enumerate(proto.input) if position != blind]
+    reads.extend(name for graph in subgraphs(proto) for name in _captured(graph))
+    outputs = tuple(name for name in proto.output if name)
+    return Node(proto, op, tuple(proto.input), outputs, tuple(name for name in dict.fromkeys(reads) if name))
+
+
+def _captured(graph: GraphProto) -> list[str]:
+    own = {each.name for each in (*graph.input, *graph.initializer)}
+    own.update(name for node in graph.node for name in node.output)
+    names = [name for node in graph.node for name in _node(node).reads] + [each.name for each in graph.output]
+    return [name for name in names if name not in own]
+
+
+def _sorted(nodes: list[Node]) -> list[Node]:
+    """The stored order where that is a valid one. onnxruntime also loads graphs that are out of order."""
+    maker = {name: index for index, node in enumerate(nodes) for name in node.outputs}
+    needs = [{maker[name] for name in node.reads if name in maker} for node in nodes]
+    if all(earlier < index for index, each in enumerate(needs) for earlier in each):
+        return nodes
+    followers = defaultdict(list)
+    for index, each in enumerate(needs):
+        for earlier in each:
+            followers[earlier].append(index)
+    ready = [index for index, each in enumerate(needs) if not each]
+    order = []
+    while ready:
+        index = heapq.heappop(ready)
+        order.append(nodes[index])
+        for later in followers[index]:
+            needs[later].discard(index)
+            if not needs[later]:
+                heapq.heappush(ready, later)
+    return order

@@ -1,0 +1,27 @@
+"""One place for a dropout node."""
+
+from dataclasses import dataclass
+from typing import Final
+
+KINDS: Final = ("embedding", "attention", "attention-out", "ffn", "hidden", "conv", "head")
+# The kind of a site that the user named by its tensor.
+NAMED: Final = "tensor"
+DEFAULT_RATE: Final = 0.1
+
+
+@dataclass(frozen=True)
+class Site:
+    """A dropout node would read `tensor`, and `consumers` would read that node instead.
+
+    Attributes:
+        consumers: nodes of the main graph, each named by its first output.
+        shared_axes: the axes along which one draw is shared.
+        block: counted from 0 at the input. None for embeddings, heads and named tensors.
+    """
+
+    tensor: str
+    consumers: tuple[str, ...]
+    kind: str
+    rate: float = DEFAULT_RATE
+    shared_axes: tuple[int, ...] = ()
+    block: int | None = None

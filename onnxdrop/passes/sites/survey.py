@@ -1,0 +1,75 @@
+"""Every site of a model, and how much of its work each choice makes random."""
+
+from dataclasses import dataclass
+
+from onnx import ModelProto
+
+from onnxdrop import schema
+from onnxdrop.errors import ModelError
+from onnxdrop.passes.sites.choose import Choice, resolve
+from onnxdrop.passes.sites.family import family_of
+from onnxdrop.passes.sites.find import find
+from onnxdrop.passes.sites.flow import Flow, Node
+from onnxdrop.passes.sites.site import KINDS, Site
+from onnxdrop.passes.sites.spec import AUTO, EXISTING, parse
+from onnxdrop.passes.sites.unseen import nodes_holding
+
+_RANDOM = {schema.DROPOUT, "RandomUniformLike", "RandomUniform", "Bernoulli"}
+
+
+@dataclass(frozen=True)
+class Share:
+    """
+    Attributes:
+        spec: a value for `--sites`.
+        sites: the number of nodes that it inserts.
+        work: the fraction of the arithmetic that then runs once a sample; None if the shapes are unknown.
+    """
+
+    spec: str
+    sites: int
+    work: float | None
+
+
+@dataclass(frozen=True)
+class Survey:
+    family: str
+    sites: tuple[Site, ...]
+    shares: tuple[Share, ...]
+    notices: tuple[str, ...]
+
+
+def survey_sites(model: ModelProto, has_dropout: bool) -> Survey:
+    flow = Flow(model)
+    findings = find(flow)
+    family = family_of(findings)
+    present = {site.kind for site in findings.sites}
+    specs = [AUTO, *[EXISTING] * has_dropout, *(kind for kind in KINDS if kind in present)]
+    blocks = {site.block for site in findings.sites if site.kind in family.kinds} - {None}
+    usual = ",".join(kind for kind in family.kinds if kind != "embedding") if has_dropout else AUTO
+    specs.extend(f"{usual},last={count}" for count in (1, 2, 4) if count < len(blocks))
+    costs = None
+    shares = []
+    for spec in specs:
+        try:
+            choice = resolve(findings, parse(spec), None, has_dropout)
+        except ModelError:
+            continue
+        shares.append(Share(spec, len(choice.sites), _random_share(flow, choice, costs)))
+    return Survey(family.name, findings.sites, tuple(shares), tuple(each.notice for each in findings.unseen))
+
+
+def _random_share(flow: Flow, choice: Choice, costs: dict[Node, int] | None) -> float | None:
+    if not costs or not any(costs.values()):
+        return None
+    starts = {flow.producer[name] for site in choice.sites for name in site.consumers}
+    if choice.existing:
+        starts.update(node for node in flow.nodes if node.op in _RANDOM)
+        starts.update(nodes_holding(flow, _RANDOM))
+    random: set[str] = set()
+    work = 0
+    for node in flow.nodes:
+        if node in starts or not random.isdisjoint(node.reads):
+            random.update(node.outputs)
+            work += costs.get(node, 0)
+    return work / sum(costs.values())

@@ -1,0 +1,89 @@
+"""Sites that a model has in principle, but that no tensor of its main graph stands for."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from onnx import NodeProto
+
+from onnxdrop import schema
+from onnxdrop.passes.sites import operators
+from onnxdrop.passes.sites.flow import Flow, Node, subgraphs
+from onnxdrop.passes.sites.lineage import Lineage
+from onnxdrop.passes.sites.site import KINDS
+
+_LAYERS = {*operators.PRODUCTS, *operators.CONVOLUTIONS, *operators.DENSE, *operators.FUSED_ATTENTION}
+
+
+@dataclass(frozen=True)
+class Unseen:
+    """A notice for whoever asks for one of `kinds`."""
+
+    kinds: tuple[str, ...]
+    notice: str
+
+
+def behind_fusions(lineage: Lineage, quantized: Counter[str]) -> Iterator[Unseen]:
+    fused = Counter(node.op for node, probabilities in lineage.attentions.items() if probabilities is None)
+    for op, count in fused.items():
+        yield Unseen(
+            ("attention",),
+            f"The fused operator {op} hides {_sites(count, 'attention')}: its probabilities are not a tensor of the "
+            "graph. To reach them, use the model as it was before attention was fused.",
+        )
+    biased = Counter(
+        node.op
+        for node in lineage.residuals
+        if node.op in operators.FUSED_BIAS and node.input(operators.FUSED_BIAS[node.op])
+    )
+    for op, count in biased.items():
+        yield Unseen(
+            ("attention-out", "ffn"),
+            f"The fused operator {op} adds the bias of {count} residual branch{'es' * (count > 1)} itself, so "
+            "dropout there leaves the bias in place.",
+        )
+    for kind, count in quantized.items():
+        yield Unseen(
+            (kind,),
+            f"Integer operators hide {_sites(count, kind)}: dropout needs a float tensor. To reach them, quantise "
+            "the model dynamically or in the QDQ format.",
+        )
+
+
+def behind_calls(flow: Flow) -> Iterator[Unseen]:
+    calls = {node.op for node in nodes_holding(flow, _LAYERS) if not any(subgraphs(node.proto))}
+    if calls:
+        yield Unseen(
+            KINDS,
+            f"Layers inside model-local functions, such as {min(calls)}, are not searched for sites. To reach them, "
+            "run onnx.inliner.inline_local_functions on the model first.",
+        )
+    flows = {node.op for node in nodes_holding(flow, _LAYERS)} - calls
+    if flows:
+        yield Unseen(
+            KINDS,
+            f"Layers inside the subgraphs of {' and '.join(sorted(flows))} nodes are not searched for sites. To reach "
+            "them, export the model without control flow, or with its own dropout.",
+        )
+
+
+def nodes_holding(flow: Flow, op_types: set[str]) -> Iterator[Node]:
+    """The nodes of the main graph that have one of `op_types` inside a subgraph or a called function."""
+    ours = (schema.DOMAIN, schema.SPARSE_DOMAIN)
+    bodies = {(each.domain, each.name, each.overload): each for each in flow.model.functions if each.domain not in ours}
+    known: dict[tuple[str, str, str], bool] = {}
+
+    def holds(node: NodeProto) -> bool:
+        key = (node.domain, node.op_type, node.overload)
+        if key in bodies and key not in known:
+            known[key] = False
+            known[key] = any(inner.op_type in op_types or holds(inner) for inner in bodies[key].node)
+        return known.get(key, False) or any(
+            inner.op_type in op_types or holds(inner) for graph in subgraphs(node) for inner in graph.node
+        )
+
+    return (node for node in flow.nodes if holds(node.proto))
+
+
+def _sites(count: int, kind: str) -> str:
+    return f"{count} {kind} site{'s' * (count > 1)}"
