@@ -1,0 +1,221 @@
+"""Concrete shapes, element types and small values of a graph's tensors, for one example of its inputs' shapes.
+
+ONNX's own inference is symbolic, and loses the batch at the first computed Reshape. Given concrete sizes, and the
+values of the shape arithmetic, it gets through whole transformers. No runtime is needed and no weight is read.
+"""
+
+import math
+import warnings
+from collections import ChainMap
+from collections.abc import Mapping, MutableMapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
+
+from onnxdrop import schema
+from onnxdrop.graph.facts import SMALL, UNKNOWN, Fact, attribute, declared_shape
+from onnxdrop.graph.trace_foreign import infer_foreign
+
+RANDOM_OPS = frozenset(
+    {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+)
+# Stands for a size that the model leaves open. Convolutional nets often need a multiple of 32.
+_EXAMPLE_SIZES = {False: 32, True: 224}
+
+Shapes = Mapping[str, Sequence[int]]
+
+
+def trace(model: ModelProto, shapes: Shapes | None = None) -> dict[str, Fact]:
+    """A fact for every tensor of the main graph. Inputs missing from `shapes` get an example shape."""
+    return Tracer(model).run({**example_shapes(model), **(shapes or {})})
+
+
+def example_shapes(model: ModelProto) -> dict[str, tuple[int, ...]]:
+    """A likely shape for each required input of known rank: one row, a short sequence, a usual image."""
+    weights = {tensor.name for tensor in model.graph.initializer}
+    shapes = {}
+    for value in model.graph.input:
+        shape = declared_shape(value)
+        if value.name not in weights and shape is not None:
+            shapes[value.name] = tuple(
+                size if isinstance(size, int) else 1 if axis == 0 else _EXAMPLE_SIZES[len(shape) == 4]
+                for axis, size in enumerate(shape)
+            )
+    return shapes
+
+
+class Tracer:
+    """Traces one model at many shapes. Equal nodes with equal inputs are worked out once."""
+
+    def __init__(self, model: ModelProto) -> None:
+        self.model = model
+        self.opsets = {_domain(entry.domain): entry.version for entry in model.opset_import}
+        self._functions = {
+            (function.domain, function.name, function.overload): function
+            for function in model.functions
+            if function.domain not in (schema.DOMAIN, schema.SPARSE_DOMAIN)
+        }
+        for function in self._functions.values():
+            self.opsets = {**{_domain(entry.domain): entry.version for entry in function.opset_import}, **self.opsets}
+        self._memo: dict[object, list[Fact]] = {}
+
+    def start(self, shapes: Shapes) -> dict[str, Fact]:
+        """Facts of the inputs and initializers."""
+        facts = _stored(self.model.graph)
+        for value in self.model.graph.input:
+            if value.name in shapes or value.name not in facts:
+                shape = shapes.get(value.name)
+                facts[value.name] = Fact(value.type.tensor_type.elem_type, None if shape is None else tuple(shape))
+        return facts
+
+    def run(self, shapes: Shapes) -> dict[str, Fact]:
+        graph = self.model.graph
+        facts = self.start(shapes)
+        symbols: dict[object, int] = {}
+        for value in graph.input:
+            symbols.update(zip(declared_shape(value) or (), shapes.get(value.name, ()), strict=False))
+        declared = {value.name: value for value in (*graph.value_info, *graph.output)}
+        for node in graph.node:
+            self.step(node, facts)
+            if node.domain in schema.STANDARD_DOMAINS:
+                continue
+            # For an operator that nobody here knows, the file's own notes are all there is.
+            for name in node.output:
+                if name in declared and facts[name].shape is None and (shape := declared_shape(declared[name])):
+                    sizes = tuple(symbols.get(size) if isinstance(size, str) else size for size in shape)
+                    facts[name] = Fact(declared[name].type.tensor_type.elem_type, sizes)
+        return facts
+
+    def step(self, node: NodeProto, facts: MutableMapping[str, Fact], depth: int = 0) -> None:
+        """Add the facts of one node's outputs."""
+        inputs = [facts.get(name, UNKNOWN) if name else None for name in node.input]
+        standard = node.domain in schema.STANDARD_DOMAINS
+        if standard and node.op_type == "If":
+            outputs = self._branches(node, facts, depth)
+        elif (node.domain, node.op_type, node.overload) in self._functions:
+            outputs = self._call(node, inputs, depth)
+        elif standard and node.op_type == "Constant" and node.attribute and node.attribute[0].name == "value":
+            outputs = [Fact.of_tensor(node.attribute[0].t)]
+        else:
+            key = (
+                node.domain,
+                node.op_type,
+                tuple(map(bool, node.output)),
+                tuple(each.SerializeToString() for each in node.attribute),
+                tuple(fact and fact.key for fact in inputs),
+            )
+            if key not in self._memo:
+                self._memo[key] = self._infer(node, inputs)
+            outputs = self._memo[key]
+        for index, name in enumerate(node.output):
+            if name:
+                facts[name] = outputs[index] if index < len(outputs) else UNKNOWN
+
+    def _branches(self, node: NodeProto, facts: MutableMapping[str, Fact], depth: int) -> list[Fact]:
+        condition = facts.get(node.input[0], UNKNOWN).value
+        results = []
+        for name, taken in (("then_branch", True), ("else_branch", False)):
+            if condition is None or bool(condition.all()) == taken:
+                branch = attribute(node, name)
+                inner = ChainMap(_stored(branch), facts)
+                for each in branch.node:
+                    self.step(each, inner, depth)
+                results.append([inner.get(value.name, UNKNOWN) for value in branch.output])
+        return [
+            one if one.key == other.key else Fact(one.dtype, one.shape if one.shape == other.shape else None)
+            for one, other in zip(results[0], results[-1], strict=False)
+        ]
+
+    def _call(self, node: NodeProto, inputs: list[Fact | None], depth: int) -> list[Fact]:
+        if depth > len(self._functions):  # A function calls itself.
+            return []
+        function = self._functions[node.domain, node.op_type, node.overload]
+        given = {each.name: each for each in (*function.attribute_proto, *node.attribute)}
+        facts = {name: fact for name, fact in zip(function.input, inputs, strict=False) if fact}
+        for each in function.node:
+            self.step(_bound(each, given), facts, depth + 1)
+        return [facts.get(name, UNKNOWN) for name in function.output]
+
+    def _infer(self, node: NodeProto, inputs: list[Fact | None]) -> list[Fact]:
+        try:
+            if (outputs := infer_foreign(node, inputs)) is not None:
+                return outputs
+            node = _positional(node)
+            outputs = self._shapes(node, inputs)
+        except Exception:  # A rule's way of saying that the node does not fit these inputs varies with the rule.
+            return []
+        if node.domain != "" or node.op_type in RANDOM_OPS or not inputs:
+            return outputs
+        if node.op_type in ("Shape", "Size"):
+            shape = (inputs[0] or UNKNOWN).shape
+            if shape is None:
+                return outputs
+            sizes: Any = shape[attribute(node, "start") : attribute(node, "end")]
+            if None in sizes:
+                return outputs
+            return [Fact.of_array(np.array(sizes if node.op_type == "Shape" else math.prod(sizes), np.int64))]
+        known = all(fact is None or fact.value is not None for fact in inputs)
+        if known and node.op_type != "Dropout" and all(0 <= fact.size <= SMALL for fact in outputs):
+            return self._values(node, inputs) or outputs
+        return outputs
+
+    def _shapes(self, node: NodeProto, inputs: list[Fact | None]) -> list[Fact]:
+        named = {name: fact for name, fact in zip(node.input, inputs, strict=True) if fact}
+        types = onnx.shape_inference.infer_node_outputs(
+            onnx.defs.get_schema(node.op_type, self.opsets[node.domain], node.domain),
+            node,
+            {name: helper.make_tensor_type_proto(fact.dtype, fact.shape) for name, fact in named.items()},
+            {name: numpy_helper.from_array(fact.value) for name, fact in named.items() if fact.value is not None},
+            opset_imports=[helper.make_opsetid(*entry) for entry in self.opsets.items()],
+        )
+        return [Fact.of_type(types[name]) if name in types else UNKNOWN for name in node.output]
+
+    def _values(self, node: NodeProto, inputs: list[Fact | None]) -> list[Fact]:
+        from onnx.reference import ReferenceEvaluator
+
+        feeds = {name: fact.value for name, fact in zip(node.input, inputs, strict=True) if fact}
+        ends = [[helper.make_empty_tensor_value_info(name) for name in names if name] for names in (feeds, node.output)]
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                values = ReferenceEvaluator(helper.make_graph([node], "node", *ends), self.opsets).run(None, feeds)
+        except Exception:  # As above.
+            return []
+        return [Fact.of_array(np.asarray(value)) for value in values]
+
+
+def _domain(name: str) -> str:
+    return "" if name in schema.STANDARD_DOMAINS else name
+
+
+def _stored(graph: GraphProto) -> dict[str, Fact]:
+    facts = {tensor.name: Fact.of_tensor(tensor) for tensor in graph.initializer}
+    for sparse in graph.sparse_initializer:
+        facts[sparse.values.name] = Fact(sparse.values.data_type or TensorProto.FLOAT, tuple(sparse.dims))
+    return facts
+
+
+def _positional(node: NodeProto) -> NodeProto:
+    """The node with tensors named by position, so that one tensor in two places needs no care."""
+    copy = helper.make_node(
+        node.op_type,
+        [name and f"input{index}" for index, name in enumerate(node.input)],
+        [name and f"output{index}" for index, name in enumerate(node.output)],
+        domain=_domain(node.domain),
+    )
+    copy.attribute.extend(node.attribute)
+    return copy
+
+
+def _bound(node: NodeProto, given: Mapping[str, AttributeProto]) -> NodeProto:
+    """A function's node, with the caller's attributes in place of references to them."""
+    if not any(each.ref_attr_name for each in node.attribute):
+        return node
+    copy = helper.make_node(node.op_type, node.input, node.output, domain=node.domain, overload=node.overload)
+    for each in node.attribute:
+        if source := given.get(each.ref_attr_name) if each.ref_attr_name else each:
+            copy.attribute.append(source)
+            copy.attribute[-1].name = each.name
+    return copy
