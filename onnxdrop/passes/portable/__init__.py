@@ -1,0 +1,105 @@
+"""Give each custom operator a model-local function in standard ONNX, so that the file runs on a stock runtime.
+
+A runtime that has the native library registered ignores the functions. Only the functions that the model's nodes
+need are stored. The opset and the IR version are raised when a function needs it, and never lowered.
+"""
+
+from collections.abc import Iterable
+from typing import Final
+
+from onnx import FunctionProto, GraphProto, ModelProto
+
+from onnxdrop import schema
+from onnxdrop.errors import ModelError
+from onnxdrop.graph.view import OWN_DOMAINS, View, standard_opset, subgraphs
+from onnxdrop.passes.portable import dropout, window
+from onnxdrop.passes.portable.definition import Definition
+from onnxdrop.passes.portable.opset import raise_opset
+
+__all__ = ["make_portable", "remove_portable"]
+
+# Each comes after those that it calls, which onnx.reference relies on.
+_DEFINITIONS: Final = {(each.domain, each.name): each for each in (*dropout.DEFINITIONS, *window.DEFINITIONS)}
+_FUNCTIONS_IR: Final = 8
+
+
+def make_portable(model: ModelProto) -> list[str]:
+    """Add or renew the functions, in place, and return notices. No weights are read.
+
+    Raises:
+        ModelError: a custom node has no portable form, or the opset cannot be raised.
+    """
+    view = View(model)
+    nodes = [node for node in view.nodes() if node.domain in OWN_DOMAINS]
+    for node in nodes:
+        definition = _DEFINITIONS.get((node.domain, node.op))
+        if definition is None:
+            raise ModelError(
+                f"the node {node.label!r} is a {node.domain}.{node.op}, which has no portable form. "
+                "Leave out --portable, or take the training step out of the model."
+            )
+        if missing := [name for name in definition.attributes if node.attribute(name) is None]:
+            raise ModelError(
+                f"the {node.op} node {node.label!r} lacks the attribute {missing[0]!r}, which its portable form "
+                "needs. Build the node with onnxdrop.ops."
+            )
+    needed = _with_helpers((node.domain, node.op) for node in nodes)
+    notices = []
+    if any(node.is_own(schema.SEED) and node.literal("seed") != -1 for node in nodes):
+        notices.append("Without the native library, a Seed node ignores its seed attribute and draws a random value.")
+    if needed:
+        old, least = view.main.opset, max(each.opset for each in needed)
+        if old < least:
+            new = raise_opset(view, least)
+            if old:
+                notices.append(f"Raised the opset from {old} to {new}, for the portable functions.")
+        if model.ir_version < _FUNCTIONS_IR:
+            notices.append(
+                f"Raised the IR version from {model.ir_version} to {_FUNCTIONS_IR}, the first with functions."
+            )
+            _raise_ir_version(model)
+    _keep_functions(model, set())
+    for index, definition in enumerate(needed):
+        model.functions.insert(index, definition.build(standard_opset(model)))
+    return notices
+
+
+def remove_portable(model: ModelProto) -> None:
+    """Drop, in place, the functions of the custom operators that no node uses any more."""
+    if any(function.domain in OWN_DOMAINS for function in model.functions):
+        used = {(node.domain, node.op) for node in View(model).nodes()}
+        _keep_functions(model, used | {(each.domain, each.name) for each in _with_helpers(used)})
+
+
+def _with_helpers(operators: Iterable[tuple[str, str]]) -> list[Definition]:
+    wanted = set(operators)
+    for key, definition in reversed(_DEFINITIONS.items()):
+        if key in wanted:
+            wanted |= definition.calls
+    return [definition for key, definition in _DEFINITIONS.items() if key in wanted]
+
+
+def _keep_functions(model: ModelProto, kept: set[tuple[str, str]]) -> None:
+    def goes(function: FunctionProto) -> bool:
+        return function.domain in OWN_DOMAINS and (function.domain, function.name) not in kept
+
+    for index in reversed(range(len(model.functions))):
+        if goes(model.functions[index]):
+            del model.functions[index]
+
+
+def _raise_ir_version(model: ModelProto) -> None:
+    if model.ir_version < 4:
+        _unlist_weights(model.graph)
+    model.ir_version = _FUNCTIONS_IR
+
+
+def _unlist_weights(graph: GraphProto) -> None:
+    """IR 3 lists every weight as an input. From IR 4 that would mean a default which a caller may override."""
+    weights = {tensor.name for tensor in graph.initializer}
+    for index in reversed(range(len(graph.input))):
+        if graph.input[index].name in weights:
+            del graph.input[index]
+    for node in graph.node:
+        for _, inner in subgraphs(node.attribute):
+            _unlist_weights(inner)
