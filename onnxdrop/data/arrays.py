@@ -1,0 +1,226 @@
+"""Arrays as input: .npy and .npz, which stream, ONNX tensors, JSON, and random values."""
+
+import contextlib
+import functools
+import math
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from onnxdrop.data import fit
+from onnxdrop.data.feed import CHUNK_BYTES, Array, Chunk, Context, Feed, Role, listing, objects, reading
+from onnxdrop.errors import InputError
+from onnxdrop.signature import InputSpec
+
+Opener = Callable[[], contextlib.AbstractContextManager[IO[bytes]]]
+
+
+@dataclass(frozen=True)
+class Stored:
+    """An array that need not be in memory. `slices(axis, step)` walks an axis, which it moves to the front."""
+
+    where: str
+    shape: fit.Shape
+    dtype: np.dtype[Any]
+    slices: Callable[[int, int], Iterator[Array]]
+
+    def whole(self) -> Array:
+        if 0 in self.shape:
+            return np.empty(self.shape, self.dtype)
+        (array,) = self.slices(0, max(self.shape[:1], default=1))
+        return array.reshape(self.shape)
+
+
+# Lazy, so that an array that nothing asks for is never looked at.
+Members = Mapping[str, Callable[[], Stored]]
+
+
+def in_memory(array: Array, where: str) -> Stored:
+    return Stored(where, array.shape, array.dtype, functools.partial(_walk, array))
+
+
+def open_npy(path: Path) -> Stored:
+    with reading(path, "a NumPy array"):
+        return _npy(str(path), lambda: path.open("rb"), path.stat().st_size)
+
+
+def open_npz(path: Path) -> Members:
+    def member(info: zipfile.ZipInfo) -> Stored:
+        @contextlib.contextmanager
+        def opener() -> Iterator[IO[bytes]]:
+            with zipfile.ZipFile(path) as archive, archive.open(info) as file:
+                yield file
+
+        return _npy(f"{info.filename.removesuffix('.npy')!r} in {path}", opener, info.file_size)
+
+    with reading(path, "an .npz archive"), zipfile.ZipFile(path) as archive:
+        return {info.filename.removesuffix(".npy"): functools.partial(member, info) for info in archive.infolist()}
+
+
+def open_tensor(path: Path) -> tuple[str, Stored]:
+    """The name and value of a serialised TensorProto."""
+    import onnx
+
+    with reading(path, "an ONNX tensor"):
+        tensor = onnx.TensorProto.FromString(path.read_bytes())
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            raise InputError(f"{path} keeps its values in another file. Save it with its values inside.")
+        return tensor.name, in_memory(onnx.numpy_helper.to_array(tensor), str(path))
+
+
+def from_json(value: object, where: str) -> Stored:
+    """Nested lists of numbers or of strings, as an array."""
+    try:
+        array = np.array(value)
+    except ValueError:
+        raise InputError(
+            f"the lists in {where} differ in length. Make them equal, or write one row a line in a .jsonl file."
+        ) from None
+    if array.dtype == object:
+        raise InputError(f"{where} holds a null, an object or a huge integer among its values. Give plain numbers.")
+    return in_memory(array, where)
+
+
+def array_feed(name: str, arrays: Mapping[str | Role, Stored], specs: Sequence[InputSpec], context: Context) -> Feed:
+    """Rows from an array for each of `specs`, and perhaps ids and labels."""
+    by_name = {spec.name: spec for spec in specs}
+    layouts = {
+        key: fit.fit_array(by_name[key], array.shape, array.dtype, array.where)
+        if isinstance(key, str)
+        else (0 if array.shape else None, array.shape[1:])
+        for key, array in arrays.items()
+    }
+    counts = {key: 1 if axis is None else arrays[key].shape[axis] for key, (axis, _) in layouts.items()}
+    if len(set(counts.values())) > 1:
+        found = ", ".join(f"{arrays[key].where} has {rows}" for key, rows in counts.items())
+        raise InputError(f"the inputs need the same number of rows, but {found}.")
+    total = next(iter(counts.values()))
+    step = max(1, CHUNK_BYTES // max(1, sum(8 * math.prod(row) for _, row in layouts.values())))
+    for key, (_, row) in layouts.items():
+        if (
+            isinstance(key, str)
+            and arrays[key].dtype == np.uint8
+            and len(row) == 3
+            and fit.is_float(by_name[key].dtype)
+        ):
+            context.notice(f"{arrays[key].where} holds uint8, which goes to the model as 0 to 255, without scaling.")
+
+    def column(key: str | Role) -> Iterator[Array]:
+        array, (axis, row) = arrays[key], layouts[key]
+        for index, part in enumerate([array.whole()[None]] if axis is None else array.slices(axis, step)):
+            part = part.reshape(len(part), *row)
+            if key is Role.ID:
+                part = objects([str(cell) for cell in (part.astype(str) if part.dtype.kind == "S" else part).tolist()])
+            elif isinstance(key, str):
+                with reading(array.where, "an array"):
+                    part = fit.convert(part, by_name[key], array.where, index * step)
+                if fit.is_float(part.dtype) and not np.isfinite(part).all():
+                    context.notice(f"{array.where} holds NaN or infinite values, which go to the model as they are.")
+            yield part
+
+    def chunks(with_inputs: bool) -> Iterator[Chunk]:
+        keys = [key for key in arrays if with_inputs or isinstance(key, Role)]
+        for parts in zip(*map(column, keys), strict=True):
+            yield dict(zip(keys, parts, strict=True))
+
+    return Feed(name, total, tuple(by_name), chunks)
+
+
+def pick(path: Path, members: Members, specs: Sequence[InputSpec], context: Context) -> dict[str | Role, Stored]:
+    """Match named arrays with inputs, and with the id and label options."""
+    options = context.options
+    keys: dict[str | Role, str] = {spec.name: spec.name for spec in specs if spec.name in members}
+    for role, key, option in (
+        (Role.ID, options.id_column, "id_column"),
+        (Role.LABEL, options.label_column, "label_column"),
+    ):
+        if key in members:
+            keys[role] = key
+            context.used.add(option)
+    rest = [key for key in members if key not in keys.values()]
+    required = [spec for spec in specs if not spec.optional] or specs
+    if not any(isinstance(key, str) for key in keys):
+        if len(required) != 1 or rest != ["arr_0"]:
+            raise InputError(
+                f"the model expects {listing([spec.name for spec in required])}, but {path} holds "
+                f"{listing(list(members)) or 'nothing'}. Rename the arrays, or give one as INPUT={path}:KEY."
+            )
+        keys[required[0].name] = rest.pop()
+    if rest:
+        context.notice(f"{listing(rest)} in {path} went unused: the model has no input of that name.")
+    return {key: members[member]() for key, member in keys.items()}
+
+
+def random_arrays(specs: Sequence[InputSpec], rows: int, seed: int) -> dict[str | Role, Stored]:
+    """Normal floats, and 0 or 1 elsewhere, which is valid as any index. Masks are all ones."""
+    generator = np.random.default_rng(seed % (1 << 64))
+    arrays: dict[str | Role, Stored] = {}
+    for spec in specs:
+        if spec.optional:
+            continue
+        if spec.shape is None or fit.takes_text(spec):
+            raise InputError(f"--random-input cannot make up {spec.name!r}, which is {spec.describe()}. Give a file.")
+        free = (16,) * len(spec.shape) if len(spec.shape) != 4 else (1, 3, 224, 224)
+        shape = [size if isinstance(size, int) else guess for size, guess in zip(spec.shape, free, strict=True)]
+        if spec.row_axis is not None:
+            shape[spec.row_axis] = rows
+        if "mask" in spec.name.lower():
+            values: Array = np.ones(shape)
+        else:
+            values = generator.standard_normal(shape) if fit.is_float(spec.dtype) else generator.integers(0, 2, shape)
+        arrays[spec.name] = in_memory(values.astype(spec.dtype), "the random input")
+    return arrays
+
+
+def _walk(array: Array, axis: int, step: int) -> Iterator[Array]:
+    moved = np.moveaxis(np.atleast_1d(array), axis, 0)
+    for start in range(0, len(moved), step):
+        yield np.array(moved[start : start + step], order="C")
+
+
+def _npy(where: str, opener: Opener, size: int) -> Stored:
+    with reading(where, "a NumPy array"), opener() as file:
+        if file.read(1) == b"\x80":
+            raise InputError(f"{where} is a pickle, and loading one can run code. Save it with numpy.save.")
+        file.seek(0)
+        version = np.lib.format.read_magic(file)
+        read_header = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
+        shape, fortran, dtype = read_header(file)
+        offset = file.tell()
+    if dtype.hasobject:
+        raise InputError(
+            f"{where} holds pickled Python objects, and loading them can run code. "
+            "Save it with a numeric or string dtype."
+        )
+    needed = math.prod(shape) * dtype.itemsize
+    if min(shape, default=0) < 0 or offset + needed > size:
+        raise InputError(f"{where} is cut short: {dtype} {list(shape)} needs {needed} bytes, but has {size - offset}.")
+    if 0 in shape[1:] or not dtype.itemsize:
+        raise InputError(f"{where} holds {dtype} {list(shape)}, which has no values.")
+
+    def slices(axis: int, step: int) -> Iterator[Array]:
+        with reading(where, "a NumPy array"), opener() as file, contextlib.ExitStack() as stack:
+            rows = shape[axis] if shape else 1
+            if axis == 0 and not fortran:
+                file.seek(offset)
+                for start in range(0, rows, step):
+                    part = (min(step, rows - start), *shape[1:])
+                    yield np.frombuffer(file.read(math.prod(part) * dtype.itemsize), dtype).reshape(part)
+                return
+            plain = file
+            if isinstance(file, zipfile.ZipExtFile):
+                plain = stack.enter_context(tempfile.TemporaryFile())
+                shutil.copyfileobj(file, plain)
+                plain.flush()
+            for start in range(0, rows, step):
+                # Mapped afresh each time, so that the pages already read leave memory.
+                mapped = np.memmap(plain, dtype, "r", offset, shape, "F" if fortran else "C")
+                yield np.array(np.moveaxis(mapped, axis, 0)[start : start + step], order="C")
+
+    return Stored(where, shape, dtype, slices)

@@ -1,0 +1,84 @@
+"""Telling a file's format, and opening it as arrays or as a table."""
+
+from pathlib import Path
+
+from onnxdrop.data import arrays, images
+from onnxdrop.data.arrays import Members, Stored
+from onnxdrop.data.decoding import load_json
+from onnxdrop.data.feed import Context, listing, reading
+from onnxdrop.data.tables import delimited, records
+from onnxdrop.data.tables.table import Table
+from onnxdrop.errors import InputError
+
+_TEXT = {".csv", ".tsv", ".tab", ".txt", ".dat", ".data", ".json", ".jsonl", ".ndjson", ""}
+_BINARY = {".npy", ".npz", ".pb", ".parquet", ".pq"}
+_CURES = {
+    **dict.fromkeys((".xlsx", ".xls", ".ods"), "Save the sheet as CSV."),
+    **dict.fromkeys((".pkl", ".pickle", ".pt", ".pth"), "Loading a pickle can run code: save the array as .npy."),
+}
+
+
+def is_image(path: Path) -> bool:
+    return path.suffix.lower() in images.SUFFIXES
+
+
+def split_key(text: str) -> tuple[Path, str | None]:
+    """A path, and the array that `FILE.npz:KEY` or `FILE.json:KEY` picks from it."""
+    for suffix in (".npz", ".json"):
+        start, mark, key = text.partition(f"{suffix}:")
+        if mark:
+            return Path(start + suffix), key
+    return Path(text), None
+
+
+def open_file(path: Path, key: str | None, context: Context, words: bool) -> Stored | Members | Table:
+    """One array, arrays by name, or a table. `words` says that the file should hold text rather than numbers."""
+    with reading(path, "a file"):
+        path.stat()
+    if not path.is_file():
+        raise InputError(f"{path} is a folder, a pipe or a device. Save the data to a file, and give that.")
+    zipped = path.suffix.lower() == ".gz"
+    suffix = (path.with_suffix("") if zipped else path).suffix.lower()
+    if suffix not in _TEXT and (zipped or suffix not in _BINARY):
+        known = ".npy, .npz, .pb, .json, .jsonl, .csv, .tsv, .parquet, .txt or an image"
+        raise InputError(f"cannot read {path}: its name must end in {known}. {_CURES.get(suffix, '')}".strip())
+    opened = _open(path, suffix, context, words)
+    if key is None:
+        return opened
+    if isinstance(opened, Stored | Table) or key not in opened:
+        held = "no named arrays" if isinstance(opened, Stored | Table) else listing(list(opened))
+        raise InputError(f"{path} has no array {key!r}: it holds {held}.")
+    return opened[key]()
+
+
+def _open(path: Path, suffix: str, context: Context, words: bool) -> Stored | Members | Table:
+    match suffix:
+        case ".npy":
+            return arrays.open_npy(path)
+        case ".npz":
+            return arrays.open_npz(path)
+        case ".pb":
+            name, tensor = arrays.open_tensor(path)
+            return {name: lambda: tensor} if name in context.input_names and len(context.input_names) > 1 else tensor
+        case ".parquet" | ".pq":
+            return records.open_parquet(path, context)
+        case ".jsonl" | ".ndjson":
+            return records.open_json_lines(path, context)
+        case ".json":
+            return _open_json(path, context, words)
+        case ".txt" | "" if words and not (context.options.columns or context.options.delimiter):
+            return delimited.open_lines(path, context)
+    return delimited.open_delimited(path, context, numeric=not words)
+
+
+def _open_json(path: Path, context: Context, words: bool) -> Stored | Members | Table:
+    value = load_json(path, context)
+    if isinstance(value, dict):
+        if any(name in value for name in context.input_names) or not (words or context.options.columns):
+            return {key: lambda key=key: arrays.from_json(value[key], f"{key!r} in {path}") for key in value}  # type: ignore[misc]
+        raise InputError(
+            f"{path} holds one object, with {listing(list(value))}. Write a list with an item for each row."
+        )
+    if isinstance(value, list) and (words or any(isinstance(item, dict) for item in value)):
+        return records.from_records(path, value, context)
+    return arrays.from_json(value, str(path))

@@ -1,0 +1,49 @@
+"""Finding a model's companion files: given by path, in a folder, or on Hugging Face."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from onnxdrop.data.decoding import load_json
+from onnxdrop.data.feed import Context
+from onnxdrop.data.options import ReadOptions
+from onnxdrop.errors import InputError
+from onnxdrop.extras import require
+
+_REPOSITORY = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+def is_repository(name: str) -> bool:
+    return (
+        bool(_REPOSITORY.fullmatch(name)) and not name.endswith((".json", ".txt", ".csv")) and not Path(name).exists()
+    )
+
+
+def find_file(place: str, filename: str, extra: str) -> Path | None:
+    """`filename` in a folder, beside a file, or in a Hugging Face repository. None if it is not there."""
+    if not is_repository(place):
+        path = Path(place)
+        if not path.exists():
+            raise InputError(
+                f"{place} does not exist. Give a file, a folder, or a Hugging Face name such as org/model."
+            )
+        found = (path if path.is_dir() else path.parent) / filename
+        return found if found.is_file() else None
+    hub = require("huggingface_hub", extra, f"fetching {place} from Hugging Face")
+    try:
+        return Path(hub.hf_hub_download(place, filename))
+    except hub.errors.EntryNotFoundError:
+        return None
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"{place} is not a file or folder here, and fetching it from Hugging Face failed: {cause} "
+            f"Check the name, or give the path of a {filename}."
+        ) from error
+
+
+def load_config(path: Path) -> dict[str, Any]:
+    config = load_json(path, Context(ReadOptions()))
+    if not isinstance(config, dict):
+        raise InputError(f"{path} should hold a JSON object, but holds a {type(config).__name__}.")
+    return config

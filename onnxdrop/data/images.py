@@ -1,0 +1,135 @@
+"""Image files and folders as input."""
+
+import os
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxdrop.data import fit, limits
+from onnxdrop.data.feed import Array, Chunk, Context, Feed, Role, listing, objects, reading
+from onnxdrop.data.options import IMAGE
+from onnxdrop.data.preprocess import make_recipe
+from onnxdrop.errors import InputError
+from onnxdrop.extras import require
+from onnxdrop.signature import InputSpec
+
+SUFFIXES = frozenset(
+    {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm", ".pbm"}
+)
+# Pillow goes by a file's content, and would hand PostScript to another program.
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
+
+
+def list_images(folder: Path, context: Context) -> list[Path]:
+    """The images in and below a folder, in the order of a file manager: 2.jpg before 10.jpg."""
+    found: list[Path] = []
+
+    def stop(error: OSError) -> None:
+        raise error
+
+    seen = set()
+    with reading(folder, "a folder"):
+        for parent, folders, names in os.walk(folder, onerror=stop, followlinks=True):
+            real = os.path.realpath(parent)
+            folders[:] = sorted(name for name in folders if real not in seen and not name.startswith((".", "__MACOSX")))
+            found += [Path(parent, name) for name in names if real not in seen and not name.startswith(".")]
+            seen.add(real)
+    found.sort(key=lambda path: ([re.sub(r"\d+", lambda n: n[0].zfill(20), part) for part in path.parts], path))
+    images = [path for path in found if path.suffix.lower() in SUFFIXES]
+    if not images:
+        raise InputError(f"the folder {folder} holds no images. For other formats, name the files themselves.")
+    if others := [path.name for path in found if path.suffix.lower() not in SUFFIXES]:
+        context.notice(f"{folder}: skipped what is not an image: {listing(others, 3)}.")
+    return images
+
+
+def image_feed(paths: Sequence[Path], specs: Sequence[InputSpec], context: Context) -> Feed:
+    require("PIL.Image", "image", "reading images")
+    context.used |= IMAGE
+    spec = _image_input(specs)
+    pattern = list(fit.row_pattern(spec) or (3, None, None))
+    # An input without a channel axis is grey.
+    layout = "hw" if len(pattern) == 2 else "hwc" if pattern[2] in (1, 3) and pattern[0] not in (1, 3) else "chw"
+    sizes = dict(zip(layout, pattern, strict=True))
+    channels = sizes.get("c", 1) if isinstance(sizes.get("c", 1), int) else 3
+    if channels not in (1, 3):
+        raise InputError(f"input {spec.name!r} expects {spec.describe()}, but an image has 1 or 3 channels. Use .npy.")
+    height, width = sizes["h"], sizes["w"]
+    scaled = fit.is_float(spec.dtype)
+    recipe = make_recipe(
+        (height, width) if isinstance(height, int) and isinstance(width, int) else None, scaled, context
+    )
+    if not {len(recipe.mean), len(recipe.std)} <= {1, channels}:
+        raise InputError(
+            f"input {spec.name!r} has {channels} channels, but the mean has {len(recipe.mean)} values and the std "
+            f"{len(recipe.std)}. Give one value, or one for each channel."
+        )
+    labelled = context.options.label_column == "folder"
+    if labelled:
+        context.used.add("label_column")
+
+    def load(path: Path) -> Array:
+        with reading(path, "an image"):
+            pixels = recipe.pixels(_decode(path, "L" if channels == 1 else "RGB", context))
+        planes = recipe.normalise(pixels) if scaled else pixels.transpose(2, 0, 1)
+        values = planes[0] if layout == "hw" else planes.transpose(1, 2, 0) if layout == "hwc" else planes
+        if not fit.matches(values.shape, pattern):
+            raise InputError(
+                f"input {spec.name!r} expects {spec.describe()}, but preprocessing makes {path} "
+                f"{list(values.shape)}. Check --preprocessor, or give --image-size."
+            )
+        return fit.convert(values[None], spec, str(path))
+
+    def chunks(with_inputs: bool) -> Iterator[Chunk]:
+        for path in paths:
+            chunk: Chunk = {Role.ID: objects([os.fsencode(path).decode(errors="replace")])}
+            if labelled:
+                chunk[Role.LABEL] = np.array([path.absolute().parent.name])
+            if with_inputs:
+                chunk[spec.name] = load(path)
+            yield chunk
+
+    return Feed(str(paths[0]), len(paths), (spec.name,), chunks)
+
+
+def _image_input(specs: Sequence[InputSpec]) -> InputSpec:
+    for ranks in ((4, None), (3,)):
+        found = [spec for spec in specs if (spec.shape and len(spec.shape)) in ranks and not fit.takes_text(spec)]
+        if len(found) == 1:
+            return found[0]
+        if found:
+            raise InputError(f"images fit {listing([spec.name for spec in found])}. Give each as INPUT=PATH.")
+    expected = listing([f"{spec.name}: {spec.describe()}" for spec in specs])
+    raise InputError(f"images need an input such as [batch, 3, height, width], but the model has {expected}.")
+
+
+def _decode(path: Path, mode: str, context: Context) -> Any:
+    """The image as a viewer shows it: upright, in 8 bits, and on white where it is transparent."""
+    from PIL import Image, ImageOps
+
+    too_large = InputError(f"{path} is over the limit of {limits.IMAGE_PIXELS:,} pixels. Scale it down first.")
+    Image.init()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            opened = Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN])
+        except Image.DecompressionBombError:
+            raise too_large from None
+        with opened:
+            if opened.width * opened.height > limits.IMAGE_PIXELS:
+                raise too_large
+            if opened.format != "MPO" and getattr(opened, "is_animated", False):
+                context.notice(f"{path} has several frames, and only the first is used.", "frames")
+            image = ImageOps.exif_transpose(opened)
+    if image.mode == "F":
+        raise InputError(f"{path} holds floating-point pixels, whose range is unknown. Save it as .npy.")
+    if image.mode.startswith("I"):
+        # Pillow's own conversion clips at 255.
+        image = Image.fromarray(np.rint(np.clip(np.asarray(image), 0, 65535) / 257).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert(mode)

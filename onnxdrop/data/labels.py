@@ -1,0 +1,96 @@
+"""Files of true answers, and the names of classes."""
+
+import contextlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onnxdrop.data import formats
+from onnxdrop.data.arrays import Stored
+from onnxdrop.data.decoding import load_json, open_text
+from onnxdrop.data.feed import Array, Context, listing
+from onnxdrop.data.hub import find_file, is_repository
+from onnxdrop.data.options import ReadOptions
+from onnxdrop.data.tables.columns import label_cells
+from onnxdrop.data.tables.numbers import NumberReader
+from onnxdrop.data.tables.table import Table
+from onnxdrop.errors import InputError
+
+
+def read_labels(path: str | os.PathLike[str], notices: list[str] | None = None) -> NDArray[Any]:
+    """The labels in a file of any table or array format: float64 if every one is a number, else strings.
+
+    A table gives [rows], or [rows, columns] if it has several. What was skipped is appended to `notices`.
+    """
+    context = Context(ReadOptions())
+    file, key = formats.split_key(os.fspath(path))
+    opened = formats.open_file(file, key, context, words=False)
+    if isinstance(opened, Table) and opened.delimiter == " " and opened.head.values[0, 0].isalpha():
+        opened = formats.open_file(file, key, context, words=True)  # class names with spaces in them
+    if isinstance(opened, Table):
+        numbers = NumberReader(opened)
+        columns = [at for at, name in enumerate(opened.names) if name or not any(opened.names)]
+        parts = [label_cells(opened, cells, columns, numbers) for cells in opened.chunks()]
+    elif isinstance(opened, Stored):
+        parts = [np.atleast_1d(opened.whole())]
+    elif len(opened) == 1:
+        parts = [np.atleast_1d(next(iter(opened.values()))().whole())]
+    else:
+        raise InputError(f"{file} holds {listing(list(opened)) or 'nothing'}. Pick the labels as {file}:KEY.")
+    if notices is not None:
+        notices += context.notices
+    return as_labels(parts, str(file))
+
+
+def as_labels(parts: Sequence[Array], where: str) -> Array:
+    try:
+        labels = np.concatenate(parts)
+    except ValueError:
+        raise InputError(f"the labels in {where} differ in shape from row to row.") from None
+    if labels.dtype.kind in "cVMm":
+        raise InputError(f"the labels in {where} are {labels.dtype}. Give numbers or class names.")
+    with contextlib.suppress(ValueError):
+        return labels.astype(np.float64)
+    return np.char.decode(labels, errors="replace") if labels.dtype.kind == "S" else labels.astype(str)
+
+
+def read_class_names(source: str | os.PathLike[str]) -> list[str]:
+    """Names in the order of the classes.
+
+    They come from a list such as "cat,dog", a text file with one on each line, a JSON list, or the `id2label` of a
+    config.json, which may be given by its folder or its Hugging Face name.
+    """
+    text = os.fspath(source)
+    if os.path.isfile(text):
+        names = _names_in(Path(text))
+    elif "," in text:
+        names = [name.strip() for name in text.split(",")]
+    elif "/" not in text and is_repository(text):
+        raise InputError(f"--class-names {text!r} is no file. Give a file, names with commas between, or org/model.")
+    elif config := find_file(text, "config.json", "text"):
+        names = _names_in(config)
+    else:
+        raise InputError(f"found no config.json in {text}. Give a file with a class name on each line.")
+    if not names or not all(names):
+        raise InputError(f"class {names.index('') if names else 0} has no name in {text}. Name every class.")
+    return names
+
+
+def _names_in(path: Path) -> list[str]:
+    context = Context(ReadOptions())
+    if path.suffix.lower() != ".json":
+        lines = [line.strip() for line in "".join(open_text(path, context).lines()).strip().splitlines()]
+        return [name.strip() for name in lines[0].split(",")] if len(lines) == 1 else lines
+    names = load_json(path, context)
+    if isinstance(names, dict):
+        by_index = names.get("id2label", names)
+        if not isinstance(by_index, dict) or set(by_index) != set(map(str, range(len(by_index)))):
+            raise InputError(f"{path} should hold a list of names, or an id2label that numbers them from 0.")
+        names = [by_index[str(index)] for index in range(len(by_index))]
+    if not isinstance(names, list) or not all(isinstance(name, str | int) for name in names):
+        raise InputError(f"{path} should hold a list of names, or an id2label that numbers them from 0.")
+    return [str(name).encode(errors="replace").decode() for name in names]

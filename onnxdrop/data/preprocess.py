@@ -1,0 +1,173 @@
+"""The steps from a decoded image to a model's input, read from a Hugging Face config or from options."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxdrop.data import limits
+from onnxdrop.data.feed import Array, Context, reading
+from onnxdrop.data.hub import find_file, load_config
+from onnxdrop.errors import InputError
+
+Size = tuple[int, int]  # height, width
+
+_BILINEAR, _BICUBIC = 2, 3
+_IMAGENET = {"image_mean": (0.485, 0.456, 0.406), "image_std": (0.229, 0.224, 0.225)}
+_CLIP = {"image_mean": (0.48145466, 0.4578275, 0.40821073), "image_std": (0.26862954, 0.26130258, 0.27577711)}
+_CROPPING = {"resample": _BICUBIC, "do_center_crop": True, "crop_size": 224}
+# What each processor assumes where its config is silent. "shortest" means that a bare size is the shorter side.
+_FAMILIES: dict[str, dict[str, Any]] = {
+    "vit": {"size": 224},
+    "deit": {"size": 256, **_CROPPING},
+    "convnext": {"size": 384, "shortest": True, "crop_pct": 224 / 256, "resample": _BICUBIC},
+    "bit": {"size": 224, "shortest": True, **_CROPPING, **_CLIP},
+    "clip": {"size": 224, "shortest": True, **_CROPPING, **_CLIP},
+    "siglip": {"size": 224, "resample": _BICUBIC},
+    "mobilenetv2": {"size": 256, "shortest": True, "do_center_crop": True, "crop_size": 224},
+    "segformer": {"size": 512, **_IMAGENET},
+    "detr": {"size": {"shortest_edge": 800, "longest_edge": 1333}, "shortest": True, **_IMAGENET},
+}
+# Steps of other processors, which would change the pixels if they were ignored.
+_UNSUPPORTED = ("keep_aspect_ratio", "rescale_offset", "do_color_quantize", "do_thumbnail", "size_divisor", "do_pad")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Resize, cut from the centre, scale, normalise.
+
+    Attributes:
+        size: resize to exactly this.
+        shortest: or resize the shorter side to this, while the longer stays within `longest`.
+    """
+
+    size: Size | None = None
+    shortest: int | None = None
+    longest: int | None = None
+    resample: int = _BILINEAR
+    crop: Size | None = None
+    scale: float = 1 / 255
+    mean: Sequence[float] = (0.0,)
+    std: Sequence[float] = (1.0,)
+    bgr: bool = False
+
+    def resized(self, height: int, width: int) -> Size:
+        if self.size or not self.shortest:
+            return self.size or (height, width)
+        short, long = sorted((height, width))
+        if self.longest and long / short * self.shortest > self.longest:
+            exact = self.longest * short / long
+            sides = max(1, round(exact)), int(exact * long / short)
+        else:
+            sides = self.shortest, int(self.shortest * long / short)
+        return sides if height <= width else sides[::-1]
+
+    def pixels(self, image: Any) -> Array:
+        """uint8 [height, width, channels], before scaling."""
+        height, width = self.resized(image.height, image.width)
+        if height * width > limits.IMAGE_PIXELS:
+            raise ValueError(
+                f"resizing would make it {width}x{height}, over the limit of {limits.IMAGE_PIXELS:,} pixels"
+            )
+        image = image.resize((width, height), self.resample)
+        if self.crop:
+            top, left = (height - self.crop[0]) // 2, (width - self.crop[1]) // 2
+            image = image.crop((left, top, left + self.crop[1], top + self.crop[0]))
+        pixels = np.atleast_3d(np.asarray(image))
+        return pixels[..., ::-1] if self.bgr else pixels
+
+    def normalise(self, pixels: Array) -> Array:
+        """float32 [channels, height, width]."""
+        channels = pixels.shape[2]
+        mean, std = (np.broadcast_to(values, channels)[:, None] for values in (self.mean, self.std))
+        # A table for each channel rounds once, and is faster than the arithmetic.
+        tables = ((np.arange(256) * self.scale - mean) / std).astype(np.float32)
+        return np.stack([table.take(pixels[..., channel]) for channel, table in enumerate(tables)])
+
+
+def make_recipe(model_size: Size | None, scaled: bool, context: Context) -> Recipe:
+    """The config's steps, overridden by the options. `scaled` is false for a model that takes bytes."""
+    options = context.options
+    recipe = _from_config(options.preprocessor, context) if options.preprocessor else Recipe(size=model_size)
+    size = options.image_size or model_size or recipe.crop or recipe.size
+    if options.image_resize:
+        crop = size or (options.image_resize, options.image_resize)
+        recipe = dataclasses.replace(recipe, size=None, shortest=options.image_resize, longest=None, crop=crop)
+    elif options.image_size:
+        recipe = dataclasses.replace(recipe, size=options.image_size, crop=None)
+    given: dict[str, Any] = {"scale": options.image_scale, "mean": options.image_mean, "std": options.image_std}
+    given = {name: value for name, value in given.items() if value is not None}
+    if scaled and not given and not options.preprocessor:
+        context.notice(
+            "pixels are scaled to 0..1 and not normalised. If the model was trained otherwise, "
+            "give --preprocessor, or --image-mean and --image-std."
+        )
+    return dataclasses.replace(recipe, **given, bgr=recipe.bgr or options.bgr)
+
+
+def _from_config(place: str, context: Context) -> Recipe:
+    path = Path(place) if Path(place).is_file() else find_file(place, "preprocessor_config.json", "image")
+    if path is None:
+        raise InputError(
+            f"found no preprocessor_config.json in {place}. Check the name and the connection, "
+            "or give --image-size, --image-mean and --image-std."
+        )
+    given = {key: value for key, value in load_config(path).items() if value is not None}
+    kind = str(given.get("image_processor_type") or given.get("feature_extractor_type") or "ViT")
+    family = kind.removesuffix("Fast").removesuffix("Pil").removesuffix("ImageProcessor")
+    family = family.removesuffix("FeatureExtractor").lower()
+    if not given.keys() & {"size", "image_mean", "do_resize", "image_processor_type"}:
+        raise InputError(f"{path} does not describe an image processor. Give the model's preprocessor_config.json.")
+    # DETR pads only to the largest image of a batch, and here a batch holds images of one size.
+    if steps := [key for key in _UNSUPPORTED if given.get(key) and (family, key) != ("detr", "do_pad")]:
+        raise InputError(
+            f"{path} asks for {steps[0]}, which is not supported. Preprocess the images into an .npy file."
+        )
+    if family not in _FAMILIES:
+        context.notice(f"{kind} is not among the processors known here: only the usual keys of {place} apply.")
+    config = {"image_mean": 0.5, "image_std": 0.5, **_FAMILIES.get(family, {}), **given}
+    with reading(path, "an image processor's config"):
+        recipe = Recipe(
+            **(_resizing(config) if config.get("do_resize", True) else {}),
+            resample=int(config.get("resample", _BILINEAR)),
+            scale=float(config.get("rescale_factor", 1 / 255)) if config.get("do_rescale", True) else 1.0,
+            bgr=bool(config.get("do_flip_channel_order")),
+        )
+        if config.get("do_center_crop"):
+            recipe = dataclasses.replace(recipe, crop=_size(config["crop_size"]))
+        if config.get("do_normalize", family in _FAMILIES or "image_mean" in given):
+            mean, std = (tuple(map(float, np.ravel(config[key]))) for key in ("image_mean", "image_std"))
+            recipe = dataclasses.replace(recipe, mean=mean, std=std)
+        if not all(map(math.isfinite, (recipe.scale, *recipe.mean, *recipe.std))) or min(recipe.std) <= 0:
+            raise ValueError("its scale, mean and std must be finite, and its std positive")
+    return recipe
+
+
+def _resizing(config: dict[str, Any]) -> dict[str, Any]:
+    size = config["size"]
+    if isinstance(size, int) and config.get("shortest", config.get("do_center_crop")):
+        size = {"shortest_edge": size, "longest_edge": config.get("max_size")}
+    if not isinstance(size, dict) or "shortest_edge" not in size:
+        return {"size": _size(size)}
+    side = _side(size["shortest_edge"])
+    if "crop_pct" not in config:
+        return {"shortest": side, "longest": size.get("longest_edge") and _side(size["longest_edge"])}
+    # ConvNeXt and ResNet crop below 384 pixels, and warp from there on.
+    return (
+        {"shortest": _side(side / config["crop_pct"]), "crop": (side, side)} if side < 384 else {"size": (side, side)}
+    )
+
+
+def _size(size: Any) -> Size:
+    height, width = (size["height"], size["width"]) if isinstance(size, dict) else np.broadcast_to(size, 2)
+    return _side(height), _side(width)
+
+
+def _side(side: Any) -> int:
+    if not 1 <= side <= limits.IMAGE_SIDE:
+        raise ValueError(f"a side must be from 1 to {limits.IMAGE_SIDE} pixels, but is {side}")
+    return int(side)

@@ -1,0 +1,311 @@
+"""CSV and its relatives. Python's csv module splits the cells; this finds the delimiter, the title and the header."""
+
+import csv
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from onnxdrop.data import limits
+from onnxdrop.data.decoding import TextFile, open_text
+from onnxdrop.data.feed import CHUNK_BYTES, Context, shorten
+from onnxdrop.data.options import DELIMITED
+from onnxdrop.data.tables.numbers import is_missing, is_number
+from onnxdrop.data.tables.table import CHUNK_CELLS, Cells, Table, fold
+from onnxdrop.errors import InputError
+
+# On a tie the earlier wins, since a comma may be a decimal mark and a space may be anything.
+_DELIMITERS = "\t;|, "
+_HEAD_LINES = 200
+_USUAL_NAMES = re.compile(
+    r"(text|sentence|review|comment|content|question|label|class|category|target|name|truth|id|y)s?\d?"
+)
+
+# The line on which a record starts, and its cells.
+Record = tuple[int, list[str]]
+
+
+@dataclass(frozen=True)
+class _Dialect:
+    delimiter: str
+    quoted: bool = True
+
+
+def open_delimited(path: Path, context: Context, numeric: bool) -> Table:
+    """`numeric` says that the table should hold numbers, so that spaces may be what separates them."""
+    context.used |= DELIMITED
+    # The limit is process-wide, so it is only ever raised.
+    csv.field_size_limit(max(csv.field_size_limit(), limits.LINE_CHARACTERS))
+    file = open_text(path, context)
+    head = _head(file)
+    hint = re.fullmatch(r'"?sep=(.)"?\s*', head[0], re.IGNORECASE) if head else None
+    delimiter = context.options.delimiter or (hint[1] if hint else _guess_delimiter(head, path, numeric))
+    dialect = _Dialect(delimiter, file.has_quotes and (delimiter != "\t" or _quotes_are_syntax(file)))
+    records = [
+        record
+        for record in itertools.takewhile(lambda record: record[0] <= len(head), _records(file, dialect))
+        if _filled(record[1]) and not (hint and record[0] == 1)
+    ]
+    if not records:
+        raise InputError(f"{path} holds no rows.")
+    width = _usual(len(cells) for _, cells in records)
+    if width > limits.COLUMNS:
+        raise InputError(f"{path} has over {limits.COLUMNS:,} columns, which is the limit. Use .npy.")
+    records = _below_title(records, path, context)
+    names: list[str] = []
+    if _has_header(records, path, context, numeric):
+        names = [" ".join(cell.split()) for cell in records.pop(0)[1]]
+        names[0] = names[0].removeprefix("#").strip() or names[0]
+        if not records:
+            raise InputError(f"{path} holds a header and no rows. If that line is data, give --no-header.")
+        if len(names) == len(records[0][1]) + 1 and names[0] == "#":  # as numpy.savetxt writes it
+            del names[0]
+        elif _extent(names) + 1 == _usual(_extent(cells) for _, cells in records) and _counts_up(records):
+            names.insert(0, "")  # R leaves the column of row names out of the header
+    width = _extent(names) if names else _usual(_extent(cells) for _, cells in records)
+    # A last column that is seldom filled is still a column.
+    width = max(width, 0 if names else min(len(records[0][1]), max(_extent(cells) for _, cells in records)))
+    names = names[:width] or [""] * width
+    start = records[0][0]
+
+    def chunks() -> Iterator[Cells]:
+        rows = itertools.dropwhile(lambda record: record[0] < start, _records(file, dialect))
+        return _chunks(rows, width, step, path, context)
+
+    line_length = sum(map(len, head)) // len(head) + 1
+    step = max(1, min(CHUNK_CELLS // width, CHUNK_BYTES // line_length))
+    first = next(_chunks(records, width, len(records), path, Context(context.options)))
+    total = max(len(records), file.line_count - start + 1)
+    return Table(str(path), names, total, first, chunks, context.options.decimal, delimiter)
+
+
+def open_lines(path: Path, context: Context) -> Table:
+    """A text file as a table of one column, with a row on each line."""
+    file = open_text(path, context)
+    context.used.add("header")
+
+    def chunks() -> Iterator[Cells]:
+        records = ((line, [text.rstrip("\r\n")]) for line, text in enumerate(file.lines(), 1))
+        return _chunks(itertools.islice(records, bool(context.options.header), None), 1, 256, path, context)
+
+    first = next(chunks(), None)
+    if first is None:
+        raise InputError(f"{path} holds no rows.")
+    return Table(str(path), [""], file.line_count - bool(context.options.header), first, chunks)
+
+
+def _head(file: TextFile) -> list[str]:
+    lines: list[str] = []
+    size = filled = 0
+    for line in file.lines():
+        lines.append(line)
+        size += len(line)
+        filled += bool(line.strip(_DELIMITERS + "\r\n"))
+        if filled >= _HEAD_LINES or (filled >= 20 and size > 1 << 17) or (filled >= 3 and size > 1 << 22):
+            break
+    return lines
+
+
+def _split(lines: Iterable[str], dialect: _Dialect, strict: bool) -> Iterator[Record]:
+    if dialect.delimiter == " ":
+        lines = (line.replace("\t", " ").strip(" \r\n") + "\n" for line in lines)
+    elif dialect.quoted:
+        # Spaces after a closing quote are harmless, but strict parsing would stop at them.
+        padded = re.compile(f'(?<=[^"{re.escape(dialect.delimiter)} ]") +(?={re.escape(dialect.delimiter)}|\r?$)')
+        lines = (padded.sub("", line) if '" ' in line else line for line in lines)
+    quoting = csv.QUOTE_MINIMAL if dialect.quoted else csv.QUOTE_NONE
+    reader = csv.reader(lines, delimiter=dialect.delimiter, quoting=quoting, skipinitialspace=True, strict=strict)
+    line = 1
+    try:
+        for cells in reader:
+            yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise csv.Error(line, str(error)) from None
+
+
+def _records(file: TextFile, dialect: _Dialect) -> Iterator[Record]:
+    try:
+        yield from _split(file.lines(), dialect, strict=True)
+    except csv.Error as error:
+        line, cause = error.args
+        raise InputError(
+            f"{file.path}, line {line}: a quoted cell does not end properly ({cause}). "
+            "Close the quote, and double any quote inside the cell."
+        ) from None
+
+
+def _guess_delimiter(head: list[str], path: Path, numeric: bool) -> str:
+    """The delimiter that gives the most lines the same number of cells."""
+    tabbed = bool({".tsv", ".tab"} & {suffix.lower() for suffix in path.suffixes})
+    if tabbed and not numeric:
+        return "\t"
+    best, best_share = "\t" if tabbed else ",", 0.0
+    for delimiter in _DELIMITERS if numeric else _DELIMITERS[:-1]:
+        if not any(delimiter in line for line in head):
+            continue
+        try:
+            rows = [cells for _, cells in _split(head, _Dialect(delimiter, delimiter != "\t"), False) if _filled(cells)]
+        except csv.Error:
+            continue
+        # Lines of words above the table are a title under any delimiter.
+        if numeric:
+            rows = list(itertools.dropwhile(lambda cells: not any(map(is_number, cells)), rows)) or rows
+        width = _usual(map(len, rows))
+        share = sum(len(cells) == width for cells in rows) / max(1, len(rows))
+        if delimiter == " " and (best_share or not any(map(is_number, rows[-1] if rows else ()))):
+            continue
+        if width > 1 and share > best_share and (share >= 0.5 or delimiter == ","):
+            best, best_share = delimiter, share
+    return best
+
+
+def _quotes_are_syntax(file: TextFile) -> bool:
+    """Spreadsheets quote cells of a TSV file. Most other writers do not, and then a quote is just a character."""
+    previous: Record = (0, [])
+    try:
+        for record in itertools.chain(_split(file.lines(), _Dialect("\t"), True), [(file.line_count + 1, [])]):
+            spanned = record[0] - previous[0]
+            swallowed = sum(cell.count("\t") for cell in previous[1]) if spanned > 1 else 0
+            if swallowed and swallowed >= (spanned - 1) * (len(previous[1]) - 1):
+                return False
+            previous = record
+    except csv.Error:
+        return False
+    return True
+
+
+def _below_title(records: list[Record], path: Path, context: Context) -> list[Record]:
+    """Drop the lines above the table: comments, and lines that start with words and fill few of its columns."""
+    full = _usual(_filled(cells) for _, cells in records)
+
+    def is_title(index: int) -> bool:
+        cells = [cell.strip() for cell in records[index][1] if cell.strip()]
+        below = records[index + 1][1]
+        if is_number(cells[0]) or is_missing(cells[0]):
+            return False
+        if cells[0].startswith("#") and not any(map(is_number, cells[1:])) and abs(len(cells) - full) > 1:
+            return True
+        if full == 1:
+            return not any(map(is_number, below)) and is_number(records[-1][1][0]) and index + 2 < len(records)
+        return len(cells) < full and (len(cells) <= 2 or not any(map(is_number, below)))
+
+    skipped = next((index for index in range(len(records) - 1) if not is_title(index)), len(records) - 1)
+    # A sparse line right above the data may be the header, or a first row with holes, and must then stay.
+    if skipped and not _is_header(records[skipped:], context):
+        last = records[skipped - 1][1]
+        if _filled(last) > 1 and (_filled(last) + 1 >= full or any(map(is_number, last))):
+            skipped -= 1
+    if skipped:
+        lines = f"line {records[0][0]}" if skipped == 1 else f"lines {records[0][0]} to {records[skipped][0] - 1}"
+        title = " ".join(cell for cell in records[0][1] if cell.strip())
+        context.notice(f"{path}: skipped {lines} as a title ({shorten(title)}).")
+    return records[skipped:]
+
+
+def _is_header(records: Sequence[Record], context: Context) -> bool | None:
+    """Whether the first record names the columns, or None where every column holds text."""
+    first = records[0][1]
+    options = context.options
+    selections = [options.columns] if isinstance(options.columns, str) else options.columns
+    asked = re.split("[,:=]", ",".join([*selections, options.id_column or "", options.label_column or ""]))
+    if {fold(name) for name in asked if name.strip() and not is_number(name)} & set(map(fold, first)):
+        return True
+    body = [cells for _, cells in records[1:21]]
+    above_numbers = [
+        cell
+        for column, cell in enumerate(first)
+        if 2 * sum(column < len(cells) and is_number(cells[column]) for cells in body) > len(body)
+    ] or [cell for cell in first if is_number(cell)]
+    if above_numbers:
+        return not any(map(is_number, above_numbers)) and not all(map(is_missing, above_numbers))
+    repeated = any(cell == cells[0] for cell in first[:1] for cells in body)
+    if not repeated and any(_USUAL_NAMES.fullmatch(fold(cell)) for cell in first):
+        return True
+    return False if repeated else None
+
+
+def _has_header(records: list[Record], path: Path, context: Context, numeric: bool) -> bool:
+    if context.options.header is not None:
+        return context.options.header
+    line, first = records[0]
+    if _numbers_the_columns(records):
+        context.notice(f"{path}: line {line} counts the columns, so it is the header. If it is data, give --no-header.")
+        return True
+    found = _is_header(records, context)
+    if found is None and not numeric:
+        raise InputError(
+            f"line {line} of {path} ({shorten(first[0])}) may be a header or a row. Give --header or --no-header."
+        )
+    return bool(found) or (found is None and len(records) == 1)
+
+
+def _numbers_the_columns(records: list[Record]) -> bool:
+    """Whether the first record is 0, 1, 2..., as pandas writes for unnamed columns, and unlike the rest."""
+    first = [cell.strip() for cell in records[0][1]]
+    counted = [cell for cell in first if cell.isdigit()]
+    if len(records) < 2 or not counted or counted != [str(number) for number in range(len(counted))]:
+        return False
+    if first[0] == "" and len(counted) == len(first) - 1:
+        return _counts_up(records[1:])
+    if len(counted) >= 8:
+        return str(len(counted)) != records[1][1][0].strip()
+    fractional = all(any("." in cell or "," in cell for cell in cells) for _, cells in records[1:])
+    return len(counted) >= 3 and all(cell.isdigit() or not is_number(cell) for cell in first) and fractional
+
+
+def _counts_up(records: list[Record]) -> bool:
+    """Whether the first column could name the rows."""
+    cells = [cells[0].strip() for _, cells in records]
+    return len(set(cells)) == len(cells) and all(cell.isdigit() or not is_number(cell) for cell in cells)
+
+
+def _chunks(records: Iterable[Record], width: int, step: int, path: Path, context: Context) -> Iterator[Cells]:
+    rows: list[list[str]] = []
+    lines: list[int] = []
+    done = blank = reported = first_blank = 0
+    for line, cells in records:
+        if len(cells) != width or not cells[0].strip():
+            if not _filled(cells):
+                blank, first_blank = blank + 1, first_blank or line
+                continue
+            if len(cells) < width or _extent(cells) > width:
+                raise InputError(
+                    f"{path}, row {done + len(rows) + 1} (line {line}) has {len(cells)} cells, but the table has "
+                    f"{width} columns. Correct the line, or give --delimiter if the file was split wrongly."
+                )
+            cells = cells[:width]
+        # Blank lines at the end shift nothing, so they count only once a row follows.
+        if blank > reported:
+            reported = blank
+            context.notice(
+                f"{path}: skipped {blank} blank {'line' if blank == 1 else 'lines'} between rows, "
+                f"from line {first_blank} on. Row numbers do not count them.",
+                f"blank lines of {path}",
+            )
+        rows.append(cells)
+        lines.append(line)
+        if len(rows) == step:
+            yield Cells(np.array(rows, object), done, lines)
+            done, rows, lines = done + step, [], []
+    if rows:
+        yield Cells(np.array(rows, object), done, lines)
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _extent(cells: list[str]) -> int:
+    """The number of cells up to the last that holds something."""
+    return next((len(cells) - back for back, cell in enumerate(reversed(cells)) if cell.strip()), 0)
+
+
+def _usual(sizes: Iterable[int]) -> int:
+    """The most common size, and of equally common ones the largest."""
+    counts = Counter(sizes)
+    return max(counts, key=lambda size: (counts[size], size), default=0)

@@ -1,0 +1,128 @@
+"""Numbers as spreadsheets write them."""
+
+import contextlib
+import math
+import re
+from collections.abc import Iterable
+from decimal import Decimal
+
+import numpy as np
+
+from onnxdrop.data.feed import Array, shorten
+from onnxdrop.data.tables.table import Cells, Table
+from onnxdrop.errors import InputError
+
+_PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,4})?", re.IGNORECASE)
+_ANY = re.compile(r"[+-]?[.,]?\d[\d.,' ]*(e[+-]?\d+)?", re.IGNORECASE)
+_EITHER = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+_GROUPED = {
+    ".": re.compile(r"[+-]?[1-9]\d{0,2}(?:(?:([,' ])\d{3})(?:\1\d{3})*|(?:,\d\d)+,\d{3})(?:\.\d*)?"),
+    ",": re.compile(r"[+-]?[1-9]\d{0,2}([.' ])\d{3}(?:\1\d{3})*(?:,\d*)?"),
+}
+_TYPOGRAPHY = str.maketrans({"\u2212": "-", "\u00a0": " ", "\u202f": " ", "\u2009": " ", "\u2019": "'", "\u200b": None})
+_TRUTH = {"true": "1", "false": "0"}
+_MISSING = {"", "-", "?", "na", "n/a", "nan", "null", "none", "inf", "-inf", "#n/a", "#value!", "#div/0!", "#ref!"}
+
+
+def is_number(cell: str) -> bool:
+    """Whether the cell is a number under either decimal mark."""
+    cell = _clean(cell)
+    return _ANY.fullmatch(cell) is not None or cell.lower() in _TRUTH
+
+
+def is_missing(cell: str) -> bool:
+    return cell.strip().lower() in _MISSING
+
+
+class NumberReader:
+    """Reads the numbers of one pass over a table, all with the same decimal mark."""
+
+    def __init__(self, table: Table) -> None:
+        self._table = table
+        self._decimal = table.decimal
+
+    def read(self, cells: Cells, columns: list[int], exact: bool = False) -> Array:
+        """Finite float64 [rows, columns]. With `exact`, int64 instead where float64 would round whole numbers."""
+        block = cells.values[:, columns]
+        values = self._read_quickly(block)
+        if values is None:
+            values = np.empty(block.shape)
+            for (row, at), cell in np.ndenumerate(block):
+                values[row, at] = self._read_one(cell, cells, row, columns[at])
+        if exact and np.abs(values).max(initial=0) >= 2**53:
+            with contextlib.suppress(ArithmeticError):
+                decimals = [Decimal(self.spell(str(cell)) or "") for cell in block.flat]
+                if all(value == int(value) for value in decimals):
+                    return np.array(list(map(int, decimals)), np.int64).reshape(block.shape)
+        return values
+
+    def spell(self, cell: str) -> str | None:
+        """The cell as `float` reads it, or None if it is no number."""
+        cell = _clean(cell)
+        mark = self._decimal or "."
+        if _GROUPED[mark].fullmatch(cell):
+            cell = re.sub(r"[,' ]" if mark == "." else r"[.' ]", "", cell)
+        if mark == ",":
+            cell = "" if "." in cell else cell.replace(",", ".")
+        return cell if _PLAIN.fullmatch(cell) else _TRUTH.get(cell.lower())
+
+    def settle(self, cells: Iterable[object]) -> None:
+        """Learn the decimal mark from the first cells that have one."""
+        if self._decimal is not None:
+            return
+        doubtful = None
+        for cell in cells:
+            if not isinstance(cell, str) or ("." not in cell and "," not in cell) or not is_number(cell):
+                continue
+            cell = _clean(cell)
+            if _EITHER.fullmatch(cell):
+                if "," in cell or self._table.delimiter == ";":
+                    doubtful = doubtful or cell
+                continue
+            last = max(".,", key=cell.rfind)
+            self._decimal = last if cell.count(last) == 1 else ".,".replace(last, "")
+            return
+        if doubtful:
+            raise InputError(
+                f"{self._table.name} holds {doubtful!r}, whose mark may start the decimals or group the thousands. "
+                "Give the decimal mark, as --decimal ',' or --decimal '.'."
+            )
+
+    def _read_quickly(self, block: Array) -> Array | None:
+        try:
+            text = "\0".join(block.ravel().tolist())
+        except TypeError:
+            text = ""
+        if "," in text or "." in text or not text:
+            self.settle(block.flat)
+        if "_" in text or (self._decimal == "," and "." in text):
+            return None
+        try:
+            if self._decimal == "," and text:
+                values = np.array(text.replace(",", ".").split("\0"), np.float64).reshape(block.shape)
+            elif self._decimal == ",":
+                return None
+            else:
+                values = block.astype(np.float64)
+        except (TypeError, ValueError, OverflowError):
+            return None
+        return values if np.isfinite(values).all() else None
+
+    def _read_one(self, cell: object, cells: Cells, row: int, column: int) -> float:
+        spelled = self.spell(cell) if isinstance(cell, str) else cell
+        with contextlib.suppress(TypeError, ValueError, OverflowError):
+            if math.isfinite(value := float(spelled)):  # type: ignore[arg-type]
+                return value
+        place = self._table.place(cells, row, column)
+        if cell is None or (isinstance(cell, str) and not cell.strip()):
+            raise InputError(f"{place} is empty, where a number is expected. Fill it in, or remove the row.")
+        cure = "Correct it, or leave the column out with --columns or --id-column."
+        if isinstance(cell, str) and spelled is None and is_number(cell):
+            cure = f"The file's decimal mark is taken to be {self._decimal or '.'!r}. Correct it, or give --decimal."
+        elif cells.first + row == 0 and self._table.delimiter and not any(self._table.names):
+            cure += " If this row is the header, give --header."
+        raise InputError(f"{place} holds {shorten(cell)}, which is not a finite number. {cure}")
+
+
+def _clean(cell: str) -> str:
+    return (cell if cell.isascii() else cell.translate(_TYPOGRAPHY)).strip()

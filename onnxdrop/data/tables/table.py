@@ -1,0 +1,113 @@
+"""What the table formats have in common."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from onnxdrop.data import limits
+from onnxdrop.data.feed import Array, listing, shorten
+from onnxdrop.errors import InputError
+
+# A chunk holds about this many cells.
+CHUNK_CELLS = 1 << 15
+
+
+@dataclass(frozen=True)
+class Cells:
+    """Some rows of a table.
+
+    Attributes:
+        values: objects, [rows, columns].
+        first: the number of rows before these.
+        lines: the line on which each row starts, if the format has lines.
+    """
+
+    values: Array
+    first: int
+    lines: Sequence[int] | None = None
+
+
+@dataclass(frozen=True)
+class Table:
+    """An opened table.
+
+    Attributes:
+        names: of the columns; empty strings where there is no header.
+        head: the first rows.
+        decimal: the decimal mark of numbers written as text, if it is known.
+        delimiter: of a delimited file.
+    """
+
+    name: str
+    names: Sequence[str]
+    total: int
+    head: Cells
+    chunks: Callable[[], Iterator[Cells]]
+    decimal: str | None = None
+    delimiter: str | None = None
+
+    def __post_init__(self) -> None:
+        if len(self.names) > limits.COLUMNS:
+            raise InputError(f"{self.name} has over {limits.COLUMNS:,} columns, which is the limit. Use .npy.")
+
+    def place(self, cells: Cells, row: int, column: int) -> str:
+        line = "" if cells.lines is None else f" (line {cells.lines[row]})"
+        name = f" ({shorten(self.names[column])})" if self.names[column] else ""
+        return f"{self.name}, row {cells.first + row + 1}{line}, column {column + 1}{name}"
+
+    def find(self, name: str) -> int | None:
+        """The column of that name. An exact match wins over one that differs in case, spaces or underscores."""
+        exact, loose = self._index
+        found = (exact.get(name) or loose.get(fold(name))) if name.strip() else None
+        if found and len(found) > 1:
+            raise InputError(
+                f"{self.name} has {len(found)} columns named {name!r}, at {listing([at + 1 for at in found])}. "
+                "Rename one, or give its position."
+            )
+        return found[0] if found else None
+
+    def select(self, selection: str) -> list[int]:
+        """The columns that a list of names, positions from 1, and ranges `first:last` stands for."""
+        if (whole := self.find(selection)) is not None:
+            return [whole]
+        return [column for item in selection.split(",") for column in self._range(item.strip())]
+
+    def describe_columns(self) -> str:
+        if any(self.names):
+            return f"Its {len(self.names)} columns are {listing(self.names)}."
+        return f"It has {len(self.names)} columns and no header."
+
+    @cached_property
+    def _index(self) -> tuple[dict[str, list[int]], dict[str, list[int]]]:
+        exact: dict[str, list[int]] = {}
+        loose: dict[str, list[int]] = {}
+        for column, name in enumerate(self.names):
+            exact.setdefault(name, []).append(column)
+            loose.setdefault(fold(name), []).append(column)
+        return exact, loose
+
+    def _one(self, item: str) -> int | None:
+        column = self.find(item)
+        if column is None and re.fullmatch(r"[0-9]{1,9}", item) and 1 <= int(item) <= len(self.names):
+            return int(item) - 1
+        return column
+
+    def _range(self, item: str) -> Sequence[int]:
+        if (column := self._one(item)) is not None:
+            return [column]
+        for mark in re.finditer(":|-", item):
+            start, end = item[: mark.start()].strip(), item[mark.end() :].strip()
+            first = self._one(start) if start else 0
+            last = self._one(end) if end else len(self.names) - 1
+            if first is not None and last is not None and first <= last and (mark[0] == ":" or (start and end)):
+                return range(first, last + 1)
+        raise InputError(
+            f"{self.name} has no column {item!r}. {self.describe_columns()} Give a name, a position from 1, "
+            "or a range such as 2:9."
+        )
+
+
+def fold(name: str) -> str:
+    return re.sub(r"[\s_\-\u200b]+", "", unicodedata.normalize("NFKC", name).casefold())

@@ -1,0 +1,123 @@
+"""Results as CSV, TSV, JSON Lines and JSON."""
+
+import contextlib
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxdrop.data.feed import Array
+from onnxdrop.errors import OutputError
+
+Columns = Mapping[str, Array]
+Write = Callable[[Columns], None]
+
+_FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+_NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]+)?")
+# Python's own objects take several times an array's memory, so only this many values exist as objects at a time.
+_PIECE_VALUES = 1 << 16
+_encode = json.JSONEncoder(allow_nan=False).encode
+
+
+def inert(text: str) -> str:
+    """`text`, with an apostrophe in front if a spreadsheet would run it as a formula."""
+    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+
+
+def records(columns: Columns) -> Iterator[dict[str, Any]]:
+    """Each row as plain Python values, with None for what JSON cannot spell."""
+    for piece in _pieces(columns):
+        lists = [
+            (values if values.dtype.kind != "f" or np.isfinite(values).all() else _with_none(values)).tolist()
+            for values in piece.values()
+        ]
+        for row in zip(*lists, strict=True):
+            yield dict(zip(piece, row, strict=True))
+
+
+@contextlib.contextmanager
+def delimited_writer(path: Path, metadata: Mapping[str, object], delimiter: str) -> Iterator[Write]:
+    """A comment line would break ordinary readers, so the metadata is the last cell of the first row."""
+    header: list[str] = []
+    last_cell = _quote(_encode(metadata))
+
+    def write(columns: Columns) -> None:
+        nonlocal last_cell
+        for piece in _pieces(columns):
+            flat = {
+                name + "".join(f".{at}" for at in index): values[(slice(None), *index)]
+                for name, values in piece.items()
+                for index in np.ndindex(values.shape[1:])
+            }
+            if not header:
+                header.extend(flat)
+                names = (name if re.fullmatch(r"[\w.]+", name) else _quote(name) for name in [*header, "metadata"])
+                file.write(delimiter.join(names) + "\n")
+            if list(flat) != header:
+                raise OutputError("the rows differ in their columns, which CSV cannot hold. Use .jsonl or .parquet.")
+            # Nine digits tell any two float32 apart.
+            line = "".join(("%.9g" if values.dtype.kind == "f" else "%s") + delimiter for values in flat.values())
+            lines = [line % row for row in zip(*map(_cells, flat.values()), strict=True)]
+            lines[0] += last_cell
+            last_cell = ""
+            file.write("\n".join(lines) + "\n")
+
+    with path.open("w", encoding="utf-8", errors="replace", newline="") as file:
+        yield write
+
+
+@contextlib.contextmanager
+def json_lines_writer(path: Path, metadata: Mapping[str, object]) -> Iterator[Write]:
+    """Every line is a row. The first also holds the metadata."""
+    pending = {"metadata": metadata}
+
+    def write(columns: Columns) -> None:
+        for record in records(columns):
+            file.write(_encode(record | pending) + "\n")
+            pending.clear()
+
+    with path.open("w", encoding="ascii", newline="") as file:
+        yield write
+
+
+@contextlib.contextmanager
+def json_writer(path: Path, metadata: Mapping[str, object]) -> Iterator[Write]:
+    """One object: the metadata's keys, then `rows`."""
+    separator = "\n"
+
+    def write(columns: Columns) -> None:
+        nonlocal separator
+        for record in records(columns):
+            file.write(separator + _encode(record))
+            separator = ",\n"
+
+    with path.open("w", encoding="ascii", newline="") as file:
+        file.write(_encode({**metadata, "rows": []}).removesuffix("]}"))
+        yield write
+        file.write("\n]}\n")
+
+
+def _pieces(columns: Columns) -> Iterator[Columns]:
+    rows = len(next(iter(columns.values())))
+    step = max(1, _PIECE_VALUES * rows // max(1, sum(values.size for values in columns.values())))
+    for start in range(0, rows, step):
+        yield {name: values[start : start + step] for name, values in columns.items()}
+
+
+def _with_none(values: Array) -> Array:
+    return np.where(np.isfinite(values), values, np.array(None))
+
+
+def _cells(values: Array) -> list[Any]:
+    if values.dtype.kind == "b":
+        return ["true" if value else "false" for value in values.tolist()]
+    cells: list[Any] = values.tolist()
+    return cells if values.dtype.kind in "fiu" else [_quote(str(cell)) for cell in cells]
+
+
+def _quote(text: str) -> str:
+    # Always quoted, or a spreadsheet that splits at semicolons could find a formula inside the text.
+    return '"' + inert(text).replace('"', '""') + '"'
