@@ -49,7 +49,7 @@ def point(tensor: TensorProto, **entries: object) -> None:
 
 
 def locate(tensor: TensorProto, model_path: Path) -> Span:
-    """Where a tensor of the model at `model_path` has its data. Raises unless it is all there, in the model's folder."""
+    """Where a tensor of the model at `model_path` has its data, which must all be there, in the model's folder."""
     name = location(tensor)
     what = f"{model_path} keeps the tensor {tensor.name!r} in {name!r}"
     if not isinstance(name, str) or not name or "\0" in name:

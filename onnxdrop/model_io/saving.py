@@ -19,7 +19,7 @@ _ALIGNMENT: Final = 4096
 
 
 def save(model: Model, path: str | os.PathLike[str]) -> None:
-    """Write `model`. Beside its source it shares the source's external data; elsewhere that is copied to `PATH.data`."""
+    """Write `model`. Beside its source it shares the source's external data; elsewhere that goes to `PATH.data`."""
     path = Path(path)
     weights = {model.locate(tensor).path for tensor in model.external_tensors(model.source)} if model.path else set()
     _refuse_to_replace(path, weights)

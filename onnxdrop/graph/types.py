@@ -1,0 +1,51 @@
+"""The declared and inferred types of a model's tensors."""
+
+from collections.abc import Iterator
+
+from onnx import GraphProto, TensorProto, TypeProto, checker, helper, shape_inference
+
+from onnxdrop.graph.view import Scope, Value, View, subgraphs
+
+Shape = list[int | str | None]
+
+
+class Types:
+    """Types by value. Build it before editing. Inside a function they depend on the call, and are not known."""
+
+    def __init__(self, view: View) -> None:
+        try:
+            inferred = shape_inference.infer_shapes(view.model, data_prop=True).graph
+        except (shape_inference.InferenceError, checker.ValidationError, ValueError, RuntimeError):
+            inferred = view.model.graph
+        self._types: dict[Value, TypeProto] = {}
+        self._symbols: set[str] = set()
+        for scope, graph in _paired(view.main, inferred):
+            assert isinstance(scope.proto, GraphProto)
+            for info in (*scope.proto.input, *scope.proto.output, *scope.proto.value_info):
+                self._symbols.update(dim.dim_param for dim in info.type.tensor_type.shape.dim)
+            for tensor in graph.initializer:
+                self._types[scope.find(tensor.name)] = helper.make_tensor_type_proto(tensor.data_type, tensor.dims)
+            for info in (*graph.value_info, *graph.output, *graph.input):
+                if info.type.tensor_type.elem_type:
+                    self._types[scope.find(info.name)] = info.type
+
+    def element(self, value: Value) -> int:
+        """The element type, or `TensorProto.UNDEFINED`."""
+        return self._types[value].tensor_type.elem_type if value in self._types else TensorProto.UNDEFINED
+
+    def shape(self, value: Value) -> Shape | None:
+        """A size, a symbol that the model declares, or None for each axis; None itself if the rank is unknown."""
+        if value not in self._types or not self._types[value].tensor_type.HasField("shape"):
+            return None
+        return [
+            dim.dim_value if dim.HasField("dim_value") else (dim.dim_param in self._symbols and dim.dim_param) or None
+            for dim in self._types[value].tensor_type.shape.dim
+        ]
+
+
+def _paired(scope: Scope, graph: GraphProto) -> Iterator[tuple[Scope, GraphProto]]:
+    yield scope, graph
+    for index, node in enumerate(scope.nodes):
+        if node.bodies:
+            for body, (_, inner) in zip(node.bodies, subgraphs(graph.node[index].attribute), strict=True):
+                yield from _paired(body, inner)

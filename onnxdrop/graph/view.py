@@ -1,0 +1,376 @@
+"""A graphsurgeon view of a model, whose edits go into the model's own proto.
+
+graphsurgeon's importer and exporter lose fields and confuse scopes. So the view is built here from graphsurgeon's
+nodes and variables, each tied to the message that it stands for, and only what a pass edits is written back.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Final
+
+import onnx_graphsurgeon as gs
+from onnx import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    SparseTensorProto,
+    TensorProto,
+    ValueInfoProto,
+    helper,
+)
+
+from onnxdrop import schema
+from onnxdrop.graph.names import Names
+
+OWN_DOMAINS: Final = (schema.DOMAIN, schema.SPARSE_DOMAIN)
+_TRAINING_DOMAIN: Final = "ai.onnx.preview.training"
+
+
+class Value(gs.Variable):  # type: ignore[misc]
+    """One definition of a name. The empty name stands for an omitted input or output.
+
+    Attributes:
+        initializer: the stored tensor, which is only a default if the value is also an input.
+        is_input: it is an input of its scope.
+        pinned: something other than a node's input names it, such as a graph output: the name must survive.
+    """
+
+    initializer: TensorProto | SparseTensorProto | None = None
+    is_input = False
+    pinned = False
+
+    def __init__(self, name: str, scope: Scope) -> None:
+        super().__init__(name)
+        self.scope = scope
+
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    @property
+    def producer(self) -> Node | None:
+        return next((node for node in self.inputs if not node.removed), None)
+
+    @property
+    def readers(self) -> list[Node]:
+        """The nodes that have it as an input, in its scope and below."""
+        return [node for node in dict.fromkeys(self.outputs) if not node.removed]
+
+    @property
+    def used(self) -> bool:
+        # Dropping removed readers as they are met keeps a constant that every node shares from costing quadratic time.
+        while self.outputs and self.outputs[-1].removed:
+            list.pop(self.outputs)
+        return bool(self.name) and (self.pinned or bool(self.outputs))
+
+
+class Node(gs.Node):  # type: ignore[misc]
+    """A node. `domain` is empty for standard operators, and `callee` is the local function that it calls, if any."""
+
+    removed = False
+    callee: Scope | None = None
+    bodies: Sequence[Scope] = ()
+
+    def __init__(self, proto: NodeProto, scope: Scope, order: tuple[float, ...]) -> None:
+        domain = proto.domain
+        inputs, outputs = [scope.find(name) for name in proto.input], [scope.define(name) for name in proto.output]
+        super().__init__(proto.op_type, proto.name, None, inputs, outputs, "" if domain == "ai.onnx" else domain)
+        self.proto, self.scope, self.order = proto, scope, order
+
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    def is_standard(self, *ops: str) -> bool:
+        return self.op in ops and not self.domain and self.callee is None
+
+    def is_own(self, *ops: str) -> bool:
+        return self.op in ops and self.domain == schema.DOMAIN
+
+    def input(self, index: int) -> Value | None:
+        """An input, or None if it is omitted."""
+        return self.inputs[index] if index < len(self.inputs) and self.inputs[index].name else None
+
+    def attribute(self, name: str) -> AttributeProto | None:
+        return next((each for each in self.proto.attribute if each.name == name), None)
+
+    def literal(self, name: str, default: Any = None) -> Any:
+        """An attribute's value, or None if a function's caller supplies it."""
+        attribute = self.attribute(name)
+        if attribute is None:
+            return default
+        return None if attribute.ref_attr_name else helper.get_attribute_value(attribute)
+
+    @property
+    def label(self) -> str:
+        return str(self.name or next((name for name in self.proto.output if name), self.op))
+
+    def set_input(self, index: int, value: Value) -> None:
+        old = self.proto.input[index]
+        self.inputs[index] = value
+        self.proto.input[index] = value.name
+        for configuration in self.proto.device_configurations:
+            for spec in configuration.sharding_spec:
+                if spec.tensor_name == old:
+                    spec.tensor_name = value.name
+
+    def insert_input(self, index: int, value: Value) -> None:
+        self.inputs.insert(index, value)
+        self.proto.input.insert(index, value.name)
+
+    def delete_input(self, index: int) -> Value:
+        del self.proto.input[index]
+        value: Value = self.inputs.pop(index)
+        return value
+
+    def insert_output(self, index: int, name: str) -> None:
+        self.outputs.insert(index, self.scope.define(name))
+        self.proto.output.insert(index, name)
+
+    def delete_output(self, index: int) -> None:
+        del self.proto.output[index]
+        value = self.outputs.pop(index)
+        if value.producer is None:
+            self.scope.forget(value)
+
+    def set_attribute(self, name: str, value: int) -> None:
+        (self.attribute(name) or self.proto.attribute.add()).CopyFrom(helper.make_attribute(name, value))
+
+    @property
+    def outermost(self) -> Node:
+        """This node, or the one in the main graph or a function's body that holds it."""
+        return self.scope.holder.outermost if self.scope.holder else self
+
+
+class Scope:
+    """A graph or the body of a function.
+
+    Attributes:
+        parent: the scope whose names it sees.
+        holder: the node that has it as an attribute.
+        place: for messages; empty for the main graph.
+        opset: the version of the standard operators in it, or 0 if they are not imported.
+        calls: for a function, the nodes that call it.
+    """
+
+    def __init__(
+        self, proto: GraphProto | FunctionProto, parent: Scope | None, holder: Node | None, place: str, opset: int
+    ) -> None:
+        self.proto, self.parent, self.holder, self.place, self.opset = proto, parent, holder, place, opset
+        self.root: Scope = parent.root if parent else self
+        self.values: dict[str, Value] = {}
+        self.nodes: list[Node] = []
+        self.calls: list[Node] = []
+        self.outputs: list[Value] = []
+        self._forgotten: set[str] = set()
+        self._declarations: dict[str, ValueInfoProto] = {}
+        self._edited = False
+        if isinstance(proto, GraphProto):
+            for tensor in proto.initializer:
+                self.define(tensor.name).initializer = tensor
+            for sparse in proto.sparse_initializer:
+                self.define(sparse.values.name).initializer = sparse
+        self.inputs = [self.define(name) for name in _names(proto.input)]
+        for value in self.inputs:
+            value.is_input = True
+        # Runtimes accept unsorted nodes, so every name is defined before any is looked up.
+        for node in proto.node:
+            for name in node.output:
+                self.define(name)
+
+    @property
+    def is_function(self) -> bool:
+        return isinstance(self.proto, FunctionProto)
+
+    def define(self, name: str) -> Value:
+        value = self.values.get(name)
+        if value is None:
+            value = Value(name, self)
+            if name:
+                self.values[name] = value
+        return value
+
+    def find(self, name: str) -> Value:
+        """What `name` means here. A name that nothing defines is a value with no source."""
+        scope: Scope | None = self
+        while scope is not None:
+            if (value := scope.values.get(name)) is not None:
+                return value
+            scope = scope.parent
+        return Value(name, self)
+
+    def add(self, proto: NodeProto, before: Node | None = None) -> Node:
+        """Add a node just before another one, or else after those that were added at the start."""
+        stored = self.proto.node.add()
+        stored.CopyFrom(proto)
+        node = Node(stored, self, (*(before.order[:-1] if before else (-1,)), len(self.nodes), math.inf))
+        self.nodes.append(node)
+        self._edited = True
+        return node
+
+    def remove(self, node: Node) -> None:
+        """Remove a node, and the names that no other node has taken over."""
+        node.removed = self._edited = True
+        for value in node.outputs:
+            if value.producer is None:
+                self.forget(value)
+
+    def forget(self, value: Value) -> None:
+        """Remove a name, with its initializer and its declared type."""
+        if self.values.pop(value.name, None) is not None:
+            self._forgotten.add(value.name)
+
+    def insert_input(self, index: int, info: ValueInfoProto) -> Value:
+        """Add the input that a ValueInfoProto describes."""
+        self.proto.input.insert(index, info.name if self.is_function else info)
+        value = self.define(info.name)
+        value.is_input = True
+        self.inputs.insert(index, value)
+        return value
+
+    def delete_input(self, index: int) -> None:
+        del self.proto.input[index]
+        self.forget(self.inputs.pop(index))
+
+    def insert_output(self, index: int, info: ValueInfoProto) -> None:
+        self.proto.output.insert(index, info)
+        self.outputs.insert(index, self.find(info.name))
+        self.outputs[index].pinned = True
+
+    def delete_output(self, index: int) -> Value:
+        del self.proto.output[index]
+        value = self.outputs.pop(index)
+        value.pinned = value in self.outputs
+        return value
+
+    def declare(self, value: Value, element: int, shape: Sequence[int | str | None] | None) -> None:
+        """State a tensor's type, unless the graph does."""
+        if element:
+            self._declarations[value.name] = helper.make_tensor_value_info(value.name, element, shape)
+
+    def write_back(self) -> None:
+        if self._edited:
+            self.nodes = sorted((node for node in self.nodes if not node.removed), key=lambda node: node.order)
+            _arrange(self.proto.node, [node.proto for node in self.nodes])
+        if gone := self._forgotten:
+            _arrange(self.proto.value_info, [each for each in self.proto.value_info if each.name not in gone])
+            if isinstance(self.proto, GraphProto):
+                dense, sparse = self.proto.initializer, self.proto.sparse_initializer
+                _arrange(dense, [each for each in dense if each.name not in gone])
+                _arrange(sparse, [each for each in sparse if each.values.name not in gone])
+        if self._declarations:
+            declared = {*_names(self.proto.value_info), *_names(self.proto.output)}
+            self.proto.value_info.extend(info for name, info in self._declarations.items() if name not in declared)
+
+
+class View:
+    """Every scope of a model, outer ones first. The functions that define onnxdrop's own operators are left out."""
+
+    def __init__(self, model: ModelProto) -> None:
+        self.model = model
+        self.scopes: list[Scope] = []
+        opset = standard_opset(model) or (0 if model.opset_import else 1)
+        self.main = self._enter(model.graph, None, None, "", opset)
+        self.training: set[Scope] = set()
+        for index, info in enumerate(model.training_info):
+            first = len(self.scopes)
+            algorithm = self._enter(info.algorithm, self.main, None, f"training_info {index} algorithm", opset)
+            self._enter(info.initialization, None, None, f"training_info {index} initialization", opset)
+            self.training.update(self.scopes[first:])
+            for binding in (*info.update_binding, *info.initialization_binding):
+                # A training step overwrites this initializer, so it is no more constant than an input's default.
+                target = algorithm.find(binding.key)
+                target.pinned = target.is_input = True
+        functions = {}
+        for function in model.functions:
+            if function.domain not in OWN_DOMAINS:
+                place = f"function {function.domain}.{function.name}" + (function.overload and f":{function.overload}")
+                scope = self._enter(function, None, None, place, standard_opset(function) or opset)
+                functions[function.domain, function.name, function.overload] = scope
+        if functions:
+            for node in self.nodes():
+                node.callee = functions.get((node.proto.domain, node.op, node.proto.overload))
+                if node.callee is not None:
+                    node.callee.calls.append(node)
+        self.names = Names(self._names_in_use)
+
+    def nodes(self) -> Iterator[Node]:
+        return (node for scope in self.scopes for node in scope.nodes if not node.removed)
+
+    def write_back(self) -> None:
+        """Put added nodes in their places, and take removed ones out. This ends the view's use."""
+        for scope in reversed(self.scopes):
+            scope.write_back()
+
+    def _names_in_use(self) -> Iterator[str]:
+        for scope in self.scopes:
+            yield from scope.values
+        yield from (node.name for node in self.nodes())
+
+    def _enter(
+        self, proto: GraphProto | FunctionProto, parent: Scope | None, holder: Node | None, place: str, opset: int
+    ) -> Scope:
+        scope = Scope(proto, parent, holder, place, opset)
+        self.scopes.append(scope)
+        scope.nodes = [Node(node, scope, (index, math.inf)) for index, node in enumerate(proto.node)]
+        scope.outputs = [scope.find(name) for name in _names(proto.output)]
+        for value in (*scope.outputs, *map(scope.find, _annotated(proto))):
+            value.pinned = True
+        prefix = place and f"{place} > "
+        if isinstance(proto, FunctionProto):
+            for name, graph in subgraphs(proto.attribute_proto):
+                self._enter(graph, scope, None, f"{prefix}default of {name}", opset)
+        for node in scope.nodes:
+            if node.proto.attribute:
+                node.bodies = [
+                    self._enter(graph, scope, node, f"{prefix}{node.op} {node.label} {name}", opset)
+                    for name, graph in subgraphs(node.proto.attribute)
+                ]
+            if node.domain == _TRAINING_DOMAIN and node.op == "Gradient":
+                for name in (*(node.literal("xs") or ()), *(node.literal("zs") or ()), node.literal("y") or b""):
+                    scope.find(name.decode(errors="replace")).pinned = True
+        return scope
+
+
+def standard_opset(owner: ModelProto | FunctionProto) -> int:
+    return max((each.version for each in owner.opset_import if each.domain in schema.STANDARD_DOMAINS), default=0)
+
+
+def subgraphs(attributes: Iterable[AttributeProto]) -> Iterator[tuple[str, GraphProto]]:
+    for attribute in attributes:
+        if attribute.HasField("g"):
+            yield attribute.name, attribute.g
+        for graph in attribute.graphs:
+            yield attribute.name, graph
+
+
+def node_protos(model: ModelProto) -> Iterator[NodeProto]:
+    """Every node at any depth, in no order and without the cost of a view."""
+    pending: list[Any] = [model.graph, *model.functions]
+    pending += [graph for info in model.training_info for graph in (info.algorithm, info.initialization)]
+    pending += [graph for function in model.functions for _, graph in subgraphs(function.attribute_proto)]
+    while pending:
+        for node in pending.pop().node:
+            yield node
+            if node.attribute:
+                pending += [graph for _, graph in subgraphs(node.attribute)]
+
+
+def _names(entries: Iterable[Any]) -> list[str]:
+    """A graph lists ValueInfoProtos where a function lists names."""
+    return [getattr(entry, "name", entry) for entry in entries]
+
+
+def _annotated(proto: GraphProto | FunctionProto) -> Iterator[str]:
+    for annotation in getattr(proto, "quantization_annotation", ()):
+        yield annotation.tensor_name
+        yield from (entry.value for entry in annotation.quant_parameter_tensor_names)
+
+
+def _arrange(field: Any, wanted: list[Any]) -> None:
+    """Make a repeated field hold these of its messages, in this order. Sorting moves them, where extending copies."""
+    ranks = {id(message): rank for rank, message in enumerate(wanted)}
+    field.sort(key=lambda message: ranks.get(id(message), len(wanted)))
+    del field[len(wanted) :]

@@ -1,0 +1,124 @@
+"""Turning a model's dropout into the custom operator, and inserting it where a model has none.
+
+A standard Dropout of any opset, dead or live, and a chain of random operators each become one custom node with the same
+output. Custom nodes that are already there get new keys. The model keeps its inputs and outputs, unless `inputs` asks
+for more. A model in which no dropout would reach an output is refused.
+"""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Final
+
+from onnxdrop import model_io, schema
+from onnxdrop.errors import ModelError, OptionError
+from onnxdrop.graph.reach import reaching
+from onnxdrop.passes import batch_norm, removal, wiring
+from onnxdrop.passes.conversion import Conversion, EnabledSite
+from onnxdrop.passes.find import Analysis
+from onnxdrop.passes.found import DEAD, Found
+from onnxdrop.passes.portable import make_portable, remove_portable
+from onnxdrop.passes.result import Result
+from onnxdrop.passes.sites import choose_sites
+
+MODES: Final = ("mc", "train")
+
+
+@dataclass(frozen=True)
+class EnableReport:
+    """What `enable` did.
+
+    Attributes:
+        sites: in the order of the entries of `onnxdrop.ratio`.
+        inputs: the names of the graph inputs that were added.
+        frozen: the number of BatchNormalization nodes that were taken out of training mode.
+    """
+
+    mode: str
+    sites: tuple[EnabledSite, ...]
+    inputs: tuple[str, ...]
+    frozen: int
+    notices: tuple[str, ...]
+
+
+def enable(
+    model: model_io.Source,
+    mode: str = "mc",
+    *,
+    sites: str | Sequence[str] | None = None,
+    rate: float | None = None,
+    variant: str | None = None,
+    inputs: Collection[str] = (),
+    portable: bool = False,
+) -> Result[EnableReport]:
+    """Switch dropout on in a model, given as a path or a ModelProto, which is left as it is.
+
+    Args:
+        mode: "mc" keeps dropout on and freezes BatchNormalization. "train" leaves BatchNormalization as it is, and a
+            dropout that the model's caller could switch stays on that switch.
+        sites: where dropout goes. By default the model's own, or else the usual places for its family.
+        rate: the share of elements to drop. By default each node keeps its own.
+        variant: "inverted", "classic" or "alpha". By default each node keeps its own.
+        inputs: any of "keys", "ratio" and "active". Each becomes a graph input, named `onnxdrop.keys` and so on.
+        portable: also define the operators in standard ONNX, so that the model runs without the library.
+    """
+    inputs = [inputs] if isinstance(inputs, str) else list(inputs)
+    _check_choice("mode", mode, MODES)
+    if variant is not None:
+        _check_choice("variant", variant, schema.VARIANTS)
+    for name in inputs:
+        _check_choice("each of inputs", name, tuple(wiring.INPUTS))
+
+    edited = model_io.load(model).copy()
+    proto = edited.proto
+    analysis = Analysis(edited)
+    view = analysis.view
+    found = [each for each in analysis.dropouts() if each.node.scope not in view.training]
+    idle = bool(found) and rate is None and all(each.info.ratio == 0 for each in found)
+    choice = choose_sites(proto, sites, rate, bool(found) and not (idle and sites in (None, "auto")))
+    notices = list(choice.notices)
+    norms = [node for node in batch_norm.in_training_mode(view, analysis.constants) if node.scope not in view.training]
+    if proto.ir_version < 3:
+        # Earlier versions cannot import a domain.
+        proto.ir_version = 3
+        proto.opset_import.add(domain="", version=1)
+
+    conversion = Conversion(analysis, inputs, variant, keeps_switches=mode == "train")
+    conversion.plan(found if choice.existing else [], choice.existing_rate, choice.sites)
+    if not choice.existing:
+        removal.remove(analysis, found)
+        notices += _switched_off(found)
+    elif idle and choice.existing_rate is None:
+        notices.append("the model's own dropout has a ratio of 0, so it drops nothing. Give --rate.")
+    enabled, outputs = conversion.apply()
+    if reaching(view).isdisjoint(outputs):
+        raise ModelError(
+            f"no dropout reaches an output, so every run would give the same result: nothing that the model returns "
+            f"depends on the values of {', '.join(repr(site.name) for site in enabled[:3])}"
+            f"{' and the others' if len(enabled) > 3 else ''}. "
+            "Choose other --sites, such as head; `onnxdrop inspect` lists them."
+        )
+    if mode == "mc" and norms:
+        for node in norms:
+            batch_norm.freeze(view, node)
+        notices.append(batch_norm.frozen_notice(len(norms)))
+    elif norms and "active" in inputs:
+        notices.append(f"{len(norms)} BatchNormalization stay in training mode, whatever {schema.ACTIVE} says.")
+    view.write_back()
+
+    if portable or any(function.domain == schema.DOMAIN for function in proto.functions):
+        remove_portable(proto)
+        notices += make_portable(proto)
+    added = tuple(name for key, name in wiring.INPUTS.items() if key in inputs)
+    return Result(edited, EnableReport(mode, enabled, added, len(norms) if mode == "mc" else 0, tuple(notices)))
+
+
+def _check_choice(what: str, value: object, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise OptionError(f"{what} must be one of {', '.join(choices)}, but is {value!r}.")
+
+
+def _switched_off(found: list[Found]) -> list[str]:
+    count = sum(each.info.state != DEAD for each in found)
+    if not count:
+        return []
+    return [f"removed {count} of the model's own live dropouts, which --sites leaves out. Add `existing` to keep them."]

@@ -1,0 +1,121 @@
+"""Finding every dropout, and deciding whether it can be active."""
+
+from functools import cached_property
+from typing import Final
+
+import numpy as np
+from onnx import ModelProto
+
+from onnxdrop import schema
+from onnxdrop.errors import ModelError
+from onnxdrop.graph.constants import Constants, Known
+from onnxdrop.graph.types import Types
+from onnxdrop.graph.view import Node, View, node_protos
+from onnxdrop.model_io import Model
+from onnxdrop.passes import chains, wiring
+from onnxdrop.passes.found import DEAD, LIVE, OWN, STANDARD, SWITCHABLE, DropoutInfo, Found, kind_of
+
+DEFAULT_RATIO: Final = 0.5
+_OWN_KINDS: Final = {schema.DROPOUT_GRAD: "gradient", schema.DROPOUT_MASK: "mask", schema.DROPOUT_APPLY: "apply"}
+_TELLING_OPS: Final = frozenset((schema.DROPOUT, *_OWN_KINDS, *chains.RANDOM_OPS))
+
+
+class Analysis:
+    """A model's view, with what is known about its values. Edits to the view change `model.proto`."""
+
+    def __init__(self, model: Model) -> None:
+        self.view = View(model.proto)
+        self.constants = Constants(model)
+        self.stored_rates = wiring.stored_rates(model.proto)
+
+    @cached_property
+    def types(self) -> Types:
+        """Ask for this before the first edit."""
+        return Types(self.view)
+
+    def dropouts(self) -> list[Found]:
+        """Outer scopes first, each in the order of its nodes."""
+        found = []
+        for node in self.view.nodes():
+            if node.is_standard("Dropout"):
+                found.append(self._standard(node))
+            elif node.is_own(schema.DROPOUT, *_OWN_KINDS):
+                found.append(self._own(node))
+            elif node.is_standard(*chains.RANDOM_OPS):
+                found += chains.match(node, self.constants, self.types)
+        return found
+
+    def ratio(self, node: Node) -> Known:
+        """Of a standard or a custom node."""
+        if not node.domain and node.scope.opset < 12:
+            return self.constants.attribute(node, "ratio")
+        return self.constants.of(node.input(1))
+
+    def _standard(self, node: Node) -> Found:
+        _check_arity(node, 1)
+        opset = node.scope.opset
+        ratios = self.ratio(node).scalars(DEFAULT_RATIO)
+        if 7 <= opset < 12:
+            state, reason = DEAD, f"Dropout has no training mode in opset {opset}"
+        elif opset < 7:
+            state, reason = _state("is_test", self.constants.attribute(node, "is_test"), ratios, off_when=True)
+        else:
+            state, reason = _state("training_mode", self.constants.of(node.input(2)), ratios, off_when=False)
+        info = DropoutInfo(node.label, node.scope.place, STANDARD, "dropout", _single(ratios), state, reason)
+        return Found(info, node, (node, 0), node)
+
+    def _own(self, node: Node) -> Found:
+        _check_arity(node, 4)
+        site, axes, index = (
+            node.literal(schema.SITE, 0),
+            node.literal(schema.SHARED_AXES, []),
+            node.literal(schema.VARIANT, 0),
+        )
+        if not isinstance(site, int) or not isinstance(axes, list) or index not in range(len(schema.VARIANTS)):
+            raise ModelError(
+                f"the {node.op} {node.label!r} needs literal, valid values for site, shared_axes and variant. "
+                "Build it with onnxdrop.ops."
+            )
+        variant, ratios = schema.VARIANTS[index], self.ratio(node).scalars(DEFAULT_RATIO)
+        state, reason = _state("active", self.constants.of(node.input(3)), ratios, off_when=False)
+        ratio = _single(ratios)
+        if ratio is None and node.inputs[1].name.startswith(schema.RATIO):
+            ratio = self.stored_rates.get(site)
+        kind = _OWN_KINDS.get(node.op) or kind_of(tuple(axes), variant)
+        info = DropoutInfo(node.label, node.scope.place, OWN, kind, ratio, state, reason)
+        return Found(info, node, (node, 0), (site, node.inputs[2]), tuple(axes), variant)
+
+
+def may_have_dropout(model: ModelProto, *more_ops: str) -> bool:
+    """A quick look that spares most models their view."""
+    ops = _TELLING_OPS.union(more_ops)
+    return any(node.op_type in ops for node in node_protos(model))
+
+
+def _check_arity(node: Node, inputs: int) -> None:
+    if not node.outputs or not all(map(node.input, range(inputs))):
+        raise ModelError(f"the {node.op} {node.label!r} lacks an input or its output. Export the model again.")
+
+
+def _state(name: str, switch: Known, ratios: list[float] | None, *, off_when: bool) -> tuple[str, str]:
+    """The state and its reason. An omitted switch is false."""
+    settings = {bool(number) for number in switch.scalars(0) or ()}
+    if len(settings) == 1:
+        omitted = all(case is None for case in switch.cases)
+        reason = f"it has no {name}" if omitted else f"{name} is {str(True in settings).lower()}"
+    elif settings:
+        reason = f"{name} is true in some calls, branches or iterations, and false in others"
+    else:
+        reason = f"{name} is not a scalar" if switch.cases else f"{name} {switch.why}"
+    if settings == {off_when}:
+        return DEAD, reason
+    if ratios == [0]:
+        return DEAD, "its ratio is 0"
+    return LIVE if len(settings) == 1 else SWITCHABLE, reason
+
+
+def _single(ratios: list[float] | None) -> float | None:
+    if not ratios or len(ratios) > 1 or not abs(ratios[0]) < 2**64:
+        return None
+    # The shortest decimal that is the same float32: 0.1, not 0.10000000149.
+    return float(str(np.float32(ratios[0])))

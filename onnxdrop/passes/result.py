@@ -1,0 +1,32 @@
+"""What a pass returns."""
+
+import os
+from functools import cached_property
+from typing import Generic, TypeVar
+
+from onnx import ModelProto
+
+from onnxdrop import model_io
+
+Report = TypeVar("Report")
+
+
+class Result(Generic[Report]):
+    """A rewritten model, and the report of what was done to it."""
+
+    def __init__(self, loaded: model_io.Model, report: Report) -> None:
+        self.loaded = loaded
+        self.report = report
+
+    @cached_property
+    def model(self) -> ModelProto:
+        """The model in memory. External data is not read, and stays relative to the source's folder."""
+        return self.loaded.to_proto()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model, all or nothing, so that it finds its external data from `path`.
+
+        That includes any change made to `model`.
+        """
+        touched = "model" in vars(self)
+        model_io.save(self.loaded.with_proto(self.model) if touched else self.loaded, path)
