@@ -140,7 +140,7 @@ def _named(findings: Findings, pattern: str, has_dropout: bool) -> list[Site]:
         if name not in flow.varying:
             reason = "does not depend on the values of the model's inputs"
         else:
-            reason = "does not hold floats" if name in flow.integers else "is read by no node"
+            reason = "is read by no node" if flow.holds_floats(name) else "does not hold floats"
         raise ModelError(
             f"sites has {pattern!r}, but the tensor {name!r} {reason}. {_what_there_is(findings, has_dropout)}"
         )
@@ -148,7 +148,7 @@ def _named(findings: Findings, pattern: str, has_dropout: bool) -> list[Site]:
 
 
 def _usable(flow: Flow, names: Iterable[str]) -> list[str]:
-    return [name for name in names if name in flow.varying and name not in flow.integers and flow.readers[name]]
+    return [name for name in names if name in flow.varying and flow.holds_floats(name) and flow.readers[name]]
 
 
 def _distinct(flow: Flow, sites: list[Site]) -> list[Site]:

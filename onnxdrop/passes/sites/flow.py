@@ -4,13 +4,15 @@ import heapq
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, numpy_helper
 
+from onnxdrop.graph.facts import SMALL, Fact, attribute
+from onnxdrop.graph.trace import trace
+from onnxdrop.graph.view import subgraphs
 from onnxdrop.passes.sites import operators
-
-_SMALL = 64
 
 
 @dataclass(eq=False)
@@ -37,7 +39,7 @@ class Node:
         return self.inputs[position] if position < len(self.inputs) else ""
 
     def attribute(self, name: str, default: Any = None) -> Any:
-        return next((helper.get_attribute_value(each) for each in self.proto.attribute if each.name == name), default)
+        return attribute(self.proto, name, default)
 
 
 class Flow:
@@ -75,6 +77,16 @@ class Flow:
             elif node.op == "Constant" and node.proto.attribute and node.proto.attribute[0].HasField("t"):
                 self._stored[node.output] = node.proto.attribute[0].t
 
+    @cached_property
+    def facts(self) -> dict[str, Fact]:
+        """Shapes and types for one example row. Sites are found without them, since tracing can fail."""
+        return trace(self.model)
+
+    def holds_floats(self, tensor: str) -> bool:
+        """True unless it is known not to."""
+        traced = self.facts[tensor].dtype if tensor in self.facts else TensorProto.UNDEFINED
+        return traced in operators.FLOATS if traced else tensor not in self.integers
+
     def carries(self, node: Node) -> bool:
         """Whether the node only copies, converts or rearranges a varying tensor."""
         return node.op in operators.CARRIERS and node.input(0) in self.varying
@@ -101,7 +113,7 @@ class Flow:
         stored = self._stored.get(tensor)
         if stored is None or stored.data_location == TensorProto.EXTERNAL or len(stored.dims) > 1:
             return None
-        if any(size > _SMALL for size in stored.dims):
+        if any(size > SMALL for size in stored.dims):
             return None
         try:
             return list(numpy_helper.to_array(stored).reshape(-1).tolist())
@@ -137,18 +149,11 @@ class Flow:
         return node.op in operators.NEVER_FLOAT or node.op.startswith("QLinear")
 
 
-def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
-    for attribute in node.attribute:
-        if attribute.HasField("g"):
-            yield attribute.g
-        yield from attribute.graphs
-
-
 def _node(proto: NodeProto) -> Node:
     op = proto.op_type if proto.domain in operators.DOMAINS else f"{proto.domain}::{proto.op_type}"
     blind = operators.BLIND_TO.get(op)
     reads = [name for position, name in enumerate(proto.input) if position != blind]
-    reads.extend(name for graph in subgraphs(proto) for name in _captured(graph))
+    reads.extend(name for _, graph in subgraphs(proto.attribute) for name in _captured(graph))
     outputs = tuple(name for name in proto.output if name)
     return Node(proto, op, tuple(proto.input), outputs, tuple(name for name in dict.fromkeys(reads) if name))
 

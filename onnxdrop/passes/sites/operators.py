@@ -67,6 +67,7 @@ FUSED_ATTENTION: Final = _names(
     "Attention QAttention MultiHeadAttention GroupQueryAttention PackedAttention PackedMultiHeadAttention "
     "DecoderAttention DecoderMaskedSelfAttention DecoderMaskedMultiHeadAttention LongformerAttention SparseAttention"
 )
+LAYERS: Final = frozenset({*PRODUCTS, *CONVOLUTIONS, *DENSE, *RECURRENT, *FUSED_ATTENTION})
 # Sums, and the positions of their two terms.
 SUMS: Final = {
     **dict.fromkeys(("Add", "Sum", "SkipLayerNormalization", "SkipSimplifiedLayerNormalization"), (0, 1)),

@@ -13,6 +13,7 @@ from onnxdrop.passes.sites.flow import Flow, Node
 from onnxdrop.passes.sites.site import KINDS, Site
 from onnxdrop.passes.sites.spec import AUTO, EXISTING, parse
 from onnxdrop.passes.sites.unseen import nodes_holding
+from onnxdrop.passes.sites.work import work_by_node
 
 _RANDOM = {schema.DROPOUT, "RandomUniformLike", "RandomUniform", "Bernoulli"}
 
@@ -48,7 +49,7 @@ def survey_sites(model: ModelProto, has_dropout: bool) -> Survey:
     blocks = {site.block for site in findings.sites if site.kind in family.kinds} - {None}
     usual = ",".join(kind for kind in family.kinds if kind != "embedding") if has_dropout else AUTO
     specs.extend(f"{usual},last={count}" for count in (1, 2, 4) if count < len(blocks))
-    costs = None
+    costs = work_by_node(flow)
     shares = []
     for spec in specs:
         try:

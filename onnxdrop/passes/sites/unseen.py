@@ -1,18 +1,16 @@
 """Sites that a model has in principle, but that no tensor of its main graph stands for."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
 from onnx import NodeProto
 
-from onnxdrop import schema
+from onnxdrop.graph.view import OWN_DOMAINS, subgraphs
 from onnxdrop.passes.sites import operators
-from onnxdrop.passes.sites.flow import Flow, Node, subgraphs
+from onnxdrop.passes.sites.flow import Flow, Node
 from onnxdrop.passes.sites.lineage import Lineage
 from onnxdrop.passes.sites.site import KINDS
-
-_LAYERS = {*operators.PRODUCTS, *operators.CONVOLUTIONS, *operators.DENSE, *operators.FUSED_ATTENTION}
 
 
 @dataclass(frozen=True)
@@ -51,14 +49,14 @@ def behind_fusions(lineage: Lineage, quantized: Counter[str]) -> Iterator[Unseen
 
 
 def behind_calls(flow: Flow) -> Iterator[Unseen]:
-    calls = {node.op for node in nodes_holding(flow, _LAYERS) if not any(subgraphs(node.proto))}
+    calls = {node.op for node in nodes_holding(flow, operators.LAYERS) if not any(subgraphs(node.proto.attribute))}
     if calls:
         yield Unseen(
             KINDS,
             f"Layers inside model-local functions, such as {min(calls)}, are not searched for sites. To reach them, "
             "run onnx.inliner.inline_local_functions on the model first.",
         )
-    flows = {node.op for node in nodes_holding(flow, _LAYERS)} - calls
+    flows = {node.op for node in nodes_holding(flow, operators.LAYERS)} - calls
     if flows:
         yield Unseen(
             KINDS,
@@ -67,10 +65,11 @@ def behind_calls(flow: Flow) -> Iterator[Unseen]:
         )
 
 
-def nodes_holding(flow: Flow, op_types: set[str]) -> Iterator[Node]:
+def nodes_holding(flow: Flow, op_types: Container[str]) -> Iterator[Node]:
     """The nodes of the main graph that have one of `op_types` inside a subgraph or a called function."""
-    ours = (schema.DOMAIN, schema.SPARSE_DOMAIN)
-    bodies = {(each.domain, each.name, each.overload): each for each in flow.model.functions if each.domain not in ours}
+    bodies = {
+        (each.domain, each.name, each.overload): each for each in flow.model.functions if each.domain not in OWN_DOMAINS
+    }
     known: dict[tuple[str, str, str], bool] = {}
 
     def holds(node: NodeProto) -> bool:
@@ -79,7 +78,7 @@ def nodes_holding(flow: Flow, op_types: set[str]) -> Iterator[Node]:
             known[key] = False
             known[key] = any(inner.op_type in op_types or holds(inner) for inner in bodies[key].node)
         return known.get(key, False) or any(
-            inner.op_type in op_types or holds(inner) for graph in subgraphs(node) for inner in graph.node
+            inner.op_type in op_types or holds(inner) for _, graph in subgraphs(node.attribute) for inner in graph.node
         )
 
     return (node for node in flow.nodes if holds(node.proto))
