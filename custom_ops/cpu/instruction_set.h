@@ -1,0 +1,24 @@
+// Which vector instructions the CPU kernels use, decided once at run time.
+#pragma once
+
+#if defined(__x86_64__) || defined(_M_X64)
+#define ONNXDROP_X86
+// Marks a function that may use AVX2, FMA and F16C. A flag for the whole file would not do: the linker may keep that
+// file's copy of a shared inline function, and so crash older processors.
+#if defined(__GNUC__) || defined(__clang__)
+#define ONNXDROP_AVX2 __attribute__((target("avx2,fma,f16c")))
+#else
+#define ONNXDROP_AVX2
+#endif
+#endif
+
+namespace onnxdrop::cpu {
+
+enum class InstructionSet { kPortable, kAvx2 };
+
+// The best that this processor has, or the one that the variable ONNXDROP_ISA names. Throws if that one cannot run.
+InstructionSet instruction_set();
+
+const char* name_of(InstructionSet set);
+
+}  // namespace onnxdrop::cpu

@@ -1,0 +1,54 @@
+"""Finding the operator library, and registering it with onnxruntime."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import onnxdrop
+from onnxdrop.errors import OptionError, SetupError
+
+_REMEDIES = {
+    "cpu": "Reinstall onnxdrop with a C++ compiler on PATH.",
+    "cuda": "Reinstall onnxdrop from source with nvcc on PATH and ONNXDROP_CUDA=ON.",
+}
+
+
+def get_library_path(device: str | None = None) -> str:
+    """The file to give to `SessionOptions.register_custom_ops_library`.
+
+    The CUDA library holds the CPU kernels too and loads without a driver, so it is the default where it was built.
+    """
+    if device not in (None, "cpu", "cuda"):
+        raise OptionError(f"device must be 'cpu' or 'cuda', but is {device!r}.")
+    path = find_library(device) if device else find_library("cuda") or find_library("cpu")
+    if path is None:
+        device = device or "cpu"
+        raise SetupError(f"this installation has no {device.upper()} operator library. {_REMEDIES[device]}")
+    return str(path)
+
+
+def find_library(device: str) -> Path | None:
+    name = f"onnxdrop_{device}.dll" if sys.platform == "win32" else f"libonnxdrop_{device}.so"
+    # An editable install has two folders: the sources, and what was built.
+    candidates = (Path(folder, "lib", name) for folder in onnxdrop.__path__)
+    return next((path for path in candidates if path.is_file()), None)
+
+
+def register(options: Any, device: str | None = None) -> None:
+    """Add the operators to a `SessionOptions`. Doing so again changes nothing."""
+    if _holds(options, device or "cpu"):
+        return
+    path = get_library_path(device)
+    try:
+        options.register_custom_ops_library(path)
+    except Exception as error:  # onnxruntime's errors have no base class of their own.
+        raise SetupError(f"onnxruntime cannot load {path}: {error}\nRun `onnxdrop doctor`.") from error
+
+
+def _holds(options: Any, device: str) -> bool:
+    """The library leaves an entry for each device that it registered kernels for."""
+    try:
+        options.get_session_config_entry(f"onnxdrop.{device}")
+    except RuntimeError:
+        return False
+    return True
