@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from onnxdrop import model_io
 from onnxdrop.calibration import stored
 from onnxdrop.calibration.fits import ClassifierFit
 from onnxdrop.calibration.outputs import check_task, from_estimate, like_output
@@ -75,10 +76,11 @@ class Calibration:
         `asked` holds a caller's own values for them, None where it has none. One that differs is an error.
         """
         fixed = dataclasses.asdict(self._record.sampling) | {"outputs": [self.output]}
-        if asked.get("task") in ("auto", {self.output: fixed["task"]}):
-            asked["task"] = None
         for name, value in asked.items():
-            if value is not None and (list(value) if name == "outputs" else value) != fixed[name]:
+            if (
+                value not in (None, "auto", {self.output: fixed[name]})
+                and (list(value) if name == "outputs" else value) != fixed[name]
+            ):
                 made = f"without {name}" if fixed[name] is None else f"with {name} {fixed[name]}"
                 raise OptionError(
                     f"the calibration was made {made}, and does not hold for {name} {value}. "
@@ -87,14 +89,14 @@ class Calibration:
         return fixed
 
     def monte_carlo(
-        self, model: Any, *, seed: int | None = 0, threads: int | None = None, device: str = "cpu"
+        self, model: model_io.Source, *, seed: int | None = 0, threads: int | None = None, device: str = "cpu"
     ) -> "MonteCarlo":
         """A sampler with the calibrated settings. Any model but the calibrated one is refused."""
         from onnxdrop.mc.monte_carlo import MonteCarlo
 
-        sampler = MonteCarlo(model, seed=seed, threads=threads, device=device, **self.settings())
-        self.check(sampler.model_hash)
-        return sampler
+        loaded = model_io.load(model)
+        self.check(loaded.sha256())
+        return MonteCarlo(loaded, seed=seed, threads=threads, device=device, **self.settings())
 
     def check(self, model_hash: str, coverage: float | None = None) -> None:
         """Refuse another model, or a coverage that the held-out rows cannot support."""
@@ -124,7 +126,7 @@ class Calibration:
             probs, sets = np.exp(log_probs), fit.sets(log_probs, coverage)
             fields["probs"] = like_output(probs if probs.size == estimate.mean.size else probs[:, 1:], estimate)
             fields["entropy"] = -(probs * log_probs).sum(axis=1).reshape(estimate.entropy.shape)
-            return CalibratedEstimate(**fields, coverage=coverage, prediction_set=sets, abstain=sets.sum(axis=1) != 1)
+            return CalibratedEstimate(**fields, coverage=coverage, prediction_set=sets, abstain=fit.abstains(sets))
         std = fit.std(raw)
         reach = fit.conformal.threshold(coverage) * std
         return CalibratedEstimate(
@@ -133,9 +135,13 @@ class Calibration:
             predictive_std=like_output(std, estimate),
             lower=like_output(raw.center - reach, estimate),
             upper=like_output(raw.center + reach, estimate),
-            # Written so that a NaN abstains.
-            abstain=~np.all(std <= np.array(fit.usual_std), axis=1),
+            abstain=fit.abstains(std),
         )
 
     def _coverage(self, asked: float | None) -> float:
         return self._record.coverage if asked is None else asked
+
+
+def record_of(calibration: Calibration) -> stored.Record:
+    """The contents, for onnxdrop's own use. Only the file's format is public."""
+    return calibration._record

@@ -36,6 +36,9 @@ class ClassifierFit:
     def sets(self, log_probs: Floats, coverage: float) -> NDArray[np.bool_]:
         return -log_probs <= self.conformal.threshold(coverage)
 
+    def abstains(self, sets: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        return np.asarray(sets.sum(axis=1) != 1)
+
 
 @dataclass(frozen=True)
 class RegressorFit:
@@ -52,6 +55,10 @@ class RegressorFit:
 
     def std(self, raw: Raw) -> Floats:
         return np.sqrt(np.array(self.scale) * raw.spread + np.array(self.noise))
+
+    def abstains(self, std: Floats) -> NDArray[np.bool_]:
+        # Written so that a NaN abstains.
+        return np.asarray(~np.all(std <= np.array(self.usual_std), axis=1))
 
 
 Fit = ClassifierFit | RegressorFit

@@ -101,10 +101,10 @@ def log_softmax(logits: Floats) -> Floats:
     return result
 
 
-def check_finite(raw: Raw, output: str) -> None:
-    bad = np.flatnonzero(~(np.isfinite(raw.center).all(axis=1) & np.isfinite(raw.spread).all(axis=1)))
+def check_finite(raw: Raw, rows: NDArray[Any], output: str) -> None:
+    bad = rows[~(np.isfinite(raw.center).all(axis=1) & np.isfinite(raw.spread).all(axis=1))]
     if len(bad):
         raise InputError(
-            f"output {output!r} is NaN or infinite on {len(bad)} of {len(raw.center)} rows, first on row {bad[0]} "
+            f"output {output!r} is NaN or infinite on {len(bad)} of {len(raw.center)} rows, first on row {bad.min()} "
             "(counting from 0). Check the inputs of those rows, or leave them out."
         )

@@ -35,11 +35,11 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Trial:
-    """One candidate of the search. `passes` is its cost, and `log_loss` is None if that was over the limit."""
+    """One candidate of the search. `passes` is its cost, if known; `log_loss` is None if that is over the limit."""
 
     sites: str
     rate: float
-    passes: float
+    passes: float | None
     log_loss: float | None
 
 
@@ -58,6 +58,7 @@ class Record:
     output: str
     columns: int
     rows: int
+    seed: int
     coverage: float
     sampling: Sampling
     search: tuple[Trial, ...]
@@ -65,6 +66,14 @@ class Record:
     monte_carlo: Fit
     one_pass: Fit
     fingerprints: bytes
+
+    def summary(self) -> dict[str, Any]:
+        """The members of the file, without the two long lists."""
+        members = dataclasses.asdict(self)
+        del members["fingerprints"]
+        for fit in ("monte_carlo", "one_pass"):
+            del members[fit]["conformal"]["scores"]
+        return members
 
 
 def save(record: Record, path: str | os.PathLike[str]) -> None:
@@ -181,10 +190,16 @@ def _record(fields: _Fields) -> Record:
         output=fields.text("output"),
         columns=columns,
         rows=fields.count("rows"),
+        seed=fields.get("seed", "a whole number", lambda value: type(value) is int),
         coverage=fields.number("coverage", "between 0 and 1", lambda value: 0 < value < 1),
         sampling=sampling,
         search=tuple(
-            Trial(each.text("sites"), each.rate("rate"), each.number("passes"), each.optional("log_loss", each.number))
+            Trial(
+                each.text("sites"),
+                each.rate("rate"),
+                each.optional("passes", each.number),
+                each.optional("log_loss", each.number),
+            )
             for each in trials
         ),
         notices=tuple(fields.list_of("notices", "texts", lambda value: isinstance(value, str))),

@@ -1,0 +1,135 @@
+"""Turning labels as people write them into class indices or target values."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onnxdrop.calibration.fits import Ints, Labels
+from onnxdrop.errors import InputError
+from onnxdrop.mc.estimate import Floats
+
+LARGEST_TARGET = 1e100
+
+
+def encode(
+    labels: NDArray[Any], rows: int, task: str, columns: int, class_names: Sequence[str] | None, notices: list[str]
+) -> Labels:
+    """Check the labels of `rows` rows against an output with `columns` classes or targets."""
+    if labels.ndim == 0 or len(labels) != rows:
+        raise InputError(
+            f"there are {rows} input rows, but {len(labels) if labels.ndim else 1} labels. "
+            "Give one label for each row, in the same order."
+        )
+    if labels.dtype.kind not in "biuf":
+        labels = np.char.strip(
+            np.char.decode(labels, errors="replace") if labels.dtype.kind == "S" else labels.astype(str)
+        )
+    table = labels.reshape(rows, -1)
+    if task == "regression":
+        if class_names is not None:
+            notices.append("the class names have no effect on a regression.")
+        return _targets(table, columns)
+    if class_names is not None and len(class_names) != columns:
+        raise InputError(
+            f"the model has {columns} classes, but {len(class_names)} class names were given. Give one each."
+        )
+    if table.shape[1] != 1:
+        return _from_one_hot(table, columns)
+    return _classes(table[:, 0], columns, class_names, notices)
+
+
+def _numbers(cells: NDArray[Any]) -> Floats:
+    """NaN where a cell is not a number."""
+    if cells.dtype.kind != "U":
+        return cells.astype(np.float64)
+    distinct, inverse = np.unique(cells.ravel(), return_inverse=True)
+    return np.array([_number(cell) for cell in distinct])[inverse].reshape(cells.shape)
+
+
+def _number(cell: str) -> float:
+    try:
+        return np.nan if "_" in cell else float(cell)
+    except ValueError:
+        return np.nan
+
+
+def _targets(table: NDArray[Any], columns: int) -> Floats:
+    if table.shape[1] != columns:
+        raise InputError(
+            f"the model predicts {columns} values a row, but a row has {table.shape[1]} labels. "
+            "Give one for each value, or --task classification if the values are the scores of classes."
+        )
+    values = _numbers(table)
+    for row, column in np.argwhere(~(np.abs(values) < LARGEST_TARGET))[:1]:
+        raise InputError(
+            f"the label of row {row} (counting from 0) is {table[row, column].item()!r:.60}, but a regression needs a "
+            "finite number. Correct it, or give --task classification if the labels are classes."
+        )
+    return values
+
+
+def _from_one_hot(table: NDArray[Any], columns: int) -> Ints:
+    values = _numbers(table)
+    if table.shape[1] != columns or not np.isin(values, (0, 1)).all() or (values.sum(axis=1) != 1).any():
+        raise InputError(
+            f"a row has {table.shape[1]} labels, but a classifier needs one class a row, or a one-hot row of "
+            f"{columns}. Give the column of classes alone."
+        )
+    return values.argmax(axis=1).astype(np.int64)
+
+
+def _classes(cells: NDArray[Any], columns: int, class_names: Sequence[str] | None, notices: list[str]) -> Ints:
+    numbers = _numbers(cells)
+    is_index = np.isin(numbers, np.arange(columns))
+    named = _by_name(cells, class_names or ())
+    if (named >= 0).all():
+        if is_index.all() and (named != numbers).any():
+            notices.append("the labels could be class names or class indices, and are read as names.")
+        return named
+    if is_index.all():
+        if ((named >= 0) & (named != numbers)).any():
+            notices.append("not every label is a class name, so the labels are read as class indices, from 0.")
+        return numbers.astype(np.int64)
+    if columns == 2 and (truths := _by_name(cells, ("false", "true"))).min() >= 0:
+        return truths
+    # Blame the first row that does not fit the reading that most rows fit.
+    as_names = (named >= 0).sum() >= is_index.sum()
+    row = int(np.argmin(named >= 0 if as_names else is_index))
+    shown = repr(cells[row].item())[:60] if np.isnan(numbers[row]) else f"{numbers[row]:g}"
+    problem = f"the label of row {row} (counting from 0) is {shown}"
+    if class_names is not None and as_names:
+        listed = ", ".join(f"{name!r:.40}" for name in class_names[:12]) + (", ..." if columns > 12 else "")
+        raise InputError(
+            f"{problem}, which is an unknown class. The classes are {listed}. Correct the label or the names."
+        )
+    counted = " If the labels count from 1, subtract 1, or" if np.isin(numbers - 1, np.arange(columns)).all() else ""
+    raise InputError(
+        f"{problem}, which is an unknown class: the model's classes are 0 to {columns - 1}."
+        f"{counted or ' Correct it, or'} list the classes in the model's order with --class-names."
+    )
+
+
+def _by_name(cells: NDArray[Any], names: Sequence[str]) -> Ints:
+    """Each cell's class, or -1. An exact match comes first, then one in another letter case, then an equal number."""
+    spellings = (str.strip, lambda text: text.strip().casefold(), _number)
+    indexes: list[dict[object, list[int]]] = [{} for _ in spellings]
+    for position, name in enumerate(names):
+        for spell, index in zip(spellings, indexes, strict=True):
+            index.setdefault(spell(name), []).append(position)
+
+    def find(cell: str) -> int:
+        for spell, index in zip(spellings, indexes, strict=True):
+            key = spell(cell)
+            if key == key and key in index:
+                if len(index[key]) > 1:
+                    raise InputError(
+                        f"the label {cell!r:.60} names the classes {index[key]} alike. "
+                        "Give the labels as class indices, or make the names differ."
+                    )
+                return index[key][0]
+        return -1
+
+    distinct, inverse = np.unique(cells, return_inverse=True)
+    return np.array([find(str(cell)) for cell in distinct], np.int64)[inverse]

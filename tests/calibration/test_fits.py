@@ -1,0 +1,104 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import optimize, special, stats
+
+from onnxdrop.calibration import fits
+from onnxdrop.calibration.conformal import MOST_SCORES, Conformal, rows_needed
+from onnxdrop.calibration.outputs import Raw, log_probabilities
+from onnxdrop.errors import InputError, OptionError
+
+
+def draw_classes(rng, rows, classes, temperature):
+    logits = rng.normal(0, 2, (rows, classes))
+    return logits * temperature, (logits + rng.gumbel(size=logits.shape)).argmax(axis=1)
+
+
+@given(st.integers(0, 2**32 - 1), st.integers(2, 9), st.sampled_from([0.03, 0.5, 1, 3, 30]))
+def test_the_temperature_matches_scipy(seed, classes, temperature):
+    logits, labels = draw_classes(np.random.default_rng(seed), 200, classes, temperature)
+    best = optimize.minimize_scalar(
+        lambda log: -special.log_softmax(logits / np.exp(log), axis=1)[np.arange(200), labels].mean(),
+        bounds=np.log([0.01, 100]),
+        options={"xatol": 1e-8},
+    )
+    assert fits.fit_temperature(logits, labels) == pytest.approx(np.exp(best.x), rel=1e-5)
+
+
+def test_rows_without_an_error_do_not_sharpen_the_probabilities():
+    assert fits.fit_temperature(np.array([[2.0, 0], [0, 1]]), np.array([0, 1])) == 1
+
+
+def test_a_model_that_is_always_wrong_gets_the_highest_temperature():
+    assert fits.fit_temperature(np.array([[2.0, 0], [0, 1]]), np.array([1, 0])) == pytest.approx(fits.HOTTEST)
+
+
+@pytest.mark.parametrize(("scale", "noise"), [(4, 1), (0, 9), (3e6, 2e5)])
+def test_the_variance_model_is_as_likely_as_scipys(scale, noise):
+    rng = np.random.default_rng(0)
+    spread = rng.exponential(size=(4000, 1))
+    errors = rng.normal(size=spread.shape) * np.sqrt(scale * spread + noise)
+
+    def loss(pair):
+        return -stats.norm.logpdf(errors, scale=np.sqrt(pair[0] * spread + pair[1])).mean()
+
+    best = optimize.minimize(lambda logs: loss(np.exp(logs)), np.log([scale + 0.1, noise]))
+    found = np.ravel(fits.fit_variance(errors, spread))
+    assert loss(found) <= best.fun + 1e-4
+    assert found == pytest.approx([scale, noise], rel=0.2, abs=0.3)
+
+
+def test_without_spread_the_noise_is_the_mean_squared_error():
+    scale, noise = fits.fit_variance(np.array([[1.0, 0], [-3, 0]]), np.zeros((2, 2)))
+    assert scale.tolist() == [0, 0]
+    assert noise.tolist() == [5, fits.LEAST_VARIANCE]
+
+
+@pytest.mark.parametrize("task", ["classification", "regression"])
+def test_the_tuning_rows_and_the_held_out_rows_do_separate_jobs(task):
+    rng = np.random.default_rng(0)
+    logits, labels = draw_classes(rng, 101, 3, 2)
+    raw = Raw(logits, rng.exponential(size=logits.shape))
+    labels = labels if task == "classification" else logits + rng.normal(size=logits.shape)
+    tuning, held_out = fits.split(np.arange(101), seed=-5)
+    assert sorted([*tuning, *held_out]) == list(range(101))
+    changed = labels.copy()
+    changed[held_out] = labels[held_out[::-1]]
+    first, second = (vars(fits.fit(task, raw, each, tuning, held_out)) for each in (labels, changed))
+    assert {name for name in first if first[name] != second[name]} == {"conformal"}
+    assert first["conformal"].rows == 51
+
+
+@pytest.mark.parametrize(("rows", "coverage", "rank"), [(9, 0.9, 9), (99, 0.55, 55), (100, 0.9, 91), (1000, 0.5, 501)])
+def test_the_threshold_is_the_conformal_order_statistic(rows, coverage, rank):
+    assert Conformal.fit(np.arange(rows, 0.0, -1)).threshold(coverage) == rank
+
+
+@given(st.integers(1001, 30_000), st.integers(1, 999))
+def test_thinned_scores_are_exact_to_three_decimals_and_safe_between(rows, thousandths):
+    conformal = Conformal.fit(np.arange(1.0, rows + 1))
+    assert len(conformal.scores) == MOST_SCORES
+    assert conformal.threshold(thousandths / 1000) == -(-thousandths * (rows + 1) // 1000)
+    assert conformal.threshold((thousandths - 0.4) / 1000) == conformal.threshold(thousandths / 1000)
+
+
+def test_a_coverage_beyond_the_rows_is_refused():
+    assert [rows_needed(coverage) for coverage in (0.5, 0.9, 0.95, 0.99)] == [1, 9, 19, 99]
+    with pytest.raises(InputError, match=r"needs 99 held-out rows, but the calibration has 98\. Ask for 0\.9898 or"):
+        Conformal.fit(np.arange(98.0)).threshold(0.99)
+
+
+@pytest.mark.parametrize("coverage", [0, 1, 90, -0.1, float("nan"), "0.9"])
+def test_a_coverage_that_is_no_share_is_refused(coverage):
+    with pytest.raises(OptionError, match="between 0 and 1"):
+        Conformal.fit(np.arange(98.0)).threshold(coverage)
+
+
+@pytest.mark.parametrize("columns", [1, 4])
+def test_every_kind_of_output_gives_the_same_log_probabilities(columns):
+    logits = np.random.default_rng(0).normal(size=(5, columns))
+    expected = special.log_softmax(np.c_[np.zeros(5), logits] if columns == 1 else logits, axis=1)
+    shown = expected[:, -columns:]
+    for kind, values in {"logits": logits, "log_probabilities": shown, "probabilities": np.exp(shown)}.items():
+        assert log_probabilities(values, kind) == pytest.approx(expected)
