@@ -1,0 +1,53 @@
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from .. import options
+from ..console import JsonFlag, notice, say, say_json, say_table
+from ..dropouts import counted, rate_text
+
+
+def command(
+    model: options.Model,
+    output: options.Output,
+    mode: Annotated[
+        str,
+        typer.Option(
+            metavar="mc|train",
+            help="mc keeps dropout on and freezes BatchNormalization; train keeps the model's own switches.",
+        ),
+    ] = "mc",
+    sites: options.Sites = None,
+    rate: options.Rate = None,
+    variant: Annotated[
+        str | None, typer.Option(metavar="inverted|classic|alpha", help="By default each node keeps its own.")
+    ] = None,
+    inputs: Annotated[
+        str,
+        typer.Option(
+            metavar="keys,ratio,active", show_default=False, help="Which of these become inputs of the model."
+        ),
+    ] = "",
+    portable: options.Portable = False,
+    json: JsonFlag = False,
+) -> None:
+    """Switch dropout on, with operators that runtimes keep."""
+    from onnxdrop.passes.enable import enable
+
+    names = [name.strip() for name in inputs.split(",") if name.strip()]
+    result = enable(model, mode, sites=sites, rate=rate, variant=variant, inputs=names, portable=portable)
+    result.save(output)
+    report = result.report
+    for text in report.notices:
+        notice(text)
+    if json:
+        say_json({"model": str(model), "output": str(output), **asdict(report)})
+        return
+    say_table(
+        ("site", "tensor", "place", "kind", "rate"),
+        ((each.site, each.name, each.place or "main", each.kind, rate_text(each.rate)) for each in report.sites),
+    )
+    if report.inputs:
+        say(f"new inputs: {', '.join(report.inputs)}")
+    say(f"wrote {output} with {counted(len(report.sites), 'site')}")
