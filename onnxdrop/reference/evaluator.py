@@ -18,8 +18,8 @@ def plug_in(domain: str, op_type: str, definition: Callable[..., Any]) -> type[O
         result = definition(*inputs, **attributes)
         return result if isinstance(result, tuple) else (result,)
 
-    # The evaluator finds an operator by the name of its class.
-    return type(op_type, (OpRun,), {"op_domain": domain, "_run": run})
+    # The evaluator finds an operator by the name of its class, and would lend Dropout the standard one's schema.
+    return type(op_type, (OpRun,), {"op_domain": domain, "op_schema": None, "_run": run})
 
 
 class Seed(OpRun):
