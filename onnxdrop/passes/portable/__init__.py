@@ -46,16 +46,16 @@ def make_portable(model: ModelProto) -> list[str]:
     needed = _with_helpers((node.domain, node.op) for node in nodes)
     notices = []
     if any(node.is_own(schema.SEED) and node.literal("seed") != -1 for node in nodes):
-        notices.append("Without the native library, a Seed node ignores its seed attribute and draws a random value.")
+        notices.append("without the native library, a Seed node ignores its seed attribute and draws a random value.")
     if needed:
         old, least = view.main.opset, max(each.opset for each in needed)
         if old < least:
             new = raise_opset(view, least)
             if old:
-                notices.append(f"Raised the opset from {old} to {new}, for the portable functions.")
+                notices.append(f"raised the opset from {old} to {new}, for the portable functions.")
         if model.ir_version < _FUNCTIONS_IR:
             notices.append(
-                f"Raised the IR version from {model.ir_version} to {_FUNCTIONS_IR}, the first with functions."
+                f"raised the IR version from {model.ir_version} to {_FUNCTIONS_IR}, the first with functions."
             )
             _raise_ir_version(model)
     _keep_functions(model, set())

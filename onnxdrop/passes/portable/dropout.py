@@ -280,7 +280,7 @@ _MASK: Final = _define(
     shaped = Reshape <allowzero = 1> (flags, drawn_shape)
     spread = Expand (shaped, part_shape)
     # X's own size makes this fail unless the parts are equal.
-    total = Size (X)
+    total = ReduceProd (padded)
     rounded_up = Add (total, parts)
     numerator = Sub (rounded_up, ONE)
     size = Div (numerator, parts)

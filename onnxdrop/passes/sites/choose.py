@@ -63,14 +63,14 @@ def resolve(findings: Findings, spec: Spec, rate: float | None, has_dropout: boo
     present = {site.kind for site in findings.sites}
     for kind in kinds:
         if kind not in present:
-            hints = "".join(f" {each.notice}" for each in findings.unseen if kind in each.kinds)
+            hints = "".join(f" Note that {each.notice}" for each in findings.unseen if kind in each.kinds)
             raise ModelError(
                 f"the model has no site of the kind {kind!r}.{hints} {_what_there_is(findings, has_dropout)}"
             )
     family = family_of(findings)
     if guessed:
         if not family.kinds and not spec.patterns:
-            hints = "".join(f" {each.notice}" for each in findings.unseen)
+            hints = "".join(f" Note that {each.notice}" for each in findings.unseen)
             raise ModelError(f"the model has no dropout, and no layer to put it at.{hints} {_by_name(findings.flow)}")
         kinds = {kind: _first(kinds.get(kind), spec.words[AUTO]) for kind in (*family.kinds, *kinds)}
 
@@ -89,7 +89,7 @@ def resolve(findings: Findings, spec: Spec, rate: float | None, has_dropout: boo
     if guessed:
         notices.insert(
             0,
-            f"The model has no dropout, so it gets the usual placement for a {family.name}: {_summary(sites)}. "
+            f"the model has no dropout, so it gets the usual placement for a {family.name}: {_summary(sites)}. "
             "The rate is not calibrated: `onnxdrop calibrate` fits one to labelled data.",
         )
     notices.extend(each.notice for each in findings.unseen if guessed or not kinds.keys().isdisjoint(each.kinds))
@@ -180,7 +180,7 @@ def _vacant(flow: Flow, sites: list[Site], existing: bool, notices: list[str]) -
 
     vacant = [site for site in sites if site.kind == NAMED or not occupied(site)]
     if len(vacant) < len(sites):
-        notices.append(f"The model's own dropout already serves {len(sites) - len(vacant)} of the chosen sites.")
+        notices.append(f"the model's own dropout already serves {len(sites) - len(vacant)} of the chosen sites.")
     return vacant
 
 

@@ -26,7 +26,7 @@ def behind_fusions(lineage: Lineage, quantized: Counter[str]) -> Iterator[Unseen
     for op, count in fused.items():
         yield Unseen(
             ("attention",),
-            f"The fused operator {op} hides {_sites(count, 'attention')}: its probabilities are not a tensor of the "
+            f"the fused operator {op} hides {_sites(count, 'attention')}: its probabilities are not a tensor of the "
             "graph. To reach them, use the model as it was before attention was fused.",
         )
     biased = Counter(
@@ -37,13 +37,13 @@ def behind_fusions(lineage: Lineage, quantized: Counter[str]) -> Iterator[Unseen
     for op, count in biased.items():
         yield Unseen(
             ("attention-out", "ffn"),
-            f"The fused operator {op} adds the bias of {count} residual branch{'es' * (count > 1)} itself, so "
+            f"the fused operator {op} adds the bias of {count} residual branch{'es' * (count > 1)} itself, so "
             "dropout there leaves the bias in place.",
         )
     for kind, count in quantized.items():
         yield Unseen(
             (kind,),
-            f"Integer operators hide {_sites(count, kind)}: dropout needs a float tensor. To reach them, quantise "
+            f"integer operators hide {_sites(count, kind)}: dropout needs a float tensor. To reach them, quantise "
             "the model dynamically or in the QDQ format.",
         )
 
@@ -53,14 +53,14 @@ def behind_calls(flow: Flow) -> Iterator[Unseen]:
     if calls:
         yield Unseen(
             KINDS,
-            f"Layers inside model-local functions, such as {min(calls)}, are not searched for sites. To reach them, "
+            f"layers inside model-local functions, such as {min(calls)}, are not searched for sites. To reach them, "
             "run onnx.inliner.inline_local_functions on the model first.",
         )
     flows = {node.op for node in nodes_holding(flow, operators.LAYERS)} - calls
     if flows:
         yield Unseen(
             KINDS,
-            f"Layers inside the subgraphs of {' and '.join(sorted(flows))} nodes are not searched for sites. To reach "
+            f"layers inside the subgraphs of {' and '.join(sorted(flows))} nodes are not searched for sites. To reach "
             "them, export the model without control flow, or with its own dropout.",
         )
 
