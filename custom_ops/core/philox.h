@@ -52,10 +52,12 @@ ONNXDROP_HD Key part_key(const int64_t* fields, int64_t site) {
 
 // Bit i is set when draw i of the block reaches the threshold.
 ONNXDROP_HD uint32_t keep_bits(Block draws, uint32_t threshold) {
-  const auto pair = [threshold](uint32_t word) {
-    return uint32_t{(word & 0xFFFF) >= threshold} | uint32_t{(word >> 16) >= threshold} << 1;
+  // A dropped draw makes the difference negative. Shifting signs in is half the instructions of comparing, on a GPU.
+  const auto shift_in = [threshold](uint32_t dropped, uint32_t word) {
+    dropped = dropped << 1 | ((word >> 16) - threshold) >> 31;
+    return dropped << 1 | ((word & 0xFFFF) - threshold) >> 31;
   };
-  return pair(draws.w0) | pair(draws.w1) << 2 | pair(draws.w2) << 4 | pair(draws.w3) << 6;
+  return shift_in(shift_in(shift_in(shift_in(0, draws.w3), draws.w2), draws.w1), draws.w0) ^ 0xFF;
 }
 
 // What a Seed node with the attribute `seed` gives on its run number `run`, counted from 0.
