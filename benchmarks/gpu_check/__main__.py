@@ -1,0 +1,102 @@
+"""Check the CUDA kernels on a GPU: results against the reference, then speed. Fails where there is no GPU."""
+
+import argparse
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+
+import onnxdrop
+
+from . import dropout, speed
+from .compare import MismatchError
+from .device import Device, UnavailableError
+from .direct import CupyDevice, TorchDevice, cuda_torch
+
+Check = tuple[str, Callable[[Device], None]]
+
+
+def checks() -> Iterator[Check]:
+    for case in dropout.cases():
+        yield str(case), case.check
+    yield "graph replay", dropout.check_replay
+    yield "Seed", dropout.check_seed
+
+
+def count_failures(device: Device, chosen: Iterable[Check]) -> int:
+    passed = failed = 0
+    for name, check in chosen:
+        try:
+            check(device)
+            passed += 1
+        except MemoryError:
+            print(f"SKIPPED {name}: not enough memory.")
+        except MismatchError as error:
+            print(f"FAILED {name}: {error}.")
+            failed += 1
+    print(f"{passed} checks passed, {failed} failed.\n")
+    return failed
+
+
+def _through_onnxruntime(library: Path) -> Device:
+    try:
+        from onnxdrop.runtime.providers import resolve_device
+
+        from .provider import ProviderDevice
+
+        resolve_device("cuda")
+    except (ImportError, onnxdrop.OnnxdropError) as error:
+        raise UnavailableError(f"onnxruntime: {error}") from error
+    return ProviderDevice(library)
+
+
+ROUTES: dict[str, Callable[[Path], Device]] = {
+    "onnxruntime": _through_onnxruntime,
+    "cupy": CupyDevice,
+    "torch": TorchDevice,
+}
+
+
+def open_device(library: Path, routes: Iterable[str]) -> Device:
+    reasons = []
+    for route in routes:
+        try:
+            return ROUTES[route](library)
+        except UnavailableError as error:
+            reasons.append(f"\n- {error}")
+    raise UnavailableError("no GPU can be reached, so nothing was checked." + "".join(reasons))
+
+
+def _find_library(given: Path | None) -> Path:
+    try:
+        return (given or Path(onnxdrop.get_library_path("cuda"))).resolve(strict=True)
+    except (ImportError, OSError, onnxdrop.OnnxdropError) as error:
+        raise UnavailableError(f"there is no CUDA library to check on a GPU: {error}") from error
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_check", description=__doc__)
+    parser.add_argument("--library", type=Path, help="a built libonnxdrop_cuda.so (default: the installed one)")
+    parser.add_argument("--through", choices=ROUTES, help="how to reach the GPU (default: the first that works)")
+    parser.add_argument("--megabytes", type=int, default=1024, help="the size of the timed tensors; 0 times nothing")
+    options = parser.parse_args(arguments)
+    try:
+        device = open_device(_find_library(options.library), [options.through] if options.through else ROUTES)
+    except UnavailableError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+
+    print(device.description, flush=True)
+    if count_failures(device, [*checks(), ("more than 2^32 elements", dropout.check_long_tensor)]):
+        return 1
+    if options.megabytes > 0:
+        try:
+            torch = cuda_torch()
+        except UnavailableError as error:
+            print(f"PyTorch's dropout is not measured. {error}.")
+            torch = None
+        speed.report(list(speed.measure(device, options.megabytes << 20, torch)))
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
