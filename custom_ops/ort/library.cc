@@ -6,11 +6,14 @@
 
 #include "cpu/dropout.h"
 #include "cpu/instruction_set.h"
+#include "cpu/window.h"
 #include "ort/dropout.h"
+#include "ort/window.h"
 
 #if defined(ONNXDROP_WITH_CUDA) || defined(ONNXDROP_CUDA_SHIM)
 #define ONNXDROP_HAS_CUDA_KERNELS
 #include "cuda/dropout.h"
+#include "cuda/window.h"
 #endif
 
 #ifdef _WIN32
@@ -29,9 +32,11 @@ void add_operators(Registry& registry) {
   [[maybe_unused]] const Device gpu{"CUDAExecutionProvider", false};
   const Device host{"CPUExecutionProvider", true};
   add_dropout_operators(registry, host, cpu::dropout_kernels());
+  add_window_operators(registry, host, cpu::window_kernels());
 #endif
 #ifdef ONNXDROP_HAS_CUDA_KERNELS
   add_dropout_operators(registry, gpu, cuda::dropout_kernels());
+  add_window_operators(registry, gpu, cuda::window_kernels());
 #endif
 }
 
