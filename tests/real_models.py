@@ -18,6 +18,37 @@ MINILM = "Xenova/all-MiniLM-L6-v2"
 RESNET = "microsoft/resnet-50"
 VIT = "google/vit-base-patch16-224"
 GPT2 = "distilbert/distilgpt2"
+# The checkpoint's rates are 0, which would leave nothing in a training export to compare with.
+VIT_RATES = {"hidden_dropout_prob": 0.1, "attention_probs_dropout_prob": 0.1}
+
+_NARROW = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+_TEXT = {**_NARROW, "vocab_size": 64, "bos_token_id": 0, "eos_token_id": 0, "use_cache": False}
+_WIDE = {"intermediate_size": 32}
+SHRUNKEN_TEXT = {
+    "bert": ("BertModel", {**_TEXT, **_WIDE}),
+    "gpt2": ("GPT2LMHeadModel", _TEXT),
+    "electra": ("ElectraForSequenceClassification", {**_TEXT, **_WIDE, "embedding_size": 8}),
+    "t5": ("T5EncoderModel", {**_TEXT, "d_kv": 8, "d_ff": 32, "feed_forward_proj": "gated-gelu"}),
+    "llama": ("LlamaForCausalLM", {**_TEXT, **_WIDE, "num_key_value_heads": 1, "attention_dropout": 0.1}),
+    "neox": ("GPTNeoXForCausalLM", {**_TEXT, **_WIDE, "attention_dropout": 0.1, "hidden_dropout": 0.1}),
+}
+SHRUNKEN_VISION = {
+    "vit": ("ViTForImageClassification", {**_NARROW, **_WIDE, **VIT_RATES, "image_size": 32}),
+    "resnet": ("ResNetForImageClassification", {"embedding_size": 8, "hidden_sizes": [16, 32], "depths": [2, 1]}),
+    "convnext": ("ConvNextForImageClassification", {"num_stages": 2, "hidden_sizes": [8, 16], "depths": [1, 1]}),
+    "swin": (
+        "SwinForImageClassification",
+        {
+            **VIT_RATES,
+            "image_size": 32,
+            "embed_dim": 8,
+            "depths": [2, 1],
+            "num_heads": [1, 2],
+            "window_size": 4,
+            "drop_path_rate": 0.0,
+        },
+    ),
+}
 
 SENTENCES = (
     "A warm, clever film that earns every one of its tears.",
@@ -48,6 +79,18 @@ def minilm(quantized=False):
     return Path(hf_hub_download(MINILM, "onnx/model_quantized.onnx" if quantized else "onnx/model.onnx"))
 
 
+def minilm_train():
+    """A training export of the checkpoint that `minilm` was made from. It has no token_type_ids."""
+
+    def write(path):
+        from transformers import AutoModel
+
+        model = AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2", attn_implementation="eager")
+        export_text(model, "last_hidden_state", path, "train")
+
+    return _cached("minilm-train", write)
+
+
 def resnet50():
     """pixel_values: float32 [batch, 3, 224, 224] -> logits [batch, 1000]."""
 
@@ -59,31 +102,32 @@ def resnet50():
     return _cached("resnet50", write)
 
 
-def vit():
+def vit(mode="eval"):
     """pixel_values: float32 [batch, 3, 224, 224] -> logits [batch, 1000]."""
 
     def write(path):
         from transformers import AutoModelForImageClassification
 
-        export_vision(AutoModelForImageClassification.from_pretrained(VIT), 224, path)
+        model = AutoModelForImageClassification.from_pretrained(VIT, **(VIT_RATES if mode == "train" else {}))
+        export_vision(model, 224, path, mode)
 
-    return _cached("vit", write)
+    return _cached("vit" if mode == "eval" else "vit-train", write)
 
 
-def distilgpt2():
+def distilgpt2(mode="eval"):
     """input_ids, attention_mask: int64 [batch, length] -> logits [batch, length, 50257]."""
 
     def write(path):
         from transformers import AutoModelForCausalLM
 
         model = AutoModelForCausalLM.from_pretrained(GPT2, attn_implementation="eager", use_cache=False)
-        export_text(model, "logits", path)
+        export_text(model, "logits", path, mode)
 
-    return _cached("distilgpt2", write)
+    return _cached("distilgpt2" if mode == "eval" else "distilgpt2-train", write)
 
 
 def shrunken(family, mode="eval", exporter="torchscript", opset=None):
-    """A narrow, randomly initialised "bert", "gpt2", "vit" or "resnet". The transformers have two blocks.
+    """A narrow, randomly initialised model of a family in SHRUNKEN_TEXT or SHRUNKEN_VISION, with two blocks or stages.
 
     Text models read token ids below 64, and image models read [batch, 3, 32, 32].
     """
@@ -93,22 +137,20 @@ def shrunken(family, mode="eval", exporter="torchscript", opset=None):
         import transformers
 
         torch.manual_seed(0)
-        sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "attn_implementation": "eager"}
-        if family == "bert":
-            config = transformers.BertConfig(vocab_size=64, intermediate_size=32, **sizes)
-            export_text(transformers.BertModel(config), "last_hidden_state", path, mode, exporter, opset)
-        elif family == "gpt2":
-            config = transformers.GPT2Config(vocab_size=64, bos_token_id=0, eos_token_id=0, use_cache=False, **sizes)
-            export_text(transformers.GPT2LMHeadModel(config), "logits", path, mode, exporter, opset)
-        elif family == "vit":
-            # The checkpoint's rates are 0, which leaves nothing in a training export to compare with.
-            rates = {"hidden_dropout_prob": 0.1, "attention_probs_dropout_prob": 0.1}
-            config = transformers.ViTConfig(image_size=32, intermediate_size=32, **rates, **sizes)
-            export_vision(transformers.ViTForImageClassification(config), 32, path, mode, exporter, opset)
+        name, settings = {**SHRUNKEN_TEXT, **SHRUNKEN_VISION}[family]
+        build = getattr(transformers, name)
+        model = build(build.config_class(attn_implementation="eager", **settings))
+        if family in SHRUNKEN_VISION:
+            export_vision(model, 32, path, mode, exporter, opset)
         else:
-            assert family == "resnet"
-            config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[16, 32], depths=[2, 1])
-            export_vision(transformers.ResNetForImageClassification(config), 32, path, mode, exporter, opset)
+            export_text(
+                model,
+                "last_hidden_state" if name.endswith(("BertModel", "EncoderModel")) else "logits",
+                path,
+                mode,
+                exporter,
+                opset,
+            )
 
     return _cached(f"shrunken-{family}-{mode}-{exporter}-{opset or 'default'}", write)
 

@@ -158,11 +158,9 @@ def _distinct(flow: Flow, sites: list[Site]) -> list[Site]:
     kept = []
     # Of two patterns that match one tensor, the later one sets its rate.
     for site in (each for kind in _PRECEDENCE for each in reversed(sites) if each.kind == kind):
-        source = site.tensor
-        if site.kind != NAMED:
-            *_, source = copies = list(flow.upstream(site.tensor))
-            if claimed.get(source, site.tensor) != site.tensor or any(name in claimed for name in copies[1:-1]):
-                continue
+        *_, source = flow.upstream(site.tensor)
+        if site.kind != NAMED and claimed.get(source, site.tensor) != site.tensor:
+            continue
         consumers = tuple(name for name in site.consumers if (site.tensor, name) not in taken)
         if consumers:
             claimed.setdefault(source, site.tensor)

@@ -61,7 +61,8 @@ CASES = [
 
 def model_of(opset, body, functions=""):
     return parser.parse_model(
-        f'<ir_version: 8, opset_import: ["": {opset}, "local": 1]> g (float[2, 3, 6, 6] x) => (y) {{ {body} }} {functions}'
+        f"""<ir_version: 8, opset_import: ["": {opset}, "local": 1]>
+        g (float[2, 3, 6, 6] x) => (y) {{ {body} }} {functions}"""
     )
 
 
