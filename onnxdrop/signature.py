@@ -1,9 +1,16 @@
 """What a model expects as input: the meeting point of readers and samplers."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import ml_dtypes
 import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Shape = tuple[int, ...]
+Pattern = Sequence[int | str | None]
 
 
 @dataclass(frozen=True)
@@ -28,3 +35,41 @@ class InputSpec:
         if self.shape is None:
             return f"{self.dtype} of any shape"
         return f"{self.dtype} [{', '.join('?' if size is None else str(size) for size in self.shape)}]"
+
+
+def matches(shape: Shape, pattern: Pattern) -> bool:
+    return len(shape) == len(pattern) and all(
+        size == wanted for size, wanted in zip(shape, pattern, strict=True) if isinstance(wanted, int)
+    )
+
+
+def takes_text(spec: InputSpec) -> bool:
+    return spec.dtype.kind in "OUST"
+
+
+def is_float(dtype: np.dtype[Any]) -> bool:
+    try:
+        return dtype.kind != "c" and ml_dtypes.finfo(dtype.newbyteorder("=")) is not None
+    except (TypeError, ValueError):
+        return False
+
+
+def convertible(dtype: np.dtype[Any], spec: InputSpec) -> bool:
+    if takes_text(spec):
+        return dtype.kind in "OUST"
+    return dtype == spec.dtype or dtype.kind in "biu" or is_float(dtype)
+
+
+def cast(values: Array, spec: InputSpec) -> tuple[Array, Shape | None]:
+    """`values` in the input's dtype, and the index of the first one that did not survive."""
+    if takes_text(spec):
+        return (np.char.decode(values) if values.dtype.kind == "S" else values).astype(object), None
+    if values.dtype == spec.dtype:
+        return values, None
+    with np.errstate(all="ignore"):
+        converted = values.astype(spec.dtype)
+        if is_float(spec.dtype):
+            lost = ~np.isfinite(converted) & np.isfinite(values)
+        else:
+            lost = (converted.astype(values.dtype) != values) | ((converted < 0) != (values < 0))
+    return converted, tuple(map(int, np.argwhere(lost)[0])) if lost.any() else None

@@ -15,6 +15,7 @@ _FIELDS = (
     "stderr",
     "samples_used",
     "probs",
+    "probs_stderr",
     "entropy",
     "mutual_information",
     "angular_spread",
@@ -34,6 +35,7 @@ class Estimate:
         stderr: the sampling error of `mean`.
         samples_used: the number of samples, by row.
         probs: the mean probabilities, shaped as the output. A one-logit head gives the positive class's.
+        probs_stderr: the sampling error of `probs`, in a run with a tolerance: it is what stops a row.
         entropy: of `probs`, in nats, shaped as the output without its class axis. Multilabel keeps that axis.
         mutual_information: the part of `entropy` that comes from disagreement between samples.
         angular_spread: for embeddings, how far the samples' directions scatter, in radians, without the last axis.
@@ -49,6 +51,7 @@ class Estimate:
     stderr: Floats
     samples_used: NDArray[np.int64]
     probs: Floats | None = None
+    probs_stderr: Floats | None = None
     entropy: Floats | None = None
     mutual_information: Floats | None = None
     angular_spread: Floats | None = None
