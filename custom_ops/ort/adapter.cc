@@ -32,10 +32,18 @@ std::optional<int64_t> Attributes::integer(const char* name) const {
 
 Shape Attributes::integers(const char* name) const {
   size_t count = 0;
-  if (!found(api_.KernelInfoGetAttributeArray_int64(info_, name, nullptr, &count), name, "a list of integers"))
-    return {};
+  OrtStatus* const status = api_.KernelInfoGetAttributeArray_int64(info_, name, nullptr, &count);
+  if (!found(status, name, "a list of integers")) return {};
   Shape values(count);
-  if (count > 0) check(api_, api_.KernelInfoGetAttributeArray_int64(info_, name, values.data(), &count));
+  if (count > 0) {
+    check(api_, api_.KernelInfoGetAttributeArray_int64(info_, name, values.data(), &count));
+    return values;
+  }
+  // The runtime reads a single integer as an empty list.
+  int64_t single = 0;
+  OrtStatus* const not_single = api_.KernelInfoGetAttribute_int64(info_, name, &single);
+  if (!not_single) reject("the attribute ", name, " must be a list of integers. Build the node with onnxdrop.ops.");
+  api_.ReleaseStatus(not_single);
   return values;
 }
 
