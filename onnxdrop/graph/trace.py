@@ -23,6 +23,7 @@ RANDOM_OPS = frozenset(
 )
 # Stands for a size that the model leaves open. Convolutional nets often need a multiple of 32.
 _EXAMPLE_SIZES = {False: 32, True: 224}
+_MOST_MEMORIES = 20_000
 
 Shapes = Mapping[str, Sequence[int]]
 
@@ -59,25 +60,29 @@ class Tracer:
         }
         for function in self._functions.values():
             self.opsets = {**{_domain(entry.domain): entry.version for entry in function.opset_import}, **self.opsets}
+        self._stored = _stored(model.graph)
+        self._declared = {value.name: value for value in model.graph.value_info}
         self._memo: dict[object, list[Fact]] = {}
 
     def start(self, shapes: Shapes) -> dict[str, Fact]:
         """Facts of the inputs and initializers."""
-        facts = _stored(self.model.graph)
+        facts = dict(self._stored)
         for value in self.model.graph.input:
             if value.name in shapes or value.name not in facts:
                 shape = shapes.get(value.name)
                 facts[value.name] = Fact(value.type.tensor_type.elem_type, None if shape is None else tuple(shape))
         return facts
 
-    def run(self, shapes: Shapes) -> dict[str, Fact]:
-        graph = self.model.graph
+    def run(self, shapes: Shapes, nodes: Sequence[NodeProto] | None = None) -> dict[str, Fact]:
+        """`nodes` stand in for the graph's own."""
+        graph, declared = self.model.graph, self._declared
+        if len(self._memo) > _MOST_MEMORIES:
+            self._memo = {}
         facts = self.start(shapes)
         symbols: dict[object, int] = {}
         for value in graph.input:
             symbols.update(zip(declared_shape(value) or (), shapes.get(value.name, ()), strict=False))
-        declared = {value.name: value for value in (*graph.value_info, *graph.output)}
-        for node in graph.node:
+        for node in graph.node if nodes is None else nodes:
             self.step(node, facts)
             if node.domain in schema.STANDARD_DOMAINS:
                 continue

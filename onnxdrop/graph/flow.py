@@ -1,0 +1,154 @@
+"""Data flow over a plain list of nodes, for analyses that build new graphs and leave their source alone."""
+
+import graphlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
+
+from onnxdrop import schema
+from onnxdrop.errors import ModelError
+from onnxdrop.graph.names import Names
+from onnxdrop.graph.view import subgraphs
+
+Nodes = Sequence[NodeProto]
+
+
+def is_standard(node: NodeProto, *op_types: str) -> bool:
+    return node.op_type in op_types and node.domain in schema.STANDARD_DOMAINS
+
+
+def is_keyed(node: NodeProto) -> bool:
+    return node.domain == schema.DOMAIN and node.op_type in schema.KEYED_OPS
+
+
+def describe(node: NodeProto) -> str:
+    return f"{node.op_type} {node.name or next(filter(None, node.output), '')!r}"
+
+
+def reads(node: NodeProto) -> list[str]:
+    """A node's inputs, and the outer tensors that its subgraphs use."""
+    names = [name for name in node.input if name]
+    for _, graph in subgraphs(node.attribute):
+        own = {*_defined(graph), *(name for inner in graph.node for name in inner.output)}
+        used = [*(name for inner in graph.node for name in reads(inner)), *(value.name for value in graph.output)]
+        names += [name for name in used if name not in own]
+    return names
+
+
+def nested(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    """The nodes, and those of their subgraphs."""
+    for node in nodes:
+        yield node
+        for _, graph in subgraphs(node.attribute):
+            yield from nested(graph.node)
+
+
+def in_order(nodes: Nodes) -> list[NodeProto]:
+    """Producers before readers. onnxruntime accepts any order, so files in the wild do not always keep this one."""
+    maker = {name: index for index, node in enumerate(nodes) for name in node.output if name}
+    needs = {index: {maker[name] for name in reads(node) if name in maker} for index, node in enumerate(nodes)}
+    if all(earlier < index for index, each in needs.items() for earlier in each):
+        return list(nodes)
+    try:
+        return [nodes[index] for index in graphlib.TopologicalSorter(needs).static_order()]
+    except graphlib.CycleError as error:
+        node = nodes[error.args[1][0]]
+        raise ModelError(f"{describe(node)} depends on its own output. Export the model again.") from error
+
+
+def needed(nodes: Nodes, outputs: Iterable[str]) -> list[NodeProto]:
+    """The nodes that `outputs` depend on."""
+    wanted, kept = set(outputs), []
+    for node in reversed(nodes):
+        if not wanted.isdisjoint(node.output):
+            wanted.update(reads(node))
+            kept.append(node)
+    return kept[::-1]
+
+
+def downstream(nodes: Nodes, sources: Iterable[str], stop: Callable[[NodeProto], bool] = lambda _: False) -> set[str]:
+    """`sources` and every tensor computed from them, but not through a node for which `stop` holds."""
+    found = set(sources)
+    for node in nodes:
+        if not found.isdisjoint(reads(node)) and not stop(node):
+            found.update(filter(None, node.output))
+    return found
+
+
+def rewired(node: NodeProto, inputs: dict[int, str], outputs: Sequence[str] | None = None, **given: Any) -> NodeProto:
+    """A copy with other inputs by position, other outputs, or other attributes."""
+    copy = NodeProto()
+    copy.CopyFrom(node)
+    for index, name in inputs.items():
+        copy.input[index] = name
+    if outputs is not None:
+        copy.output[:] = outputs
+    if given:
+        del copy.attribute[:]
+        copy.attribute.extend(each for each in node.attribute if each.name not in given)
+        copy.attribute.extend(helper.make_attribute(*entry) for entry in given.items())
+    return copy
+
+
+def assemble(
+    base: ModelProto, nodes: Nodes, inputs: Sequence[ValueInfoProto], outputs: Sequence[ValueInfoProto]
+) -> ModelProto:
+    """A model of these nodes, with those of `base`'s weights that they read."""
+    used = {name for node in nodes for name in reads(node)} | {value.name for value in outputs}
+    used -= {value.name for value in inputs}
+    graph = helper.make_graph(
+        nodes,
+        base.graph.name or "graph",
+        inputs,
+        outputs,
+        [tensor for tensor in base.graph.initializer if tensor.name in used],
+        sparse_initializer=[tensor for tensor in base.graph.sparse_initializer if tensor.values.name in used],
+    )
+    # Before IR 4, weights had to be inputs as well.
+    return ModelProto(
+        ir_version=max(base.ir_version, 4), opset_import=base.opset_import, graph=graph, functions=base.functions
+    )
+
+
+class Tape:
+    """A growing list of nodes. New tensors get names that neither `base` nor `others` use."""
+
+    def __init__(self, base: ModelProto, others: Nodes, stem: str) -> None:
+        self.nodes: list[NodeProto] = []
+        self._stem = f"{schema.PREFIX}{stem}."
+
+        def in_use() -> Iterator[str]:
+            yield from _defined(base.graph)
+            for node in nested(others):
+                yield from (*node.input, *node.output)
+                yield from (name for _, graph in subgraphs(node.attribute) for name in _defined(graph))
+
+        self._names = Names(in_use)
+
+    def name(self, what: str) -> str:
+        return self._names.fresh(self._stem + what)
+
+    def op(self, op_type: str, *inputs: str, output: str | None = None, **attributes: Any) -> str:
+        output = output or self.name(op_type)
+        self.nodes.append(helper.make_node(op_type, inputs, [output], **attributes))
+        return output
+
+    def constant(self, value: ArrayLike, dtype: Any = np.int64, output: str | None = None) -> str:
+        return self.op("Constant", output=output, value=numpy_helper.from_array(np.asarray(value, dtype)))
+
+    def size(self, tensor: str, axis: int) -> str:
+        """The size of one axis, shaped [1]."""
+        return self.op("Gather", self.op("Shape", tensor), self.constant([axis]))
+
+    def replace_entry(self, vector: str, place: ArrayLike, entry: str, output: str | None = None) -> str:
+        """An int64 vector with `entry` where the booleans of `place` are true."""
+        others = self.op("Mul", vector, self.constant(np.logical_not(place)))
+        return self.op("Add", others, self.op("Mul", entry, self.constant(place)), output=output)
+
+
+def _defined(graph: GraphProto) -> Iterator[str]:
+    yield from (value.name for value in (*graph.input, *graph.initializer))
+    yield from (tensor.values.name for tensor in graph.sparse_initializer)

@@ -1,0 +1,131 @@
+"""Where each tensor holds the input's rows, and whether a stretch of the graph keeps them apart."""
+
+import enum
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Final
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import NodeProto
+
+from onnxdrop.graph import flow
+from onnxdrop.graph.axes import SHAPE_OPERAND, carried
+from onnxdrop.graph.facts import UNKNOWN, Fact
+from onnxdrop.graph.trace import Shapes, Tracer
+
+# One row shows what a size of 1 changes, such as a bare Squeeze. The last is a prime that no other size will match, and
+# is above any batch that is built on the strength of these traces, so it shows slices and clamps on the batch.
+BATCHES: Final = (1, 2, 4099)
+MOST_ROWS: Final = 4096
+# These take one scale from a whole batch.
+DYNAMIC_QUANTISERS: Final = ("DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM")
+# These pass sizes on without computing with them, so a result that is equal in every trace is free of the batch size.
+_MOVES: Final = ("Shape", "Size", "Gather", "Slice", "Split")
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Each row owns `count` consecutive places along `axis`."""
+
+    axis: int
+    count: int
+
+
+class Whole(enum.Enum):
+    SHARED = "its shape does not depend on the batch size"
+    SIZES = "a small tensor whose values do"
+
+
+Role = Rows | Whole | None
+
+
+class RowAnalysis:
+    """Traces a graph at several batch sizes, and reads each tensor's role from how it changes."""
+
+    def __init__(self, tracer: Tracer, nodes: flow.Nodes, shapes: Shapes, row_axes: Mapping[str, int]) -> None:
+        self.traces = [tracer.run(with_rows(shapes, row_axes, batch), nodes) for batch in BATCHES]
+        self.facts = self.traces[-1]
+        self.opset = tracer.opsets.get("", 1)
+        self.inputs = tuple(shapes)
+        self._nodes, self._row_axes = nodes, row_axes
+        self._roles: dict[str, Role] = {}
+
+    def role(self, name: str) -> Role:
+        if name not in self._roles:
+            self._roles[name] = _role([facts.get(name, UNKNOWN) for facts in self.traces])
+        return self._roles[name]
+
+    def per_row(self, name: str) -> NDArray[np.int64] | None:
+        """What one row adds to a tensor of sizes, if each entry is fixed or in proportion to the batch size."""
+        one, *others = values = [facts[name].value for facts in self.traces]
+        if one is None or others[0] is None or one.dtype.kind != "i":
+            return None
+        step = np.where(one == others[0], 0, one).astype(np.int64)
+        exact = all(np.array_equal(value, one + step * (n - 1)) for value, n in zip(values, BATCHES, strict=True))  # type: ignore[arg-type]
+        return step if exact else None
+
+    def ordered(self) -> set[str]:
+        """The tensors whose rows stand in the input's order, though they may hold something of other rows too."""
+        found = set(self._row_axes)
+        for node in self._nodes:
+            for index, name in enumerate(node.output):
+                if isinstance(role := self.role(name), Rows):
+                    sources = carried(node, index, role.axis, self.facts, self.opset) or {}
+                    if node.op_type in DYNAMIC_QUANTISERS[:2]:
+                        sources = {0: role.axis}
+                    if any(node.input[i] in found and self._axis(node.input[i]) == at for i, at in sources.items()):
+                        found.add(name)
+        return found
+
+    def obstacle(self, nodes: flow.Nodes, outputs: Iterable[str]) -> NodeProto | None:
+        """The first of these nodes that is not shown to treat each row alone, and alike at any batch size."""
+        used = {*outputs, *(name for node in nodes for name in flow.reads(node))}
+        sized: set[str] = set()
+        for node in nodes:
+            roles = {i: self.role(name) for i, name in enumerate(node.input) if name}
+            if flow.is_keyed(node):
+                roles.pop(2)
+            elif flow.is_standard(node, "CastLike"):
+                roles.pop(1)
+            if None in roles.values() or len(flow.reads(node)) > sum(map(bool, node.input)):
+                return node
+            axes = {i: role.axis for i, role in roles.items() if isinstance(role, Rows)}
+            sizes = {i for i, role in roles.items() if role is Whole.SIZES or node.input[i] in sized}
+            for index, name in enumerate(node.output):
+                if name not in used:
+                    continue
+                role = self.role(name)
+                if isinstance(role, Rows):
+                    if carried(node, index, role.axis, self.facts, self.opset) != axes:
+                        return node
+                    if sizes - {SHAPE_OPERAND.get(node.op_type)}:
+                        return node
+                elif role is None or flow.is_keyed(node) or (axes and not flow.is_standard(node, "Shape", "Size")):
+                    return node
+                elif sizes and (not flow.is_standard(node, *_MOVES) or sizes != {0} or node.input[0] in sized):
+                    sized.add(name)
+        return None
+
+    def _axis(self, name: str) -> int | None:
+        return role.axis if isinstance(role := self.role(name), Rows) else None
+
+
+def with_rows(shapes: Shapes, row_axes: Mapping[str, int], batch: int) -> dict[str, tuple[int, ...]]:
+    return {
+        name: tuple(batch if axis == row_axes.get(name) else size for axis, size in enumerate(shape))
+        for name, shape in shapes.items()
+    }
+
+
+def _role(facts: list[Fact]) -> Role:
+    shapes = [fact.sizes for fact in facts if fact.sizes is not None]
+    if len(shapes) < len(facts) or len({len(shape) for shape in shapes}) > 1:
+        return None
+    varying = [axis for axis, sizes in enumerate(zip(*shapes, strict=True)) if len(set(sizes)) > 1]
+    if not varying:
+        return Whole.SHARED if len({fact.key for fact in facts}) == 1 else Whole.SIZES
+    axis, count = varying[0], shapes[0][varying[0]]
+    if len(varying) == 1 and [shape[axis] for shape in shapes] == [count * batch for batch in BATCHES]:
+        return Rows(axis, count)
+    return None

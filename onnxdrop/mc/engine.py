@@ -1,0 +1,145 @@
+"""The two sessions of a plan: the prefix's, and the suffix's with what feeds it any choice of rows."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any, Final
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import ModelProto, TensorProto, TypeProto, ValueInfoProto, helper
+
+from onnxdrop import model_io, schema
+from onnxdrop.graph import flow
+from onnxdrop.graph.facts import declared_shape
+from onnxdrop.graph.rows import MOST_ROWS
+from onnxdrop.mc.plan import FOLDED, Plan
+from onnxdrop.runtime.providers import Device
+from onnxdrop.runtime.runner import Runner
+from onnxdrop.signature import Array
+
+# The size of the largest tensor in one run. On the CPU, a batch that outgrows the cache is slower than two that do not,
+# while each run has to read all the weights again: so the more weights, the larger the batch.
+_CPU_BYTES: Final = (1 << 20, 1 << 23)
+_CUDA_BYTES: Final = 1 << 28
+
+
+class Sessions:
+    """Makes sessions for parts of one model. Inputs of most shapes have the same two graphs, and so share them."""
+
+    def __init__(self, model: model_io.Model, device: Device, threads: int | None) -> None:
+        self.model, self.device, self._threads = model, device, threads
+        self._runners: dict[bytes, Runner] = {}
+
+    def __len__(self) -> int:
+        return len(self._runners)
+
+    def get(self, nodes: flow.Nodes, inputs: Sequence[ValueInfoProto], outputs: Sequence[str]) -> Runner:
+        ends = [helper.make_empty_tensor_value_info(name) for name in outputs]
+        key = helper.make_graph(nodes, "key", inputs, ends).SerializeToString()
+        if key not in self._runners:
+            proto = flow.assemble(self.model.proto, nodes, inputs, ends)
+            _describe_dropouts(proto)
+            self._runners[key] = Runner(self.model.with_proto(proto), self.device, self._threads)
+        return self._runners[key]
+
+
+class Engine:
+    """Runs one plan."""
+
+    def __init__(self, plan: Plan, sessions: Sessions, fed: Mapping[str, int | None]) -> None:
+        """`fed` gives the row axis of each input that will be fed."""
+        self.plan = plan
+        self._on_cuda = sessions.device.name == "cuda"
+        base = sessions.model.proto
+        given = {value.name: _opened(value, fed[value.name]) for value in base.graph.input if value.name in fed}
+        computed = [name for name in plan.frontier if name not in given and name not in plan.per_row]
+        types = {name: value.type for name, value in given.items()}
+        self._prefix = None
+        if computed:
+            nodes = flow.needed(plan.prefix, computed)
+            read = {name for node in nodes for name in flow.reads(node)}
+            self._prefix = sessions.get(nodes, [given[name] for name in given if name in read], computed)
+            types.update(self._prefix.output_types())
+        self._bindable = self._on_cuda and all(_is_numeric(proto) for proto in types.values())
+
+        tape = flow.Tape(base, [*plan.prefix, *plan.suffix], "fold")
+        inputs = [value for value in base.graph.input if value.name in (schema.KEYS, schema.ACTIVE)]
+        # The suffix's name for each tensor that it takes, and for each list of places that it takes from them.
+        self._names: dict[str, str] = {}
+        self._places: dict[int, str] = {}
+        for name, fact in plan.frontier.items():
+            rows = plan.rows.get(name) if plan.kind == FOLDED else None
+            self._names[name] = name if rows is None else tape.name("shared")
+            proto = types.get(name) or helper.make_tensor_type_proto(fact.dtype, fact.shape)
+            if fact.shape is not None and not proto.tensor_type.HasField("shape"):
+                proto = helper.make_tensor_type_proto(proto.tensor_type.elem_type, [None] * len(fact.shape))
+            inputs.append(helper.make_value_info(self._names[name], proto))
+            if rows is not None:
+                if rows.count not in self._places:
+                    places = self._places[rows.count] = tape.name("places")
+                    inputs.append(helper.make_tensor_value_info(places, TensorProto.INT64, [places]))
+                tape.op("Gather", self._names[name], self._places[rows.count], output=name, axis=rows.axis)
+        self._suffix = sessions.get([*tape.nodes, *plan.suffix], inputs, list(plan.results.values()))
+
+        budget = _CUDA_BYTES if self._on_cuda else min(max(plan.weight_bytes // 8, _CPU_BYTES[0]), _CPU_BYTES[1])
+        self.capacity = min(max(budget // plan.row_bytes, 1), MOST_ROWS)
+        """How many (row, sample) pairs to work on at a time."""
+
+    def share(self, feeds: Mapping[str, Array]) -> dict[str, Any]:
+        """Run the prefix, and return what the suffix needs of it."""
+        values: dict[str, Any] = dict(feeds)
+        if self._prefix is not None and self._bindable:
+            sizes = [name for name, fact in self.plan.frontier.items() if fact.value is not None]
+            values.update(self._prefix.run_on_device(feeds, on_host=sizes))
+        elif self._prefix is not None:
+            values.update(self._prefix.run(feeds))
+        return {alias: values[name] for name, alias in self._names.items() if name not in self.plan.per_row}
+
+    def sample(
+        self, shared: Mapping[str, Any], keys: NDArray[np.int64], rows: NDArray[np.int64] | None, active: bool
+    ) -> dict[str, Array]:
+        """Run the suffix. A folded plan takes a row of `shared` for each key; the others take them all as they are."""
+        feeds = {**shared, schema.KEYS: keys, schema.ACTIVE: np.array(active)}
+        if rows is not None:
+            for count, name in self._places.items():
+                feeds[name] = rows if count == 1 else (rows[:, None] * count + np.arange(count)).reshape(-1)
+            for name, step in self.plan.per_row.items():
+                one = self.plan.frontier[name].value
+                assert one is not None
+                feeds[name] = np.asarray(one + step * (len(rows) - 1), one.dtype)
+        values = self._suffix.run(feeds)
+        return {name: values[result] for name, result in self.plan.results.items()}
+
+
+def _is_numeric(proto: TypeProto) -> bool:
+    return proto.tensor_type.elem_type not in (TensorProto.UNDEFINED, TensorProto.STRING)
+
+
+def _opened(value: ValueInfoProto, row_axis: int | None) -> ValueInfoProto:
+    """An input that takes any number of rows. Its symbols are dropped, for some files give one name to several sizes."""
+    shape = declared_shape(value)
+    sizes = shape and [size if isinstance(size, int) and axis != row_axis else None for axis, size in enumerate(shape)]
+    return helper.make_tensor_value_info(value.name, value.type.tensor_type.elem_type, sizes)
+
+
+def _describe_dropouts(proto: ModelProto) -> None:
+    """Declare that each dropout keeps its input's shape: the runtime's fusions and its reuse of buffers need that."""
+    dropouts = [node for node in proto.graph.node if flow.is_keyed(node) and node.op_type != schema.DROPOUT_MASK]
+    if not dropouts:
+        return
+    twin = ModelProto()
+    twin.CopyFrom(proto)
+    for node in twin.graph.node:
+        if flow.is_keyed(node) and node.op_type != schema.DROPOUT_MASK:
+            node.CopyFrom(helper.make_node("Identity", node.input[:1], node.output))
+    with contextlib.suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError):
+        twin = onnx.shape_inference.infer_shapes(twin, data_prop=True)
+    inferred = {value.name: value for value in twin.graph.value_info}
+    made = {name for node in proto.graph.node for name in node.output}
+    notes = {}
+    for node in dropouts:
+        value = inferred.get(node.output[0])
+        if value is not None and value.type.tensor_type.HasField("shape"):
+            notes.update({name: value.type for name in (node.input[0], node.output[0]) if name in made})
+    proto.graph.value_info.extend(helper.make_value_info(name, notes[name]) for name in notes)

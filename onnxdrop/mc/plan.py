@@ -1,0 +1,177 @@
+"""Splitting a model into what runs once and what runs for each sample, and deciding how samples are batched."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Final
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import NodeProto, TensorProto, helper
+
+from onnxdrop import schema
+from onnxdrop.graph import flow
+from onnxdrop.graph.facts import UNKNOWN, Fact, attribute
+from onnxdrop.graph.rows import RowAnalysis, Rows, Whole
+from onnxdrop.graph.rows_fixed import loosened
+from onnxdrop.graph.rows_narrow import narrowed
+from onnxdrop.graph.trace import Shapes, Tracer
+from onnxdrop.mc.inputs import fixed_batch
+from onnxdrop.mc.subject import Subject
+from onnxdrop.signature import InputSpec
+
+FOLDED: Final = "folded"
+BATCHED: Final = "batched"
+ROWWISE: Final = "row by row"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How to sample inputs of one shape, whatever their number of rows.
+
+    Attributes:
+        kind: FOLDED runs any (row, sample) pairs as one batch. BATCHED runs all rows, one sample at a time, with a key
+            for each row. ROWWISE has one key for a whole run, so rows must run alone to get their own masks.
+        prefix: the nodes that no dropout feeds. `suffix` holds the others, and the constants that they need.
+        frontier: the inputs and prefix tensors that the suffix reads, as they are for a single row.
+        results: the suffix's tensor for each output.
+        group: the number of rows that the prefix must be given at a time, if it is fixed.
+        rows: where the frontier's tensors and the results hold rows; None where it is known that they hold none.
+        per_row: for the frontier's tensors that hold the batch size, what each further row adds to them.
+        row_bytes: the largest tensor of one sample of one row. Results count as the float64 copies made of them.
+        weight_bytes: the weights that the suffix reads.
+        narrowed: the number of nodes that compute one position instead of all.
+    """
+
+    kind: str
+    reason: str
+    prefix: list[NodeProto]
+    suffix: list[NodeProto]
+    frontier: dict[str, Fact]
+    results: dict[str, str]
+    group: int | None
+    rows: dict[str, Rows | None]
+    per_row: dict[str, NDArray[np.int64]]
+    row_bytes: int
+    weight_bytes: int
+    narrowed: int
+
+
+def make_plan(subject: Subject, tracer: Tracer, specs: Sequence[InputSpec], shapes: Shapes) -> Plan:
+    """`shapes` holds the inputs that will be fed."""
+    row_axes = {spec.name: spec.row_axis for spec in specs if spec.row_axis is not None and spec.name in shapes}
+    shapes = {**shapes, schema.KEYS: (1, 4), schema.ACTIVE: ()}
+    nodes, results = _with_results(subject)
+    ends = list(results.values())
+    group = fixed_batch(specs) if row_axes else None
+    if group:
+        nodes = flow.needed(loosened(tracer, nodes, shapes, row_axes, group), ends)
+    row_axes[schema.KEYS] = 0
+    analysis = RowAnalysis(tracer, nodes, shapes, row_axes)
+    tape = flow.Tape(tracer.model, nodes, "narrow")
+    if count := narrowed(tape, nodes, ends, analysis):
+        nodes = flow.needed(tape.nodes, ends)
+        analysis = RowAnalysis(tracer, nodes, shapes, row_axes)
+
+    random = flow.downstream(nodes, [schema.KEYS, schema.ACTIVE, *subject.noise, *ends])
+    shared = flow.downstream(nodes, shapes) - random
+    suffix = flow.needed([node for node in nodes if shared.isdisjoint(node.output)], ends)
+    read = dict.fromkeys(name for node in suffix for name in flow.reads(node))
+    frontier = [name for name in read if name in shared]
+
+    steps = {name: analysis.per_row(name) for name in frontier if analysis.role(name) is Whole.SIZES}
+    reason = _against_folding(subject, analysis, suffix, results, [name for name in steps if steps[name] is None])
+    if reason is None:
+        kind, reason = FOLDED, "every node after a dropout treats each row alone"
+        if group and analysis.obstacle(nodes, ends) is None:
+            group, reason = None, f"every node treats each row alone, so the fixed batch size of {group} was lifted"
+    elif group != 1 and _sites_are_located(subject, analysis, suffix):
+        kind = BATCHED
+    else:
+        kind = ROWWISE
+    if kind != ROWWISE:
+        suffix = _keyed_by_row(flow.Tape(tracer.model, nodes, "keys"), suffix, analysis)
+    roles = {name: analysis.role(name) for name in (*frontier, *ends)}
+    facts = analysis.traces[0]
+
+    def size(name: str) -> int:
+        fact = facts.get(name, UNKNOWN)
+        return max(fact.size, 0) * helper.tensor_dtype_to_np_dtype(fact.dtype or TensorProto.FLOAT).itemsize
+
+    return Plan(
+        kind=kind,
+        reason=reason,
+        prefix=flow.needed(nodes, frontier),
+        suffix=suffix,
+        frontier={name: facts[name] for name in frontier},
+        results=results,
+        group=group,
+        rows={name: role if isinstance(role, Rows) else None for name, role in roles.items() if role is not None},
+        per_row={name: step for name, step in steps.items() if step is not None and kind == FOLDED},
+        row_bytes=max(1, *map(size, random), *(16 * facts[name].size for name in ends)),
+        weight_bytes=sum(size(tensor.name) for tensor in tracer.model.graph.initializer if tensor.name in read),
+        narrowed=count,
+    )
+
+
+def _with_results(subject: Subject) -> tuple[list[NodeProto], dict[str, str]]:
+    """The nodes, and one more for each output, so that even an output that no dropout feeds has a node in the suffix."""
+    graph = subject.model.proto.graph
+    tape = flow.Tape(subject.model.proto, graph.node, "result")
+    tape.nodes.extend(graph.node)
+    results = {}
+    for value in graph.output:
+        # onnxruntime cannot hand bfloat16 to NumPy.
+        if value.type.tensor_type.elem_type == TensorProto.BFLOAT16:
+            results[value.name] = tape.op("Cast", value.name, to=TensorProto.FLOAT)
+        else:
+            results[value.name] = tape.op("Identity", value.name)
+    return tape.nodes, results
+
+
+def _against_folding(
+    subject: Subject, analysis: RowAnalysis, suffix: flow.Nodes, results: dict[str, str], crooked: list[str]
+) -> str | None:
+    if subject.hidden_sites:
+        return "a dropout lies inside control flow, or hands on its mask"
+    if noisy := next((node for node in suffix if not subject.noise.isdisjoint(node.output)), None):
+        return f"{flow.describe(noisy)} draws random numbers of its own"
+    if crooked:
+        return f"{crooked[0]!r} depends on the batch size, and not in proportion"
+    node = analysis.obstacle(suffix, results.values())
+    if node is not None and node.output[0] not in results.values():
+        return f"{flow.describe(node)} is not shown to treat each row alone"
+    for node in filter(flow.is_keyed, suffix):
+        if _site_axis(node, analysis) is None:
+            return f"{flow.describe(node)} shares one mask between rows"
+    for name, result in results.items():
+        if not isinstance(role := analysis.role(result), Rows) or role.count != 1:
+            return f"the output {name!r} has no axis with one entry for each row"
+    return None
+
+
+def _sites_are_located(subject: Subject, analysis: RowAnalysis, suffix: flow.Nodes) -> bool:
+    """Whether each dropout's input holds the rows in their order, or holds no rows at all, as a weight does."""
+    ordered = analysis.ordered()
+    inputs = [node.input[0] for node in suffix if flow.is_keyed(node)]
+    return not subject.hidden_sites and all(name in ordered or analysis.role(name) is Whole.SHARED for name in inputs)
+
+
+def _site_axis(node: NodeProto, analysis: RowAnalysis) -> int | None:
+    role = analysis.role(node.input[0])
+    if not isinstance(role, Rows):
+        return None
+    rank = len(analysis.facts[node.input[0]].shape or ())
+    return None if role.axis in [axis % rank for axis in attribute(node, schema.SHARED_AXES, [])] else role.axis
+
+
+def _keyed_by_row(tape: flow.Tape, suffix: flow.Nodes, analysis: RowAnalysis) -> list[NodeProto]:
+    """Tell each dropout where the rows are. One whose mask all rows share takes the key of a row numbered 0."""
+    for node in suffix:
+        if not flow.is_keyed(node):
+            tape.nodes.append(node)
+        elif (axis := _site_axis(node, analysis)) is not None:
+            tape.nodes.append(flow.rewired(node, {}, batch_axis=axis))
+        else:
+            first = tape.op("Gather", node.input[2], tape.constant([0]))
+            tape.nodes.append(flow.rewired(node, {2: tape.op("Mul", first, tape.constant([1, 0, 1, 1]))}))
+    return tape.nodes

@@ -1,0 +1,198 @@
+"""The model under study: dropout switched on, functions inlined, and only the outputs that have statistics."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Final
+
+import onnx.inliner
+from onnx import ModelProto, NodeProto, TensorProto, helper
+
+from onnxdrop import model_io, schema
+from onnxdrop.errors import ModelError, OptionError
+from onnxdrop.graph import flow
+from onnxdrop.graph.facts import declared_shape
+from onnxdrop.graph.rows import DYNAMIC_QUANTISERS
+from onnxdrop.graph.trace import RANDOM_OPS
+from onnxdrop.passes.conversion import EnabledSite
+from onnxdrop.passes.enable import enable
+
+_FLOATS: Final = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
+_SHAPE_KEEPING: Final = ("Cast", "Identity", "LayerNormalization", "Relu")
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What is known of a model before any input.
+
+    Attributes:
+        model: its graph also takes `onnxdrop.keys` and `onnxdrop.active`.
+        noise: the outputs of nodes that draw random numbers which the keys do not govern.
+        hidden_sites: some dropout is not a plain node of the main graph, so it cannot be given a key for each row.
+        couples_rows: it quantises dynamically, with one scale for a whole batch.
+        argmax_inputs: the tensors whose largest entry the model looks for, if only for an output that is left out.
+    """
+
+    model: model_io.Model
+    outputs: tuple[str, ...]
+    sites: tuple[EnabledSite, ...]
+    noise: frozenset[str]
+    hidden_sites: bool
+    couples_rows: bool
+    argmax_inputs: frozenset[str]
+    notices: tuple[str, ...]
+
+
+def prepare(
+    model: model_io.Source, sites: str | Sequence[str] | None, rate: float | None, outputs: Sequence[str] | None
+) -> Subject:
+    enabled = enable(model, sites=sites, rate=rate, inputs=("keys", "active"))
+    notices = list(enabled.report.notices)
+    proto = _inlined(enabled.loaded.proto)
+    graph = proto.graph
+    nodes = _without_zipmap(proto, flow.in_order(graph.node))
+    argmax_inputs = frozenset(node.input[0] for node in nodes if flow.is_standard(node, "ArgMax"))
+    chosen = _choose_outputs(proto, outputs, notices)
+    nodes = flow.needed(_shapes_before_dropout(nodes), chosen)
+
+    called = _called_nodes(proto, nodes)
+    noisy_calls = {function.name for function in proto.functions} if any(map(_draws, called)) else set()
+    noise = frozenset(
+        name
+        for node in nodes
+        if any(_draws(inner) or inner.op_type in noisy_calls for inner in flow.nested([node]))
+        for name in node.output
+    )
+    if noise:
+        notices.append(
+            "the model draws random numbers of its own, besides dropout. They are drawn again for each sample and add "
+            "to the spread, but the seed does not fix them."
+        )
+    _check_reach(nodes, chosen, noise, notices)
+
+    everything = [*flow.nested(nodes), *called]
+    plain = sum(
+        node.domain == schema.DOMAIN and node.op_type in (schema.DROPOUT, schema.DROPOUT_GRAD) for node in nodes
+    )
+    return Subject(
+        model=enabled.loaded.with_proto(_rebuilt(proto, nodes, chosen)),
+        outputs=chosen,
+        sites=enabled.report.sites,
+        noise=noise,
+        hidden_sites=plain < sum(node.domain == schema.DOMAIN and node.op_type != schema.SEED for node in everything),
+        couples_rows=any(node.op_type in DYNAMIC_QUANTISERS for node in everything),
+        argmax_inputs=argmax_inputs,
+        notices=tuple(notices),
+    )
+
+
+def _inlined(source: ModelProto) -> ModelProto:
+    """A copy without the portable functions, which the native kernels replace, and with the others inlined."""
+    proto = ModelProto()
+    proto.CopyFrom(source)
+    del proto.functions[:]
+    proto.functions.extend(f for f in source.functions if f.domain not in (schema.DOMAIN, schema.SPARSE_DOMAIN))
+    if not proto.functions:
+        return proto
+    try:
+        return onnx.inliner.inline_local_functions(proto)
+    except (onnx.checker.ValidationError, RuntimeError, ValueError):
+        return proto
+
+
+def _called_nodes(proto: ModelProto, nodes: flow.Nodes) -> list[NodeProto]:
+    bodies = {(function.domain, function.name, function.overload): function.node for function in proto.functions}
+    found, pending = [], list(flow.nested(nodes))
+    while pending:
+        node = pending.pop()
+        body = list(flow.nested(bodies.pop((node.domain, node.op_type, node.overload), ())))
+        found += body
+        pending += body
+    return found
+
+
+def _draws(node: NodeProto) -> bool:
+    return flow.is_standard(node, *RANDOM_OPS) or (node.domain, node.op_type) == (schema.DOMAIN, schema.SEED)
+
+
+def _without_zipmap(proto: ModelProto, nodes: list[NodeProto]) -> list[NodeProto]:
+    """A ZipMap output becomes the table of scores that it wraps."""
+    read = {name for node in nodes for name in flow.reads(node)}
+    outputs = {value.name: value for value in proto.graph.output}
+    for index, node in enumerate(nodes):
+        if node.op_type == "ZipMap" and node.output[0] in outputs and node.output[0] not in read:
+            nodes[index] = helper.make_node("Identity", node.input, node.output)
+            outputs[node.output[0]].type.CopyFrom(helper.make_tensor_type_proto(TensorProto.FLOAT, [None, None]))
+    return nodes
+
+
+def _choose_outputs(proto: ModelProto, asked: Sequence[str] | None, notices: list[str]) -> tuple[str, ...]:
+    names = list(dict.fromkeys(value.name for value in proto.graph.output))
+    floats = list(dict.fromkeys(v.name for v in proto.graph.output if v.type.tensor_type.elem_type in _FLOATS))
+    if not floats:
+        raise ModelError(
+            f"statistics need a float output, but the model returns only {_listed(names)}. "
+            "Export it with its logits or scores as an output."
+        )
+    if asked is None:
+        if skipped := [name for name in names if name not in floats]:
+            notices.append(f"no statistics for {_listed(skipped)}: only float tensors have them.")
+        return tuple(floats)
+    asked = [asked] if isinstance(asked, str) else list(asked)
+    if not asked or not set(asked) <= set(floats):
+        raise OptionError(f"outputs must be among the model's float outputs, {_listed(floats)}, but are {asked}.")
+    return tuple(dict.fromkeys(asked))
+
+
+def _shapes_before_dropout(nodes: flow.Nodes) -> list[NodeProto]:
+    """A shape that is read after a dropout would drag all that is built from it, such as masks, into every sample."""
+    same: dict[str, str] = {}
+    for node in nodes:
+        dropout = node.domain == schema.DOMAIN and node.op_type == schema.DROPOUT
+        if dropout or (flow.is_standard(node, *_SHAPE_KEEPING) and node.input[0] in same):
+            same[node.output[0]] = same.get(node.input[0], node.input[0])
+    return [
+        flow.rewired(node, {0: same[node.input[0]]})
+        if flow.is_standard(node, "Shape", "Size") and node.input[0] in same
+        else node
+        for node in nodes
+    ]
+
+
+def _check_reach(nodes: flow.Nodes, outputs: Sequence[str], noise: frozenset[str], notices: list[str]) -> None:
+    reached = flow.downstream(nodes, [schema.KEYS], lambda node: flow.is_standard(node, "Shape", "Size"))
+    fixed = [name for name in outputs if name not in reached]
+    if len(fixed) == len(outputs):
+        raise ModelError(
+            f"no dropout reaches {_listed(fixed)}, so every sample would be the same. "
+            "Choose other outputs, or other --sites; `onnxdrop inspect` lists them."
+        )
+    if fixed and not noise:
+        notices.append(f"no dropout reaches {_listed(fixed)}: a spread of 0 there says nothing about uncertainty.")
+
+
+def _rebuilt(proto: ModelProto, nodes: flow.Nodes, outputs: Sequence[str]) -> ModelProto:
+    graph = proto.graph
+    declared = {value.name: value for value in graph.output}
+    rebuilt = flow.assemble(proto, [node for node in nodes if not _is_weight(node)], [], [declared[n] for n in outputs])
+    # As initializers, they are traced once and not for every shape.
+    for node in filter(_is_weight, nodes):
+        rebuilt.graph.initializer.append(node.attribute[0].t)
+        rebuilt.graph.initializer[-1].name = node.output[0]
+    stored, kept = ({tensor.name for tensor in each.initializer} for each in (graph, rebuilt.graph))
+    overridable = kept if proto.ir_version >= 4 else set()
+    rebuilt.graph.input.extend(value for value in graph.input if value.name not in stored or value.name in overridable)
+    # Notes on shapes are often stale. They are believed only where nothing else is known, and where they name a size.
+    foreign = {name for node in nodes if node.domain not in schema.STANDARD_DOMAINS for name in node.output}
+    symbols = {size for value in graph.input for size in declared_shape(value) or () if isinstance(size, str)}
+    rebuilt.graph.value_info.extend(
+        value for value in graph.value_info if value.name in foreign and symbols & set(declared_shape(value) or ())
+    )
+    return rebuilt
+
+
+def _is_weight(node: NodeProto) -> bool:
+    return flow.is_standard(node, "Constant") and [each.name for each in node.attribute] == ["value"]
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(map(repr, names))

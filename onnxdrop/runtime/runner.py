@@ -1,0 +1,93 @@
+"""A session for the library's own use: quiet, with onnxdrop's errors, and polite to the session that runs after it."""
+
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import onnxruntime
+from onnx import TensorProto, TypeProto, helper
+
+from onnxdrop import model_io
+from onnxdrop.errors import ModelError, OnnxdropError
+from onnxdrop.runtime.providers import Device
+from onnxdrop.runtime.session import InferenceSession
+
+_FATAL_ONLY = 4
+# The error code, and places in onnxruntime's source with the signatures that follow them.
+_NOISE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(?:cc|h):\d+ (?:[^()\n]*\([^()\n]*\)(?: const)? )?")
+
+
+class Runner:
+    """Runs one graph. It can be called from several threads at once."""
+
+    def __init__(self, model: model_io.Model, device: Device, threads: int | None) -> None:
+        data, folder = model.for_runtime()
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = _FATAL_ONLY
+        options.intra_op_num_threads = threads or 0
+        # Threads that spin after a run would take the cores from the next session, and from NumPy.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        # A pattern is one block for each shape, on top of the arena's own, and shapes vary here.
+        options.enable_mem_pattern = False
+        if folder is not None:
+            options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
+        try:
+            self._session = InferenceSession(data, options, device.providers, enable_fallback=False)
+        except OnnxdropError:
+            raise
+        except Exception as error:  # onnxruntime's errors have no base class of their own.
+            raise ModelError(
+                f"onnxruntime {onnxruntime.__version__} cannot load the model: {_plain(error)} "
+                "Check that the original runs in it, or export the model again."
+            ) from error
+        self._device = device.name
+        self._inputs = [value.name for value in self._session.get_inputs()]
+        self._outputs = [value.name for value in self._session.get_outputs()]
+
+    def output_types(self) -> dict[str, TypeProto]:
+        """As the runtime infers them. It does not tell a scalar from an unknown rank, so neither has a shape."""
+        return {value.name: _parse(value.type, value.shape or None) for value in self._session.get_outputs()}
+
+    def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        """`feeds` may hold more than the graph reads, and may hold results of `run_on_device`."""
+        try:
+            values = self._session.run(self._outputs, {name: feeds[name] for name in self._inputs})
+        except Exception as error:
+            raise _failure(error) from error
+        return dict(zip(self._outputs, values, strict=True))
+
+    def run_on_device(self, feeds: Mapping[str, Any], on_host: Collection[str]) -> dict[str, Any]:
+        """As `run`, but the results stay on the device, apart from those named in `on_host`."""
+        try:
+            binding = self._session.io_binding()
+            for name in self._inputs:
+                binding.bind_cpu_input(name, feeds[name])
+            for name in self._outputs:
+                binding.bind_output(name, "cpu" if name in on_host else self._device)
+            self._session.run_with_iobinding(binding)
+            # The next session has a stream of its own.
+            binding.synchronize_outputs()
+            return dict(zip(self._outputs, binding.get_outputs(), strict=True))
+        except Exception as error:
+            raise _failure(error) from error
+
+
+def _failure(error: Exception) -> Exception:
+    if isinstance(error, MemoryError) or "Failed to allocate memory" in str(error):
+        return MemoryError(_plain(error))
+    return ModelError(f"the model fails on this input: {_plain(error)} Check the input's shapes and values.")
+
+
+def _plain(error: Exception) -> str:
+    return " ".join(_NOISE.sub("", str(error)).split()).rstrip(".") + "."
+
+
+def _parse(text: str, shape: list[int | str | None] | None) -> TypeProto:
+    kind, _, inner = text.removesuffix(")").partition("(")
+    if kind == "tensor":
+        return helper.make_tensor_type_proto(TensorProto.DataType.Value(inner.upper()), shape)
+    if kind == "map":
+        key, _, value = inner.partition(",")
+        return helper.make_map_type_proto(TensorProto.DataType.Value(key.upper()), _parse(value, None))
+    wrap = helper.make_sequence_type_proto if kind == "seq" else helper.make_optional_type_proto
+    return wrap(_parse(inner, None))
