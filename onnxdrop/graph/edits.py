@@ -78,7 +78,7 @@ class Builder:
 def bypass(view: View, node: Node, old: Value, new: Value) -> None:
     """Make everything that reads `old`, an output of `node`, get `new`.
 
-    An Identity keeps the old name where it is pinned, and where an inner graph's input or initializer hides the new one.
+    An Identity keeps the old name where it is pinned, or where an inner graph's own names hide the new one.
     """
     readers = old.readers
     if old.pinned or any(reader.scope.find(new.name) is not new for reader in readers):

@@ -52,7 +52,7 @@ class Value(gs.Variable):  # type: ignore[misc]
 
     @property
     def producer(self) -> Node | None:
-        return next((node for node in self.inputs if not node.removed), None)
+        return next((node for node in reversed(self.inputs) if not node.removed), None)
 
     @property
     def readers(self) -> list[Node]:

@@ -100,7 +100,9 @@ class Conversion:
         if "ratio" in self._inputs:
             wiring.store_rates(self._view.model, {group.site: group.rate or 0.0 for group in self._groups})
         sites = tuple(
-            EnabledSite(node.outputs[0].name, group.kind, group.rate, group.site, node.scope.place)
+            EnabledSite(
+                node.outputs[0].name.removeprefix(wiring.UNTYPED), group.kind, group.rate, group.site, node.scope.place
+            )
             for group in self._groups
             for node, _ in group.nodes[:1]
         )
@@ -137,8 +139,14 @@ class Conversion:
     ) -> Node:
         proto = ops.dropout(x.name, "?", "?", "?", y, site=group.site, shared_axes=axes, variant=variant, name=name)
         proto.input[1:] = ["", "", ""]
-        build.add(proto)
-        return build.scope.nodes[-1]
+        if not build.scope.root.is_function:
+            node = build.add(proto).producer
+        else:
+            proto.output[0] = self._view.names.fresh(wiring.UNTYPED + y)
+            node = build.add(proto).producer
+            wiring.restore_type(build, build.scope.find(proto.output[0]), x, y)
+        assert node is not None
+        return node
 
     def _insert(self, site: Site, number: int) -> _Group:
         main = self._view.main
@@ -164,7 +172,7 @@ class Conversion:
         ratio = self._own_ratio(build, old) if group.rate is None else None
         variant = self._variant or found.variant
         nodes = [self._node(build, found.x, y, group, found.shared_axes, variant, old.name)]
-        scope.declare(nodes[0].outputs[0], element, shape)
+        scope.declare(scope.find(y), element, shape)
         if found.info.form == STANDARD:
             nodes[0].proto.metadata_props.extend(old.proto.metadata_props)
             if old.proto.HasField("doc_string"):
@@ -186,8 +194,9 @@ class Conversion:
         assert found.mask is not None
         boolean = build.opset >= 10
         ones = build.filled_like(found.x, np.array(1, np.float32) if boolean else removal.mask_one(found, element))
-        node = self._node(build, ones, build.name("kept"), group, (), "inverted", "")
-        kept = node.outputs[0]
+        name = build.name("kept")
+        node = self._node(build, ones, name, group, (), "inverted", "")
+        kept = build.scope.find(name)
         build.scope.declare(kept, TensorProto.FLOAT if boolean and element else element, shape)
         if boolean:
             build.op("Greater", kept, build.constant(np.array(0, np.float32)), output=found.mask.name)

@@ -14,7 +14,7 @@ from onnxdrop.errors import ModelError, OptionError
 from onnxdrop.graph.reach import reaching
 from onnxdrop.passes import batch_norm, removal, wiring
 from onnxdrop.passes.conversion import Conversion, EnabledSite
-from onnxdrop.passes.find import Analysis
+from onnxdrop.passes.find import Analysis, can_drop
 from onnxdrop.passes.found import DEAD, Found
 from onnxdrop.passes.portable import make_portable, remove_portable
 from onnxdrop.passes.result import Result
@@ -73,7 +73,7 @@ def enable(
     analysis = Analysis(edited)
     view = analysis.view
     found = [each for each in analysis.dropouts() if each.node.scope not in view.training]
-    idle = bool(found) and rate is None and all(each.info.ratio == 0 for each in found)
+    idle = bool(found) and rate is None and not can_drop(found)
     choice = choose_sites(proto, sites, rate, bool(found) and not (idle and sites in (None, "auto")))
     notices = list(choice.notices)
     norms = [node for node in batch_norm.in_training_mode(view, analysis.constants) if node.scope not in view.training]

@@ -1,5 +1,6 @@
 """Finding every dropout, and deciding whether it can be active."""
 
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Final
 
@@ -84,6 +85,16 @@ class Analysis:
         kind = _OWN_KINDS.get(node.op) or kind_of(tuple(axes), variant)
         info = DropoutInfo(node.label, node.scope.place, OWN, kind, ratio, state, reason)
         return Found(info, node, (node, 0), (site, node.inputs[2]), tuple(axes), variant)
+
+
+def has_dropout(model: Model) -> bool:
+    """Whether `--sites auto` means the model's own dropout."""
+    return can_drop(Analysis(model).dropouts())
+
+
+def can_drop(found: Iterable[Found]) -> bool:
+    """A dropout whose ratio is 0 drops nothing when it is switched on."""
+    return any(each.info.ratio != 0 for each in found)
 
 
 def may_have_dropout(model: ModelProto, *more_ops: str) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from onnxdrop import model_io
 from onnxdrop.graph.view import Value
 from onnxdrop.passes import batch_norm
-from onnxdrop.passes.find import Analysis
+from onnxdrop.passes.find import Analysis, can_drop
 from onnxdrop.passes.found import DEAD, STANDARD, DropoutInfo, Found
 from onnxdrop.passes.sites import Survey, survey_sites
 
@@ -32,7 +32,7 @@ def inspect(model: model_io.Source) -> Inspection:
         tuple(each.info for each in found),
         tuple(each.info for each in found if _deleted_at_load(analysis, each)),
         len(batch_norm.in_training_mode(analysis.view, analysis.constants)),
-        survey_sites(loaded.proto, any(each.info.ratio != 0 for each in found)),
+        survey_sites(loaded.proto, can_drop(found)),
     )
 
 

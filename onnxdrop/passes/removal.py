@@ -28,6 +28,7 @@ def remove(analysis: Analysis, dropouts: Sequence[Found]) -> None:
         if found.node.removed:
             continue
         build = Builder(analysis.view, found.node.scope, found.y.name.removeprefix(schema.PREFIX), found.node)
+        restorers = found.y.readers if found.y.name.startswith(wiring.UNTYPED) else []
         if found.node.op == schema.DROPOUT_MASK:
             if found.y.used:
                 _packed_ones(build, found)
@@ -38,6 +39,9 @@ def remove(analysis: Analysis, dropouts: Sequence[Found]) -> None:
         if found.mask is not None:
             build.filled_like(found.x, mask_one(found, elements.get(found, TensorProto.UNDEFINED)), found.mask.name)
         discard(analysis, found)
+        for node in restorers:
+            if node.is_standard("CastLike", "Where", "Identity"):
+                wiring.remove_restorer(analysis.view, node)
     if any(found.info.form == OWN for found in dropouts):
         wiring.remove_unused(analysis.view)
 
@@ -54,7 +58,7 @@ def discard(analysis: Analysis, found: Found) -> None:
 
 
 def mask_one(found: Found, element: int) -> NDArray[Any] | None:
-    """A kept element of a standard Dropout's mask, which has the data's type until opset 10. None if that is unknown."""
+    """A kept element of a standard mask, which has the data's type until opset 10. None if that is unknown."""
     if found.node.scope.opset >= 10:
         return np.array(True)
     return np.ones((), helper.tensor_dtype_to_np_dtype(element)) if element else None

@@ -13,11 +13,12 @@ from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 
 from onnxdrop import ops, schema
 from onnxdrop.errors import ModelError
-from onnxdrop.graph.edits import Builder, sweep
+from onnxdrop.graph.edits import Builder, bypass, sweep
 from onnxdrop.graph.view import Node, Scope, Value, View
 
 INPUTS: Final = {"keys": schema.KEYS, "ratio": schema.RATIO, "active": schema.ACTIVE}
 STREAM_FACTOR: Final = 1099511628211
+UNTYPED: Final = f"{schema.PREFIX}untyped."
 
 _STEP: Final = f"{schema.PREFIX}step"
 _RATES_VERSION: Final = 1
@@ -136,6 +137,28 @@ def _mixed(build: Builder, keys: Value, number: Value | int) -> Value:
         return build.broadcast("Add", scaled, row(0, number + 1))
     unit = row(0, 1)
     return build.broadcast("Add", scaled, build.op("Add", build.broadcast("Mul", unit, number), unit))
+
+
+def restore_type(build: Builder, untyped: Value, x: Value, output: str) -> None:
+    """Pass on a custom node's result through a standard node that shows it to have the type of `x`.
+
+    Type inference reads no declarations inside a function, and onnxruntime refuses a call whose result has no type.
+    """
+    if build.opset >= 15:
+        build.op("CastLike", untyped, x, output=output)
+    elif build.opset >= 9:
+        build.op("Where", build.constant(np.array(False), build.view.names.fresh(UNTYPED)), x, untyped, output=output)
+    else:
+        build.op("Identity", untyped, output=output)
+
+
+def remove_restorer(view: View, node: Node) -> None:
+    """Undo `restore_type`, whose node this is, once the custom node is gone."""
+    result = node.inputs[2 if node.op == "Where" else 0]
+    if node.outputs[0].used:
+        bypass(view, node, node.outputs[0], result)
+    node.scope.remove(node)
+    sweep(node.inputs, is_ours)
 
 
 def remove_unused(view: View) -> None:
