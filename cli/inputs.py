@@ -13,7 +13,7 @@ import typer
 from onnxdrop.errors import OptionError
 
 if TYPE_CHECKING:
-    from onnxdrop.data import Source
+    from onnxdrop.data import ReadOptions, Source
     from onnxdrop.signature import InputSpec
 
 
@@ -95,17 +95,22 @@ class InputOptions:
     def open(
         self, paths: Sequence[str] | None, inputs: Sequence["InputSpec"], label_column: str | None = None
     ) -> "Source":
-        from onnxdrop.data import ReadOptions, Source
+        from onnxdrop.data import Source
 
         if not paths:
             raise OptionError("no INPUT was given. Name a file or a folder after the model.")
+        return Source(paths, inputs, dataclasses.replace(self.read_options(), label_column=label_column))
+
+    def read_options(self) -> "ReadOptions":
+        from onnxdrop.data import ReadOptions
+
         parsed = {
             "columns": tuple(self.columns or ()),
             "image_size": _size(self.image_size),
             "image_mean": _numbers(self.image_mean, "--image-mean"),
             "image_std": _numbers(self.image_std, "--image-std"),
         }
-        return Source(paths, inputs, ReadOptions(**dataclasses.asdict(self) | parsed, label_column=label_column))
+        return ReadOptions(**dataclasses.asdict(self) | parsed)
 
     def given(self) -> dict[str, object]:
         """The options that differ from their defaults."""

@@ -48,12 +48,18 @@ class Feed:
 
 @dataclass
 class Context:
-    """What the readers of one source share."""
+    """What the readers of one source share.
+
+    Attributes:
+        used: the options that some reader has a use for.
+        features: for each input, the names of the columns that the first table gave it.
+    """
 
     options: ReadOptions
     input_names: Sequence[str] = ()
     notices: list[str] = field(default_factory=list)
     used: set[str] = field(default_factory=set)
+    features: dict[str, list[str]] = field(default_factory=dict)
     _topics: dict[str, int] = field(default_factory=dict)
 
     def notice(self, text: str, topic: str | None = None) -> None:

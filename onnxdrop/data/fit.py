@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from onnxdrop.data import limits
@@ -83,7 +82,7 @@ def convert(values: Array, spec: InputSpec, where: str, first_row: int = 0) -> A
     converted, lost = cast(values, spec)
     if lost is not None:
         raise InputError(
-            f"input {spec.name!r} expects {spec.describe()}, but row {first_row + lost[0]} of {where} holds the "
+            f"input {spec.name!r} expects {spec.describe()}, but row {first_row + lost[0] + 1} of {where} holds the "
             f"{values.dtype} value {shorten(values.item(lost))}, which {spec.dtype} cannot hold. Correct the data."
         )
     return converted
@@ -105,10 +104,8 @@ def cast(values: Array, spec: InputSpec) -> tuple[Array, Shape | None]:
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:
-    try:
-        return dtype.kind != "c" and ml_dtypes.finfo(dtype.newbyteorder("=")) is not None
-    except (TypeError, ValueError):
-        return False
+    """NumPy's own floats, and bfloat16 and the 8-bit ones, whose kind does not say so."""
+    return "float" in dtype.name
 
 
 def _convertible(dtype: np.dtype[Any], spec: InputSpec) -> bool:

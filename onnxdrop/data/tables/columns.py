@@ -11,12 +11,14 @@ from onnxdrop.data.arrays import from_json
 from onnxdrop.data.feed import Array, Chunk, Context, Feed, Role, listing, objects, shorten, stack
 from onnxdrop.data.options import KEYS
 from onnxdrop.data.tables.numbers import NumberReader, is_number
-from onnxdrop.data.tables.table import Cells, Table
+from onnxdrop.data.tables.table import Cells, Table, fold
 from onnxdrop.data.text import Encoder
 from onnxdrop.errors import InputError
 from onnxdrop.signature import InputSpec
 
 Converter = Callable[[Cells, NumberReader], Chunk]
+
+_TOTALS = {"total", "totals", "grandtotal", "sum", "average", "mean"}
 
 
 def table_feed(table: Table, specs: Sequence[InputSpec], context: Context, encoder: Encoder | None) -> Feed:
@@ -55,6 +57,10 @@ def table_feed(table: Table, specs: Sequence[InputSpec], context: Context, encod
             if labels:
                 chunk[Role.LABEL] = label_cells(table, cells, labels, numbers)
             yield chunk
+        if table.delimiter and encoder is None:
+            for cell in cells.values[-1, [0, *ids]]:
+                if fold(cell).rstrip(":") in _TOTALS:
+                    context.notice(f"{table.name} ends in a row called {cell!r}, which is run like any other.")
 
     return Feed(table.name, table.total, tuple(provided), chunks)
 
@@ -110,8 +116,24 @@ def _assign(
             "those names. For text, give --tokenizer. Otherwise give --columns INPUT=COLUMNS for each."
         )
     if len(missing) == 1 and (plain or not assigned):
-        assigned[missing[0].name] = plain or _without_unnamed(table, free, missing[0], context)
+        (spec,) = missing
+        assigned[spec.name] = plain or _as_before(table, _without_unnamed(table, free, spec, context), spec, context)
     return assigned
+
+
+def _as_before(table: Table, columns: list[int], spec: InputSpec, context: Context) -> list[int]:
+    """The columns in the order that they had in the first of several files."""
+    names = [fold(table.names[column]) for column in columns]
+    if not all(names) or len(set(names)) < len(names):
+        return columns
+    before = context.features.setdefault(spec.name, names)
+    if set(before) != set(names):
+        raise InputError(
+            f"{table.name} has other columns than the file before it: {listing(sorted(set(before) ^ set(names)))} "
+            "are not in both. Rename them, or choose by position with --columns."
+        )
+    by_name = dict(zip(names, columns, strict=True))
+    return [by_name[name] for name in before]
 
 
 def _without_unnamed(table: Table, columns: list[int], spec: InputSpec, context: Context) -> list[int]:
@@ -184,7 +206,7 @@ def _nested(table: Table, cells: Cells, column: int, spec: InputSpec) -> Array:
             raise InputError(f"input {spec.name!r} expects {spec.describe()}, but {where} holds {list(values.shape)}.")
         if values.dtype.kind == "f" and not np.isfinite(values).all():
             raise InputError(f"{where} holds a value that is not a finite number. Correct it.")
-        rows.append(fit.convert(values.reshape(1, *shape), spec, table.name, cells.first + row + 1)[0, ...])
+        rows.append(fit.convert(values.reshape(1, *shape), spec, table.name, cells.first + row)[0, ...])
     return stack(rows)
 
 

@@ -43,7 +43,9 @@ def open_delimited(path: Path, context: Context, numeric: bool) -> Table:
     file = open_text(path, context)
     head = _head(file)
     hint = re.fullmatch(r'"?sep=(.)"?\s*', head[0], re.IGNORECASE) if head else None
-    delimiter = context.options.delimiter or (hint[1] if hint else _guess_delimiter(head, path, numeric))
+    delimiter = context.options.delimiter or (
+        hint[1] if hint else _guess_delimiter(head, path, numeric, _asked_names(context))
+    )
     dialect = _Dialect(delimiter, file.has_quotes and (delimiter != "\t" or _quotes_are_syntax(file)))
     records = [
         record
@@ -139,29 +141,38 @@ def _records(file: TextFile, dialect: _Dialect) -> Iterator[Record]:
         ) from None
 
 
-def _guess_delimiter(head: list[str], path: Path, numeric: bool) -> str:
+def _guess_delimiter(head: list[str], path: Path, numeric: bool, asked: set[str]) -> str:
     """The delimiter that gives the most lines the same number of cells."""
     tabbed = bool({".tsv", ".tab"} & {suffix.lower() for suffix in path.suffixes})
-    if tabbed and not numeric:
+    if tabbed and not numeric and (not asked or any("\t" in line for line in head)):
         return "\t"
+    name, *below = [line.strip() for line in head if line.strip()] or [""]
+    if below and "," not in name and not is_number(name) and all(re.fullmatch(r"-?\d+(,\d+)?", line) for line in below):
+        return ";"  # one named column, with decimal commas
     best, best_share = "\t" if tabbed else ",", 0.0
-    for delimiter in _DELIMITERS if numeric else _DELIMITERS[:-1]:
+    for dialect in (_Dialect("\t", quoted=False), *map(_Dialect, _DELIMITERS if numeric else _DELIMITERS[:-1])):
+        delimiter = dialect.delimiter
         if not any(delimiter in line for line in head):
             continue
-        try:
-            rows = [cells for _, cells in _split(head, _Dialect(delimiter, delimiter != "\t"), False) if _filled(cells)]
-        except csv.Error:
-            continue
+        rows = [cells for _, cells in _split(head, dialect, strict=False) if _filled(cells)]
         # Lines of words above the table are a title under any delimiter.
         if numeric:
             rows = list(itertools.dropwhile(lambda cells: not any(map(is_number, cells)), rows)) or rows
-        width = _usual(map(len, rows))
-        share = sum(len(cells) == width for cells in rows) / max(1, len(rows))
-        if delimiter == " " and (best_share or not any(map(is_number, rows[-1] if rows else ()))):
+        if not rows or (delimiter == " " and (best_share or not all(map(is_number, rows[-1])))):
             continue
+        width = _usual(map(len, rows))
+        share = sum(len(cells) == width for cells in rows) / len(rows)
         if width > 1 and share > best_share and (share >= 0.5 or delimiter == ","):
             best, best_share = delimiter, share
     return best
+
+
+def _asked_names(context: Context) -> set[str]:
+    """The names of columns that the options mention."""
+    options = context.options
+    selections = [options.columns] if isinstance(options.columns, str) else options.columns
+    asked = re.split("[,:=]", ",".join([*selections, options.id_column or "", options.label_column or ""]))
+    return {fold(name) for name in asked if not re.fullmatch(r"[\d\s-]*", name)}
 
 
 def _quotes_are_syntax(file: TextFile) -> bool:
@@ -198,8 +209,17 @@ def _below_title(records: list[Record], path: Path, context: Context) -> list[Re
     # A sparse line right above the data may be the header, or a first row with holes, and must then stay.
     if skipped and not _is_header(records[skipped:], context):
         last = records[skipped - 1][1]
-        if _filled(last) > 1 and (_filled(last) + 1 >= full or any(map(is_number, last))):
+        sparse = _filled(last) > 1 or not last[0].strip()
+        if sparse and (_filled(last) + 1 >= full or any(map(is_number, last))):
             skipped -= 1
+    # Whatever stands in words above the names that were asked for is a title too, such as a row of group names.
+    asked = _asked_names(context)
+    for index, (_, cells) in enumerate(records[skipped : skipped + 3], skipped):
+        if asked & set(map(fold, cells)):
+            skipped = index
+            break
+        if any(map(is_number, cells)):
+            break
     if skipped:
         lines = f"line {records[0][0]}" if skipped == 1 else f"lines {records[0][0]} to {records[skipped][0] - 1}"
         title = " ".join(cell for cell in records[0][1] if cell.strip())
@@ -210,10 +230,7 @@ def _below_title(records: list[Record], path: Path, context: Context) -> list[Re
 def _is_header(records: Sequence[Record], context: Context) -> bool | None:
     """Whether the first record names the columns, or None where every column holds text."""
     first = records[0][1]
-    options = context.options
-    selections = [options.columns] if isinstance(options.columns, str) else options.columns
-    asked = re.split("[,:=]", ",".join([*selections, options.id_column or "", options.label_column or ""]))
-    if {fold(name) for name in asked if name.strip() and not is_number(name)} & set(map(fold, first)):
+    if _asked_names(context) & set(map(fold, first)):
         return True
     body = [cells for _, cells in records[1:21]]
     above_numbers = [

@@ -19,7 +19,9 @@ _GROUPED = {
     ".": re.compile(r"[+-]?[1-9]\d{0,2}(?:(?:([,' ])\d{3})(?:\1\d{3})*|(?:,\d\d)+,\d{3})(?:\.\d*)?"),
     ",": re.compile(r"[+-]?[1-9]\d{0,2}([.' ])\d{3}(?:\1\d{3})*(?:,\d*)?"),
 }
-_TYPOGRAPHY = str.maketrans({"\u2212": "-", "\u00a0": " ", "\u202f": " ", "\u2009": " ", "\u2019": "'", "\u200b": None})
+_TYPOGRAPHY = str.maketrans({"\u2212": "-", "\u2019": "'", "\u200b": None})
+# Full-width digits and signs, as East Asian keyboards type them, and the spaces that group thousands.
+_TYPOGRAPHY |= {code + 0xFEE0: chr(code) for code in b"0123456789+-.,"} | dict.fromkeys((0xA0, 0x2009, 0x202F), " ")
 _TRUTH = {"true": "1", "false": "0"}
 _MISSING = {"", "-", "?", "na", "n/a", "nan", "null", "none", "inf", "-inf", "#n/a", "#value!", "#div/0!", "#ref!"}
 
