@@ -9,11 +9,16 @@ from typing import Any
 from onnxdrop.errors import OnnxdropError
 
 _HOMES = {
+    "Calibration": "onnxdrop.calibration.calibration",
     "Estimate": "onnxdrop.mc.estimate",
+    "Evaluation": "onnxdrop.calibration.evaluation",
     "InferenceSession": "onnxdrop.runtime.session",
     "MonteCarlo": "onnxdrop.mc.monte_carlo",
+    "calibrate": "onnxdrop.calibration.calibrate",
     "enable": "onnxdrop.passes.enable",
+    "evaluate": "onnxdrop.calibration.evaluate",
     "get_library_path": "onnxdrop.runtime.library",
+    "mc_export": "onnxdrop.mc.export",
     "strip": "onnxdrop.passes.strip",
 }
 
@@ -25,6 +30,6 @@ def __getattr__(name: str) -> Any:
         return getattr(importlib.import_module(_HOMES[name]), name)
     if name == "__version__":
         return importlib.import_module("importlib.metadata").version("onnxdrop")
-    if name in ("data", "ops", "torch"):
+    if name in ("data", "ops", "ray", "torch"):
         return importlib.import_module(f"onnxdrop.{name}")
     raise AttributeError(f"module 'onnxdrop' has no attribute {name!r}")

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -48,10 +47,8 @@ def takes_text(spec: InputSpec) -> bool:
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:
-    try:
-        return dtype.kind != "c" and ml_dtypes.finfo(dtype.newbyteorder("=")) is not None
-    except (TypeError, ValueError):
-        return False
+    """NumPy's own floats, and bfloat16 and the 8-bit ones, whose kind does not say so."""
+    return "float" in dtype.name
 
 
 def convertible(dtype: np.dtype[Any], spec: InputSpec) -> bool:

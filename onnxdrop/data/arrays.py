@@ -14,9 +14,9 @@ from typing import IO, Any
 import numpy as np
 
 from onnxdrop.data import fit
-from onnxdrop.data.feed import CHUNK_BYTES, Array, Chunk, Context, Feed, Role, listing, objects, reading
+from onnxdrop.data.feed import CHUNK_BYTES, Chunk, Context, Feed, Role, listing, objects, reading
 from onnxdrop.errors import InputError
-from onnxdrop.signature import InputSpec
+from onnxdrop.signature import Array, InputSpec, Shape, is_float, takes_text
 
 Opener = Callable[[], contextlib.AbstractContextManager[IO[bytes]]]
 
@@ -26,7 +26,7 @@ class Stored:
     """An array that need not be in memory. `slices(axis, step)` walks an axis, which it moves to the front."""
 
     where: str
-    shape: fit.Shape
+    shape: Shape
     dtype: np.dtype[Any]
     slices: Callable[[int, int], Iterator[Array]]
 
@@ -103,12 +103,7 @@ def array_feed(name: str, arrays: Mapping[str | Role, Stored], specs: Sequence[I
     total = next(iter(counts.values()))
     step = max(1, CHUNK_BYTES // max(1, sum(8 * math.prod(row) for _, row in layouts.values())))
     for key, (_, row) in layouts.items():
-        if (
-            isinstance(key, str)
-            and arrays[key].dtype == np.uint8
-            and len(row) == 3
-            and fit.is_float(by_name[key].dtype)
-        ):
+        if isinstance(key, str) and arrays[key].dtype == np.uint8 and len(row) == 3 and is_float(by_name[key].dtype):
             context.notice(f"{arrays[key].where} holds uint8, which goes to the model as 0 to 255, without scaling.")
 
     def column(key: str | Role) -> Iterator[Array]:
@@ -120,7 +115,7 @@ def array_feed(name: str, arrays: Mapping[str | Role, Stored], specs: Sequence[I
             elif isinstance(key, str):
                 with reading(array.where, "an array"):
                     part = fit.convert(part, by_name[key], array.where, index * step)
-                if fit.is_float(part.dtype) and not np.isfinite(part).all():
+                if is_float(part.dtype) and not np.isfinite(part).all():
                     context.notice(f"{array.where} holds NaN or infinite values, which go to the model as they are.")
             yield part
 
@@ -164,7 +159,7 @@ def random_arrays(specs: Sequence[InputSpec], rows: int, seed: int) -> dict[str 
     for spec in specs:
         if spec.optional:
             continue
-        if spec.shape is None or fit.takes_text(spec):
+        if spec.shape is None or takes_text(spec):
             raise InputError(f"--random-input cannot make up {spec.name!r}, which is {spec.describe()}. Give a file.")
         free = (16,) * len(spec.shape) if len(spec.shape) != 4 else (1, 3, 224, 224)
         shape = [size if isinstance(size, int) else guess for size, guess in zip(spec.shape, free, strict=True)]
@@ -173,7 +168,7 @@ def random_arrays(specs: Sequence[InputSpec], rows: int, seed: int) -> dict[str 
         if "mask" in spec.name.lower():
             values: Array = np.ones(shape)
         else:
-            values = generator.standard_normal(shape) if fit.is_float(spec.dtype) else generator.integers(0, 2, shape)
+            values = generator.standard_normal(shape) if is_float(spec.dtype) else generator.integers(0, 2, shape)
         arrays[spec.name] = in_memory(values.astype(spec.dtype), "the random input")
     return arrays
 

@@ -4,15 +4,12 @@ import contextlib
 import enum
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from onnxdrop.data.options import ReadOptions
 from onnxdrop.errors import InputError, OnnxdropError
-
-Array = NDArray[Any]
+from onnxdrop.signature import Array
 
 # Large enough to hide Python's overhead, and small enough to stay in cache.
 CHUNK_BYTES = 1 << 20

@@ -1,22 +1,14 @@
 """Making an array fit a model's input, where only one reading of it is possible."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from onnxdrop.data import limits
-from onnxdrop.data.feed import Array, shorten
+from onnxdrop.data.feed import shorten
 from onnxdrop.errors import InputError
-from onnxdrop.signature import InputSpec
-
-Shape = tuple[int, ...]
-Pattern = Sequence[int | str | None]
-
-
-def takes_text(spec: InputSpec) -> bool:
-    return spec.dtype.kind in "OUST"
+from onnxdrop.signature import Array, InputSpec, Pattern, Shape, cast, convertible, matches
 
 
 def row_pattern(spec: InputSpec) -> Pattern | None:
@@ -24,12 +16,6 @@ def row_pattern(spec: InputSpec) -> Pattern | None:
     if spec.shape is None:
         return None
     return [size for axis, size in enumerate(spec.shape) if axis != spec.row_axis]
-
-
-def matches(shape: Shape, pattern: Pattern) -> bool:
-    return len(shape) == len(pattern) and all(
-        size == wanted for size, wanted in zip(shape, pattern, strict=True) if isinstance(wanted, int)
-    )
 
 
 def fit_row(shape: Shape, pattern: Pattern | None) -> Shape | None:
@@ -70,14 +56,14 @@ def fit_array(spec: InputSpec, shape: Shape, dtype: np.dtype[Any], where: str) -
         raise InputError(f"{_mismatch(spec, dtype, shape, where)}. {_way_out(spec, shape)}")
     if math.prod(row) * max(dtype.itemsize, spec.dtype.itemsize) > limits.ROW_BYTES:
         raise InputError(f"a row of {where} has shape {list(row)}, over the limit of {limits.ROW_BYTES >> 30} GiB.")
-    if not _convertible(dtype, spec):
+    if not convertible(dtype, spec):
         raise InputError(f"{_mismatch(spec, dtype, shape, where)}. Save it as {spec.dtype}.")
     return (None if many is None else axis), row
 
 
 def convert(values: Array, spec: InputSpec, where: str, first_row: int = 0) -> Array:
     """`values`, rows first, in the input's dtype. Rounding to a float is the only loss allowed."""
-    if not _convertible(values.dtype, spec):
+    if not convertible(values.dtype, spec):
         raise InputError(f"{_mismatch(spec, values.dtype, values.shape, where)}. Save it as {spec.dtype}.")
     converted, lost = cast(values, spec)
     if lost is not None:
@@ -86,32 +72,6 @@ def convert(values: Array, spec: InputSpec, where: str, first_row: int = 0) -> A
             f"{values.dtype} value {shorten(values.item(lost))}, which {spec.dtype} cannot hold. Correct the data."
         )
     return converted
-
-
-def cast(values: Array, spec: InputSpec) -> tuple[Array, Shape | None]:
-    """`values` in the input's dtype, and the index of the first one that did not survive."""
-    if takes_text(spec):
-        return (np.char.decode(values) if values.dtype.kind == "S" else values).astype(object), None
-    if values.dtype == spec.dtype:
-        return values, None
-    with np.errstate(all="ignore"):
-        converted = values.astype(spec.dtype)
-        if is_float(spec.dtype):
-            lost = ~np.isfinite(converted) & np.isfinite(values)
-        else:
-            lost = (converted.astype(values.dtype) != values) | ((converted < 0) != (values < 0))
-    return converted, tuple(map(int, np.argwhere(lost)[0])) if lost.any() else None
-
-
-def is_float(dtype: np.dtype[Any]) -> bool:
-    """NumPy's own floats, and bfloat16 and the 8-bit ones, whose kind does not say so."""
-    return "float" in dtype.name
-
-
-def _convertible(dtype: np.dtype[Any], spec: InputSpec) -> bool:
-    if takes_text(spec):
-        return dtype.kind in "OUST"
-    return dtype == spec.dtype or dtype.kind in "biu" or is_float(dtype)
 
 
 def _mismatch(spec: InputSpec, dtype: np.dtype[Any], shape: Shape, where: str) -> str:

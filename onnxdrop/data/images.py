@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from onnxdrop.data import fit, limits
-from onnxdrop.data.feed import Array, Chunk, Context, Feed, Role, listing, objects, reading
+from onnxdrop.data.feed import Chunk, Context, Feed, Role, listing, objects, reading
 from onnxdrop.data.options import IMAGE
 from onnxdrop.data.preprocess import make_recipe
 from onnxdrop.errors import InputError
 from onnxdrop.extras import require
-from onnxdrop.signature import InputSpec
+from onnxdrop.signature import Array, InputSpec, is_float, matches, takes_text
 
 SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm", ".pbm"}
@@ -59,7 +59,7 @@ def image_feed(paths: Sequence[Path], specs: Sequence[InputSpec], context: Conte
     if channels not in (1, 3):
         raise InputError(f"input {spec.name!r} expects {spec.describe()}, but an image has 1 or 3 channels. Use .npy.")
     height, width = sizes["h"], sizes["w"]
-    scaled = fit.is_float(spec.dtype)
+    scaled = is_float(spec.dtype)
     recipe = make_recipe(
         (height, width) if isinstance(height, int) and isinstance(width, int) else None, scaled, context
     )
@@ -77,7 +77,7 @@ def image_feed(paths: Sequence[Path], specs: Sequence[InputSpec], context: Conte
             pixels = recipe.pixels(_decode(path, "L" if channels == 1 else "RGB", context))
         planes = recipe.normalise(pixels) if scaled else pixels.transpose(2, 0, 1)
         values = planes[0] if layout == "hw" else planes.transpose(1, 2, 0) if layout == "hwc" else planes
-        if not fit.matches(values.shape, pattern):
+        if not matches(values.shape, pattern):
             raise InputError(
                 f"input {spec.name!r} expects {spec.describe()}, but preprocessing makes {path} "
                 f"{list(values.shape)}. Check --preprocessor, or give --image-size."
@@ -98,7 +98,7 @@ def image_feed(paths: Sequence[Path], specs: Sequence[InputSpec], context: Conte
 
 def _image_input(specs: Sequence[InputSpec]) -> InputSpec:
     for ranks in ((4, None), (3,)):
-        found = [spec for spec in specs if (spec.shape and len(spec.shape)) in ranks and not fit.takes_text(spec)]
+        found = [spec for spec in specs if (spec.shape and len(spec.shape)) in ranks and not takes_text(spec)]
         if len(found) == 1:
             return found[0]
         if found:

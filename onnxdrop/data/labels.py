@@ -12,13 +12,14 @@ from numpy.typing import NDArray
 from onnxdrop.data import formats
 from onnxdrop.data.arrays import Stored
 from onnxdrop.data.decoding import load_json, open_text
-from onnxdrop.data.feed import Array, Context, listing
+from onnxdrop.data.feed import Context, listing
 from onnxdrop.data.hub import find_file, is_repository
 from onnxdrop.data.options import ReadOptions
 from onnxdrop.data.tables.columns import label_cells
 from onnxdrop.data.tables.numbers import NumberReader
 from onnxdrop.data.tables.table import Table
 from onnxdrop.errors import InputError
+from onnxdrop.signature import Array
 
 
 def read_labels(path: str | os.PathLike[str], notices: list[str] | None = None) -> NDArray[Any]:

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from onnxdrop.data import limits
-from onnxdrop.data.feed import Array, Context, reading
+from onnxdrop.data.feed import Context, reading
 from onnxdrop.data.hub import find_file, load_config
 from onnxdrop.errors import InputError
+from onnxdrop.signature import Array
 
 Size = tuple[int, int]  # height, width
 

@@ -13,14 +13,14 @@ from numpy.typing import NDArray
 
 from onnxdrop.data import fit, formats, images
 from onnxdrop.data.arrays import Stored, array_feed, pick, random_arrays
-from onnxdrop.data.feed import Array, Chunk, Context, Feed, Regrouper, Role, count, listing, split_by_shape
+from onnxdrop.data.feed import Chunk, Context, Feed, Regrouper, Role, count, listing, split_by_shape
 from onnxdrop.data.labels import as_labels
 from onnxdrop.data.options import ReadOptions
 from onnxdrop.data.tables.columns import table_feed
 from onnxdrop.data.tables.table import Table
 from onnxdrop.data.text import Encoder
 from onnxdrop.errors import InputError, OptionError
-from onnxdrop.signature import InputSpec
+from onnxdrop.signature import Array, InputSpec, takes_text
 
 PathLike = str | os.PathLike[str]
 
@@ -188,7 +188,7 @@ class Source:
         context = self._context
         tokenizer = context.options.tokenizer if tokenised else None
         path, key = formats.split_key(text)
-        opened = formats.open_file(path, key, context, bool(tokenizer) or all(map(fit.takes_text, specs)))
+        opened = formats.open_file(path, key, context, bool(tokenizer) or all(map(takes_text, specs)))
         if isinstance(opened, Table):
             if tokenizer and self._encoder is None:
                 self._encoder = Encoder(tokenizer, specs, context)

@@ -12,7 +12,7 @@ from onnxdrop.data.hub import find_file, load_config
 from onnxdrop.data.options import TEXT
 from onnxdrop.errors import InputError
 from onnxdrop.extras import require
-from onnxdrop.signature import InputSpec
+from onnxdrop.signature import InputSpec, takes_text
 
 _DEFAULT_LENGTH = 512
 # A part of an input's name, and the field of an encoding that it stands for. The first match wins.
@@ -74,7 +74,7 @@ class Encoder:
 
 def _match_inputs(specs: Sequence[InputSpec]) -> dict[InputSpec, str]:
     """The field of an encoding for each input that takes one, with the token ids first."""
-    sequences = [spec for spec in specs if not fit.takes_text(spec) and (spec.shape is None or len(spec.shape) == 2)]
+    sequences = [spec for spec in specs if not takes_text(spec) and (spec.shape is None or len(spec.shape) == 2)]
     fields = {
         spec: field
         for spec in sequences

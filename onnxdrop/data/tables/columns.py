@@ -8,13 +8,13 @@ import numpy as np
 
 from onnxdrop.data import fit
 from onnxdrop.data.arrays import from_json
-from onnxdrop.data.feed import Array, Chunk, Context, Feed, Role, listing, objects, shorten, stack
+from onnxdrop.data.feed import Chunk, Context, Feed, Role, listing, objects, shorten, stack
 from onnxdrop.data.options import KEYS
 from onnxdrop.data.tables.numbers import NumberReader, is_number
 from onnxdrop.data.tables.table import Cells, Table, fold
 from onnxdrop.data.text import Encoder
 from onnxdrop.errors import InputError
-from onnxdrop.signature import InputSpec
+from onnxdrop.signature import Array, InputSpec, cast, takes_text
 
 Converter = Callable[[Cells, NumberReader], Chunk]
 
@@ -169,10 +169,10 @@ def _converter(table: Table, columns: list[int], spec: InputSpec) -> Converter:
         )
 
     def convert(cells: Cells, numbers: NumberReader) -> Chunk:
-        if fit.takes_text(spec):
+        if takes_text(spec):
             texts = objects([_as_text(cell) for cell in cells.values[:, columns].flat]).reshape(-1, len(columns))
             return {spec.name: texts.reshape(-1, *shape), Role.TEXT: objects([" | ".join(row) for row in texts])}
-        values, lost = fit.cast(numbers.read(cells, columns, exact=spec.dtype.kind in "iu"), spec)
+        values, lost = cast(numbers.read(cells, columns, exact=spec.dtype.kind in "iu"), spec)
         if lost is not None:
             row, column = lost[0], columns[lost[1]]
             raise InputError(

@@ -8,9 +8,10 @@ from decimal import Decimal
 
 import numpy as np
 
-from onnxdrop.data.feed import Array, shorten
+from onnxdrop.data.feed import shorten
 from onnxdrop.data.tables.table import Cells, Table
 from onnxdrop.errors import InputError
+from onnxdrop.signature import Array
 
 _PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,4})?", re.IGNORECASE)
 _ANY = re.compile(r"[+-]?[.,]?\d[\d.,' ]*(e[+-]?\d+)?", re.IGNORECASE)

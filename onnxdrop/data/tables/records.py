@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from onnxdrop.data.decoding import open_text, parse_json
-from onnxdrop.data.feed import CHUNK_BYTES, Array, Context, listing, objects, reading
+from onnxdrop.data.feed import CHUNK_BYTES, Context, listing, objects, reading
 from onnxdrop.data.tables.table import CHUNK_CELLS, Cells, Table
 from onnxdrop.errors import InputError
 from onnxdrop.extras import require
+from onnxdrop.signature import Array
 
 _HEAD_ROWS = 200
 

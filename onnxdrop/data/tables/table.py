@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from onnxdrop.data import limits
-from onnxdrop.data.feed import Array, listing, shorten
+from onnxdrop.data.feed import listing, shorten
 from onnxdrop.errors import InputError
+from onnxdrop.signature import Array
 
 # A chunk holds about this many cells.
 CHUNK_CELLS = 1 << 15

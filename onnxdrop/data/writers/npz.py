@@ -11,8 +11,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from onnxdrop.data.feed import Array
 from onnxdrop.data.writers.text import Columns, Write
+from onnxdrop.signature import Array
 
 
 class _Spool:

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from onnxdrop.atomic import replacing
-from onnxdrop.data.feed import Array
 from onnxdrop.extras import require
+from onnxdrop.signature import Array
 
 # Purple, red, yellow: brighter at each step, so the order survives colour blindness and grey print.
 _RAMP = np.array([(70, 0, 130), (230, 50, 40), (255, 240, 80)], np.float32)

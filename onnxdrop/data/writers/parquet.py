@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from onnxdrop.data.feed import Array
 from onnxdrop.data.writers.text import Columns, Write
 from onnxdrop.extras import require
+from onnxdrop.signature import Array
 
 _GROUP_BYTES = 1 << 23
 _GROUP_BLOCKS = 1024

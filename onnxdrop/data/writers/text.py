@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from onnxdrop.data.feed import Array
 from onnxdrop.errors import OutputError
+from onnxdrop.signature import Array
 
 Columns = Mapping[str, Array]
 Write = Callable[[Columns], None]

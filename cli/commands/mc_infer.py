@@ -1,0 +1,208 @@
+"""`onnxdrop mc-infer`."""
+
+import contextlib
+import dataclasses
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import onnxdrop
+from onnxdrop.errors import OptionError
+
+from .. import options
+from ..calibrating import CalibrationFile, Coverage
+from ..console import JsonFlag, notice
+from ..inputs import BatchSize, ClassNames, InputOptions, InputPaths, Task, with_input_options
+from ..progress import progress_bar
+from ..results import print_json, print_rows, print_totals
+
+_LISTED = 10
+
+Output = Annotated[
+    Path | None,
+    typer.Option(
+        "--output",
+        "-o",
+        metavar="FILE",
+        help="Write every row's results: .csv, .tsv, .npz, .parquet, .jsonl or .json.",
+        readable=False,
+    ),
+]
+Samples = Annotated[
+    int | None, typer.Option("--samples", metavar="N", help="The samples for each row, at least 2.  [default: 30]")
+]
+Tolerance = Annotated[
+    float | None,
+    typer.Option("--tolerance", metavar="E", help="Stop sampling a row once its standard error is under E."),
+]
+MinSamples = Annotated[
+    int | None, typer.Option("--min-samples", metavar="N", help="With --tolerance, the fewest samples.  [default: 6]")
+]
+Outputs = Annotated[
+    list[str] | None,
+    typer.Option("--outputs", metavar="NAMES", help="A comma list of the outputs to compute. By default, all floats."),
+]
+KeepSamples = Annotated[bool, typer.Option("--keep-samples", help="Also write each sample, not only the statistics.")]
+Top = Annotated[int | None, typer.Option("--top", metavar="K", min=1, help="List the K most uncertain rows.")]
+TopBy = Annotated[
+    str | None,
+    typer.Option("--top-by", metavar="COLUMN", help="What ranks them, such as mutual_information. By default entropy."),
+]
+Overlays = Annotated[
+    Path | None,
+    typer.Option(
+        "--overlays", metavar="FOLDER", help="Save a segmentation's uncertainty maps over the images, as PNG."
+    ),
+]
+RandomInput = Annotated[bool, typer.Option("--random-input", help="Run on made-up rows, for a first look.")]
+
+
+@with_input_options
+def command(
+    model: options.Model,
+    inputs: InputPaths = None,
+    *,
+    reading: InputOptions,
+    output: Output = None,
+    samples: Samples = None,
+    seed: options.Seed = None,
+    task: Task = "auto",
+    sites: options.Sites = None,
+    rate: options.Rate = None,
+    tolerance: Tolerance = None,
+    min_samples: MinSamples = None,
+    outputs: Outputs = None,
+    calibration: CalibrationFile = None,
+    coverage: Coverage = None,
+    class_names: ClassNames = None,
+    top: Top = None,
+    top_by: TopBy = None,
+    keep_samples: KeepSamples = False,
+    overlays: Overlays = None,
+    random_input: RandomInput = False,
+    batch_size: BatchSize = None,
+    threads: options.Threads = None,
+    device: options.Device = "cpu",
+    as_json: JsonFlag = False,
+) -> None:
+    """Predict with dropout on, many times over, and report each row's uncertainty."""
+    if random_input == bool(inputs):
+        raise OptionError("give either INPUT, such as a .csv or .npy file, or --random-input for a first look.")
+    for flag, given, needed, present in (
+        ("--coverage", coverage, "--calibration", calibration),
+        ("--top-by", top_by, "--top", top),
+        ("--min-samples", min_samples, "--tolerance", calibration if tolerance is None else tolerance),
+    ):
+        if given is not None and present is None:
+            raise OptionError(f"{flag} has no effect without {needed}. Add that, or leave it out.")
+    if batch_size is not None and batch_size < 1:
+        raise OptionError(f"--batch-size must be at least 1, but is {batch_size}.")
+
+    from onnxdrop import model_io
+    from onnxdrop.calibration.calibration import Calibration, record_of
+    from onnxdrop.data import Source, read_class_names
+    from onnxdrop.data.writers.results import DELIMITERS, FORMAT, check_suffix
+    from onnxdrop.mc.monte_carlo import MonteCarlo
+    from onnxdrop.pipeline.job import run_job
+    from onnxdrop.pipeline.listing import Shortlist
+    from onnxdrop.pipeline.stream import Runner
+    from onnxdrop.pipeline.summary import varying_outputs
+
+    suffix = output and check_suffix(output)
+    if keep_samples and (suffix in DELIMITERS or not (output or as_json)):
+        raise OptionError("--keep-samples needs a place for them: --json, or -o with .npz, .parquet, .jsonl or .json.")
+    if output:
+        _protect(output, [model, calibration, class_names, reading.tokenizer, reading.preprocessor, *(inputs or ())])
+
+    loaded = model_io.load(model)
+    settings: dict[str, Any] = {
+        "samples": samples,
+        "sites": sites,
+        "rate": rate,
+        "task": _tasks(task),
+        "tolerance": tolerance,
+        "min_samples": min_samples,
+        "outputs": _output_names(outputs, [value.name for value in loaded.proto.graph.output]),
+    }
+    fitted = Calibration.load(calibration) if calibration else None
+    if fitted:
+        fitted.check(loaded.sha256(), coverage)
+        settings = fitted.settings(**settings)
+    settings = {name: value for name, value in settings.items() if value is not None}
+    names = read_class_names(class_names) if class_names else None
+    sampler = MonteCarlo(loaded, seed=seed, threads=threads, device=device, **settings)
+    source = Source.random(sampler.inputs, seed=sampler.seed) if random_input else reading.open(inputs, sampler.inputs)
+    runner = Runner(sampler, class_names=names, keep_samples=keep_samples, calibration=fitted, coverage=coverage)
+    metadata = {
+        "onnxdrop": onnxdrop.__version__,
+        "model": model.name,
+        "model_hash": sampler.model_hash,
+        "seed": sampler.seed,
+        "samples": sampler.samples,
+        "tasks": dict(sampler.tasks),
+        "settings": settings | {"device": sampler.report.device} | reading.given(),
+    }
+    if fitted and calibration:
+        metadata["calibration"] = {"file": calibration.name, "coverage": coverage or record_of(fitted).coverage}
+
+    told: list[str] = []
+
+    def tell() -> None:
+        for text in (*sampler.notices, *source.notices, *runner.notices):
+            if text not in told:
+                told.append(text)
+                notice(text)
+
+    if random_input and reading.given():
+        source.notices.append("options for reading files have no effect with --random-input.")
+    tell()
+    # JSON for every row waits in a file, so that it streams and an error leaves no half of it on stdout.
+    spooled = as_json and not output and not top
+    shortlist = Shortlist(top or (0 if as_json else _LISTED), list(sampler.outputs), ranked=bool(top), by=top_by)
+    with tempfile.TemporaryDirectory() if spooled else contextlib.nullcontext() as folder:
+        target = Path(folder, "rows.json") if folder else output
+        with progress_bar(source.total, "sampling") as advance:
+            totals = run_job(
+                runner,
+                source,
+                output=target,
+                metadata=metadata,
+                shortlist=shortlist,
+                list_in_full=as_json,
+                varying=varying_outputs(loaded.proto, sampler.inputs, sampler.outputs),
+                overlays=overlays,
+                batch_size=batch_size,
+                progress=advance,
+            )
+        tell()
+        if as_json:
+            run = {"report": dataclasses.asdict(sampler.report), "notices": told, "output": output and str(output)}
+            head = {**FORMAT, **metadata, **run, **dataclasses.asdict(totals), "ranked_by": shortlist.column}
+            print_json(head, target if spooled and target else shortlist.rows())
+            return
+    print_rows(shortlist, list(sampler.outputs))
+    print_totals(totals, sampler, len(shortlist.rows()), output, overlays)
+
+
+def _tasks(text: str) -> str | dict[str, str]:
+    """One task for all outputs, or OUTPUT=TASK for each."""
+    if "=" not in text:
+        return text
+    return {name.strip(): task.strip() for name, _, task in (item.rpartition("=") for item in text.split(","))}
+
+
+def _output_names(lists: list[str] | None, known: list[str]) -> list[str] | None:
+    """An output's own name may hold a comma."""
+    return lists and [name for text in lists for name in ([text] if text in known else map(str.strip, text.split(",")))]
+
+
+def _protect(output: Path, sources: Sequence[Path | str | None]) -> None:
+    for source in map(str, filter(None, sources)):
+        for path in (source, source.partition("=")[2]):
+            for candidate in (path, path.rpartition(":")[0]):
+                if os.path.exists(candidate) and os.path.exists(output) and os.path.samefile(candidate, output):
+                    raise OptionError(f"-o {output} would overwrite an input. Choose another name.")

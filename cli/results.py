@@ -1,0 +1,77 @@
+"""What `mc-infer` prints."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from .console import say, say_table
+
+if TYPE_CHECKING:
+    from onnxdrop.mc.monte_carlo import MonteCarlo
+    from onnxdrop.pipeline.job import Totals
+    from onnxdrop.pipeline.listing import Shortlist
+
+_CELL_WIDTH = 48
+
+
+def print_json(head: dict[str, Any], rows: list[dict[str, Any]] | Path) -> None:
+    """One object, with a row on each line. `rows` may be a .json result file, whose rows are then copied."""
+    print(json.dumps(head | {"rows": []}, indent=2, allow_nan=False).removesuffix("]\n}"))
+    if isinstance(rows, Path):
+        with rows.open(encoding="ascii") as file:
+            file.readline()
+            shutil.copyfileobj(file, sys.stdout)
+    else:
+        print(",\n".join(json.dumps(row, allow_nan=False) for row in rows) + "\n]}")
+
+
+def print_rows(shortlist: "Shortlist", outputs: list[str]) -> None:
+    rows = shortlist.rows()
+    prefix = f"{outputs[0]}." if len(outputs) == 1 else ""
+    names = [name for name in rows[0] if name != "text"] + ["text"] * ("text" in rows[0])
+    for output in outputs:
+        # The name says what the index does, and a count that never varies is in the last line.
+        if f"{output}.label" in names:
+            names.remove(f"{output}.prediction")
+        if output != outputs[0] or len({row[f"{output}.samples_used"] for row in rows}) == 1:
+            names.remove(f"{output}.samples_used")
+    if shortlist.column:
+        say(f"The most uncertain rows, by {shortlist.column.removeprefix(prefix)}:")
+    say_table(
+        [name.removeprefix(prefix) for name in names], ([_cell(row[name], name) for name in names] for row in rows)
+    )
+
+
+def print_totals(
+    totals: "Totals", sampler: "MonteCarlo", listed: int, output: Path | None, overlays: Path | None
+) -> None:
+    samples = f"{sampler.samples} samples each"
+    if totals.samples_used != sampler.samples:
+        samples = f"{totals.samples_used:.1f} samples each on average"
+    rows = f"{totals.row_count:,} {'row' if totals.row_count == 1 else 'rows'}"
+    say(f"\n{rows}, {samples}, seed {sampler.seed}, on {sampler.report.device}.")
+    if totals.abstained is not None:
+        say(f"Abstained on {totals.abstained:,} ({totals.abstained / totals.row_count:.1%}).")
+    if overlays:
+        say(f"Wrote {totals.overlays:,} overlays to {overlays}.")
+    if output:
+        say(f"Wrote {output}.")
+    elif listed < totals.row_count:
+        say(f"Listed {listed}. Write them all with -o results.csv.")
+
+
+def _cell(value: object, name: str) -> str:
+    if value is None:
+        return "nan"
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, float):
+        is_bounded = name.endswith(("confidence", "entropy", "mutual_information", "angular_spread"))
+        return f"{value:.4f}" if is_bounded else f"{value:.6g}"
+    text = str(value) or "-"
+    if len(text) <= _CELL_WIDTH:
+        return text
+    # The end of a path is what tells it from its neighbours.
+    return f"...{text[3 - _CELL_WIDTH :]}" if name == "id" else f"{text[: _CELL_WIDTH - 3]}..."

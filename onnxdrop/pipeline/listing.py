@@ -1,0 +1,75 @@
+"""Keeping a few rows of a stream to show: the first, or the most uncertain."""
+
+import heapq
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from onnxdrop.data.feed import listing
+from onnxdrop.data.writers.text import records
+from onnxdrop.errors import OptionError
+from onnxdrop.signature import Array
+
+# What ranks rows unless the user chooses: the first of these that the first output has.
+_UNCERTAINTIES = (
+    *("entropy", "mean_entropy", "angular_spread", "mean_angular_spread"),
+    *("predictive_std", "mean_predictive_std", "std", "mean_std"),
+)
+
+
+@dataclass(frozen=True)
+class _Entry:
+    score: float
+    row: int
+    record: dict[str, Any]
+
+    def __lt__(self, other: "_Entry") -> bool:
+        return (self.score, -self.row) < (other.score, -other.row)
+
+
+class Shortlist:
+    """The `size` rows with the highest score, and of equal ones the earliest. Unranked, all scores are equal.
+
+    Attributes:
+        column: the one that ranks the rows, once any have been added.
+    """
+
+    def __init__(self, size: int, outputs: list[str], *, ranked: bool, by: str | None = None) -> None:
+        self.column: str | None = None
+        self._size = size
+        self._ranked = ranked
+        wanted = [by] if by else _UNCERTAINTIES
+        self._candidates = [*([by] if by else []), *(f"{output}.{name}" for output in outputs for name in wanted)]
+        self._heap: list[_Entry] = []
+
+    @property
+    def is_complete(self) -> bool:
+        """No later row can enter."""
+        return not self._ranked and len(self._heap) >= self._size
+
+    def add(self, scores: Mapping[str, Array], shown: Mapping[str, Array]) -> None:
+        """`scores` holds the column that ranks these rows, and `shown` the ones to keep."""
+        rows = shown["row"]
+        values = self._scores(scores) if self._ranked else np.zeros(len(rows))
+        best = np.argsort(-values, kind="stable")[: self._size]
+        if len(self._heap) == self._size and self._heap:
+            best = best[values[best] > self._heap[0].score]
+        if not len(best):
+            return
+        for at, record in zip(best, records({name: column[best] for name, column in shown.items()}), strict=True):
+            push = heapq.heappush if len(self._heap) < self._size else heapq.heappushpop
+            push(self._heap, _Entry(values[at], rows[at], record))
+
+    def rows(self) -> list[dict[str, Any]]:
+        return [entry.record for entry in sorted(self._heap, reverse=True)]
+
+    def _scores(self, columns: Mapping[str, Array]) -> Array:
+        numeric = [name for name, values in columns.items() if values.dtype.kind in "fiub"]
+        self.column = self.column or next((name for name in self._candidates if name in numeric), None)
+        if self.column is None:
+            raise OptionError(f"--top-by must be one of {listing(numeric[1:], 12)}, but is {self._candidates[0]!r}.")
+        values = columns[self.column].astype(np.float64)
+        # A low confidence is the uncertain end, and a row of NaN needs a look most of all.
+        return np.nan_to_num(-values if self.column.endswith("confidence") else values, nan=np.inf)

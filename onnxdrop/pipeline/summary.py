@@ -1,0 +1,142 @@
+"""Results as a flat table, with the same columns for every row, whatever the shape of the outputs."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+import numpy as np
+import onnx
+
+from onnxdrop.data.feed import objects
+from onnxdrop.pipeline.answers import Answer
+from onnxdrop.pipeline.stream import Block
+from onnxdrop.signature import Array, InputSpec
+
+# An output with more values than this is summarised rather than spelled out.
+_NARROW = 32
+_BRIEF = 4
+_RUNNERS_UP = 4
+_MEASURES = ("confidence", "entropy", "mutual_information", "angular_spread")
+_VALUES = ("mean", "std", "predictive_std", "lower", "upper")
+
+
+class Summary:
+    """Flattens blocks.
+
+    Attributes:
+        wide: the outputs whose values did not fit, so far.
+    """
+
+    def __init__(self, varying: Collection[str], class_names: Mapping[str, Sequence[str]]) -> None:
+        self.wide: set[str] = set()
+        self._varying = varying
+        self._class_names = class_names
+
+    def columns(self, block: Block, brief: bool = False) -> dict[str, Array]:
+        """A vector for each column. `brief` keeps what fits a terminal."""
+        flat = dict(block.keys)
+        for output, answer in block.answers.items():
+            flat |= {f"{output}.{name}": values for name, values in self._flatten(output, answer, brief).items()}
+        return flat
+
+    def _flatten(self, output: str, answer: Answer, brief: bool) -> dict[str, Array]:
+        fields = answer.fields
+        rows = len(fields["mean"])
+        names = self._class_names.get(output)
+        fixed = output not in self._varying or fields["mean"].ndim == 1
+        width = fields["mean"].size // rows
+        narrow = fixed and width <= (_BRIEF if brief else _NARROW)
+        flat = _prediction(answer, names)
+
+        def spell_out(field: str) -> None:
+            values = fields[field].reshape(rows, -1)
+            suffixes = _suffixes(fields[field].shape[1:], names)
+            flat.update({field + suffix: values[:, at] for at, suffix in enumerate(suffixes)})
+
+        def reduce(field: str) -> None:
+            values = fields[field].reshape(rows, -1)
+            if fields[field].ndim == 1 or (fixed and values.shape[1] == 1):
+                flat[field] = values[:, 0]
+                return
+            values = values if values.size else np.full((rows, 1), np.nan)
+            flat[f"mean_{field}"] = values.mean(axis=1)
+            if field != "confidence":
+                flat[f"max_{field}"] = values.max(axis=1)
+
+        for field in filter(fields.__contains__, _MEASURES):
+            reduce(field)
+        if "probs" not in fields:
+            for field in filter(fields.__contains__, _VALUES if narrow else ()):
+                spell_out(field)
+            for field in filter(fields.__contains__, ("std", "predictive_std")):
+                reduce(field)
+        if "prediction_set" in fields:
+            flat["prediction_set"] = _members(fields["prediction_set"], names)
+        if "abstain" in fields:
+            flat["abstain"] = fields["abstain"]
+        flat["samples_used"] = fields["samples_used"]
+        if brief:
+            return flat
+        if narrow:
+            per_class = ("entropy", "mutual_information") if answer.task == "multilabel" else ()
+            for field in filter(fields.__contains__, ("probs", *per_class, "mean", "std", "stderr")):
+                spell_out(field)
+        else:
+            self.wide.add(output)
+            if "probs" in fields and fields["probs"].ndim == 2 and answer.class_axis == 1:
+                flat |= _runners_up(fields["probs"], names)
+        return flat
+
+
+def varying_outputs(model: onnx.ModelProto, inputs: Sequence[InputSpec], outputs: Iterable[str]) -> set[str]:
+    """The outputs whose size may differ from row to row, since an input's may and theirs is not declared."""
+
+    def free_axes(shape: Iterable[object]) -> int:
+        return sum(not isinstance(size, int) for size in shape)
+
+    if all(spec.shape is not None and free_axes(spec.shape) <= (spec.row_axis is not None) for spec in inputs):
+        return set()
+    fixed = {
+        value.name
+        for value in model.graph.output
+        if value.type.tensor_type.HasField("shape")
+        and free_axes(dim.dim_value or None for dim in value.type.tensor_type.shape.dim[1:]) == 0
+    }
+    return set(outputs) - fixed
+
+
+def _prediction(answer: Answer, names: Sequence[str] | None) -> dict[str, Array]:
+    prediction = answer.fields.get("prediction")
+    if prediction is None or prediction.ndim > 2:
+        return {}
+    if answer.task == "multilabel":
+        chosen = prediction.reshape(len(prediction), -1)
+        return {"prediction": _members(chosen, None)} | ({"label": _members(chosen, names)} if names else {})
+    decided = {name: answer.fields[name] for name in ("prediction", "label") if name in answer.fields}
+    if prediction.ndim == 1:
+        return decided
+    return {name: objects([" ".join(map(str, row)) for row in values.tolist()]) for name, values in decided.items()}
+
+
+def _members(chosen: Array, names: Sequence[str] | None) -> Array:
+    spelled = np.array(names or list(map(str, range(chosen.shape[1]))), object)
+    return objects(["|".join(spelled[row]) for row in chosen])
+
+
+def _suffixes(shape: tuple[int, ...], names: Sequence[str] | None) -> list[str]:
+    if all(size == 1 for size in shape):
+        return [""]
+    if names and shape == (len(names),) and len(set(names)) == len(names):
+        return [f".{name}" for name in names]
+    return ["".join(f".{at}" for at in index) for index in np.ndindex(shape)]
+
+
+def _runners_up(probs: Array, names: Sequence[str] | None) -> dict[str, Array]:
+    """The classes after the best. Where there are too few, the class is -1."""
+    padded = np.pad(probs, ((0, 0), (0, max(0, 1 + _RUNNERS_UP - probs.shape[1]))), constant_values=np.nan)
+    order = np.argsort(-padded, axis=1, kind="stable")
+    flat = {}
+    for rank in range(1, 1 + _RUNNERS_UP):
+        chances = padded[np.arange(len(padded)), order[:, rank]]
+        classes = np.where(np.isnan(chances), -1, order[:, rank])
+        flat[f"top{rank + 1}"] = np.array([*names, ""], object)[classes] if names else classes
+        flat[f"top{rank + 1}_prob"] = chances
+    return flat

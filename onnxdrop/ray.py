@@ -1,0 +1,5 @@
+"""Sampling with Ray Data, which the extra `ray` brings."""
+
+from onnxdrop.pipeline.ray import Sampler, sample
+
+__all__ = ["Sampler", "sample"]
