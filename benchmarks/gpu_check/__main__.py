@@ -7,7 +7,7 @@ from pathlib import Path
 
 import onnxdrop
 
-from . import dropout, speed
+from . import dropout, speed, window
 from .compare import MismatchError
 from .device import Device, UnavailableError
 from .direct import CupyDevice, TorchDevice, cuda_torch
@@ -16,10 +16,11 @@ Check = tuple[str, Callable[[Device], None]]
 
 
 def checks() -> Iterator[Check]:
-    for case in dropout.cases():
+    for case in (*dropout.cases(), *window.cases()):
         yield str(case), case.check
     yield "graph replay", dropout.check_replay
     yield "Seed", dropout.check_seed
+    yield "graph replay of WindowSparse", window.check_replay
 
 
 def count_failures(device: Device, chosen: Iterable[Check]) -> int:

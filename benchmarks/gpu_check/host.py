@@ -168,7 +168,9 @@ class Host:
         """A function that puts the operator's work on the stream."""
         api = self._api
         types = tuple(ELEMENT_TYPES[tensor.dtype] for tensor in inputs)
-        operator = self.operators[provider, node.domain, node.op_type, types]
+        key = provider, node.domain, node.op_type
+        # A last input whose value is ignored has the type 0, which stands for any.
+        operator = self.operators.get((*key, types)) or self.operators[*key, (*types[:-1], 0)]
         kernel, info = c_size_t(), api.lend(node)
         table = ctypes.addressof(self._table)
         status = _ask(operator, "CreateKernelV2", c_size_t, operator, table, info, ctypes.addressof(kernel))
