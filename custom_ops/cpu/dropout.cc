@@ -89,7 +89,15 @@ void dropout(const DropoutCall& call, const Executor& executor) {
   });
 }
 
+void mask_all_kept(const Layout& layout, uint8_t* out) {
+  const int64_t bytes = mask_row_bytes(layout);
+  const auto last = static_cast<uint8_t>(0xFF >> (8 * bytes - layout.part_size));
+  std::fill_n(out, layout.parts * bytes, uint8_t{0xFF});
+  for (int64_t part = 1; part <= layout.parts; ++part) out[part * bytes - 1] = last;
+}
+
 void mask(const DropoutCall& call, const Executor& executor) {
+  if (keep_threshold(*call.ratio, *call.active) == 0) return mask_all_kept(call.layout, static_cast<uint8_t*>(call.y));
   const MaskPlan plan(call, primitives(), executor);
   const int64_t part_segments = plan.segments() / call.layout.parts;
   // The bits between two paddings.

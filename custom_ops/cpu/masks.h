@@ -17,7 +17,7 @@ constexpr int kMaxTileElements = 1 << 15;
 // Holds a tile's bits, even when each lane ends a part and is padded.
 using TileBits = uint8_t[kMaxTileElements / 8 + kTileBlocks + kBitSlack];
 
-// What all threads of one call share: the cutting into segments, and the keys.
+// What all threads of one call share: the cutting into segments, and the keys. The call must drop something.
 class MaskPlan {
  public:
   MaskPlan(const DropoutCall& call, const Primitives& primitives, const Executor& executor);

@@ -26,7 +26,7 @@ struct Upcoming {
   int64_t bytes;
 };
 
-// y[i] = scaled(x[i], bit i of `bits`) for i below `count`. `bits` has slack, and `y` may be `x`.
+// y[i] = scaled(x[i], bit i of `bits`) for i below `count`. `y` may be `x`.
 template <class T>
 using Scale = void (*)(const T* x, T* y, const uint8_t* bits, int count, const Scaling<Real<T>>& scaling);
 
@@ -34,7 +34,7 @@ struct Primitives {
   // The keys of `count` parts, from their [count, 4] fields.
   void (*part_keys)(const int64_t* fields, int64_t count, int64_t site, uint32_t* k0, uint32_t* k1);
   // Draws `steps` blocks in each of `count` lanes, a multiple of kGroupLanes. The keep bits of a lane's steps 4j to
-  // 4j + 3 go to words[j * count + lane], lowest first.
+  // 4j + 3 go to words[j * count + lane], lowest first. The threshold is above 0.
   void (*draw)(const Lanes& lanes, int count, int steps, uint32_t threshold, uint32_t* words, Upcoming upcoming);
   std::tuple<Scale<float>, Scale<double>, Scale<Float16>, Scale<BFloat16>> scale;
 };

@@ -11,9 +11,12 @@
 #if defined(__GNUC__) || defined(__clang__)
 #define ONNXDROP_INLINE ONNXDROP_AVX2 __attribute__((always_inline)) inline
 #define ONNXDROP_UNROLL _Pragma("GCC unroll 10")
+// Has a vector computed here and now. Left alone, compilers reorder the rounds into one long chain of dependencies.
+#define ONNXDROP_PIN(vector) asm volatile("" : "+x"(vector))
 #else
 #define ONNXDROP_INLINE __forceinline
 #define ONNXDROP_UNROLL
+#define ONNXDROP_PIN(vector)
 #endif
 
 namespace onnxdrop::cpu {
@@ -50,23 +53,60 @@ ONNXDROP_INLINE void expand(Schedule& schedule, __m256i k0, __m256i k1) {
   }
 }
 
-// Philox on two sets of eight lanes, so that one works while the other waits for its products.
-// w1 and w3 stay swapped relative to w0 and w2 throughout, and an even number of rounds restores the order.
-ONNXDROP_INLINE void philox_pair(Blocks (&blocks)[2], const Schedule (&keys)[2]) {
+ONNXDROP_INLINE __m256i xor_of(__m256i a, __m256i b) { return _mm256_xor_si256(a, b); }
+
+// Through the rounds, w1 and w3 are swapped relative to w0 and w2. An even number of rounds restores the order.
+ONNXDROP_INLINE Blocks odd_words_swapped(const Blocks& c) { return {c.w0, swapped(c.w1), c.w2, swapped(c.w3)}; }
+
+// The rounds from kFirst on, for two sets of eight lanes, so that one works while the other waits for its products.
+template <int kFirst>
+ONNXDROP_INLINE void finish_pair(Blocks (&blocks)[2], const Schedule (&keys)[2]) {
   const __m256i m0 = splat(kMultiplier0), m1 = splat(kMultiplier1);
-  for (Blocks& c : blocks) c = {c.w0, swapped(c.w1), c.w2, swapped(c.w3)};
   ONNXDROP_UNROLL
-  for (int round = 0; round < kRounds; ++round) {
+  for (int round = kFirst; round < kRounds; ++round) {
     ONNXDROP_UNROLL
     for (int half = 0; half < 2; ++half) {
       Blocks& c = blocks[half];
-      c = {_mm256_xor_si256(swapped_high(c.w2, m1), _mm256_xor_si256(c.w1, keys[half].k0[round])),
-           _mm256_mullo_epi32(c.w2, m1),
-           _mm256_xor_si256(swapped_high(c.w0, m0), _mm256_xor_si256(c.w3, keys[half].k1[round])),
+      __m256i a = xor_of(c.w1, keys[half].k0[round]), b = xor_of(c.w3, keys[half].k1[round]);
+      ONNXDROP_PIN(a);
+      ONNXDROP_PIN(b);
+      c = {xor_of(swapped_high(c.w2, m1), a), _mm256_mullo_epi32(c.w2, m1), xor_of(swapped_high(c.w0, m0), b),
            _mm256_mullo_epi32(c.w0, m0)};
+      ONNXDROP_PIN(c.w0);
+      ONNXDROP_PIN(c.w2);
     }
   }
-  for (Blocks& c : blocks) c = {c.w0, swapped(c.w1), c.w2, swapped(c.w3)};
+  for (Blocks& c : blocks) c = odd_words_swapped(c);
+}
+
+// Only w0 changes from step to step, so half of the first two rounds is done once for all steps.
+struct Opening {
+  __m256i w0;          // the counter's
+  __m256i into_first;  // meets w0's high product in the first round
+  Blocks second;       // what the second round's words get from the constant half; w1 gets nothing
+};
+
+ONNXDROP_INLINE Opening open(const Blocks& counter, const Schedule& keys) {
+  const __m256i m0 = splat(kMultiplier0), m1 = splat(kMultiplier1);
+  const Blocks c = odd_words_swapped(counter);
+  const __m256i w0 = xor_of(swapped_high(c.w2, m1), xor_of(c.w1, keys.k0[0]));
+  return {c.w0,
+          xor_of(c.w3, keys.k1[0]),
+          {xor_of(_mm256_mullo_epi32(c.w2, m1), keys.k0[1]), _mm256_setzero_si256(),
+           xor_of(swapped_high(w0, m0), keys.k1[1]), _mm256_mullo_epi32(w0, m0)}};
+}
+
+ONNXDROP_INLINE Blocks first_two_rounds(const Opening& opening, __m256i step) {
+  const __m256i m0 = splat(kMultiplier0), m1 = splat(kMultiplier1);
+  const __m256i w0 = _mm256_add_epi32(opening.w0, step);
+  const __m256i w2 = xor_of(swapped_high(w0, m0), opening.into_first);
+  return {xor_of(swapped_high(w2, m1), opening.second.w0), _mm256_mullo_epi32(w2, m1),
+          xor_of(_mm256_mullo_epi32(w0, m0), opening.second.w2), opening.second.w3};
+}
+
+ONNXDROP_INLINE void philox_pair(Blocks (&blocks)[2], const Schedule (&keys)[2]) {
+  for (Blocks& c : blocks) c = odd_words_swapped(c);
+  finish_pair<0>(blocks, keys);
 }
 
 // Four consecutive words from each of eight rows of `keys`, a lane for each row.
@@ -110,46 +150,47 @@ ONNXDROP_AVX2 void part_keys(const int64_t* fields, int64_t count, int64_t site,
   portable_primitives().part_keys(fields + 4 * first, count - first, site, k0 + first, k1 + first);
 }
 
-// Each of a word's two draws that is dropped sets its bit, within its own half of the lane.
+// Each of a word's two draws that is kept sets its bit, within its own half of the lane.
 template <int kWord>
-ONNXDROP_INLINE __m256i dropped_bits(__m256i word, __m256i least) {
-  const __m256i dropped = _mm256_cmpgt_epi16(least, _mm256_xor_si256(word, splat(0x80008000)));
-  return _mm256_and_si256(dropped, splat(0x00020001u << 2 * kWord));
+ONNXDROP_INLINE __m256i kept_bits(__m256i word, __m256i most_dropped) {
+  const __m256i kept = _mm256_cmpgt_epi16(xor_of(word, splat(0x80008000)), most_dropped);
+  return _mm256_and_si256(kept, splat(0x00020001u << 2 * kWord));
 }
 
 ONNXDROP_AVX2 void draw(const Lanes& lanes, int count, int steps, uint32_t threshold, uint32_t* words,
                         Upcoming upcoming) {
   // Only signed 16-bit numbers can be compared, so both sides move down by half the range.
-  const __m256i least = splat((threshold ^ 0x8000) * 0x10001);
+  const __m256i most_dropped = splat(((threshold - 1) ^ 0x8000) * 0x10001);
   const int64_t stride = ceil_div(upcoming.bytes, count / kGroupLanes * steps);
   int64_t fetched = 0, wanted = 0;
   for (int first = 0; first < count; first += kGroupLanes) {
     Schedule keys[2];
-    Blocks counters[2];
+    Opening openings[2];
     for (int half = 0; half < 2; ++half) {
       const int i = first + 8 * half;
       expand(keys[half], load(lanes.k0 + i), load(lanes.k1 + i));
-      counters[half] = {load(lanes.w0 + i), load(lanes.w1 + i), load(lanes.w2 + i), load(lanes.w3 + i)};
+      openings[half] =
+          open({load(lanes.w0 + i), load(lanes.w1 + i), load(lanes.w2 + i), load(lanes.w3 + i)}, keys[half]);
     }
-    __m256i kept[2] = {};
     for (int step = 0; step < steps; ++step) {
       for (wanted = std::min(wanted + stride, upcoming.bytes); fetched < wanted; fetched += 64) {
         _mm_prefetch(upcoming.x + fetched, _MM_HINT_T0);
         _mm_prefetch(upcoming.y + fetched, _MM_HINT_T0);
       }
-      Blocks blocks[2] = {counters[0], counters[1]};
-      philox_pair(blocks, keys);
+      const __m256i offset = splat(static_cast<uint32_t>(step));
+      Blocks blocks[2] = {first_two_rounds(openings[0], offset), first_two_rounds(openings[1], offset)};
+      finish_pair<2>(blocks, keys);
       ONNXDROP_UNROLL
       for (int half = 0; half < 2; ++half) {
         const Blocks& b = blocks[half];
         const __m256i halves =
-            _mm256_or_si256(_mm256_or_si256(dropped_bits<0>(b.w0, least), dropped_bits<1>(b.w1, least)),
-                            _mm256_or_si256(dropped_bits<2>(b.w2, least), dropped_bits<3>(b.w3, least)));
-        const __m256i byte = _mm256_madd_epi16(halves, _mm256_set1_epi16(1));
-        if (step % 4 == 0) kept[half] = splat(~0u);
-        kept[half] = _mm256_xor_si256(kept[half], _mm256_sll_epi32(byte, _mm_cvtsi32_si128(step % 4 * kBlockDraws)));
-        store(words + step / 4 * count + first + 8 * half, kept[half]);
-        counters[half].w0 = _mm256_add_epi32(counters[half].w0, splat(1));
+            _mm256_or_si256(_mm256_or_si256(kept_bits<0>(b.w0, most_dropped), kept_bits<1>(b.w1, most_dropped)),
+                            _mm256_or_si256(kept_bits<2>(b.w2, most_dropped), kept_bits<3>(b.w3, most_dropped)));
+        __m256i bits = _mm256_madd_epi16(halves, _mm256_set1_epi16(1));
+        uint32_t* const word = words + (step >> 2) * count + first + 8 * half;
+        if (step & 3)
+          bits = _mm256_or_si256(load(word), _mm256_sll_epi32(bits, _mm_cvtsi32_si128((step & 3) * kBlockDraws)));
+        store(word, bits);
       }
     }
   }
@@ -177,13 +218,12 @@ ONNXDROP_INLINE void store8(BFloat16* y, __m256 values) {
                    _mm_packus_epi32(_mm256_castsi256_si128(rounded), _mm256_extracti128_si256(rounded, 1)));
 }
 
-// Blends read a lane's top bit, so each lane shifts its own bit of the byte up there.
+// Scales eight elements by byte `index` of `bits`. Blends read a lane's top bit, so each lane shifts its own up there.
 template <bool kShifted, class T>
-ONNXDROP_INLINE void scale8(const T* x, T* y, const uint8_t* byte, const Scaling<float>& scaling) {
-  uint32_t word;
-  std::memcpy(&word, byte, sizeof word);
-  const __m256 kept =
-      _mm256_castsi256_ps(_mm256_sllv_epi32(splat(word), _mm256_setr_epi32(31, 30, 29, 28, 27, 26, 25, 24)));
+ONNXDROP_INLINE void scale8(const T* x, T* y, __m256i bits, int index, const Scaling<float>& scaling) {
+  const int top = 31 - 8 * index;
+  const __m256 kept = _mm256_castsi256_ps(
+      _mm256_sllv_epi32(bits, _mm256_setr_epi32(top, top - 1, top - 2, top - 3, top - 4, top - 5, top - 6, top - 7)));
   __m256 values = _mm256_mul_ps(load8(x), _mm256_blendv_ps(_mm256_setzero_ps(), _mm256_set1_ps(scaling.scale), kept));
   if constexpr (kShifted) {
     values = _mm256_add_ps(
@@ -193,12 +233,12 @@ ONNXDROP_INLINE void scale8(const T* x, T* y, const uint8_t* byte, const Scaling
 }
 
 template <bool kShifted>
-ONNXDROP_INLINE void scale8(const double* x, double* y, const uint8_t* byte, const Scaling<double>& scaling) {
-  int64_t word;
-  std::memcpy(&word, byte, sizeof word);
+ONNXDROP_INLINE void scale8(const double* x, double* y, __m256i bits, int index, const Scaling<double>& scaling) {
+  ONNXDROP_UNROLL
   for (int i = 0; i < 8; i += 4) {
-    const __m256d kept = _mm256_castsi256_pd(
-        _mm256_sllv_epi64(_mm256_set1_epi64x(word), _mm256_setr_epi64x(63 - i, 62 - i, 61 - i, 60 - i)));
+    const int top = 63 - 8 * index - i;
+    const __m256d kept =
+        _mm256_castsi256_pd(_mm256_sllv_epi64(bits, _mm256_setr_epi64x(top, top - 1, top - 2, top - 3)));
     __m256d values = _mm256_mul_pd(_mm256_loadu_pd(x + i),
                                    _mm256_blendv_pd(_mm256_setzero_pd(), _mm256_set1_pd(scaling.scale), kept));
     if constexpr (kShifted) {
@@ -212,14 +252,14 @@ ONNXDROP_INLINE void scale8(const double* x, double* y, const uint8_t* byte, con
 // Takes the scaling by value, or every store might have changed it.
 template <class T, bool kShifted>
 ONNXDROP_AVX2 void scale_as(const T* x, T* y, const uint8_t* bits, int count, const Scaling<Real<T>> scaling) {
-  const int64_t bytes = count / 8;
-  int64_t i = 0;
-  for (; i + 4 <= bytes; i += 4) {
+  for (; count >= 32; count -= 32, x += 32, y += 32, bits += 4) {
+    uint32_t word;
+    std::memcpy(&word, bits, sizeof word);
     ONNXDROP_UNROLL
-    for (int j = 0; j < 4; ++j) scale8<kShifted>(x + 8 * (i + j), y + 8 * (i + j), bits + i + j, scaling);
+    for (int i = 0; i < 4; ++i) scale8<kShifted>(x + 8 * i, y + 8 * i, splat(word), i, scaling);
   }
-  for (; i < bytes; ++i) scale8<kShifted>(x + 8 * i, y + 8 * i, bits + i, scaling);
-  for (i = 8 * bytes; i < count; ++i) y[i] = scaled(x[i], bits[bytes] >> i % 8 & 1, scaling);
+  for (; count >= 8; count -= 8, x += 8, y += 8, ++bits) scale8<kShifted>(x, y, splat(*bits), 0, scaling);
+  for (int i = 0; i < count; ++i) y[i] = scaled(x[i], *bits >> i & 1, scaling);
 }
 
 template <class T>
