@@ -41,6 +41,11 @@ Threads = Annotated[
 
 Device = Annotated[str, typer.Option("--device", metavar="cpu|cuda|auto", help="Where the model runs.")]
 
+Outputs = Annotated[
+    list[str] | None,
+    typer.Option("--outputs", metavar="NAMES", help="A comma list of the outputs to compute. By default, all floats."),
+]
+
 Portable = Annotated[
     bool,
     typer.Option(

@@ -24,6 +24,7 @@ from onnx import (
 )
 
 from onnxdrop import schema
+from onnxdrop.errors import ModelError
 from onnxdrop.graph.names import Names
 
 OWN_DOMAINS: Final = (schema.DOMAIN, schema.SPARSE_DOMAIN)
@@ -44,7 +45,7 @@ class Value(gs.Variable):  # type: ignore[misc]
     pinned = False
 
     def __init__(self, name: str, scope: Scope) -> None:
-        super().__init__(name)
+        super().__init__(_text(name))
         self.scope = scope
 
     __eq__ = object.__eq__
@@ -75,9 +76,9 @@ class Node(gs.Node):  # type: ignore[misc]
     bodies: Sequence[Scope] = ()
 
     def __init__(self, proto: NodeProto, scope: Scope, order: tuple[float, ...]) -> None:
-        domain = proto.domain
+        op, name, domain = map(_text, (proto.op_type, proto.name, proto.domain))
         inputs, outputs = [scope.find(name) for name in proto.input], [scope.define(name) for name in proto.output]
-        super().__init__(proto.op_type, proto.name, None, inputs, outputs, "" if domain == "ai.onnx" else domain)
+        super().__init__(op, name, None, inputs, outputs, "" if domain == "ai.onnx" else domain)
         self.proto, self.scope, self.order = proto, scope, order
 
     __eq__ = object.__eq__
@@ -356,6 +357,13 @@ def node_protos(model: ModelProto) -> Iterator[NodeProto]:
             yield node
             if node.attribute:
                 pending += [graph for _, graph in subgraphs(node.attribute)]
+
+
+def _text(name: str | bytes) -> str:
+    """Protobuf hands out a string that is not UTF-8 as bytes, and takes no such string back."""
+    if isinstance(name, bytes):
+        raise ModelError(f"the name {name!r} is not UTF-8 text. The model is damaged: export it again.")
+    return name
 
 
 def _names(entries: Iterable[Any]) -> list[str]:

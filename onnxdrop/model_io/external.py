@@ -1,12 +1,14 @@
 """Tensors whose data lies in another file."""
 
+import math
 import os
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import Final
 
-from onnx import AttributeProto, GraphProto, ModelProto, SparseTensorProto, TensorProto
+from onnx import AttributeProto, GraphProto, ModelProto, SparseTensorProto, TensorProto, helper
 
 from onnxdrop.errors import ModelError
 
@@ -74,11 +76,19 @@ def locate(tensor: TensorProto, model_path: Path) -> Span:
         offset = length = -1
     if offset < 0 or length < 0:
         raise ModelError(f"{what}, at an offset or length that is not a count. The model is damaged: export it again.")
-    if offset + length > size:
-        raise ModelError(
-            f"{what} up to byte {offset + length}, but that file has {size} bytes. It is truncated: copy it again."
-        )
+    end = offset + (length if entries.get("length") else _bytes_needed(tensor))
+    if end > size:
+        raise ModelError(f"{what} up to byte {end}, but that file has {size} bytes. It is truncated: copy it again.")
     return Span(path, offset, length)
+
+
+def _bytes_needed(tensor: TensorProto) -> int:
+    if tensor.data_type not in helper.get_all_tensor_dtypes():
+        return 0
+    # The names of packed types, such as INT4, hold their width.
+    packed = re.search(r"(?:INT|FLOAT)([246])(?!\d)", TensorProto.DataType.Name(tensor.data_type))
+    bits = int(packed[1]) if packed else 8 * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+    return -(-math.prod(tensor.dims) * bits // 8)
 
 
 def external_tensors(model: ModelProto) -> list[TensorProto]:

@@ -168,15 +168,19 @@ def _finish(term: _Term, keep: float, constants: Constants) -> tuple[tuple[Node,
     if scaling is not None and scaling.is_standard("Div", "Mul") and len(scaling.inputs) == 2 and equals(1, (0, 0)):
         for index in (0, 1) if scaling.op == "Mul" else (0,):
             factor = constants.number(scaling.inputs[1 - index])
-            if factor and math.isclose(factor if scaling.op == "Div" else 1 / factor, keep, rel_tol=_TOLERANCE):
+            if factor and _makes_up_for(1 / factor if scaling.op == "Div" else factor, keep):
                 return (scaling, index), "inverted"
-    # At a low rate the tolerance alone would take an unscaled mask for a scaled one.
-    if equals(1 / keep, (0, 0)) and (term.slope[1] != 1 or keep == 1):
+    if equals(term.slope[1], (0, 0)) and _makes_up_for(term.slope[1], keep):
         return term.entry, "inverted"
     scale = 1 / math.sqrt((SELU_FLOOR**2 * (1 - keep) + 1) * keep)
     if equals(scale, (-SELU_FLOOR * scale * keep, SELU_FLOOR * scale * (1 - keep))):
         return term.entry, "alpha"
     return None
+
+
+def _makes_up_for(scale: float, keep: float) -> bool:
+    # At a low rate the tolerance alone would take an unscaled mask for a scaled one.
+    return math.isclose(scale * keep, 1, rel_tol=_TOLERANCE) and (scale != 1 or keep == 1)
 
 
 def _shared_axes(random: Node, x: Value, constants: Constants, types: Types) -> tuple[int, ...] | None:
