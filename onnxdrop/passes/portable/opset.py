@@ -13,9 +13,11 @@ from onnx import AttributeProto, FunctionProto, ModelProto, TensorProto, helper,
 from onnxdrop import schema
 from onnxdrop.errors import ModelError
 from onnxdrop.graph.edits import Builder
+from onnxdrop.graph.types import Types
 from onnxdrop.graph.view import Node, Value, View
 
 _OLDEST: Final = 7
+_SOFTMAXES: Final = ("Softmax", "LogSoftmax", "Hardmax")
 _CONSTANT_FIELDS: Final = {
     AttributeProto.INT: "value_int",
     AttributeProto.INTS: "value_ints",
@@ -27,8 +29,8 @@ _CONSTANT_FIELDS: Final = {
 class _Edit:
     """One node, and what its rules share."""
 
-    def __init__(self, view: View, node: Node, target: int) -> None:
-        self.node, self.target = node, target
+    def __init__(self, view: View, node: Node, target: int, types: Types | None) -> None:
+        self.node, self.target, self.types = node, target, types
         self.before = Builder(view, node.scope, f"{schema.PREFIX}opset", node)
 
     def take(self, name: str) -> Value | None:
@@ -73,8 +75,10 @@ def raise_opset(view: View, least: int) -> int:
             f"the portable functions need opset {target}, and the model's opset {view.main.opset} is too old to "
             f"raise. Convert it to opset {_OLDEST} or later with onnx.version_converter first."
         )
-    for node in [each for each in view.nodes() if each.is_standard(*_RULES)]:
-        edit = _Edit(view, node, target)
+    nodes = [node for node in view.nodes() if node.is_standard(*_RULES)]
+    types = Types(view) if view.main.opset < 13 and any(node.op in _SOFTMAXES for node in nodes) else None
+    for node in nodes:
+        edit = _Edit(view, node, target, types)
         for version, rule in _RULES[node.op].items():
             if node.scope.opset < version <= target:
                 rule(edit)
@@ -141,17 +145,19 @@ def _resize_mode(edit: _Edit) -> None:
 def _softmax(edit: _Edit) -> None:
     """It used to work on all the axes from `axis` on, as one."""
     node, build = edit.node, edit.before
-    if node.literal("axis") == -1:
+    shape = edit.types and edit.types.shape(node.inputs[0])
+    # The default axis was 1 and is now the last, so it too stays right where they are the same.
+    if node.literal("axis", 1) in (-1, len(shape) - 1 if shape else -1):
         return
     flatten = helper.make_node("Flatten", node.proto.input, [build.name("flatten")])
     flatten.attribute.extend(node.proto.attribute)
     result = build.op(node.op, build.add(flatten), axis=-1)
-    shape = build.op("Shape", node.inputs[0])
+    sizes = build.op("Shape", node.inputs[0])
     edit.rename("Reshape")
     del node.proto.attribute[:]
     edit.set(allowzero=1)
     node.set_input(0, result)
-    edit.append(shape)
+    edit.append(sizes)
 
 
 def _dropout_mask(edit: _Edit) -> None:
@@ -203,6 +209,6 @@ _RULES: Final[dict[str, dict[int, Callable[[_Edit], None]]]] = {
     "TopK": {10: _top_k},
     "Unsqueeze": {13: _to_inputs("axes")},
     "Upsample": {9: _to_inputs("scales"), 11: _resize},
-    **{op: {13: _softmax} for op in ("Softmax", "LogSoftmax", "Hardmax")},
+    **{op: {13: _softmax} for op in _SOFTMAXES},
     **{f"Reduce{name}": {18: _to_inputs("axes")} for name in _REDUCTIONS},
 }

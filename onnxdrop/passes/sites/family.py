@@ -29,18 +29,27 @@ def _usual(findings: Findings) -> Family:
     stages = {lineage.origins[node.output].stage for node in lineage.layers}
     if any(lineage.origins[each.branch].attended for each in lineage.residuals.values()):
         # BERT's kin are tuned with dropout before the classifier; GPT-2's and ViT's have none there.
-        if any(_skips_norm(findings, each) for each in lineage.residuals.values()):
+        if any(_skips_norm(findings, each) for each in lineage.residuals.values() if _is_dense(findings, each)):
             return Family("pre-norm transformer", _BLOCKS)
         return Family("post-norm transformer", (*_BLOCKS, "head"))
     if Stage.RECURRENT in stages:
         return Family("recurrent net", ("embedding", "hidden", "head"))
     if Stage.CONV in stages:
         heads = [flow.producer[name] for site in findings.sites if site.kind == "head" for name in site.consumers]
-        flat = all(flow.declared_rank(name) in (1, 2) for name in flow.outputs)
+        flat = all(_is_flat(flow.declared_shape(name) or ()) for name in flow.outputs)
         if heads and (flat or any(node.op in operators.PRODUCTS for node in heads)):
             return Family("convolutional net with a pooled head", ("hidden", "head"))
         return Family("fully convolutional net", ("conv", "head"))
     return Family("dense net" if stages else "model without layers", ("hidden", "head"))
+
+
+def _is_dense(findings: Findings, residual: Residual) -> bool:
+    return findings.lineage.origins[residual.branch].stage is not Stage.CONV
+
+
+def _is_flat(shape: tuple[int | str | None, ...]) -> bool:
+    """One vector a row, perhaps as a feature map of one pixel."""
+    return len(shape) in (1, 2) or (len(shape) == 4 and shape[1:].count(1) >= 2)
 
 
 def _skips_norm(findings: Findings, residual: Residual) -> bool:

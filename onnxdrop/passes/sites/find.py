@@ -9,7 +9,7 @@ from onnxdrop.passes.sites import operators
 from onnxdrop.passes.sites.flow import Flow, Node
 from onnxdrop.passes.sites.lineage import Lineage, Residual, Stage, follow, kernel
 from onnxdrop.passes.sites.site import Site
-from onnxdrop.passes.sites.unseen import Unseen, behind_calls, behind_fusions
+from onnxdrop.passes.sites.unseen import Unseen, behind_calls, behind_fusions, behind_reshapes
 
 
 @dataclass(frozen=True)
@@ -45,8 +45,12 @@ def find(flow: Flow) -> Findings:
     ends = _block_ends(lineage)
     sites: dict[tuple[str, str], Site] = {}
     quantized: Counter[str] = Counter()
+    reshaped = 0
     for place in places:
         if not any(name in used for node in place.consumers for name in node.outputs):
+            continue
+        if place.kind == "conv" and "c" not in lineage.origins[place.tensor].axes:
+            reshaped += 1
             continue
         floating = _before_quantizer(flow, place)
         if floating is None:
@@ -63,7 +67,12 @@ def find(flow: Flow) -> Findings:
         replace(site, consumers=tuple(dict.fromkeys(site.consumers)), block=numbers.get(site.block))  # type: ignore[arg-type]
         for site in sorted(sites.values(), key=lambda site: flow.varying[site.tensor])
     ]
-    return Findings(flow, lineage, tuple(ordered), (*behind_fusions(lineage, quantized), *behind_calls(flow)))
+    return Findings(
+        flow,
+        lineage,
+        tuple(ordered),
+        (*behind_fusions(lineage, quantized), *behind_reshapes(reshaped), *behind_calls(flow)),
+    )
 
 
 def _embeddings(flow: Flow, lineage: Lineage) -> Iterator[_Place]:
@@ -75,7 +84,8 @@ def _embeddings(flow: Flow, lineage: Lineage) -> Iterator[_Place]:
         origin = lineage.origins[residual.fork]
         # Embeddings that are projected to the stream's width (ALBERT, ELECTRA) are dropped before the projection.
         projected = origin.table is not None and origin.stage is not Stage.LOOKUP
-        if not (origin.past_attention or origin.merged or origin.activated or projected):
+        after_ffn = origin.merged and origin.stage is Stage.DENSE
+        if not (origin.past_attention or projected or after_ffn):
             served.add(origin.table)
             yield _Place("embedding", residual.fork, tuple(flow.readers[residual.fork]))
     for node, tensor in lineage.layers.items():
@@ -121,7 +131,7 @@ def _activations(flow: Flow, lineage: Lineage, feeding: set[str]) -> Iterator[_P
         origin, readers = lineage.origins[tensor], tuple(flow.readers[tensor])
         if origin.stage is Stage.DENSE:
             yield _Place("hidden", tensor, readers, origin.depth)
-        elif "c" in origin.axes:
+        else:
             space = tuple(index for index, letter in enumerate(origin.axes) if letter == "s")
             yield _Place("conv", tensor, readers, origin.depth, space)
 
@@ -191,7 +201,7 @@ def _block_ends(lineage: Lineage) -> list[int]:
         ending, skip = lineage.origins[residual.branch], lineage.origins[residual.skip]
         start = skip.depth if residual.fork or skip.merged else skip.depth - 1
         # A long skip around other blocks does not join them.
-        if start >= reached or ending.depth <= reached:
+        if start >= reached or ending.attended:
             inside.update(range(max(start, reached) + 1, ending.depth))
         if ending.attended:
             inside.add(ending.depth)

@@ -9,7 +9,7 @@ from typing import Any
 
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, numpy_helper
 
-from onnxdrop.graph.facts import SMALL, Fact, attribute
+from onnxdrop.graph.facts import SMALL, Fact, attribute, declared_shape
 from onnxdrop.graph.trace import trace
 from onnxdrop.graph.view import subgraphs
 from onnxdrop.passes.sites import operators
@@ -62,7 +62,7 @@ class Flow:
         self.inputs = [each.name for each in graph.input if each.name not in fixed]
         self.varying = dict.fromkeys(self.inputs, -1)
         self.readers: dict[str, list[Node]] = defaultdict(list)
-        self._declared = {each.name: each.type for each in (*graph.value_info, *graph.output, *graph.input)}
+        self._declared = {each.name: each for each in (*graph.value_info, *graph.output, *graph.input)}
         self.integers = {name for name in self.inputs if self._declared_integer(name)}
         for position, node in enumerate(self.nodes):
             node.data = tuple(name for name in node.reads if name in self.varying)
@@ -120,16 +120,15 @@ class Flow:
         except (ValueError, TypeError, KeyError):
             return None
 
-    def declared_rank(self, tensor: str) -> int | None:
-        declared = self._declared.get(tensor)
-        return len(declared.tensor_type.shape.dim) if declared and declared.tensor_type.HasField("shape") else None
+    def declared_shape(self, tensor: str) -> tuple[int | str | None, ...] | None:
+        return declared_shape(self._declared[tensor]) if tensor in self._declared else None
 
     def _stored_copy(self, node: Node) -> None:
         if node.inputs[0] in self._stored:
             self._stored[node.output] = self._stored[node.inputs[0]]
 
     def _declared_integer(self, tensor: str) -> bool:
-        declared = self._declared.get(tensor)
+        declared = self._declared[tensor].type if tensor in self._declared else None
         if declared is None or declared.WhichOneof("value") is None:
             return False
         if not declared.HasField("tensor_type"):

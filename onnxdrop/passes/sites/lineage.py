@@ -156,8 +156,10 @@ def _varying_factors(flow: Flow, node: Node) -> list[str]:
         return []
     factors = [name for index in operators.PRODUCTS[node.op] if (name := node.input(index)) in flow.varying]
     # A graph for training takes its weights as inputs.
-    if len(factors) == 2 and node.op == "Gemm" and factors[1] not in flow.producer:
-        return factors[:1]
+    if len(factors) == 2 and factors[1] not in flow.producer:
+        shape = flow.declared_shape(factors[1]) or ()
+        if node.op == "Gemm" or (len(shape) == 2 and all(isinstance(size, int) for size in shape)):
+            return factors[:1]
     return factors
 
 

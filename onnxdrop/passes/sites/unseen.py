@@ -48,6 +48,15 @@ def behind_fusions(lineage: Lineage, quantized: Counter[str]) -> Iterator[Unseen
         )
 
 
+def behind_reshapes(count: int) -> Iterator[Unseen]:
+    if count:
+        yield Unseen(
+            ("conv",),
+            f"a reshape between a convolution and its activation hides the channels of {_sites(count, 'conv')}. "
+            "For dropout of single elements there, choose the activation's tensor by name.",
+        )
+
+
 def behind_calls(flow: Flow) -> Iterator[Unseen]:
     calls = {node.op for node in nodes_holding(flow, operators.LAYERS) if not any(subgraphs(node.proto.attribute))}
     if calls:

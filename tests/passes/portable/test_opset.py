@@ -86,6 +86,13 @@ def test_results_stay_the_same(opset, body, target):
     assert_unchanged(model_of(opset, body), target)
 
 
+@pytest.mark.parametrize("body", ["y = Softmax <axis = 3> (x)", "f = Flatten (x) y = Softmax (f)"])
+def test_a_softmax_over_the_last_axis_stays_as_it_is(body):
+    model = model_of(11, body)
+    assert_unchanged(model, 18)
+    assert model.graph.node == model_of(11, body).graph.node
+
+
 def test_a_function_keeps_taking_attributes_from_its_caller():
     function = """<domain: "local", opset_import: ["": 11]> F <axes, axis> (a) => (b) {
         m = ReduceMean <axes: ints = @axes> (a)

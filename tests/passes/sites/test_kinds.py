@@ -2,8 +2,11 @@
 
 import random
 import sys
+from collections import Counter
+from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -132,6 +135,18 @@ def test_a_parallel_block_has_both_branches(build, sums):
     assert {site.block for site in survey_sites(model, False).sites} == {None, 0}
 
 
+def test_cross_attention_shares_a_block_with_the_ffn_after_it(build):
+    def ffn(x, y):
+        return f"u{y} = MatMul ({x}, W) a{y} = Relu (u{y}) f{y} = MatMul (a{y}, W) {y} = Add ({x}, f{y})"
+
+    cross = (
+        "k = MatMul (memory, W) r = MatMul (z, k) w = Softmax (r) v = MatMul (w, k) b = MatMul (v, W) d = Add (z, b)"
+    )
+    body = f"{PLAIN_ATTENTION} e = Add (x, o) {ffn('e', 'memory')} {cross} {ffn('d', 'y')}"
+    sites = survey_sites(build(body, "float[n, 8, 8] x, float[n, 8, 8] z"), False).sites
+    assert [site.block for site in sites] == [None, None, 0, 0, 0, 0, 1, 1, 1, 1]
+
+
 def test_a_low_rank_adapter_is_part_of_its_branch(build):
     model = build(f"{PLAIN_ATTENTION} l = MatMul (c, W) r = MatMul (l, W) t = Add (o, r) y = Add (t, x)")
     assert found(model, "attention-out", "ffn") == ["attention-out t"]
@@ -164,6 +179,28 @@ def test_conv_shares_one_draw_over_a_channel(build, body, shared):
     assert (head.kind, head.shared_axes) == ("head", ())
 
 
+def test_channels_that_a_reshape_hides_are_reported(build):
+    survey = survey_sites(build("c = Conv (x, K) r = Reshape (c, B) a = Relu (r) y = MatMul (a, W)", IMAGE), False)
+    assert [site.kind for site in survey.sites] == ["head"]
+    assert "hides the channels of 1 conv site" in survey.notices[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "wanted"),
+    [
+        ("vgg19", {"conv": 16, "hidden": 2, "head": 1}),
+        ("resnet50", {"conv": 49, "head": 1}),
+        ("inception_v1", {"conv": 57, "head": 1}),
+        ("squeezenet", {"conv": 25, "head": 1}),
+    ],
+)
+def test_the_classifiers_that_onnx_ships(name, wanted):
+    model = onnx.load(Path(onnx.__file__).parent / f"backend/test/data/light/light_{name}.onnx")
+    survey = survey_sites(model, False)
+    assert Counter(site.kind for site in survey.sites) == wanted
+    assert survey.family == "convolutional net with a pooled head"
+
+
 def test_a_gate_is_no_site_and_a_wide_kernel_no_head(build):
     body = "c = Conv (x, K) a = Relu (c) p = GlobalAveragePool (a) e = Conv (p, P) g = Sigmoid (e) m = Mul (a, g)"
     assert found(build(f"{body} y = Conv (m, K)", IMAGE)) == ["conv a"]
@@ -186,6 +223,11 @@ def test_window_sparse_layers_with_weights_as_inputs(build):
     survey = survey_sites(build(body, f"{ROWS}, float[64, 64] w, float[64] b, int64[n] start"), False)
     assert [(site.kind, site.tensor) for site in survey.sites] == [("hidden", "a"), ("head", "a")]
     assert survey.shares[0].work == pytest.approx(64 / (64 + 8 + 64))
+
+
+def test_dense_layers_with_weights_as_inputs(build):
+    body = "m = MatMul (x, w) h = Add (m, b) a = Tanh (h) y = Gemm (a, v)"
+    assert found(build(body, f"{ROWS}, float[8, 8] w, float[8] b, float[8, k] v")) == ["hidden a", "head a"]
 
 
 def test_dynamic_quantisation_gets_dropout_before_the_quantiser(build):
