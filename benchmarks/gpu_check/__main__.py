@@ -34,6 +34,10 @@ def count_failures(device: Device, chosen: Iterable[Check]) -> int:
         except MismatchError as error:
             print(f"FAILED {name}: {error}.")
             failed += 1
+        except Exception as error:
+            # After a fault on the device, no later result would mean anything.
+            error.add_note(f"This happened while checking {name}.")
+            raise
     print(f"{passed} checks passed, {failed} failed.\n")
     return failed
 

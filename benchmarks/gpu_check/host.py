@@ -97,11 +97,11 @@ class _Api:
 
     def KernelInfoGetAttribute_int64(self, node: int, name: int, out: int) -> int:
         value = self.objects[node].attributes.get(ctypes.string_at(name).decode())
-        return self._failure("No attribute") if value is None else _store(out, value, c_int64)
+        return _store(out, value, c_int64) if isinstance(value, int) else self._failure("No attribute")
 
     def KernelInfoGetAttributeArray_int64(self, node: int, name: int, out: int, count: int) -> int:
         values = self.objects[node].attributes.get(ctypes.string_at(name).decode())
-        if values is None:
+        if not isinstance(values, Sequence):
             return self._failure("No attribute")
         return _store_integers(out, values) if out else _store(count, len(values))
 

@@ -31,7 +31,7 @@ class Timing(NamedTuple):
     seconds: dict[str, float]
 
 
-def measure(device: Device, nbytes: int, torch: Any = None, rounds: int = 7) -> Iterator[Timing]:
+def measure(device: Device, nbytes: int, torch: Any = None) -> Iterator[Timing]:
     """`nbytes` should be many times the size of the GPU's cache. Every figure includes one wait for the device."""
     rng = np.random.default_rng(0)
     source = device.send(np.resize(rng.integers(0, 256, 1 << 20, np.uint8), nbytes))
@@ -55,7 +55,7 @@ def measure(device: Device, nbytes: int, torch: Any = None, rounds: int = 7) -> 
                 runs[op_type]()
             if torch:
                 runs["PyTorch"] = _torch_dropout(torch, x.shape, dtype.name, channels=bool(shared_axes))
-            yield Timing(workload, dtype.name, x.nbytes, race(runs, rounds))
+            yield Timing(workload, dtype.name, x.nbytes, race(runs))
 
 
 def _torch_dropout(torch: Any, shape: tuple[int, ...], dtype: str, *, channels: bool) -> Run:

@@ -11,7 +11,8 @@ namespace {
 // Each thread has this many loads in flight while the block draws the mask: 16 KB for a full block.
 constexpr unsigned kVectorsPerThread = 4;
 // Registers are rationed so that a multiprocessor holds this many blocks, some waiting for memory while others draw.
-constexpr unsigned kResidentBlocks = 4;
+template <class Index>
+constexpr unsigned kResidentBlocks = sizeof(Index) == 4 ? 4 : 3;
 constexpr unsigned kMaskBytesPerThread = 16;
 
 template <class T>
@@ -47,7 +48,7 @@ __device__ Setting<Real<T>> read_setting(const Operands<T, Index>& operands) {
 }
 
 template <class T, class Index, class Mask>
-__global__ void __launch_bounds__(kMaxThreads, kResidentBlocks)
+__global__ void __launch_bounds__(kMaxThreads, kResidentBlocks<Index>)
     scale_kernel(const Operands<T, Index> operands, const Mask mask) {
   constexpr unsigned kLanes = Lanes<T>::kCount;
   __shared__ TileBits<kMaxThreads * kElementsPerThread<T>> kept;

@@ -7,6 +7,13 @@ from onnxdrop.runtime.library import find_library
 from tests.cuda.emulation import HostMemory, Shim
 
 
+def pytest_collection_modifyitems(items):
+    """ctypes only prints what a callback raises, and hands the library a value of no meaning."""
+    for item in items:
+        if item.path.parent == Path(__file__).parent:
+            item.add_marker(pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning"))
+
+
 @pytest.fixture
 def shim():
     if os.environ.get("ONNXDROP_TEST_DEVICE") != "emulated":

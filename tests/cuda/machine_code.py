@@ -16,8 +16,8 @@ VECTORS_PER_THREAD = 4
 # Has every fault that this file looks for.
 FAULTY = """
 extern "C" __global__ void scale_kernel(float* x, int n) {
-  float spilled[64];
-  for (int i = 0; i < 64; ++i) spilled[i] = x[i * n];
+  float spilled[512];
+  for (int i = 0; i < n; ++i) spilled[i] = x[i * n];
   __syncthreads();
   spilled[n] = x[n];
   __syncthreads();

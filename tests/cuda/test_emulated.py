@@ -1,6 +1,7 @@
 """What is particular to the CUDA kernels and launchers, on their emulation. tests/native holds the operator suite."""
 
 import math
+import mmap
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 from benchmarks.gpu_check import dropout, host
 from benchmarks.gpu_check.__main__ import checks, count_failures
 from benchmarks.gpu_check.compare import Case
-from benchmarks.gpu_check.device import Node
+from benchmarks.gpu_check.device import BYTE, Node, Tensor
 from onnxdrop import get_library_path
 from tests.cuda.emulation import LAUNCH_SHAPES, HostMemory, LaunchShape
 
@@ -67,6 +68,24 @@ def test_the_kernels_match_the_cpu_bit_for_bit(shim, device, layout, dtype, laun
         cpu.bind(node, [cpu.upload(array) for array in inputs], [output])()
         with shim.launching(launch_shape):
             Case(node, inputs, [cpu.read(output)], offsets).check(device)
+
+
+class UntouchedMemory(HostMemory):
+    """Pages cost nothing until they are written."""
+
+    def allocate(self, size):
+        no_reserve = 0x4000
+        array = np.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | no_reserve), BYTE)
+        return Tensor(array.ctypes.data, BYTE, (size,), array)
+
+
+@pytest.mark.parametrize("parts", [2097, 2098, 4200], ids=["just under 2^31", "just over 2^31", "over 2^32"])
+def test_billions_of_elements(shim, parts):
+    shim.sample_blocks(130)
+    try:
+        dropout.check_long_tensor(UntouchedMemory(shim.path), parts)
+    finally:
+        shim.sample_blocks(0)
 
 
 @every_operator

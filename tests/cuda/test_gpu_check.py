@@ -57,7 +57,7 @@ def test_a_write_outside_the_output_is_found():
         next(dropout.cases()).check(Overrunning(None))
 
 
-def fixed_race(runs, rounds):
+def fixed_race(runs):
     for run in runs.values():
         run()
     return {name: 2e-3 if name == "DropoutApply" else 1e-3 for name in runs}
@@ -76,12 +76,12 @@ def test_the_whole_command_through_onnxruntime(shim, monkeypatch, capsys):
 
 
 @pytest.mark.real
-def test_through_pytorch(shim):
+def test_through_pytorch(shim, monkeypatch):
     import torch
 
+    monkeypatch.setattr(speed, "race", fixed_race)
     device = EmulatedTorch(shim.path)
     assert gpu_check.count_failures(device, gpu_check.checks()) == 0
-    dropout.check_long_tensor(device, parts=3)
-    timings = list(speed.measure(device, 1 << 20, torch, rounds=1))
+    timings = list(speed.measure(device, 1 << 20, torch))
     assert all(timing.seconds.keys() > {"copy", "PyTorch", *speed.OPERATORS} for timing in timings)
     assert len(timings) == 12

@@ -101,7 +101,8 @@ bool release_barrier(unsigned count) {
 
 }  // namespace
 
-void run_grid(dim3 grid, dim3 block, bool reversed, const std::function<void()>& kernel) {
+void run_grid(dim3 grid, dim3 block, Schedule schedule, const std::function<void()>& kernel) {
+  const auto [reversed, sampled] = schedule;
   const unsigned count = block.x * block.y * block.z;
   const unsigned warps = (count + warpSize - 1) / warpSize;
   while (threads.size() < count) threads.emplace_back();
@@ -115,6 +116,8 @@ void run_grid(dim3 grid, dim3 block, bool reversed, const std::function<void()>&
 
   const uint64_t blocks = uint64_t{grid.x} * grid.y * grid.z;
   for (uint64_t b = 0; b < blocks; ++b) {
+    const uint64_t from_an_end = std::min(b, blocks - 1 - b);
+    if (sampled && from_an_end > sampled && from_an_end + sampled < blocks / 2) continue;
     blockIdx = unflatten(reversed ? blocks - 1 - b : b, grid);
     for (unsigned i = 0; i < count; ++i) threads[i].state = State::kReady;
     do {

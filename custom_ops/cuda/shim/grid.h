@@ -14,9 +14,16 @@ constexpr int warpSize = 32;
 
 namespace onnxdrop::shim {
 
-// `reversed` takes blocks, warps and lanes from last to first. Each warp runs as far as it can before the next one
-// starts, so a missing barrier gives a wrong result in one order or the other. Not reentrant.
-void run_grid(dim3 grid, dim3 block, bool reversed, const std::function<void()>& kernel);
+struct Schedule {
+  // Takes blocks, warps and lanes from last to first. Each warp runs as far as it can before the next one starts, so a
+  // missing barrier gives a wrong result in one order or the other.
+  bool reversed = false;
+  // Unless 0, only blocks this close to the grid's start, middle or end run: enough to try billions of elements.
+  uint64_t sampled_blocks = 0;
+};
+
+// Not reentrant.
+void run_grid(dim3 grid, dim3 block, Schedule schedule, const std::function<void()>& kernel);
 
 // The rest is for kernels to call. What CUDA leaves undefined, such as a barrier that threads disagree on, aborts.
 void wait_for_block(int line);

@@ -10,7 +10,7 @@
 namespace {
 
 std::mutex device_mutex;
-bool reversed = false;
+onnxdrop::shim::Schedule schedule;
 bool capturing = false;
 std::vector<std::vector<std::function<void()>>> graphs;
 int calls_until_failure = -1;
@@ -49,7 +49,7 @@ cudaError_t onnxdrop::shim::submit(const cudaLaunchConfig_t& config, std::functi
       block.x * block.y * block.z > 1024) {
     return cudaErrorInvalidConfiguration;
   }
-  return enqueue(config.stream, [grid, block, kernel = std::move(kernel)] { run_grid(grid, block, reversed, kernel); });
+  return enqueue(config.stream, [grid, block, kernel = std::move(kernel)] { run_grid(grid, block, schedule, kernel); });
 }
 
 const char* cudaGetErrorName(cudaError_t error) {
@@ -104,8 +104,10 @@ extern "C" {
 
 void OnnxdropShimSetLaunchShape(unsigned threads, unsigned max_blocks, bool wide_indices, bool reverse) {
   onnxdrop::cuda::launch_shape = {threads, max_blocks, wide_indices};
-  reversed = reverse;
+  schedule.reversed = reverse;
 }
+
+void OnnxdropShimSampleBlocks(unsigned count) { schedule.sampled_blocks = count; }
 
 // Until the capture ends, work is recorded and not run.
 void OnnxdropShimBeginCapture() {
