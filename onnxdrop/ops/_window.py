@@ -138,7 +138,11 @@ def _bias(nodes: list[NodeProto], bias: str | None, w: str, dtype: DTypeLike, st
 
 
 def _typed(name: str, dtype: DTypeLike, shape: Sequence[int | str | None]) -> ValueInfoProto:
-    if not any(np.dtype(known) == dtype for known in _DTYPES):
+    try:
+        known = dtype is not None and np.dtype(dtype).name in _DTYPES
+    except TypeError:
+        known = False
+    if not known:
         raise OptionError(f"dtype must be one of NumPy's {', '.join(_DTYPES)}, but is {dtype!r}.")
     sizes = [size if size is None or isinstance(size, str) else _integer("a size", size, lowest=0) for size in shape]
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), sizes)
