@@ -125,6 +125,7 @@ class Calibration:
             log_probs = fit.log_probs(raw)
             probs, sets = np.exp(log_probs), fit.sets(log_probs, coverage)
             fields["probs"] = like_output(probs if probs.size == estimate.mean.size else probs[:, 1:], estimate)
+            fields["probs_stderr"] = None
             fields["entropy"] = -(probs * log_probs).sum(axis=1).reshape(estimate.entropy.shape)
             return CalibratedEstimate(**fields, coverage=coverage, prediction_set=sets, abstain=fit.abstains(sets))
         std = fit.std(raw)

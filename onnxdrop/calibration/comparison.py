@@ -50,8 +50,8 @@ class Figure:
 
     def text(self, *, signed: bool = False) -> str:
         largest = max(abs(self.low), abs(self.high))
-        decimals = 3 if largest < 10 else 1 if largest < 1000 else 0
-        style = ("+" if signed else "") + ("z.2e" if largest >= 1e6 or 0 < largest < 0.005 else f"z.{decimals}f")
+        decimals = 4 if 0 < largest < 0.01 else 3 if largest < 10 else 1 if largest < 1000 else 0
+        style = ("+" if signed else "") + ("z.2e" if largest >= 1e6 or 0 < largest < 0.001 else f"z.{decimals}f")
         return f"{self.value:{style}} [{self.low:{style}}, {self.high:{style}}]"
 
 

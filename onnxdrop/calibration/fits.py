@@ -18,6 +18,8 @@ Labels = NDArray[Any]
 
 COLDEST, HOTTEST = 0.01, 100.0
 FEWEST_TUNING_ROWS = 10
+# A classifier's temperature and log loss rest on its wrong answers.
+FEW_ERRORS = 10
 LEAST_VARIANCE = 1e-30
 # A regressor abstains where its interval is wider than this share of the held-out rows' intervals.
 USUAL_SHARE = 0.95

@@ -32,13 +32,15 @@ class Scored:
 
     Attributes:
         risk: 1 for a wrong class and 0 for a right one, or the mean squared error.
-        uncertainty: what rows are ranked by: the probability of the other classes, or the mean variance.
+        uncertainty: the probability of the other classes, or the mean variance.
+        ranking: orders the rows as `uncertainty` does, and can be compared between fits.
         within: see `metrics.within_levels`.
         size: of the prediction set, or the mean width of the intervals.
     """
 
     risk: Floats
     uncertainty: Floats
+    ranking: Floats
     loss: Floats | None = None
     brier: Floats | None = None
     within: Floats | None = None
@@ -57,14 +59,15 @@ def score(task: str, raw: Raw, labels: Labels, fit: Fit | None, coverage: float,
         return _score_classes(raw, labels, fit, coverage)
     assert not isinstance(fit, ClassifierFit)
     errors = labels - raw.center
-    risk, ranking = (errors**2).mean(axis=1), uncertainty(task, raw, fit, sampled=sampled)
+    risk, doubt = (errors**2).mean(axis=1), uncertainty(task, raw, fit)
     if fit is None and not sampled:
-        return Scored(risk=risk, uncertainty=ranking)
+        return Scored(risk=risk, uncertainty=doubt, ranking=doubt)
     std = fit.std(raw) if fit else np.sqrt(np.maximum(raw.spread, LEAST_VARIANCE))
     reach = std * (fit.conformal.threshold(coverage) if fit else metrics.normal_reach(coverage))
     return Scored(
         risk=risk,
-        uncertainty=ranking,
+        uncertainty=doubt,
+        ranking=doubt,
         loss=gaussian_losses(errors, std),
         within=metrics.within_levels(errors / std),
         covered=np.all(np.abs(errors) <= reach, axis=1),
@@ -73,23 +76,23 @@ def score(task: str, raw: Raw, labels: Labels, fit: Fit | None, coverage: float,
     )
 
 
-def uncertainty(task: str, raw: Raw, fit: Fit | None, *, sampled: bool) -> Floats:
+def uncertainty(task: str, raw: Raw, fit: Fit | None) -> Floats:
     if task == "classification":
         log_probs = fit.log_probs(raw) if isinstance(fit, ClassifierFit) else log_softmax(raw.center)
         others: Floats = -np.expm1(log_probs.max(axis=1))
         return others
-    # One pass has no ranking. Its fitted noise would make one up, since that differs between cross-fitting's folds.
-    variance: Floats = (fit.std(raw) ** 2 if sampled and isinstance(fit, RegressorFit) else raw.spread).mean(axis=1)
+    variance: Floats = (fit.std(raw) ** 2 if isinstance(fit, RegressorFit) else raw.spread).mean(axis=1)
     return variance
 
 
 def _score_classes(raw: Raw, labels: Labels, fit: ClassifierFit | None, coverage: float) -> Scored:
     log_probs = fit.log_probs(raw) if fit else log_softmax(raw.center)
-    losses = class_losses(log_probs, labels)
+    losses, doubt = class_losses(log_probs, labels), uncertainty("classification", raw, fit)
     brier = np.exp(2 * log_probs).sum(axis=1) - 2 * np.exp(-losses) + 1
     scored = Scored(
         risk=(raw.center.argmax(axis=1) != labels).astype(np.float64),
-        uncertainty=uncertainty("classification", raw, fit, sampled=True),
+        uncertainty=doubt,
+        ranking=doubt,
         loss=losses,
         # By custom the score of two classes runs from 0 to 1, and that of more from 0 to 2.
         brier=brier / 2 if log_probs.shape[1] == 2 else brier,
@@ -99,6 +102,20 @@ def _score_classes(raw: Raw, labels: Labels, fit: ClassifierFit | None, coverage
     sets = fit.sets(log_probs, coverage)
     covered = sets[np.arange(len(labels)), labels]
     return dataclasses.replace(scored, covered=covered, size=sets.sum(axis=1), abstain=fit.abstains(sets))
+
+
+def ranks(task: str, raw: Raw, fitted: Sequence[Fit | None], fit_of_row: Ints) -> Floats:
+    """Each row's rank in uncertainty among all the rows, under its own fit.
+
+    Uncertainties from different fits cannot be pooled: a fold with many errors leaves the others with few, and so gets
+    the most confident fit. That would count against calibration, and would give a constant variance a ranking.
+    """
+    result = np.empty(len(fit_of_row))
+    for index, fit in enumerate(fitted):
+        doubt = uncertainty(task, raw, fit)
+        ordered, own = np.sort(doubt), fit_of_row == index
+        result[own] = (np.searchsorted(ordered, doubt[own], "left") + np.searchsorted(ordered, doubt[own], "right")) / 2
+    return result
 
 
 def gather(parts: Sequence[Scored], rows: Sequence[Ints]) -> Scored:
@@ -112,8 +129,8 @@ def metrics_of(task: str, scored: Scored) -> dict[str, metrics.Metric]:
     """The metrics that apply, by name."""
     wrong = scored.wrong(task)
     found = {
-        "error_auroc": metrics.auroc(scored.uncertainty, wrong),
-        "aurc": metrics.aurc(scored.uncertainty, scored.risk),
+        "error_auroc": metrics.auroc(scored.ranking, wrong),
+        "aurc": metrics.aurc(scored.ranking, scored.risk),
     }
     if task == "classification":
         found["accuracy"] = metrics.mean(~wrong)

@@ -28,7 +28,8 @@ def placements(
 ) -> tuple[list[Placement], list[Placement]]:
     """The head, the last blocks and the whole model, cheapest first: those within the limit, and those over it."""
     nested = [share for share in shares if share.spec in ("head", "auto") or "last=" in share.spec]
-    distinct = {share.sites: share for share in nested}
+    # Nested placements of one size are the same placement. The shortest name for it comes last, and stays.
+    distinct = {share.sites: share for share in sorted(nested, key=lambda share: (-len(share.spec), share.spec))}
     # An unknown share counts as the whole model, which is the most that it can be.
     costs = [
         (round(1 + (samples - 1) * (1 if share.work is None else share.work), 2), share.spec)

@@ -111,7 +111,7 @@ def test_the_risk_coverage_area_averages_over_the_orders_of_tied_rows(seed):
 
 def test_confident_rows_keep_their_order():
     raw = from_pass(np.array([[0.0, 40.0], [0.0, 50.0]]), "classification", "logits")
-    assert scoring.uncertainty("classification", raw, None, sampled=False) == pytest.approx(np.exp([-40, -50]), abs=0)
+    assert scoring.uncertainty("classification", raw, None) == pytest.approx(np.exp([-40, -50]), abs=0)
 
 
 def compare_losses(baseline, candidate):

@@ -11,6 +11,7 @@ SHARES = [
     Share("head", 1, 0.0),
     Share("auto,last=1", 3, 0.2),
     Share("auto,last=2", 5, 0.4),
+    Share("auto,last=4", 14, 1.0),
 ]
 CANDIDATES = [Placement("head", 1.0), Placement("auto", 30.0)]
 

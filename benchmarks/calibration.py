@@ -1,0 +1,66 @@
+"""Calibrate on one half of some labelled rows, and evaluate on the other.
+
+    python -m benchmarks.calibration                       # mean coverage on the digits and the diabetes data
+    python -m benchmarks.calibration --sst2 sst2-dev.tsv   # DistilBERT, on a table of `sentence` and `label`
+
+Needs the extras `test` and `real`.
+"""
+
+import argparse
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from onnxdrop.cli.app import main as run_command
+
+from benchmarks.timing import print_table
+from tests import real_models
+from tests.calibration import examples
+
+COVERAGES = (0.8, 0.9, 0.95)
+
+
+def repeated_splits(splits: int) -> None:
+    lines = []
+    for name, data in {"digits": examples.digits(), "diabetes": examples.diabetes()}.items():
+        shares = np.array([examples.coverages(data, COVERAGES, seed) for seed in range(splits)])
+        lines.append([name, len(data.y), *(f"{each.mean():.3f} (sd {each.std(ddof=1):.3f})" for each in shares.T)])
+    print_table(["data", "rows", *(f"asked {coverage}" for coverage in COVERAGES)], lines)
+
+
+def sst2(table: Path, rows: int | None, extra: list[str]) -> None:
+    header, *lines = table.read_text(encoding="utf-8").splitlines()
+    shuffled = [lines[index] for index in np.random.default_rng(0).permutation(len(lines))[:rows]]
+    model = real_models.distilbert()
+    reading = ["--labels", "label", "--columns", "sentence", "--tokenizer", "distilbert/distilbert-base-uncased"]
+    with tempfile.TemporaryDirectory() as folder:
+        first, second, fitted = (Path(folder, name) for name in ("first.tsv", "second.tsv", "calibration.json"))
+        for path, half in ((first, shuffled[::2]), (second, shuffled[1::2])):
+            path.write_text("\n".join([header, *half, ""]), encoding="utf-8")
+        _timed("calibrate", model, first, *reading, "-o", fitted, *extra)
+        _timed("evaluate", model, second, *reading, "--calibration", fitted)
+
+
+def _timed(*arguments: object) -> None:
+    start = time.perf_counter()
+    try:
+        run_command([str(argument) for argument in arguments])
+    except SystemExit as stop:
+        if stop.code:
+            raise
+    print(f"({arguments[0]} took {time.perf_counter() - start:.0f} s)\n", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Further options go to `onnxdrop calibrate`.")
+    parser.add_argument("--sst2", type=Path, metavar="TSV")
+    parser.add_argument("--rows", type=int, help="use only this many of SST-2's rows")
+    parser.add_argument("--splits", type=int, default=100)
+    known, others = parser.parse_known_args()
+    if known.sst2:
+        sst2(known.sst2, known.rows, others)
+    elif others:
+        parser.error(f"{others[0]} needs --sst2")
+    else:
+        repeated_splits(known.splits)

@@ -1,0 +1,115 @@
+"""onnxdrop calibrate"""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from .. import options
+from ..calibrating import Coverage, Labels, MinSamples, OutputName, SplitSeed, Tolerance, check_destination
+from ..console import JsonFlag, notice, say, say_json, say_table
+from ..inputs import ClassNames, InputOptions, InputPaths, Task, with_input_options
+from ..progress import progress_bar
+
+if TYPE_CHECKING:
+    from onnxdrop.calibration.stored import Record
+
+Rate = Annotated[
+    float | None,
+    typer.Option("--rate", metavar="P", help="The dropout rate. By default the model's own, or else the best found."),
+]
+MaxCost = Annotated[
+    float | None,
+    typer.Option(
+        "--max-cost", metavar="PASSES", help="The most that the chosen sites may cost, in plain passes. By default 10."
+    ),
+]
+
+
+@with_input_options
+def command(
+    model: options.Model,
+    inputs: InputPaths,
+    *,
+    labels: Labels,
+    output: options.Output,
+    coverage: Coverage = None,
+    max_cost: MaxCost = None,
+    samples: options.Samples = 30,
+    sites: options.Sites = None,
+    rate: Rate = None,
+    task: Task = "auto",
+    output_name: OutputName = None,
+    tolerance: Tolerance = None,
+    min_samples: MinSamples = None,
+    class_names: ClassNames = None,
+    seed: SplitSeed = 0,
+    threads: options.Threads = None,
+    device: options.Device = "cpu",
+    json: JsonFlag = False,
+    reading: InputOptions,
+) -> None:
+    """Fit the uncertainty to labelled rows, for `mc-infer --calibration`."""
+    from onnxdrop.calibration.calibrate import calibrate
+    from onnxdrop.calibration.calibration import record_of
+    from onnxdrop.calibration.conformal import DEFAULT_COVERAGE
+    from onnxdrop.data import read_class_names
+
+    check_destination(output, [model, labels, class_names, *(inputs or ())])
+    with progress_bar(100, "calibrating") as advance:
+        calibration = calibrate(
+            model,
+            inputs or [],
+            labels,
+            coverage=DEFAULT_COVERAGE if coverage is None else coverage,
+            max_cost=max_cost,
+            samples=samples,
+            sites=sites,
+            rate=rate,
+            task=task,
+            output=output_name,
+            tolerance=tolerance,
+            min_samples=min_samples,
+            class_names=None if class_names is None else read_class_names(class_names),
+            read_options=reading.read_options(),
+            seed=seed,
+            threads=threads,
+            device=device,
+            progress=lambda share: advance(100 * share),
+        )
+    calibration.save(output)
+    for text in calibration.notices:
+        notice(text)
+    record = record_of(calibration)
+    if json:
+        say_json({"file": str(output), **record.summary()})
+    else:
+        _describe(record)
+        say(f"wrote {output}")
+
+
+def _describe(record: "Record") -> None:
+    from onnxdrop.calibration.fits import ClassifierFit
+
+    if record.search:
+        trials = [
+            (
+                trial.sites,
+                f"{trial.rate:g}",
+                "-" if trial.passes is None else f"{trial.passes:.1f}",
+                "over the cost limit" if trial.log_loss is None else f"{trial.log_loss:.4f}",
+            )
+            for trial in record.search
+        ]
+        say_table(("sites", "rate", "passes", "log loss"), trials)
+        say()
+    sampling, fit = record.sampling, record.monte_carlo
+    rate = "" if sampling.rate is None else f" at rate {sampling.rate:g}"
+    say(f"{record.output}: {sampling.samples} samples; sites {sampling.sites}{rate}")
+    if isinstance(fit, ClassifierFit):
+        fitted = f"temperature {fit.temperature:.3g}"
+    elif record.columns == 1:
+        fitted = f"variance = {fit.scale[0]:.4g} x sampled variance + {fit.noise[0]:.4g}"
+    else:
+        fitted = f"a variance scale and a noise term for each of {record.columns} targets"
+    say(f"{record.rows - fit.conformal.rows} tuning rows: {fitted}")
+    say(f"{fit.conformal.rows} held-out rows: conformal thresholds, for a coverage of {record.coverage:g} by default")

@@ -1,0 +1,105 @@
+"""onnxdrop evaluate"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from .. import options
+from ..calibrating import (
+    CalibrationFile,
+    Coverage,
+    Labels,
+    MinSamples,
+    OutputName,
+    SplitSeed,
+    Tolerance,
+    check_destination,
+)
+from ..console import JsonFlag, notice, say, say_json, say_table
+from ..inputs import ClassNames, InputOptions, InputPaths, Task, with_input_options
+from ..progress import progress_bar
+
+Ood = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--ood", metavar="FILE", help="Rows from outside the model's domain, read as INPUT is. May be repeated."
+    ),
+]
+Report = Annotated[
+    Path | None, typer.Option("--report", metavar="FILE", help="Also write an HTML page. Needs the extra `plot`.")
+]
+Samples = Annotated[
+    int | None,
+    typer.Option("--samples", metavar="N", help="The number of samples for each row: the calibration's, or else 30."),
+]
+
+
+@with_input_options
+def command(
+    model: options.Model,
+    inputs: InputPaths,
+    *,
+    labels: Labels,
+    calibration: CalibrationFile = None,
+    ood: Ood = None,
+    report: Report = None,
+    coverage: Coverage = None,
+    samples: Samples = None,
+    sites: options.Sites = None,
+    rate: options.Rate = None,
+    task: Task = "auto",
+    output_name: OutputName = None,
+    tolerance: Tolerance = None,
+    min_samples: MinSamples = None,
+    class_names: ClassNames = None,
+    seed: SplitSeed = 0,
+    threads: options.Threads = None,
+    device: options.Device = "cpu",
+    json: JsonFlag = False,
+    reading: InputOptions,
+) -> None:
+    """Judge MC dropout against one plain pass, on labelled rows."""
+    from onnxdrop.calibration.charts import require_matplotlib
+    from onnxdrop.calibration.evaluate import evaluate
+    from onnxdrop.calibration.evaluation import heading
+    from onnxdrop.data import read_class_names
+
+    if report is not None:
+        check_destination(report, [model, labels, calibration, class_names, *(inputs or ()), *(ood or ())])
+        require_matplotlib()
+    with progress_bar(100, "evaluating") as advance:
+        evaluation = evaluate(
+            model,
+            inputs or [],
+            labels,
+            calibration=calibration,
+            ood=ood or None,
+            coverage=coverage,
+            samples=samples,
+            sites=sites,
+            rate=rate,
+            task=task,
+            output=output_name,
+            tolerance=tolerance,
+            min_samples=min_samples,
+            class_names=None if class_names is None else read_class_names(class_names),
+            read_options=reading.read_options(),
+            seed=seed,
+            threads=threads,
+            device=device,
+            progress=lambda share: advance(100 * share),
+        )
+    for text in evaluation.notices:
+        notice(text)
+    for text in evaluation.warnings:
+        notice(text, "warning")
+    if json:
+        say_json(evaluation.to_dict())
+    else:
+        header, *lines = evaluation.table()
+        say(f"{heading(evaluation)}\n")
+        say_table(header, lines)
+        say(f"\nverdict: {evaluation.summary}")
+    if report is not None:
+        evaluation.save_report(report)

@@ -1,0 +1,115 @@
+"""The report's four charts, as SVG. No text of the user's goes into them."""
+
+import io
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from onnxdrop.calibration import metrics
+from onnxdrop.calibration.comparison import BASELINE, CANDIDATE, METHODS
+from onnxdrop.calibration.evidence import Evidence
+from onnxdrop.extras import require
+
+BLUE, ORANGE, GREY = "#0072b2", "#d55e00", "#777777"
+MOST_POINTS = 400
+# A bin of fewer rows is mostly noise, and its line would draw the eye away from the others.
+FEWEST_IN_BIN = 5
+
+
+class Chart(NamedTuple):
+    title: str
+    caption: str
+    svg: bytes
+
+
+def require_matplotlib() -> Any:
+    return require("matplotlib.figure", "plot", "the report")
+
+
+def draw(evidence: Evidence) -> list[Chart]:
+    painters: dict[str, Callable[[Any, Evidence], str]] = {
+        "Reliability": _reliability,
+        "Risk and coverage": _risk,
+        "Spread of right and wrong answers": _spread,
+        "Convergence": _convergence,
+    }
+    charts = []
+    for title, paint in painters.items():
+        figure = require_matplotlib().Figure(figsize=(5.4, 3.7))
+        figure.subplots_adjust(left=0.14, right=0.97, bottom=0.14, top=0.95)
+        axes = figure.subplots()
+        caption = paint(axes, evidence)
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.legend(frameon=False, fontsize=9)
+        buffer = io.BytesIO()
+        figure.savefig(buffer, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+        charts.append(Chart(title, caption, buffer.getvalue()))
+    return charts
+
+
+def _style(method: str) -> dict[str, Any]:
+    calibrated = method.endswith("calibrated")
+    colour = BLUE if method.startswith("monte_carlo") else ORANGE
+    return {"label": METHODS[method], "color": colour, "linestyle": "-" if calibrated else ":", "linewidth": 1.5}
+
+
+def _reliability(axes: Any, evidence: Evidence) -> str:
+    axes.plot([0, 1], [0, 1], color=GREY, linewidth=0.7)
+    if evidence.task == "regression":
+        for method, scored in evidence.scored.items():
+            if scored.within is not None:
+                axes.plot(metrics.LEVELS, scored.within.mean(axis=0), marker="o", markersize=3, **_style(method))
+        axes.set(xlabel="share that a normal interval claims", ylabel="share that it covers")
+        return "Below the diagonal, the intervals are too narrow."
+    lowest = 1.0
+    for method, scored in evidence.scored.items():
+        confidence = 1 - scored.uncertainty
+        bins = metrics.confidence_bins(confidence)
+        sizes = np.bincount(bins)
+        shown = sizes >= min(FEWEST_IN_BIN, sizes.max())
+        x, y = (np.bincount(bins, values)[shown] / sizes[shown] for values in (confidence, 1 - scored.risk))
+        axes.plot(x, y, **_style(method))
+        axes.scatter(x, y, s=6 + 90 * np.sqrt(sizes[shown] / sizes.sum()), color=_style(method)["color"], alpha=0.5)
+        lowest = min(lowest, x.min(), y.min())
+    limits = (max(lowest - 0.05, -0.02), 1.02)
+    axes.set(xlabel="confidence", ylabel="accuracy", xlim=limits, ylim=limits)
+    return (
+        "Below the diagonal, the model is too sure. A larger dot holds more rows; "
+        f"bins of under {FEWEST_IN_BIN} are left out."
+    )
+
+
+def _risk(axes: Any, evidence: Evidence) -> str:
+    for method in (BASELINE, CANDIDATE):
+        curve = metrics.risk_curve(evidence.scored[method].ranking, evidence.scored[method].risk)
+        shown = np.unique(np.linspace(0, len(curve) - 1, MOST_POINTS).astype(int))
+        axes.plot((shown + 1) / len(curve), curve[shown], **_style(method))
+    risk = "error rate" if evidence.task == "classification" else "mean squared error"
+    axes.set(xlabel="share of rows answered, most certain first", ylabel=risk, xlim=(0, 1), ylim=(0, None))
+    return "The risk that is left when the least certain rows are set aside. Lower is better."
+
+
+def _spread(axes: Any, evidence: Evidence) -> str:
+    classes = evidence.task == "classification"
+    wrong = evidence.scored[CANDIDATE].wrong(evidence.task)
+    # Mutual information spans many decades, and is often 0 to rounding.
+    spread = np.maximum(evidence.spread, 1e-9) if classes else evidence.spread
+    edges = 10 ** np.histogram_bin_edges(np.log10(spread), 24) if classes else np.histogram_bin_edges(spread, 24)
+    names = ("right", "wrong") if classes else ("other rows", "tenth with the largest errors")
+    for name, rows, colour in zip(names, (~wrong, wrong), (GREY, "#cc3311"), strict=True):
+        shares = np.histogram(np.clip(spread[rows], edges[0], edges[-1]), edges)[0] / max(rows.sum(), 1)
+        axes.stairs(shares, edges, fill=True, alpha=0.5, color=colour, label=f"{name} ({rows.sum()})")
+    measure = "mutual information (nats)" if classes else "standard deviation of the samples"
+    axes.set(xlabel=measure, ylabel="share of the group", xscale="log" if classes else "linear")
+    return "How far the samples disagree, before calibration. The less the groups overlap, the more that tells."
+
+
+def _convergence(axes: Any, evidence: Evidence) -> str:
+    plain = evidence.scored["one_pass"]
+    axes.plot(
+        list(evidence.convergence), list(evidence.convergence.values()), "o-", color=BLUE, markersize=3, label="MC"
+    )
+    axes.axhline(np.sqrt(plain.risk.mean()) if plain.loss is None else plain.loss.mean(), **_style("one_pass"))
+    axes.set(xlabel="samples", ylabel="RMSE" if plain.loss is None else "log loss", xlim=(0, None))
+    return "Before calibration. Where the curve has gone flat, more samples buy nothing."

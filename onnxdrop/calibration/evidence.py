@@ -1,0 +1,57 @@
+"""The rows behind an evaluation's figures, as its report shows them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxdrop.calibration.fits import Labels
+from onnxdrop.calibration.outputs import Raw
+from onnxdrop.calibration.scoring import Scored
+from onnxdrop.mc.estimate import Floats
+
+MOST_LISTED = 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evidence:
+    """What the charts draw.
+
+    Attributes:
+        scored: by method.
+        spread: by row, the mutual information or the standard deviation of the samples.
+        convergence: the uncalibrated log loss or RMSE, by the number of samples.
+        doubtful: a table of the most uncertain rows, with the header first.
+    """
+
+    task: str
+    scored: Mapping[str, Scored]
+    spread: Floats
+    convergence: Mapping[int, float]
+    doubtful: list[list[str]]
+
+
+def list_doubtful(
+    task: str, raw: Raw, scored: Scored, labels: Labels, captions: Mapping[int, str], class_names: Sequence[str] | None
+) -> list[list[str]]:
+    """The rows that calibrated MC is least sure of. Its spread breaks ties."""
+    classes = task == "classification"
+    header = ["label", "predicted", "confidence", "set size"] if classes else ["label", "predicted", "std", "width"]
+    lines = [["row", *(["input"] if captions else []), *header, "covered"]]
+    assert scored.size is not None
+    assert scored.covered is not None
+    for row in np.lexsort((-raw.spread.mean(axis=1), -scored.uncertainty))[:MOST_LISTED].tolist():
+        if classes:
+            cells = [
+                class_names[each] if class_names else str(each) for each in (labels[row], raw.center[row].argmax())
+            ]
+            cells += [f"{1 - scored.uncertainty[row]:.3f}", str(scored.size[row])]
+        else:
+            cells = [_few(labels[row]), _few(raw.center[row])]
+            cells += [f"{np.sqrt(scored.uncertainty[row]):.4g}", f"{scored.size[row]:.4g}"]
+        lines.append([str(row), *([captions[row]] if captions else []), *cells, "yes" if scored.covered[row] else "no"])
+    return lines
+
+
+def _few(values: Floats) -> str:
+    return ", ".join(f"{value:.4g}" for value in values[:4]) + (", ..." if len(values) > 4 else "")

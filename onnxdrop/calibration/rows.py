@@ -1,0 +1,136 @@
+"""The rows to calibrate or evaluate on, from arrays or from files. Files are streamed, once for each pass."""
+
+import dataclasses
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from onnxdrop.calibration import fingerprints
+from onnxdrop.calibration.fits import Ints
+from onnxdrop.data import ReadOptions, Source, read_labels
+from onnxdrop.errors import InputError, ModelError
+from onnxdrop.mc.inputs import check_feeds
+from onnxdrop.signature import InputSpec
+
+PathLike = str | os.PathLike[str]
+Inputs = Mapping[str, ArrayLike] | PathLike | Sequence[PathLike]
+
+LONGEST_CAPTION = 300
+
+
+class Piece(NamedTuple):
+    """Some rows' inputs, and their positions among all rows."""
+
+    inputs: dict[str, NDArray[Any]]
+    rows: Ints
+
+
+class Rows:
+    """Opening reads every row once, so that bad input is refused before any sampling.
+
+    Attributes:
+        prints: each row's fingerprint.
+        captions: by position, the id or text of the rows that have one.
+    """
+
+    def __init__(self, inputs: Inputs, specs: Sequence[InputSpec], options: ReadOptions | None) -> None:
+        self._axes = {spec.name: spec.row_axis for spec in specs if spec.row_axis is not None}
+        if not self._axes:
+            raise ModelError("no input of the model has an axis of rows. Export it with a batch axis.")
+        self.captions: dict[int, str] = {}
+        self.source: Source | None = None
+        if isinstance(inputs, Mapping):
+            feeds, count = check_feeds(specs, inputs)
+            self._whole = Piece(feeds, np.arange(count))
+            positions, prints = [self._whole.rows], [fingerprints.of_rows(self._whole.inputs, specs)]
+        elif not _are_paths(inputs):
+            raise InputError(
+                f"inputs must map names to arrays, or name files, but is a {type(inputs).__name__}. "
+                f"The model's inputs are {[spec.name for spec in specs]}."
+            )
+        else:
+            self.source = Source(inputs, specs, options or ReadOptions())
+            positions, prints = [], []
+            for batch in self.source:
+                positions.append(batch.rows)
+                prints.append(fingerprints.of_rows(batch.inputs, specs))
+                if columns := [column for column in (batch.ids, batch.texts) if column is not None]:
+                    for row, *cells in zip(batch.rows.tolist(), *columns, strict=True):
+                        self.captions[row] = _shortened(": ".join(cells))
+        self.count = sum(map(len, positions))
+        if not self.count:
+            raise InputError("the input has no rows. Give labelled rows that the model was not trained on.")
+        self.prints = np.concatenate(prints)[np.argsort(np.concatenate(positions))]
+
+    @property
+    def notices(self) -> list[str]:
+        return self.source.notices if self.source else []
+
+    def pieces(self, most: int, only: Ints | None = None) -> Iterator[Piece]:
+        """Every row, or those at the positions `only`, in pieces of at most `most` rows and in no fixed order."""
+        batches = (Piece(batch.inputs, batch.rows) for batch in self.source) if self.source else [self._whole]
+        for batch in batches:
+            chosen = np.arange(len(batch.rows)) if only is None else np.flatnonzero(np.isin(batch.rows, only))
+            for start in range(0, len(chosen), most):
+                part = chosen[start : start + most]
+                inputs = {
+                    name: array.take(part, axis=self._axes[name]) if name in self._axes else array
+                    for name, array in batch.inputs.items()
+                }
+                yield Piece(inputs, batch.rows[part])
+
+
+def _are_paths(inputs: object) -> bool:
+    paths = inputs if isinstance(inputs, list | tuple) else [inputs]
+    return all(isinstance(path, str | os.PathLike) for path in paths)
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= LONGEST_CAPTION else text[: LONGEST_CAPTION - 3] + "..."
+
+
+def _array(labels: ArrayLike) -> NDArray[Any]:
+    try:
+        return np.asarray(labels)
+    except ValueError as error:
+        raise InputError(f"the labels cannot be made an array ({error}). Give each row as many.") from error
+
+
+def label_column(labels: ArrayLike | PathLike, inputs: Inputs) -> str | None:
+    """The column that `labels` names, or None if it is a file or an array."""
+    if not isinstance(labels, str) or isinstance(inputs, Mapping) or os.path.isfile(labels):
+        return None
+    suffixes = (".csv", ".tsv", ".txt", ".npy", ".npz", ".json", ".jsonl", ".parquet")
+    return None if Path(labels).suffix.lower() in suffixes or labels.startswith(("/", "./", "../")) else labels
+
+
+def open_labelled(
+    inputs: Inputs,
+    labels: ArrayLike | PathLike,
+    specs: Sequence[InputSpec],
+    options: ReadOptions | None,
+    notices: list[str],
+) -> tuple[Rows, NDArray[Any]]:
+    """The rows, and their labels as they were written."""
+    if (column := label_column(labels, inputs)) is not None:
+        rows = Rows(inputs, specs, dataclasses.replace(options or ReadOptions(), label_column=column))
+        assert rows.source is not None
+        return rows, rows.source.labels()
+    found = read_labels(labels, notices) if isinstance(labels, str | os.PathLike) else _array(labels)
+    return Rows(inputs, specs, options), found
+
+
+def open_unlabelled(
+    inputs: Inputs, column: str | None, specs: Sequence[InputSpec], options: ReadOptions | None
+) -> Rows:
+    """Rows that are read like the labelled ones, and may or may not have their column of labels."""
+    if column is not None and not isinstance(inputs, Mapping):
+        try:
+            return Rows(inputs, specs, dataclasses.replace(options or ReadOptions(), label_column=column))
+        except InputError:
+            pass
+    return Rows(inputs, specs, options)

@@ -1,0 +1,224 @@
+import json
+import pickle
+
+import numpy as np
+import onnx
+import pytest
+from scipy import special, stats
+
+import onnxdrop
+from onnxdrop.errors import InputError, ModelError, OptionError
+from tests.calibration.examples import build, coverages
+
+TWO_LAYERS = """net (float[batch, 6] x) => (float{shape} y) {{
+    h = MatMul(x, w1)
+    r = Relu(h)
+    logits = MatMul(r, w2)
+    {last}
+}}"""
+
+
+def stored(calibration, tmp_path):
+    calibration.save(tmp_path / "calibration.json")
+    return json.loads((tmp_path / "calibration.json").read_text())
+
+
+@pytest.fixture
+def net():
+    """A random network whose logits are three times too large, and labels drawn from the right ones."""
+
+    def make(columns, last="y = Identity(logits)", shape=None, rows=400):
+        rng = np.random.default_rng(0)
+        x, w1, w2 = (rng.normal(size=size).astype(np.float32) for size in ((rows, 6), (6, 64), (64, columns)))
+        logits = np.maximum(x @ w1, 0) @ (w2 / 8)
+        logits = np.c_[np.zeros(rows), logits] if columns == 1 else logits
+        graph = TWO_LAYERS.format(shape=shape or f"[batch, {columns}]", last=last)
+        return build(graph, w1=w1, w2=3 * w2 / 8), {"x": x}, (logits + rng.gumbel(size=logits.shape)).argmax(axis=1)
+
+    return make
+
+
+@pytest.mark.parametrize("name", ["digits", "diabetes"])
+def test_mean_coverage_over_repeated_splits_is_within_two_points(name, request):
+    data = request.getfixturevalue(name)
+    settings = {"samples": 8} | ({"sites": "hidden", "rate": 0.1} if name == "diabetes" else {})
+    asked = [0.8, 0.9, 0.95]
+    shares = [coverages(data, asked, seed, **settings) for seed in range(50)]
+    assert np.mean(shares, axis=0) == pytest.approx(asked, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("columns", "last", "shape"),
+    [
+        (4, "y = Identity(logits)", None),
+        (4, "y = Softmax(logits)", None),
+        (4, "y = LogSoftmax(logits)", None),
+        (1, "y = Identity(logits)", None),
+        (1, "y = Sigmoid(logits)", None),
+        (1, "axes = Constant<value_ints = [1]>()\ny = Squeeze(logits, axes)", "[batch]"),
+    ],
+)
+def test_an_overconfident_classifier_is_cooled_whatever_its_head(net, tmp_path, columns, last, shape):
+    model, inputs, labels = net(columns, last, shape, rows=1000)
+    calibration = onnxdrop.calibrate(model, inputs, labels, task="classification", sites="head", rate=0.02, samples=4)
+    document = stored(calibration, tmp_path)
+    assert document["one_pass"]["temperature"] == pytest.approx(3, rel=0.2)
+
+    estimate = calibration.monte_carlo(model).run(inputs)["y"]
+    result = calibration.apply(estimate)
+    table = estimate.probs.reshape(1000, -1)
+    with np.errstate(divide="ignore"):
+        logs = np.log(np.maximum(np.c_[1 - table, table] if columns == 1 else table, 1e-30))
+    expected = special.softmax(logs / document["monte_carlo"]["temperature"], axis=1)
+    assert result.probs == pytest.approx(expected[:, -columns:].reshape(estimate.mean.shape))
+    assert result.entropy == pytest.approx(stats.entropy(expected, axis=1))
+    assert result.prediction_set[np.arange(1000), labels].mean() == pytest.approx(0.9, abs=0.03)
+    assert (result.abstain == (result.prediction_set.sum(axis=1) != 1)).all()
+    assert 0 < result.abstain.mean() < 1
+    assert all(field.shape[result.row_axis_of(name)] == 1000 for name, field in result.fields().items())
+
+
+def test_intervals_widen_with_the_spread_and_hold_for_all_targets_at_once(net):
+    model, inputs, _ = net(2, rows=2000)
+    settings = {"task": "regression", "sites": "head", "rate": 0.2, "samples": 12}
+    # The truth is one more sample, so the spread is exactly what predicts the error.
+    truth = onnxdrop.MonteCarlo(model, seed=5, **settings).run(inputs, keep_samples=True)["y"].samples[0]
+    calibration = onnxdrop.calibrate(model, {"x": inputs["x"][:1000]}, truth[:1000], **settings)
+    result = calibration.apply(calibration.monte_carlo(model).run({"x": inputs["x"][1000:]})["y"], coverage=0.8)
+    inside = (result.lower <= truth[1000:]) & (truth[1000:] <= result.upper)
+    assert inside.all(axis=1).mean() == pytest.approx(0.8, abs=0.04)
+    assert stats.spearmanr((result.upper - result.lower)[:, 0], result.std[:, 0]).statistic == pytest.approx(1)
+    assert 0.04 < result.abstain.mean() < 0.12
+    assert result.predictive_std[result.abstain].mean() > 1.3 * result.predictive_std[~result.abstain].mean()
+
+
+def test_the_search_keeps_to_the_cost_limit(diabetes, tmp_path):
+    done = []
+    calibration = onnxdrop.calibrate(diabetes.model, {"x": diabetes.x}, diabetes.y, max_cost=3, progress=done.append)
+    document = stored(calibration, tmp_path)
+    assert document["sampling"]["sites"] == "head"
+    assert {(trial["passes"] <= 3, trial["log_loss"] is not None) for trial in document["search"]} == {
+        (True, True),
+        (False, False),
+    }
+    tried = [trial for trial in document["search"] if trial["log_loss"]]
+    assert document["sampling"]["rate"] == min(tried, key=lambda trial: trial["log_loss"])["rate"]
+    assert sum(done) == pytest.approx(1)
+    assert not any("not calibrated" in notice for notice in calibration.monte_carlo(diabetes.model).notices)
+
+
+def test_the_search_never_sees_the_held_out_rows(diabetes, tmp_path):
+    held_out = np.random.default_rng(0).permutation(300)[150:]
+    changed = diabetes.y.copy()
+    changed[held_out] += 40
+    first, second = (
+        stored(onnxdrop.calibrate(diabetes.model, {"x": diabetes.x}, y, samples=4), tmp_path)
+        for y in (diabetes.y, changed)
+    )
+    assert first["search"] == second["search"] != []
+    assert first["monte_carlo"]["noise"] == second["monte_carlo"]["noise"]
+    assert first["monte_carlo"]["conformal"] != second["monte_carlo"]["conformal"]
+
+
+@pytest.mark.parametrize(
+    ("given", "searched"),
+    [({"sites": "hidden"}, True), ({"sites": "hidden=0.3"}, False), ({"sites": "hidden", "rate": 0.3}, False)],
+)
+def test_only_what_is_left_open_is_searched(diabetes, tmp_path, given, searched):
+    document = stored(onnxdrop.calibrate(diabetes.model, {"x": diabetes.x}, diabetes.y, samples=4, **given), tmp_path)
+    assert bool(document["search"]) == searched
+    assert document["sampling"].items() >= given.items()
+
+
+def test_a_model_with_dropout_keeps_it_and_the_calibration_is_tied_to_the_model(digits, tmp_path):
+    calibration = onnxdrop.calibrate(digits.model, {"x": digits.x}, digits.y, samples=8, tolerance=0.01)
+    document = stored(calibration, tmp_path)
+    assert (document["search"], document["sampling"]["sites"], document["sampling"]["rate"]) == ([], "existing", None)
+    other = onnx.load(digits.model)
+    estimate = pickle.loads(pickle.dumps(calibration)).monte_carlo(other).run({"x": digits.x})["logits"]
+    assert set(estimate.samples_used) > {8}
+    with pytest.raises(OptionError, match="already calibrated"):
+        calibration.apply(calibration.apply(estimate))
+    weight = next(tensor for tensor in other.graph.initializer if tensor.name == "weight2")
+    weight.raw_data = bytes([weight.raw_data[0] ^ 1]) + weight.raw_data[1:]
+    with pytest.raises(InputError, match="made for another model"):
+        calibration.monte_carlo(other)
+
+
+def test_one_of_several_outputs_is_chosen_by_name():
+    graph = """net (float[batch, 2] x) => (float[batch, 1] a, float[batch, 1] b) {
+        kept = Dropout(x, ratio)
+        a = MatMul(kept, w)
+        b = Neg(a)
+    }"""
+    model, x = build(graph, ratio=0.1, w=[[1], [2]]), np.random.default_rng(0).normal(size=(40, 2)).astype(np.float32)
+    with pytest.raises(ModelError, match=r"outputs \['a', 'b'\]\. Name"):
+        onnxdrop.calibrate(model, {"x": x}, x @ [1, 2])
+    assert onnxdrop.calibrate(model, {"x": x}, x @ [1, 2], output="a", task="regression").notices == ()
+    assert "worse than their mean" in onnxdrop.calibrate(model, {"x": x}, x @ [1, 2], output="b").notices[-1]
+
+
+@pytest.mark.parametrize("task", ["multilabel", "embedding"])
+def test_other_tasks_are_refused(digits, task):
+    with pytest.raises(ModelError, match=f"is {task}, but only classification and regression"):
+        onnxdrop.calibrate(digits.model, {"x": digits.x}, digits.y, task=task)
+
+
+@pytest.mark.parametrize("task", ["classification", "regression"])
+def test_an_output_by_token_is_refused(task):
+    model = build("net (float[batch, 5, 3] x) => (float[batch, 5, 3] y) { y = Dropout(x, ratio) }", ratio=0.1)
+    with pytest.raises(ModelError, match=r"holds \[5, 3\] values for each row"):
+        onnxdrop.calibrate(model, {"x": np.ones((30, 5, 3), np.float32)}, np.zeros(30), task=task)
+
+
+def test_bad_rows_are_refused(digits):
+    def refused(message, x, y=digits.y, error=InputError, name="x", **options):
+        with pytest.raises(error, match=message):
+            onnxdrop.calibrate(digits.model, {name: x}, y, samples=2, **options)
+
+    refused("360 input rows, but 359 labels", digits.x, digits.y[1:])
+    refused("197 labelled rows are too few: .* 0.99 needs at least 198", digits.x[:197], digits.y[:197], coverage=0.99)
+    refused("no rows", digits.x[:0], digits.y[:0])
+    refused("no input 'pixels'", digits.x, name="pixels")
+    refused("cannot be made an array", digits.x[:2], [[1], [1, 2]])
+    with pytest.raises(InputError, match="must map names to arrays, or name files, but is a ndarray"):
+        onnxdrop.calibrate(digits.model, digits.x, digits.y)
+    spoiled = np.where(np.arange(360)[:, None] == 7, np.inf, digits.x)
+    refused("NaN or infinite on 1 of 360 rows, first on row 7", spoiled, np.zeros((360, 10)), task="regression")
+    refused("at least 1, but is nan", digits.x, error=OptionError, max_cost=float("nan"))
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("rows", [20, 57, 120, 2500])
+def test_thresholds_match_mapie(rows):
+    from mapie.classification import SplitConformalClassifier
+    from mapie.regression import SplitConformalRegressor
+    from sklearn.linear_model import LinearRegression, LogisticRegression
+
+    from onnxdrop.calibration import fits
+    from onnxdrop.calibration.conformal import Conformal
+    from onnxdrop.calibration.outputs import from_pass
+
+    rng = np.random.default_rng(rows)
+    x = rng.normal(size=(rows + 600, 4))
+    classes, targets = (x + rng.gumbel(size=x.shape)).argmax(axis=1), x.sum(axis=1) + rng.normal(size=len(x))
+    train, new, held = np.split(np.arange(len(x)), [100, 600])
+    levels = [0.5, 0.75, 0.9]
+
+    classifier = LogisticRegression().fit(x[train], classes[train])
+    raw = from_pass(classifier.decision_function(x), "classification", "logits")
+    fit = fits.ClassifierFit(1.0, Conformal.fit(fits.class_losses(raw.center[held], classes[held])))
+    peer = SplitConformalClassifier(classifier, levels, "lac").conformalize(x[held], classes[held])
+    sets = np.stack([fit.sets(fit.log_probs(raw.take(new)), level) for level in levels], axis=-1)
+    assert (sets == peer.predict_set(x[new])[1]).all()
+    thresholds = peer._mapie_classifier.quantiles_
+    assert [-np.expm1(-fit.conformal.threshold(level)) for level in levels] == pytest.approx(thresholds)
+
+    regressor = LinearRegression().fit(x[train], targets[train])
+    raw = from_pass(regressor.predict(x)[:, None], "regression", "values")
+    fit = fits.fit("regression", raw, targets[:, None], train, held)
+    peer = SplitConformalRegressor(regressor, levels, "absolute").conformalize(x[held], targets[held])
+    reach = fit.std(raw.take(new)) * [fit.conformal.threshold(level) for level in levels]
+    assert np.stack([raw.center[new] - reach, raw.center[new] + reach], 1) == pytest.approx(
+        peer.predict_interval(x[new])[1]
+    )

@@ -1,0 +1,148 @@
+import json
+
+import numpy as np
+import pytest
+from scipy import special
+from sklearn import metrics as sk
+
+import onnxdrop
+from onnxdrop.calibration import fingerprints
+from onnxdrop.errors import InputError, OptionError
+from onnxdrop.signature import InputSpec
+from tests.calibration.examples import build
+
+
+@pytest.fixture(scope="module")
+def calibration(digits):
+    return onnxdrop.calibrate(digits.model, {"x": digits.x[:180]}, digits.y[:180], samples=10)
+
+
+def test_the_figures_are_those_of_the_model_and_the_file(digits, calibration, tmp_path):
+    x, y, ood = digits.x[180:], digits.y[180:], np.random.default_rng(0).permuted(digits.x[:90], axis=1)
+    calibration.save(path := tmp_path / "digits.json")
+    done = []
+    evaluation = onnxdrop.evaluate(digits.model, {"x": x}, y, calibration=path, ood={"x": ood}, progress=done.append)
+
+    sampler, temperature = (
+        calibration.monte_carlo(digits.model),
+        json.loads(path.read_text())["one_pass"]["temperature"],
+    )
+
+    def probabilities(rows):
+        logits, estimate = sampler.run_plain({"x": rows})["logits"].astype(float), sampler.run({"x": rows})["logits"]
+        return {
+            "one_pass": special.softmax(logits, axis=1),
+            "one_pass_calibrated": special.softmax(logits / temperature, axis=1),
+            "monte_carlo": estimate.probs,
+            "monte_carlo_calibrated": calibration.apply(estimate).probs,
+        }
+
+    figures, outside = evaluation.to_dict()["metrics"], probabilities(ood)
+    for method, probs in probabilities(x).items():
+        expected = {
+            "accuracy": sk.accuracy_score(y, probs.argmax(axis=1)),
+            "log_loss": sk.log_loss(y, probs),
+            "brier": sk.brier_score_loss(y, probs),
+            "error_auroc": sk.roc_auc_score(probs.argmax(axis=1) != y, -probs.max(axis=1)),
+            "ood_auroc": sk.roc_auc_score(np.arange(270) >= 180, -np.r_[probs, outside[method]].max(axis=1)),
+        }
+        assert {name: figures[name][method]["value"] for name in expected} == pytest.approx(expected, rel=1e-5)
+        assert figures["log_loss"][method]["low"] < expected["log_loss"] < figures["log_loss"][method]["high"]
+    sets = calibration.apply(sampler.run({"x": x})["logits"]).prediction_set
+    assert figures["coverage"]["monte_carlo_calibrated"]["value"] == pytest.approx(sets[np.arange(180), y].mean())
+    assert evaluation._evidence.convergence[10] == pytest.approx(figures["log_loss"]["monte_carlo"]["value"], rel=1e-5)
+    assert (evaluation.cross_fitted, evaluation.warnings, sum(done)) == (False, (), pytest.approx(1))
+
+
+def test_mc_is_better_where_its_spread_is_the_noise_and_worse_where_it_only_adds_noise():
+    model = build(
+        "net (float[batch, 4] x) => (float[batch, 1] y) { d = Dropout(x, ratio)\ny = MatMul(d, w) }",
+        ratio=0.2,
+        w=[[1]] * 4,
+    )
+    rng = np.random.default_rng(0)
+    x = (rng.normal(size=(400, 4)) * rng.uniform(0.1, 3, (400, 1))).astype(np.float32)
+    noise = rng.normal(size=400)
+    assert onnxdrop.evaluate(model, {"x": x}, x.sum(axis=1) + noise * np.linalg.norm(x, axis=1) / 2).verdict == "better"
+    worse = onnxdrop.evaluate(model, {"x": x}, x.sum(axis=1) + noise / 100)
+    assert worse.verdict == "worse"
+    assert worse.metrics["error_auroc"].one_pass_calibrated.value == 0.5
+    assert worse.metrics["log_loss"].one_pass is None
+    assert worse.metrics["width"].one_pass_calibrated.value == pytest.approx(2 * 1.645 / 100, rel=0.15)
+    assert worse._evidence.convergence[30] == pytest.approx(worse.metrics["rmse"].monte_carlo.value, rel=1e-5)
+
+
+def test_cross_fitting_scores_no_row_with_a_fit_that_saw_it(diabetes):
+    # An outlier is covered only by a fit that saw it: at this coverage, the threshold is the largest held-out score.
+    for row in range(4):
+        y = diabetes.y[:50] + 1e6 * (np.arange(50) == row)
+        evaluation = onnxdrop.evaluate(diabetes.model, {"x": diabetes.x[:50]}, y, samples=2, coverage=0.95)
+        for method in ("one_pass_calibrated", "monte_carlo_calibrated"):
+            assert not evaluation._evidence.scored[method].covered[row]
+            assert evaluation._evidence.scored[method].loss[row] > 1e6
+
+
+def test_cross_fitting_leaves_the_ranking_of_two_classes_as_it_was():
+    model = build("net (float[batch, 2] x) => (float[batch, 2] logits) { logits = Dropout(x, ratio) }", ratio=0.1)
+    rng = np.random.default_rng(0)
+    x = rng.normal(0, 2, (100, 2)).astype(np.float32)
+    found = onnxdrop.evaluate(model, {"x": x}, (x + rng.gumbel(size=x.shape)).argmax(axis=1), ood={"x": x / 3}).metrics
+    for name in ("error_auroc", "aurc", "ood_auroc"):
+        assert found[name].one_pass_calibrated == found[name].one_pass != found[name].monte_carlo
+        assert found[name].monte_carlo_calibrated == found[name].monte_carlo
+
+
+def test_reused_rows_are_known_by_their_content(digits, calibration, tmp_path):
+    rows = np.r_[200:300, 30:5:-1]
+    np.savetxt(tmp_path / "fresh.csv", digits.x[rows], fmt="%.1f", delimiter=";")
+    evaluation = onnxdrop.evaluate(digits.model, tmp_path / "fresh.csv", digits.y[rows], calibration=calibration)
+    assert [warning[:50] for warning in evaluation.warnings] == ["25 of these 125 rows were used to calibrate, which"]
+
+
+def test_a_fingerprint_ignores_padding_and_the_type_that_a_row_came_in():
+    specs = [InputSpec(name, np.dtype(np.int64), ("batch", "length"), 0) for name in ("input_ids", "attention_mask")]
+    padded = {
+        "input_ids": np.array([[5, 6, 1], [5, 6, 1]], np.int32),
+        "attention_mask": np.array([[1, 1, 0], [1, 1, 1]]),
+    }
+    bare = {"input_ids": np.array([[5, 6]]), "attention_mask": np.array([[1, 1]])}
+    assert (fingerprints.of_rows(padded, specs) == fingerprints.of_rows(bare, specs)).tolist() == [True, False]
+
+
+def test_a_large_calibration_keeps_a_sample_of_its_fingerprints():
+    specs = [InputSpec("x", np.dtype(np.float32), ("batch",), 0)]
+    prints = fingerprints.of_rows({"x": np.arange(12_288)}, specs)
+    packed = fingerprints.pack(prints[:8192])
+    reused, exact = fingerprints.count_reused(prints[6144:], packed)
+    assert (len(packed), reused, exact) == (6 * 4096, pytest.approx(1024, rel=0.1), False)
+    assert fingerprints.count_reused(prints[8192:], packed)[0] == 0
+
+
+def test_shifted_labels_draw_a_warning(digits):
+    evaluation = onnxdrop.evaluate(digits.model, {"x": digits.x[:60]}, digits.y[1:61], samples=2)
+    assert "Check that the labels match the rows" in evaluation.warnings[0]
+
+
+def test_rows_without_an_error_leave_the_auroc_undefined(digits, calibration):
+    x = digits.x[180:220]
+    labels = calibration.monte_carlo(digits.model).run({"x": x})["logits"].probs.argmax(axis=1)
+    evaluation = onnxdrop.evaluate(digits.model, {"x": x}, labels, calibration=calibration)
+    assert json.loads(json.dumps(evaluation.to_dict(), allow_nan=False))["metrics"]["error_auroc"]["difference"] is None
+    assert "wrong on 0 of the rows" in evaluation.notices[-1]
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "error", "message"),
+    [
+        (9, {}, InputError, "9 labelled rows are too few to evaluate"),
+        (24, {"calibration": None}, InputError, "24 labelled rows are too few: .* at least 25"),
+        (99, {"coverage": 0.999}, InputError, "needs 999 held-out rows, but the calibration has 90"),
+        (99, {"samples": 30}, OptionError, "made with samples 10, and does not hold for samples 30"),
+        (99, {"rate": 0.5}, OptionError, "made without rate"),
+    ],
+)
+def test_what_cannot_be_judged_is_refused(digits, calibration, rows, options, error, message):
+    with pytest.raises(error, match=message):
+        onnxdrop.evaluate(
+            digits.model, {"x": digits.x[:rows]}, digits.y[:rows], **{"calibration": calibration} | options
+        )
