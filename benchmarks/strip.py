@@ -105,7 +105,8 @@ def peers(folder: Path) -> None:
     source, output = folder / "distilbert.onnx", folder / "out.onnx"
     onnx.save(model, source)
 
-    slim = ("--no-shape-infer", "--skip-optimizations", "constant_folding", "subexpression_elimination", "weight_tying")
+    skipped = ("constant_folding", "graph_fusion", "subexpression_elimination", "weight_tying")
+    slim = ("--no-shape-infer", "--skip-optimizations", *skipped)
     commands = {
         "onnxdrop strip": [*STRIP, source, "-o", output],
         f"onnxslim {versions[0]}": [python, "-m", "onnxslim", source, output, *slim],

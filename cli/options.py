@@ -52,3 +52,15 @@ Portable = Annotated[
         "--portable", help="Also define the custom operators in standard ONNX, so that any runtime runs them."
     ),
 ]
+
+
+def tasks(text: str) -> str | dict[str, str]:
+    """One task for all outputs, or OUTPUT=TASK for each."""
+    if "=" not in text:
+        return text
+    return {name.strip(): task.strip() for name, _, task in (item.rpartition("=") for item in text.split(","))}
+
+
+def output_names(lists: list[str] | None, known: list[str]) -> list[str] | None:
+    """An output's own name may hold a comma."""
+    return lists and [name for text in lists for name in ([text] if text in known else map(str.strip, text.split(",")))]

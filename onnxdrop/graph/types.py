@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
-from onnx import GraphProto, TensorProto, TypeProto, checker, helper, shape_inference
+from onnx import GraphProto, TensorProto, TypeProto, ValueInfoProto, checker, helper, shape_inference
 
+from onnxdrop.graph.facts import declared_shape
 from onnxdrop.graph.view import Scope, Value, View, subgraphs
 
 Shape = list[int | str | None]
@@ -19,14 +20,16 @@ class Types:
             inferred = view.model.graph
         self._types: dict[Value, TypeProto] = {}
         self._symbols: set[str] = set()
+        elements = helper.get_all_tensor_dtypes()
         for scope, graph in _paired(view.main, inferred):
             assert isinstance(scope.proto, GraphProto)
             for info in (*scope.proto.input, *scope.proto.output, *scope.proto.value_info):
-                self._symbols.update(dim.dim_param for dim in info.type.tensor_type.shape.dim)
+                self._symbols.update(size for size in declared_shape(info) or () if isinstance(size, str))
             for tensor in graph.initializer:
-                self._types[scope.find(tensor.name)] = helper.make_tensor_type_proto(tensor.data_type, tensor.dims)
+                if tensor.data_type in elements:
+                    self._types[scope.find(tensor.name)] = helper.make_tensor_type_proto(tensor.data_type, tensor.dims)
             for info in (*graph.value_info, *graph.output, *graph.input):
-                if info.type.tensor_type.elem_type:
+                if info.type.tensor_type.elem_type in elements:
                     self._types[scope.find(info.name)] = info.type
 
     def element(self, value: Value) -> int:
@@ -35,12 +38,10 @@ class Types:
 
     def shape(self, value: Value) -> Shape | None:
         """A size, a symbol that the model declares, or None for each axis; None itself if the rank is unknown."""
-        if value not in self._types or not self._types[value].tensor_type.HasField("shape"):
+        shape = declared_shape(ValueInfoProto(type=self._types[value])) if value in self._types else None
+        if shape is None:
             return None
-        return [
-            dim.dim_value if dim.HasField("dim_value") else (dim.dim_param in self._symbols and dim.dim_param) or None
-            for dim in self._types[value].tensor_type.shape.dim
-        ]
+        return [size if isinstance(size, int) or size in self._symbols else None for size in shape]
 
 
 def _paired(scope: Scope, graph: GraphProto) -> Iterator[tuple[Scope, GraphProto]]:

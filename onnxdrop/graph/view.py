@@ -48,8 +48,11 @@ class Value(gs.Variable):  # type: ignore[misc]
         super().__init__(_text(name))
         self.scope = scope
 
+    # graphsurgeon compares by content, which confuses equal names in two scopes. Its hook for assigning whole lists of
+    # inputs and outputs is not needed, and takes a fifth of the time that a view takes to build.
     __eq__ = object.__eq__
     __hash__ = object.__hash__
+    __setattr__ = object.__setattr__
 
     @property
     def producer(self) -> Node | None:
@@ -83,6 +86,7 @@ class Node(gs.Node):  # type: ignore[misc]
 
     __eq__ = object.__eq__
     __hash__ = object.__hash__
+    __setattr__ = object.__setattr__
 
     def is_standard(self, *ops: str) -> bool:
         return self.op in ops and not self.domain and self.callee is None
@@ -330,8 +334,8 @@ class View:
                     for name, graph in subgraphs(node.proto.attribute)
                 ]
             if node.domain == _TRAINING_DOMAIN and node.op == "Gradient":
-                for name in (*(node.literal("xs") or ()), *(node.literal("zs") or ()), node.literal("y") or b""):
-                    scope.find(name.decode(errors="replace")).pinned = True
+                for raw in (*(node.literal("xs") or ()), *(node.literal("zs") or ()), node.literal("y") or b""):
+                    scope.find(raw.decode(errors="replace")).pinned = True
         return scope
 
 

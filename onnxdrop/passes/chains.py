@@ -32,6 +32,7 @@ _ARITHMETIC: Final[dict[str, Callable[[Any, Any], Any]]] = {
 }
 _FLOATS: Final = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _MAX_NODES: Final = 256
+_MAX_RANK: Final = 64
 # bfloat16 constants have 8 bits.
 _TOLERANCE: Final = 2**-7
 
@@ -52,7 +53,8 @@ def match(random: Node, constants: Constants, types: Types) -> list[Found]:
         return []
     mask, keep = cut
     terms = {mask: _Term(np.zeros(2), np.array([0.0, 1.0]))}
-    pending, visited, found = mask.readers, set(), []
+    pending, found = mask.readers, []
+    visited: set[Node] = set()
     while pending and len(visited) < _MAX_NODES:
         node = pending.pop(0)
         if node in visited or (term := _step(node, terms, constants)) is None:
@@ -192,7 +194,7 @@ def _shared_axes(random: Node, x: Value, constants: Constants, types: Types) -> 
     if template is x or (measure and measure.is_standard("Shape") and measure.input(0) is x and _is_whole(measure)):
         return ()
     drawn = random.literal("shape") or (sizes and _listed_sizes(sizes, constants)) or types.shape(random.outputs[0])
-    if drawn is None:
+    if not isinstance(drawn, list):
         return None
     shape = types.shape(x)
     if shape is None:
@@ -220,12 +222,14 @@ def _listed_sizes(sizes: Value, constants: Constants) -> Shape | None:
             result += array.ravel().tolist()
         elif source is not None and source.is_standard("Unsqueeze"):
             result.append(None)
-        elif (
-            source is not None
-            and source.is_standard("Shape")
-            and 0 <= source.literal("start", 0) < source.literal("end", 0)
-        ):
-            result += [None] * (source.literal("end") - source.literal("start", 0))
+        elif source is not None and source.is_standard("Shape") and (count := _sizes_taken(source)):
+            result += [None] * count
         else:
             return None
     return result
+
+
+def _sizes_taken(shape: Node) -> int:
+    """The length of a Shape node's output, or 0 if it depends on the input's rank."""
+    start, end = shape.literal("start", 0), shape.literal("end")
+    return end - start if isinstance(start, int) and isinstance(end, int) and 0 <= start < end <= _MAX_RANK else 0

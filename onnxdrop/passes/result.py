@@ -28,5 +28,8 @@ class Result(Generic[Report]):
 
         That includes any change made to `model`.
         """
-        touched = "model" in vars(self)
-        model_io.save(self.loaded.with_proto(self.model) if touched else self.loaded, path)
+        loaded = self.loaded
+        if "model" in vars(self):
+            # Only a model that came from memory can be too long to serialise in one piece.
+            loaded = loaded.with_proto(self.model) if loaded.path else model_io.load(self.model)
+        model_io.save(loaded, path)
