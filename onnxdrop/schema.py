@@ -33,3 +33,5 @@ PREFIX: Final = "onnxdrop."
 KEYS: Final = "onnxdrop.keys"
 RATIO: Final = "onnxdrop.ratio"
 ACTIVE: Final = "onnxdrop.active"
+# The optional input of a model whose outputs are the statistics.
+SEED_INPUT: Final = "onnxdrop.seed"

@@ -42,10 +42,6 @@ Tolerance = Annotated[
 MinSamples = Annotated[
     int | None, typer.Option("--min-samples", metavar="N", help="With --tolerance, the fewest samples.  [default: 6]")
 ]
-Outputs = Annotated[
-    list[str] | None,
-    typer.Option("--outputs", metavar="NAMES", help="A comma list of the outputs to compute. By default, all floats."),
-]
 KeepSamples = Annotated[bool, typer.Option("--keep-samples", help="Also write each sample, not only the statistics.")]
 Top = Annotated[int | None, typer.Option("--top", metavar="K", min=1, help="List the K most uncertain rows.")]
 TopBy = Annotated[
@@ -75,7 +71,7 @@ def command(
     rate: options.Rate = None,
     tolerance: Tolerance = None,
     min_samples: MinSamples = None,
-    outputs: Outputs = None,
+    outputs: options.Outputs = None,
     calibration: CalibrationFile = None,
     coverage: Coverage = None,
     class_names: ClassNames = None,
@@ -123,10 +119,10 @@ def command(
         "samples": samples,
         "sites": sites,
         "rate": rate,
-        "task": _tasks(task),
+        "task": options.tasks(task),
         "tolerance": tolerance,
         "min_samples": min_samples,
-        "outputs": _output_names(outputs, [value.name for value in loaded.proto.graph.output]),
+        "outputs": options.output_names(outputs, [value.name for value in loaded.proto.graph.output]),
     }
     fitted = Calibration.load(calibration) if calibration else None
     if fitted:
@@ -165,7 +161,9 @@ def command(
     shortlist = Shortlist(top or (0 if as_json else _LISTED), list(sampler.outputs), ranked=bool(top), by=top_by)
     with tempfile.TemporaryDirectory() if spooled else contextlib.nullcontext() as folder:
         target = Path(folder, "rows.json") if folder else output
-        with progress_bar(source.total, "sampling") as advance:
+        with contextlib.ExitStack() as stack:
+            # What was skipped or assumed often explains an error, so it is told then too.
+            stack.callback(tell)
             totals = run_job(
                 runner,
                 source,
@@ -176,9 +174,8 @@ def command(
                 varying=varying_outputs(loaded.proto, sampler.inputs, sampler.outputs),
                 overlays=overlays,
                 batch_size=batch_size,
-                progress=advance,
+                progress=stack.enter_context(progress_bar(source.total, "sampling")),
             )
-        tell()
         if as_json:
             run = {"report": dataclasses.asdict(sampler.report), "notices": told, "output": output and str(output)}
             head = {**FORMAT, **metadata, **run, **dataclasses.asdict(totals), "ranked_by": shortlist.column}
@@ -186,18 +183,6 @@ def command(
             return
     print_rows(shortlist, list(sampler.outputs))
     print_totals(totals, sampler, len(shortlist.rows()), output, overlays)
-
-
-def _tasks(text: str) -> str | dict[str, str]:
-    """One task for all outputs, or OUTPUT=TASK for each."""
-    if "=" not in text:
-        return text
-    return {name.strip(): task.strip() for name, _, task in (item.rpartition("=") for item in text.split(","))}
-
-
-def _output_names(lists: list[str] | None, known: list[str]) -> list[str] | None:
-    """An output's own name may hold a comma."""
-    return lists and [name for text in lists for name in ([text] if text in known else map(str.strip, text.split(",")))]
 
 
 def _protect(output: Path, sources: Sequence[Path | str | None]) -> None:

@@ -1,11 +1,11 @@
 """What tracing knows about one tensor."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Final
 
-import numpy as np
 from numpy.typing import NDArray
 from onnx import NodeProto, TensorProto, TypeProto, ValueInfoProto, helper, numpy_helper
 
@@ -72,6 +72,12 @@ def declared_shape(value: ValueInfoProto) -> tuple[int | str | None, ...] | None
         dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
         for dim in value.type.tensor_type.shape.dim
     )
+
+
+def named_batch_axis(shape: Sequence[int | str | None] | None) -> int | None:
+    names = {axis: size.lower() for axis, size in enumerate(shape or ()) if isinstance(size, str)}
+    found = [axis for axis, name in names.items() if "batch" in name]
+    return next(iter(found or [axis for axis, name in names.items() if name in ("b", "bs", "n")]), None)
 
 
 def attribute(node: NodeProto, name: str, default: Any = None) -> Any:

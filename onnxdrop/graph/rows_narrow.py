@@ -93,7 +93,7 @@ def _selection(node: NodeProto, analysis: RowAnalysis) -> _Pick | None:
     if not isinstance(role, Rows) or not -len(shape) <= axis < len(shape):
         return None
     axis %= len(shape)
-    return (axis, index) if axis != role.axis and 1 < shape[axis] and -shape[axis] <= index < shape[axis] else None
+    return (axis, index) if axis != role.axis and shape[axis] > 1 and -shape[axis] <= index < shape[axis] else None
 
 
 def _fixed(name: str, analysis: RowAnalysis) -> list[int]:

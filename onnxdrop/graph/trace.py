@@ -15,7 +15,7 @@ import onnx
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from onnxdrop import schema
-from onnxdrop.graph.facts import SMALL, UNKNOWN, Fact, attribute, declared_shape
+from onnxdrop.graph.facts import SMALL, UNKNOWN, Fact, attribute, declared_shape, named_batch_axis
 from onnxdrop.graph.trace_foreign import infer_foreign
 
 RANDOM_OPS = frozenset(
@@ -33,15 +33,19 @@ def trace(model: ModelProto, shapes: Shapes | None = None) -> dict[str, Fact]:
     return Tracer(model).run({**example_shapes(model), **(shapes or {})})
 
 
-def example_shapes(model: ModelProto) -> dict[str, tuple[int, ...]]:
-    """A likely shape for each required input of known rank: one row, a short sequence, a usual image."""
+def example_shapes(model: ModelProto, extra: int = 0) -> dict[str, tuple[int, ...]]:
+    """A likely shape for each required input of known rank: a short sequence or a usual image, plus `extra`.
+
+    There is one row, on the axis that is named like a batch or else on the first.
+    """
     weights = {tensor.name for tensor in model.graph.initializer}
     shapes = {}
     for value in model.graph.input:
         shape = declared_shape(value)
         if value.name not in weights and shape is not None:
+            batch = named_batch_axis(shape) or 0
             shapes[value.name] = tuple(
-                size if isinstance(size, int) else 1 if axis == 0 else _EXAMPLE_SIZES[len(shape) == 4]
+                size if isinstance(size, int) else 1 if axis == batch else _EXAMPLE_SIZES[len(shape) == 4] + extra
                 for axis, size in enumerate(shape)
             )
     return shapes
@@ -151,7 +155,7 @@ class Tracer:
             outputs = self._shapes(node, inputs)
         except Exception:  # A rule's way of saying that the node does not fit these inputs varies with the rule.
             return []
-        if node.domain != "" or node.op_type in RANDOM_OPS or not inputs:
+        if node.domain != "" or node.op_type in RANDOM_OPS:
             return outputs
         if node.op_type in ("Shape", "Size"):
             shape = (inputs[0] or UNKNOWN).shape

@@ -1,27 +1,20 @@
 """The two sessions of a plan: the prefix's, and the suffix's with what feeds it any choice of rows."""
 
-import contextlib
 from collections.abc import Mapping, Sequence
-from typing import Any, Final
+from typing import Any
 
 import numpy as np
-import onnx
 from numpy.typing import NDArray
-from onnx import ModelProto, TensorProto, TypeProto, ValueInfoProto, helper
+from onnx import TensorProto, TypeProto, ValueInfoProto, helper
 
 from onnxdrop import model_io, schema
 from onnxdrop.graph import flow
 from onnxdrop.graph.facts import declared_shape
-from onnxdrop.graph.rows import MOST_ROWS
+from onnxdrop.graph.notes import declare_dropouts
 from onnxdrop.mc.plan import FOLDED, Plan
 from onnxdrop.runtime.providers import Device
 from onnxdrop.runtime.runner import Runner
 from onnxdrop.signature import Array
-
-# The size of the largest tensor in one run. On the CPU, a batch that outgrows the cache is slower than two that do not,
-# while each run has to read all the weights again: so the more weights, the larger the batch.
-_CPU_BYTES: Final = (1 << 20, 1 << 23)
-_CUDA_BYTES: Final = 1 << 28
 
 
 class Sessions:
@@ -39,7 +32,7 @@ class Sessions:
         key = helper.make_graph(nodes, "key", inputs, ends).SerializeToString()
         if key not in self._runners:
             proto = flow.assemble(self.model.proto, nodes, inputs, ends)
-            _describe_dropouts(proto)
+            declare_dropouts(proto)
             self._runners[key] = Runner(self.model.with_proto(proto), self.device, self._threads)
         return self._runners[key]
 
@@ -81,10 +74,7 @@ class Engine:
                     inputs.append(helper.make_tensor_value_info(places, TensorProto.INT64, [places]))
                 tape.op("Gather", self._names[name], self._places[rows.count], output=name, axis=rows.axis)
         self._suffix = sessions.get([*tape.nodes, *plan.suffix], inputs, list(plan.results.values()))
-
-        budget = _CUDA_BYTES if self._on_cuda else min(max(plan.weight_bytes // 8, _CPU_BYTES[0]), _CPU_BYTES[1])
-        self.capacity = min(max(budget // plan.row_bytes, 1), MOST_ROWS)
-        """How many (row, sample) pairs to work on at a time."""
+        self.capacity = plan.capacity(self._on_cuda)
 
     def share(self, feeds: Mapping[str, Array]) -> dict[str, Any]:
         """Run the prefix, and return what the suffix needs of it."""
@@ -117,29 +107,7 @@ def _is_numeric(proto: TypeProto) -> bool:
 
 
 def _opened(value: ValueInfoProto, row_axis: int | None) -> ValueInfoProto:
-    """An input that takes any number of rows. Its symbols are dropped, for some files give one name to several sizes."""
+    """An input that takes any number of rows. It has no symbols, as some files give one name to several sizes."""
     shape = declared_shape(value)
     sizes = shape and [size if isinstance(size, int) and axis != row_axis else None for axis, size in enumerate(shape)]
     return helper.make_tensor_value_info(value.name, value.type.tensor_type.elem_type, sizes)
-
-
-def _describe_dropouts(proto: ModelProto) -> None:
-    """Declare that each dropout keeps its input's shape: the runtime's fusions and its reuse of buffers need that."""
-    dropouts = [node for node in proto.graph.node if flow.is_keyed(node) and node.op_type != schema.DROPOUT_MASK]
-    if not dropouts:
-        return
-    twin = ModelProto()
-    twin.CopyFrom(proto)
-    for node in twin.graph.node:
-        if flow.is_keyed(node) and node.op_type != schema.DROPOUT_MASK:
-            node.CopyFrom(helper.make_node("Identity", node.input[:1], node.output))
-    with contextlib.suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError):
-        twin = onnx.shape_inference.infer_shapes(twin, data_prop=True)
-    inferred = {value.name: value for value in twin.graph.value_info}
-    made = {name for node in proto.graph.node for name in node.output}
-    notes = {}
-    for node in dropouts:
-        value = inferred.get(node.output[0])
-        if value is not None and value.type.tensor_type.HasField("shape"):
-            notes.update({name: value.type for name in (node.input[0], node.output[0]) if name in made})
-    proto.graph.value_info.extend(helper.make_value_info(name, notes[name]) for name in notes)

@@ -1,6 +1,5 @@
 """Which of a model's inputs hold rows, and checking a caller's arrays against them."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,13 +11,11 @@ from onnx import helper
 from onnxdrop import schema
 from onnxdrop.errors import InputError, ModelError
 from onnxdrop.graph import flow
-from onnxdrop.graph.facts import declared_shape
+from onnxdrop.graph.facts import declared_shape, named_batch_axis
 from onnxdrop.graph.rows import RowAnalysis, Rows
 from onnxdrop.graph.rows_fixed import loosened
 from onnxdrop.graph.trace import Tracer, example_shapes
 from onnxdrop.signature import Array, InputSpec, cast, convertible, matches
-
-_BATCH = re.compile(r"batch|^(b|n|bs)$", re.IGNORECASE)
 
 
 def read_inputs(tracer: Tracer) -> tuple[InputSpec, ...]:
@@ -32,14 +29,14 @@ def read_inputs(tracer: Tracer) -> tuple[InputSpec, ...]:
             continue
         if not value.type.tensor_type.elem_type:
             raise ModelError(
-                f"input {value.name!r} is a {value.type.WhichOneof('value') or 'value of no type'}, and only tensors "
-                "can be sampled over. Export the model with tensor inputs, or use `onnxdrop enable` and run it yourself."
+                f"input {value.name!r} is a {value.type.WhichOneof('value') or 'value of no type'}, but inputs must be "
+                "tensors. Export the model with tensor inputs, or use `onnxdrop enable` and run it yourself."
             )
         dtype = helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
         optional = value.name in stored or value.name not in used
         specs.append(InputSpec(value.name, dtype, declared_shape(value), None, optional))
     candidates = [spec for spec in specs if spec.name not in stored and spec.shape != ()]
-    axes = _row_axes(tracer, sorted(candidates, key=lambda spec: (spec.optional, _named_axis(spec) is None)))
+    axes = _row_axes(tracer, sorted(candidates, key=lambda spec: (spec.optional, named_batch_axis(spec.shape) is None)))
     return tuple(replace(spec, row_axis=axes.get(spec.name)) for spec in specs)
 
 
@@ -100,22 +97,17 @@ def _checked(spec: InputSpec, value: ArrayLike) -> Array:
     return np.asarray(converted, order="C")
 
 
-def _named_axis(spec: InputSpec) -> int | None:
-    names = [(axis, size) for axis, size in enumerate(spec.shape or ()) if isinstance(size, str)]
-    found = [axis for axis, name in names if "batch" in name.lower()]
-    return next(iter(found or [axis for axis, name in names if _BATCH.search(name)]), None)
-
-
 def _row_axes(tracer: Tracer, specs: list[InputSpec]) -> dict[str, int]:
     """The axis named like a batch, else the first, unless the graph mixes along the first and not the second."""
     if not specs:
         return {}
     lead = specs[0]
-    if (named := _named_axis(lead)) is not None:
+    if (named := named_batch_axis(lead.shape)) is not None:
         return _followers(tracer, specs, named)
     first = _followers(tracer, specs, 0)
     shape = lead.shape or ()
-    if len(shape) > 1 and (not isinstance(shape[1], int) or (len(shape) > 2 and isinstance(shape[0], int))):
+    fixed = len(shape) > 2 and (shape[1] == 1 or isinstance(shape[0], int))
+    if fixed or (len(shape) > 1 and not isinstance(shape[1], int)):
         second = _followers(tracer, specs, 1)
         if shape[0] != 1 and not _keeps_apart(tracer, specs, first) and _keeps_apart(tracer, specs, second):
             return second
@@ -129,7 +121,7 @@ def _followers(tracer: Tracer, specs: list[InputSpec], axis: int) -> dict[str, i
     axes = {lead.name: axis}
     for spec in others:
         shape = spec.shape or (None,)
-        at = _named_axis(spec)
+        at = named_batch_axis(spec.shape)
         at = min(axis, len(shape) - 1) if at is None else at
         if isinstance(size, str) and size in shape:
             axes[spec.name] = shape.index(size)

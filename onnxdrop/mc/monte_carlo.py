@@ -1,7 +1,5 @@
 """Monte Carlo dropout: many passes with dropout on, and what their spread says."""
 
-import math
-import numbers
 import secrets
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -20,7 +18,8 @@ from onnxdrop.mc.engine import Engine, Sessions
 from onnxdrop.mc.estimate import Estimate
 from onnxdrop.mc.inputs import check_feeds, check_row_ids, read_inputs
 from onnxdrop.mc.plan import Plan, make_plan
-from onnxdrop.mc.sampling import Batch, Run, Schedule
+from onnxdrop.mc.sampling import Batch, Run
+from onnxdrop.mc.settings import Schedule, check_samples, check_seed, check_threads, check_tolerance
 from onnxdrop.mc.subject import prepare
 from onnxdrop.mc.tasks import read_heads
 from onnxdrop.passes.conversion import EnabledSite
@@ -29,7 +28,6 @@ from onnxdrop.signature import Array
 
 _MOST_PLANS: Final = 512
 _MOST_SESSIONS: Final = 6
-_MOST_THREADS: Final = 1024
 
 
 @dataclass(frozen=True)
@@ -90,15 +88,13 @@ class MonteCarlo:
         min_samples: int = 6,
         outputs: Sequence[str] | None = None,
     ) -> None:
-        if tolerance is not None and not (isinstance(tolerance, numbers.Real) and 0 < float(tolerance) < math.inf):
-            raise OptionError(f"tolerance must be a number above 0, such as 0.005, but is {tolerance!r}.")
         self._schedule = Schedule(
             check_seed(secrets.randbits(32) if seed is None else seed),
             check_samples(samples),
-            tolerance,
+            check_tolerance(tolerance),
             check_samples(min_samples, "min_samples"),
         )
-        self._threads = None if threads is None else _integer("threads", threads, 1, _MOST_THREADS)
+        self._threads = check_threads(threads)
         self._device = resolve_device(device)
         self._subject = prepare(model, sites, rate, outputs)
         self._start()
@@ -217,17 +213,3 @@ class MonteCarlo:
                 "by repeating its rows."
             ] = None
         return run
-
-
-def check_samples(samples: int, what: str = "samples") -> int:
-    return _integer(what, samples, 2, 2**31 - 1, " A spread needs two samples; 30 is usual.")
-
-
-def check_seed(seed: int) -> int:
-    return _integer("seed", seed, -(2**63), 2**63 - 1)
-
-
-def _integer(what: str, value: int, lowest: int, highest: int, advice: str = "") -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not lowest <= value <= highest:
-        raise OptionError(f"{what} must be an integer from {lowest} to {highest}, but is {value!r}.{advice}")
-    return int(value)

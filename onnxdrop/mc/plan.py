@@ -1,6 +1,6 @@
 """Splitting a model into what runs once and what runs for each sample, and deciding how samples are batched."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Final
 
@@ -11,10 +11,10 @@ from onnx import NodeProto, TensorProto, helper
 from onnxdrop import schema
 from onnxdrop.graph import flow
 from onnxdrop.graph.facts import UNKNOWN, Fact, attribute
-from onnxdrop.graph.rows import RowAnalysis, Rows, Whole
+from onnxdrop.graph.rows import MOST_ROWS, RowAnalysis, Rows, Whole
 from onnxdrop.graph.rows_fixed import loosened
 from onnxdrop.graph.rows_narrow import narrowed
-from onnxdrop.graph.trace import Shapes, Tracer
+from onnxdrop.graph.trace import Tracer
 from onnxdrop.mc.inputs import fixed_batch
 from onnxdrop.mc.subject import Subject
 from onnxdrop.signature import InputSpec
@@ -22,6 +22,11 @@ from onnxdrop.signature import InputSpec
 FOLDED: Final = "folded"
 BATCHED: Final = "batched"
 ROWWISE: Final = "row by row"
+
+# The size of the largest tensor in one run. On the CPU, a batch that outgrows the cache is slower than two that do not,
+# while each run has to read all the weights again: so the more weights, the larger the batch.
+_CPU_BYTES: Final = (1 << 20, 1 << 23)
+_CUDA_BYTES: Final = 1 << 28
 
 
 @dataclass(frozen=True)
@@ -33,7 +38,7 @@ class Plan:
             for each row. ROWWISE has one key for a whole run, so rows must run alone to get their own masks.
         prefix: the nodes that no dropout feeds. `suffix` holds the others, and the constants that they need.
         frontier: the inputs and prefix tensors that the suffix reads, as they are for a single row.
-        results: the suffix's tensor for each output.
+        results: the suffix's tensor for each output, and `shapes` its shape for a single row.
         group: the number of rows that the prefix must be given at a time, if it is fixed.
         rows: where the frontier's tensors and the results hold rows; None where it is known that they hold none.
         per_row: for the frontier's tensors that hold the batch size, what each further row adds to them.
@@ -48,6 +53,7 @@ class Plan:
     suffix: list[NodeProto]
     frontier: dict[str, Fact]
     results: dict[str, str]
+    shapes: dict[str, tuple[int | None, ...] | None]
     group: int | None
     rows: dict[str, Rows | None]
     per_row: dict[str, NDArray[np.int64]]
@@ -55,25 +61,36 @@ class Plan:
     weight_bytes: int
     narrowed: int
 
+    def capacity(self, on_cuda: bool = False) -> int:
+        """How many (row, sample) pairs to work on at a time."""
+        budget = _CUDA_BYTES if on_cuda else min(max(self.weight_bytes // 8, _CPU_BYTES[0]), _CPU_BYTES[1])
+        return min(max(budget // self.row_bytes, 1), MOST_ROWS)
 
-def make_plan(subject: Subject, tracer: Tracer, specs: Sequence[InputSpec], shapes: Shapes) -> Plan:
-    """`shapes` holds the inputs that will be fed."""
+
+def make_plan(
+    subject: Subject, tracer: Tracer, specs: Sequence[InputSpec], shapes: Mapping[str, Sequence[int] | None]
+) -> Plan:
+    """`shapes` holds the inputs that will be fed. With None for a shape, the plan holds whatever it turns out to be."""
     row_axes = {spec.name: spec.row_axis for spec in specs if spec.row_axis is not None and spec.name in shapes}
-    shapes = {**shapes, schema.KEYS: (1, 4), schema.ACTIVE: ()}
+    fed = list(shapes)
+    known = {name: shape for name, shape in shapes.items() if shape is not None} | {
+        schema.KEYS: (1, 4),
+        schema.ACTIVE: (),
+    }
     nodes, results = _with_results(subject)
     ends = list(results.values())
     group = fixed_batch(specs) if row_axes else None
     if group:
-        nodes = flow.needed(loosened(tracer, nodes, shapes, row_axes, group), ends)
+        nodes = flow.needed(loosened(tracer, nodes, known, row_axes, group), ends)
     row_axes[schema.KEYS] = 0
-    analysis = RowAnalysis(tracer, nodes, shapes, row_axes)
+    analysis = RowAnalysis(tracer, nodes, known, row_axes)
     tape = flow.Tape(tracer.model, nodes, "narrow")
     if count := narrowed(tape, nodes, ends, analysis):
         nodes = flow.needed(tape.nodes, ends)
-        analysis = RowAnalysis(tracer, nodes, shapes, row_axes)
+        analysis = RowAnalysis(tracer, nodes, known, row_axes)
 
     random = flow.downstream(nodes, [schema.KEYS, schema.ACTIVE, *subject.noise, *ends])
-    shared = flow.downstream(nodes, shapes) - random
+    shared = flow.downstream(nodes, fed) - random
     suffix = flow.needed([node for node in nodes if shared.isdisjoint(node.output)], ends)
     read = dict.fromkeys(name for node in suffix for name in flow.reads(node))
     frontier = [name for name in read if name in shared]
@@ -104,6 +121,7 @@ def make_plan(subject: Subject, tracer: Tracer, specs: Sequence[InputSpec], shap
         suffix=suffix,
         frontier={name: facts[name] for name in frontier},
         results=results,
+        shapes={name: facts[result].shape for name, result in results.items()},
         group=group,
         rows={name: role if isinstance(role, Rows) else None for name, role in roles.items() if role is not None},
         per_row={name: step for name, step in steps.items() if step is not None and kind == FOLDED},
@@ -114,7 +132,7 @@ def make_plan(subject: Subject, tracer: Tracer, specs: Sequence[InputSpec], shap
 
 
 def _with_results(subject: Subject) -> tuple[list[NodeProto], dict[str, str]]:
-    """The nodes, and one more for each output, so that even an output that no dropout feeds has a node in the suffix."""
+    """The nodes, and one more for each output, so that even one that no dropout feeds has a node in the suffix."""
     graph = subject.model.proto.graph
     tape = flow.Tape(subject.model.proto, graph.node, "result")
     tape.nodes.extend(graph.node)
@@ -152,8 +170,9 @@ def _against_folding(
 def _sites_are_located(subject: Subject, analysis: RowAnalysis, suffix: flow.Nodes) -> bool:
     """Whether each dropout's input holds the rows in their order, or holds no rows at all, as a weight does."""
     ordered = analysis.ordered()
-    inputs = [node.input[0] for node in suffix if flow.is_keyed(node)]
-    return not subject.hidden_sites and all(name in ordered or analysis.role(name) is Whole.SHARED for name in inputs)
+    roles = {node.input[0]: analysis.role(node.input[0]) for node in suffix if flow.is_keyed(node)}
+    located = (role is Whole.SHARED or (isinstance(role, Rows) and name in ordered) for name, role in roles.items())
+    return not subject.hidden_sites and all(located)
 
 
 def _site_axis(node: NodeProto, analysis: RowAnalysis) -> int | None:

@@ -11,6 +11,7 @@ from onnxdrop.errors import ModelError
 from onnxdrop.mc.engine import Engine
 from onnxdrop.mc.estimate import Estimate
 from onnxdrop.mc.plan import BATCHED, FOLDED, ROWWISE
+from onnxdrop.mc.settings import Schedule
 from onnxdrop.mc.statistics import Statistics
 from onnxdrop.mc.tasks import Head
 from onnxdrop.signature import Array
@@ -19,21 +20,6 @@ Indices = NDArray[np.int64]
 
 # How far a row that runs alone may be from the same row in a batch, as a share of the output's largest value.
 _ROUNDING: Final = {2: 1e-2, 4: 1e-4, 8: 1e-9}
-
-
-@dataclass(frozen=True)
-class Schedule:
-    seed: int
-    samples: int
-    tolerance: float | None
-    min_samples: int
-
-    def stages(self) -> Iterator[range]:
-        """The samples between two looks at the error. The looks are fixed, so that no batching can change a result."""
-        start, stop = 0, self.samples if self.tolerance is None else min(self.min_samples, self.samples)
-        while start < self.samples:
-            yield range(start, stop)
-            start, stop = stop, min(stop + max(2, stop // 4), self.samples)
 
 
 @dataclass(frozen=True)

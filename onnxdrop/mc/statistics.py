@@ -31,11 +31,8 @@ class Statistics:
         self._shape = first.shape[2:]
         # An output with no row axis comes as one row.
         rank = len(self._shape) + (row_axis is not None)
-        axis = head.axis + rank if head.task != "embedding" else rank - 1
-        self._class_axis = axis if head.task != "regression" and axis >= 0 and axis != row_axis else None
-        self._axis = None
-        if self._class_axis is not None:
-            self._axis = axis - rank + (row_axis is not None and row_axis > axis)
+        axis = self._class_axis = head.class_axis(rank, row_axis)
+        self._axis = None if axis is None else axis - rank + (row_axis is not None and row_axis > axis)
         self._independent = head.task == "multilabel" or self._axis is None or self._shape[self._axis] == 1
         self._count = np.zeros(rows, np.int64)
         self._sums: dict[str, Floats] = {}

@@ -13,8 +13,10 @@ from onnxdrop.graph import flow
 from onnxdrop.graph.facts import declared_shape
 from onnxdrop.graph.rows import DYNAMIC_QUANTISERS
 from onnxdrop.graph.trace import RANDOM_OPS
+from onnxdrop.graph.view import View, standard_opset
 from onnxdrop.passes.conversion import EnabledSite
 from onnxdrop.passes.enable import enable
+from onnxdrop.passes.portable.opset import raise_opset
 
 _FLOATS: Final = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _SHAPE_KEEPING: Final = ("Cast", "Identity", "LayerNormalization", "Relu")
@@ -43,11 +45,23 @@ class Subject:
 
 
 def prepare(
-    model: model_io.Source, sites: str | Sequence[str] | None, rate: float | None, outputs: Sequence[str] | None
+    model: model_io.Source,
+    sites: str | Sequence[str] | None,
+    rate: float | None,
+    outputs: Sequence[str] | None,
+    least_opset: int = 0,
 ) -> Subject:
+    model = model_io.load(model)
+    if any(value.name == schema.SEED_INPUT for value in model.proto.graph.input):
+        raise ModelError(
+            "mc-export wrote this model, so its outputs are statistics already. Run it in onnxruntime as it is, or "
+            "give the original model."
+        )
     enabled = enable(model, sites=sites, rate=rate, inputs=("keys", "active"))
     notices = list(enabled.report.notices)
     proto = _inlined(enabled.loaded.proto)
+    if (opset := standard_opset(proto)) < least_opset:
+        notices.append(f"raised the opset from {opset} to {raise_opset(View(proto), least_opset)}, for the statistics.")
     graph = proto.graph
     nodes = _without_zipmap(proto, flow.in_order(graph.node))
     argmax_inputs = frozenset(node.input[0] for node in nodes if flow.is_standard(node, "ArgMax"))

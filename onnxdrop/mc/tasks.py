@@ -34,6 +34,11 @@ class Head:
     axis: int = -1
     normalised: bool = False
 
+    def class_axis(self, rank: int, row_axis: int | None) -> int | None:
+        """The axis of the classes, or of an embedding's features. A one-logit head shaped [rows] has none."""
+        axis = self.axis + rank
+        return axis if self.task != "regression" and axis >= 0 and axis != row_axis else None
+
 
 def read_heads(subject: Subject, tracer: Tracer, task: str | Mapping[str, str]) -> tuple[dict[str, Head], list[str]]:
     """A head for each output, and notices about what had to be assumed."""
