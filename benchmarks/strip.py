@@ -137,6 +137,9 @@ def peers(folder: Path) -> None:
 
 
 if __name__ == "__main__":
+    # Every tool starts from compiled modules after its first run, however it was installed. The median drops that run.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    os.environ["PYTHONPYCACHEPREFIX"] = str(PEERS_HOME.with_name("strip-bytecode"))
     parts = {"memory": memory, "growth": growth, "peers": peers}
     for part in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as temporary:

@@ -72,7 +72,7 @@ def match(random: Node, constants: Constants, types: Types) -> list[Found]:
         state, reason = (LIVE, f"its {random.op} draws on every run") if ratio else (DEAD, "its ratio is 0")
         info = DropoutInfo(node.label, node.scope.place, CHAIN, kind_of(shared, variant), ratio, state, reason)
         found.append(Found(info, node, entry, random, shared, variant))
-    closed = all(value.used and not value.pinned and visited.issuperset(value.readers) for value in terms)
+    closed = all(value.used and not value.pinned and visited.issuperset(_readers(value)) for value in terms)
     # The data must not itself come from the mask.
     return found if closed and not any(each.x in terms for each in found) else []
 
@@ -94,7 +94,7 @@ def _cut(random: Node, constants: Constants) -> tuple[Value, float] | None:
     if node is None or len(node.inputs) != 2:
         return None
     first = node.inputs[0] is draw
-    level = constants.number(node.inputs[first])
+    level = _number(node.inputs[first], constants)
     if level is None:
         return None
     if node.is_standard("Less", "LessOrEqual", "Greater", "GreaterOrEqual"):
@@ -103,8 +103,26 @@ def _cut(random: Node, constants: Constants) -> tuple[Value, float] | None:
     return (floor.outputs[0], level) if floor is not None and floor.is_standard("Floor") else None
 
 
+def _readers(value: Value) -> list[Node]:
+    """Those that read the elements, and not just their type."""
+    return [node for node in value.readers if not node.is_standard("CastLike") or node.inputs[0] is value]
+
+
+def _uncast(value: Value | None, *casts: str) -> Value | None:
+    for _ in range(_MAX_NODES):
+        if value is None or (node := value.producer) is None or not node.is_standard(*casts):
+            break
+        value = node.input(0)
+    return value
+
+
+def _number(value: Value | None, constants: Constants) -> float | None:
+    """An export that was not optimised casts each constant to the data's type as it runs."""
+    return constants.number(_uncast(value, "CastLike"))
+
+
 def _only_reader(value: Value) -> Node | None:
-    readers = value.readers
+    readers = _readers(value)
     return readers[0] if len(readers) == 1 and not value.pinned and len(readers[0].outputs) == 1 else None
 
 
@@ -116,7 +134,7 @@ def _fill(value: Value | None, constants: Constants) -> float | None:
     """The one number that fills a tensor."""
     node = value.producer if value else None
     if node is not None and node.is_standard("Expand"):
-        return constants.number(node.input(0))
+        return _number(node.input(0), constants)
     if node is not None and node.is_standard("ConstantOfShape"):
         return next(iter(constants.attribute(node, "value").scalars(0) or ()), None)
     array = constants.of(value).only
@@ -139,7 +157,7 @@ def _step(node: Node, terms: dict[Value, _Term], constants: Constants) -> _Term 
     for index, value in enumerate(node.inputs):
         if value in terms:
             operands.append(terms[value])
-        elif (number := constants.number(value)) is not None:
+        elif (number := _number(value, constants)) is not None:
             operands.append(_Term(np.zeros(2), np.full(2, number)))
         elif node.op == "Mul":
             operands.append(_Term(np.ones(2), np.zeros(2), (node, index)))
@@ -169,7 +187,7 @@ def _finish(term: _Term, keep: float, constants: Constants) -> tuple[tuple[Node,
     scaling = term.entry[0].inputs[term.entry[1]].producer
     if scaling is not None and scaling.is_standard("Div", "Mul") and len(scaling.inputs) == 2 and equals(1, (0, 0)):
         for index in (0, 1) if scaling.op == "Mul" else (0,):
-            factor = constants.number(scaling.inputs[1 - index])
+            factor = _number(scaling.inputs[1 - index], constants)
             if factor and _makes_up_for(1 / factor if scaling.op == "Div" else factor, keep):
                 return (scaling, index), "inverted"
     if equals(term.slope[1], (0, 0)) and _makes_up_for(term.slope[1], keep):
@@ -187,11 +205,13 @@ def _makes_up_for(scale: float, keep: float) -> bool:
 
 def _shared_axes(random: Node, x: Value, constants: Constants, types: Types) -> tuple[int, ...] | None:
     """The axes of `x` along which one draw is repeated. None if the draw's shape is unknown, or would enlarge `x`."""
-    template = random.input(0)
+    template = _uncast(random.input(0), "Cast", "CastLike")
     filler = template.producer if template else None
     sizes = filler.inputs[-1] if filler and filler.is_standard("ConstantOfShape", "Expand") and filler.inputs else None
     measure = sizes.producer if sizes else None
-    if template is x or (measure and measure.is_standard("Shape") and measure.input(0) is x and _is_whole(measure)):
+    if template is _uncast(x, "Cast", "CastLike") or (
+        measure and measure.is_standard("Shape") and measure.input(0) is x and _is_whole(measure)
+    ):
         return ()
     drawn = random.literal("shape") or (sizes and _listed_sizes(sizes, constants)) or types.shape(random.outputs[0])
     if not isinstance(drawn, list):

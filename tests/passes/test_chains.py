@@ -37,6 +37,12 @@ CHAINS = {
         "dropout",
         (),
     ),
+    "not optimised": (
+        f"""{CHANNELS.replace("u = RandomUniformLike(t)", "")} e = CastLike(t, x) c = Cast<to = 1>(e)
+        u = RandomUniformLike(c) q = CastLike(keep, u) l = Less(u, q) m = CastLike(l, e) {INVERTED}""",
+        "channel",
+        (2,),
+    ),
     "bernoulli": (f"s = Shape(x) t = Expand(keep, s) m = Bernoulli(t) {INVERTED}", "dropout", ()),
     "lower rank": (f"u = RandomUniform<shape = [5, 1]>() {MASK} {INVERTED}", "channel", (0, 2)),
 }
