@@ -60,6 +60,11 @@ endfunction()
 onnxdrop_add_library(onnxdrop_cpu)
 install(TARGETS onnxdrop_cpu LIBRARY DESTINATION onnxdrop/lib)
 
-if(EXISTS ${PROJECT_SOURCE_DIR}/cuda/CMakeLists.txt)
-  add_subdirectory(cuda)
+add_subdirectory(cuda)
+
+# The dropout kernels as a program, for processors that can only be emulated.
+set(kernel_check ${PROJECT_SOURCE_DIR}/../tests/native/kernel_check.cc)
+if(EXISTS ${kernel_check})
+  add_executable(kernel_check EXCLUDE_FROM_ALL ${kernel_check})
+  target_link_libraries(kernel_check PRIVATE onnxdrop_shared)
 endif()

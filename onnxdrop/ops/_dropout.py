@@ -1,7 +1,7 @@
 """Nodes of the domain `ai.onnxdrop`. Positional arguments are tensor names: the inputs, then the output."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from onnx import AttributeProto, NodeProto, OperatorSetIdProto, helper
 
@@ -105,6 +105,8 @@ def _node(
         raise OptionError(f"variant must be one of {', '.join(schema.VARIANTS)}, but is {variant!r}.")
     if not all([*inputs, output]):
         raise OptionError(f"{op_type} has no optional inputs or outputs, but a name is empty in {[*inputs, output]}.")
+    if not isinstance(shared_axes, Iterable):
+        raise OptionError(f"shared_axes must be a sequence of integers, but is {shared_axes!r}.")
     axes = [_integer("each of shared_axes", axis) for axis in shared_axes]
     node = helper.make_node(op_type, inputs, [output], name=name or None, domain=schema.DOMAIN)
     node.attribute.extend(

@@ -2,12 +2,13 @@
 
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, Final
 
 import onnxdrop
 from onnxdrop.errors import OptionError, SetupError
 
-_REMEDIES = {
+DEVICES: Final = ("cpu", "cuda", "auto")
+REMEDIES: Final = {
     "cpu": "Reinstall onnxdrop with a C++ compiler on PATH.",
     "cuda": "Reinstall onnxdrop from source with nvcc on PATH and ONNXDROP_CUDA=ON.",
 }
@@ -23,8 +24,13 @@ def get_library_path(device: str | None = None) -> str:
     path = find_library(device) if device else find_library("cuda") or find_library("cpu")
     if path is None:
         device = device or "cpu"
-        raise SetupError(f"this installation has no {device.upper()} operator library. {_REMEDIES[device]}")
+        raise SetupError(f"this installation has no {device.upper()} operator library. {REMEDIES[device]}")
     return str(path)
+
+
+def check_device(device: str) -> None:
+    if device not in DEVICES:
+        raise OptionError(f"device must be one of {', '.join(DEVICES)}, but is {device!r}.")
 
 
 def find_library(device: str) -> Path | None:

@@ -11,12 +11,11 @@ from typing import Final
 
 import onnxruntime
 
-from onnxdrop.errors import OptionError, SetupError
+from onnxdrop.errors import SetupError
 from onnxdrop.runtime import library
 
 CPU: Final = "CPUExecutionProvider"
 CUDA: Final = "CUDAExecutionProvider"
-DEVICES: Final = ("cpu", "cuda", "auto")
 
 
 @dataclass(frozen=True)
@@ -34,8 +33,7 @@ class Device:
 
 def resolve_device(device: str) -> Device:
     """Turn "cpu", "cuda" or "auto" into a device that works."""
-    if device not in DEVICES:
-        raise OptionError(f"device must be one of {', '.join(DEVICES)}, but is {device!r}.")
+    library.check_device(device)
     if device == "cpu":
         return Device("cpu")
     if device == "cuda":

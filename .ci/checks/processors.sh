@@ -1,0 +1,26 @@
+#!/usr/bin/env bash
+# The library builds for Arm. Under QEMU, the dropout kernels give the same bits on Arm, and on an x86-64 with no AVX.
+set -euo pipefail
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+
+if ! command -v aarch64-linux-gnu-g++ > /dev/null || ! command -v qemu-aarch64 > /dev/null; then
+    apt-get update -qq
+    apt-get install -y -qq --no-install-recommends g++-aarch64-linux-gnu qemu-user > /dev/null
+fi
+
+# Arguments: a folder, the targets, then CMake's options.
+build() {
+    cmake -S custom_ops -B "$work/$1" -G Ninja -DONNXDROP_CUDA=OFF -DONNXDROP_WERROR=ON "${@:3}" > /dev/null
+    # shellcheck disable=SC2086
+    ninja -C "$work/$1" $2 | sed '/^\[/d'
+}
+build arm "onnxdrop_cpu kernel_check" -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
+    -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
+build x86 kernel_check
+
+here=$("$work/x86/kernel_check")
+arm=$(qemu-aarch64 -L /usr/aarch64-linux-gnu "$work/arm/kernel_check")
+old=$(qemu-x86_64 -cpu qemu64 "$work/x86/kernel_check")
+printf 'this processor: %s\nArm: %s\nx86-64 with no AVX: %s\n' "$here" "$arm" "$old"
+[ "$arm" = "portable ${here#* }" ] && [ "$old" = "$arm" ]

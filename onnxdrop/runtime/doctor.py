@@ -1,0 +1,132 @@
+"""Checks of the installation. Whatever they examine may be broken, so they import it late."""
+
+import ctypes
+import importlib
+import os
+import platform
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib import metadata
+from typing import Final, Literal
+
+from onnxdrop.runtime import library
+
+_OLDEST_RUNTIME: Final = (1, 20)
+_PACKAGES: Final = ("numpy", "onnx", "onnx_graphsurgeon", "onnxruntime")
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    status: Literal["ok", "note", "problem"]
+    """A note is about something that only some uses need."""
+    found: str
+    fix: str | None = None
+
+
+def diagnose(device: str = "auto") -> list[Check]:
+    """With the device "cpu" CUDA is left alone, with "auto" its absence is a note, and with "cuda" a problem."""
+    library.check_device(device)
+    checks = [
+        Check("onnxdrop", "ok", metadata.version("onnxdrop")),
+        Check("python", "ok", f"{platform.python_version()} on {platform.system()} {platform.machine()}"),
+        *map(_package, _PACKAGES),
+        *_libraries(),
+    ]
+    if all(check.status != "problem" for check in checks):
+        checks.extend(_devices(device))
+    return checks
+
+
+def _package(name: str) -> Check:
+    # The builds of onnxruntime all write one folder.
+    builds = _runtime_builds() if name == "onnxruntime" else []
+    wanted = "onnxruntime-gpu" if "onnxruntime-gpu" in builds else builds[0] if builds else name.replace("_", "-")
+    reinstall = f"Run `pip uninstall {' '.join(builds or [wanted])}`, then `pip install {wanted}`."
+    try:
+        version = importlib.import_module(name).__version__
+    except Exception as error:  # A half-installed package can raise anything.
+        return Check(name, "problem", f"cannot be imported: {error}", reinstall)
+    if len(builds) > 1:
+        return Check(name, "problem", f"{version}, but {' and '.join(builds)} have overwritten each other", reinstall)
+    if name == "onnxruntime" and tuple(map(int, version.split(".")[:2])) < _OLDEST_RUNTIME:
+        oldest = ".".join(map(str, _OLDEST_RUNTIME))
+        return Check(name, "problem", f"{version}, older than {oldest}", f"Run `pip install --upgrade {wanted}`.")
+    return Check(name, "ok", f"{version} ({builds[0]})" if builds else version)
+
+
+def _runtime_builds() -> list[str]:
+    names = {
+        each.name.lower().replace("_", "-")
+        for each in metadata.distributions()
+        if (each.name or "").lower().startswith("onnxruntime")
+        and any(str(file) == "onnxruntime/__init__.py" for file in each.files or ())
+    }
+    return sorted(names)
+
+
+def _libraries() -> Iterator[Check]:
+    for device in ("cpu", "cuda"):
+        name, path, fix = f"{device} library", library.find_library(device), library.REMEDIES[device]
+        if path is None:
+            yield Check(name, "problem" if device == "cpu" else "note", "not built", fix)
+            continue
+        try:
+            instruction_set = ctypes.CDLL(str(path)).OnnxdropInstructionSet
+        except (OSError, AttributeError) as error:
+            yield Check(name, "problem", f"cannot be loaded: {error}", fix)
+            continue
+        yield Check(name, "ok", str(path))
+        if device == "cpu":
+            instruction_set.restype = ctypes.c_char_p
+            yield _instruction_set(instruction_set())
+
+
+def _instruction_set(chosen: bytes | None) -> Check:
+    name, asked = "instruction set", os.environ.get("ONNXDROP_ISA")
+    if chosen is None:
+        return Check(name, "problem", f"ONNXDROP_ISA is {asked!r}, which this processor cannot run", "Unset it.")
+    if asked:
+        return Check(name, "note", f"{chosen.decode()}, forced by ONNXDROP_ISA", "Unset it to use the best.")
+    return Check(name, "ok", chosen.decode())
+
+
+def _devices(device: str) -> Iterator[Check]:
+    import onnxruntime
+
+    from onnxdrop.runtime import providers
+
+    yield Check("providers", "ok", ", ".join(onnxruntime.get_available_providers()))
+    yield _self_test("cpu", [providers.CPU])
+    if device == "cpu":
+        return
+    if problem := providers.cuda_problem():
+        found, _, fix = problem.partition(". ")
+        yield Check("cuda", "problem" if device == "cuda" else "note", found, fix or None)
+    else:
+        yield _self_test("cuda", [providers.CUDA, providers.CPU])
+
+
+def _self_test(name: str, providers: list[str]) -> Check:
+    import numpy as np
+    from onnx import helper
+
+    from onnxdrop import ops
+    from onnxdrop.reference.dropout import dropout
+    from onnxdrop.runtime.session import InferenceSession
+
+    x, keys = np.arange(1, 2001, dtype=np.float32).reshape(2, 1000), np.arange(8, dtype=np.int64).reshape(2, 4)
+    feeds = {"x": x, "ratio": np.array(0.25, np.float32), "keys": keys, "active": np.array(True)}
+    *inputs, output = (
+        helper.make_tensor_value_info(key, helper.np_dtype_to_tensor_dtype(value.dtype), value.shape)
+        for key, value in {**feeds, "y": x}.items()
+    )
+    graph = helper.make_graph([ops.dropout("x", "ratio", "keys", "active", "y")], "doctor", inputs, [output])
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18), ops.opset_import()], ir_version=8)
+    try:
+        (y,) = InferenceSession(model.SerializeToString(), providers=providers).run(None, feeds)
+    except Exception as error:  # onnxruntime's errors have no base class of their own.
+        return Check(name, "problem", f"Dropout does not run: {error}", library.REMEDIES[name])
+    if not np.array_equal(y, dropout(x, 0.25, keys, True)):
+        return Check(name, "problem", "Dropout differs from its definition", "Reinstall without CXXFLAGS or CUDAFLAGS.")
+    return Check(name, "ok", "Dropout matches its definition")

@@ -1,0 +1,92 @@
+// The CPU kernels without onnxruntime or Python, so that they can run on an emulated processor. They must give the
+// published vectors, and the bits of a plain loop over custom_ops/core. Prints the instruction set and a digest of
+// every result, which must be the same on any processor.
+#include <cstdio>
+#include <cstdlib>
+#include <vector>
+
+#include "core/philox.h"
+#include "cpu/dropout.h"
+#include "cpu/instruction_set.h"
+
+namespace onnxdrop {
+namespace {
+
+uint64_t digest = 0;
+
+void require(bool holds, const char* what) {
+  if (holds) return;
+  std::fprintf(stderr, "wrong: %s\n", what);
+  std::exit(1);
+}
+
+void check_philox(Block counter, Key key, Block expected) {
+  const Block words = philox(counter, key);
+  require(std::memcmp(&words, &expected, sizeof words) == 0, "a published Philox vector");
+}
+
+template <class T>
+void check_dropout(DropoutCall call) {
+  const Layout layout = call.layout;
+  std::vector<T> x(layout.count), y(layout.count), applied(layout.count);
+  std::vector<uint8_t> mask(layout.parts * mask_row_bytes(layout));
+  for (int64_t i = 0; i < layout.count; ++i) x[i] = narrow<T>(static_cast<Real<T>>(i % 1001 - 500) / 7);
+
+  const DropoutKernels& kernels = cpu::dropout_kernels();
+  call.x = x.data();
+  call.y = y.data();
+  kernels.dropout(call, {});
+  call.layout = by_part(layout);
+  call.y = mask.data();
+  kernels.mask(call, {});
+  call.layout = layout;
+  call.forward = false;
+  call.mask = mask.data();
+  call.y = applied.data();
+  kernels.apply(call, {});
+
+  for (int64_t i = 0; i < layout.count; ++i) {
+    const Line line = locate(layout, i / layout.width);
+    const int64_t at = layout.shared_width ? 0 : i % layout.width;
+    const Block draws = philox({low_half(at / 8), line.w1, line.w2, line.w3}, part_key(call.keys + 4 * line.part, 3));
+    const bool kept = keep_bits(draws, keep_threshold(*call.ratio, true)) >> at % 8 & 1;
+    const int64_t bit = mask_bit(layout, i);
+    require((mask[bit / 8] >> bit % 8 & 1) == kept, "DropoutMask");
+    for (const bool forward : {true, false}) {
+      const T expected = scaled(x[i], kept, make_scaling<Real<T>>(call.variant, *call.ratio, true, forward));
+      require(std::memcmp(&(forward ? y : applied)[i], &expected, sizeof(T)) == 0,
+              forward ? "Dropout" : "DropoutApply");
+    }
+    uint64_t bits = 0;
+    std::memcpy(&bits, &y[i], sizeof(T));
+    digest = digest * 1099511628211 + bits;
+  }
+}
+
+void check_all() {
+  check_philox({0, 0, 0, 0}, {0, 0}, {0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8});
+  check_philox({~0u, ~0u, ~0u, ~0u}, {~0u, ~0u}, {0x408F276D, 0x41C83B0E, 0xA20BC7C6, 0x6D5451FD});
+  check_philox({0x243F6A88, 0x85A308D3, 0x13198A2E, 0x03707344}, {0xA4093822, 0x299F31D0},
+               {0xD16CFE09, 0x94FDCCEB, 0x5001E420, 0x24126EA1});
+
+  std::vector<int64_t> keys(4 * 19);
+  for (size_t i = 0; i < keys.size(); ++i) keys[i] = seed_value(1, i);
+  const float ratio = 0.3f;
+  const bool active = true;
+  for (const Layout& layout : {make_layout({40001}, 1, 0, {}), make_layout({19, 5, 7, 7}, 19, 0, {}),
+                               make_layout({3, 19, 136}, 19, 1, {}), make_layout({4, 9, 5, 5}, 2, 0, {2, 3})}) {
+    for (const DType dtype : {DType::kFloat32, DType::kFloat64, DType::kFloat16, DType::kBFloat16}) {
+      for (const Variant variant : {Variant::kInverted, Variant::kAlpha}) {
+        const DropoutCall call{layout, dtype,       variant, true,    3,      nullptr,
+                               &ratio, keys.data(), nullptr, &active, nullptr};
+        with_float_type(dtype, [&](auto type) { check_dropout<decltype(type)>(call); });
+      }
+    }
+  }
+  std::printf("%s %016llx\n", cpu::name_of(cpu::instruction_set()), static_cast<unsigned long long>(digest));
+}
+
+}  // namespace
+}  // namespace onnxdrop
+
+int main() { onnxdrop::check_all(); }
