@@ -196,4 +196,4 @@ def _fit_notices(fit: fits.Fit, tuning: Raw, labels: fits.Labels) -> list[str]:
     if errors >= fits.FEW_ERRORS:
         return []
     effect = "is rough" if errors else "stays at 1"
-    return [f"the model is wrong on {errors} of the {len(labels)} tuning rows, so the temperature {effect}. Give more."]
+    return [f"the model is wrong on {errors} of the {len(labels)} tuning rows, so the temperature {effect}."]

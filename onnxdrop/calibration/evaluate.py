@@ -82,7 +82,7 @@ def evaluate(
     share = rows.count / (rows.count + ood_rows)
     advance = progress or (lambda _: None)
     seen = observe(sampler, problem, rows, lambda done: advance(done * share), converge=True)
-    unseen = strangers and observe(sampler, problem, strangers, lambda done: advance(done * (1 - share)))
+    unseen = observe(sampler, problem, strangers, lambda done: advance(done * (1 - share))) if strangers else None
 
     scored, measures = {}, {}
     for method in METHODS:

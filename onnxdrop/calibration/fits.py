@@ -56,7 +56,8 @@ class RegressorFit:
     conformal: Conformal
 
     def std(self, raw: Raw) -> Floats:
-        return np.sqrt(np.array(self.scale) * raw.spread + np.array(self.noise))
+        std: Floats = np.sqrt(np.array(self.scale) * raw.spread + np.array(self.noise))
+        return std
 
     def abstains(self, std: Floats) -> NDArray[np.bool_]:
         # Written so that a NaN abstains.

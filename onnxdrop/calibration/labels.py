@@ -77,7 +77,7 @@ def _from_one_hot(table: NDArray[Any], columns: int) -> Ints:
             f"a row has {table.shape[1]} labels, but a classifier needs one class a row, or a one-hot row of "
             f"{columns}. Give the column of classes alone."
         )
-    return values.argmax(axis=1).astype(np.int64)
+    return np.asarray(values.argmax(axis=1), np.int64)
 
 
 def _classes(cells: NDArray[Any], columns: int, class_names: Sequence[str] | None, notices: list[str]) -> Ints:

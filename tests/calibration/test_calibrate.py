@@ -1,5 +1,6 @@
 import json
 import pickle
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -8,6 +9,7 @@ from scipy import special, stats
 
 import onnxdrop
 from onnxdrop.errors import InputError, ModelError, OptionError
+from tests import real_models
 from tests.calibration.examples import build, coverages
 
 TWO_LAYERS = """net (float[batch, 6] x) => (float{shape} y) {{
@@ -76,6 +78,25 @@ def test_an_overconfident_classifier_is_cooled_whatever_its_head(net, tmp_path, 
     assert (result.abstain == (result.prediction_set.sum(axis=1) != 1)).all()
     assert 0 < result.abstain.mean() < 1
     assert all(field.shape[result.row_axis_of(name)] == 1000 for name, field in result.fields().items())
+
+
+def test_rows_need_not_be_on_the_first_axis(net):
+    model, inputs, labels = net(3)
+    turned = net(3, "p = Softmax(logits)\ny = Transpose(p)", "[3, batch]")[0]
+    results = []
+    for each in (model, turned):
+        calibration = onnxdrop.calibrate(each, inputs, labels, task="classification", sites="r=0.1", samples=4)
+        results.append(calibration.apply(calibration.monte_carlo(each).run(inputs)["y"]))
+    assert pytest.approx(results[0].probs, abs=1e-5) == results[1].probs.T
+    assert (results[1].row_axis_of("probs"), results[1].row_axis_of("prediction_set")) == (1, 0)
+    assert np.mean(results[1].prediction_set == results[0].prediction_set) > 0.998
+
+
+def test_the_example_in_the_manual_runs(monkeypatch, capsys):
+    root = Path(__file__).parents[2]
+    monkeypatch.chdir(root)
+    exec((root / "docs" / "calibration.md").read_text().split("```python\n")[1].partition("```")[0], {})
+    assert capsys.readouterr().out.startswith("no different. Against one pass with temperature scaling")
 
 
 def test_intervals_widen_with_the_spread_and_hold_for_all_targets_at_once(net):
@@ -186,6 +207,16 @@ def test_bad_rows_are_refused(digits):
     spoiled = np.where(np.arange(360)[:, None] == 7, np.inf, digits.x)
     refused("NaN or infinite on 1 of 360 rows, first on row 7", spoiled, np.zeros((360, 10)), task="regression")
     refused("at least 1, but is nan", digits.x, error=OptionError, max_cost=float("nan"))
+
+
+@pytest.mark.real
+def test_a_scikit_learn_classifier_is_calibrated_through_its_zipmap(digits):
+    model, x = real_models.sklearn_mlp(), digits.x + np.random.default_rng(0).normal(0, 4, digits.x.shape)
+    calibration = onnxdrop.calibrate(model, {"X": x[:180]}, digits.y[:180], samples=8)
+    found = onnxdrop.evaluate(model, {"X": x[180:]}, digits.y[180:], calibration=calibration).metrics
+    assert calibration.output == "output_probability"
+    assert found["log_loss"].monte_carlo_calibrated.value < 0.9 * found["log_loss"].one_pass.value
+    assert found["coverage"].monte_carlo_calibrated.value == pytest.approx(0.9, abs=0.08)
 
 
 @pytest.mark.real

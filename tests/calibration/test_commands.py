@@ -11,6 +11,7 @@ import onnx
 import pytest
 
 import onnxdrop
+from tests import real_models
 
 NAMES = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 HOSTILE = "</td><script>alert(1)</script><img src=x onerror=alert(2)> &amp; $\\frac{ \u202e\x1b[31m"
@@ -88,6 +89,25 @@ def test_a_destination_is_checked_before_the_work(cli, digits, tmp_path, monkeyp
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     outcome = cli("evaluate", *common, "--report", tmp_path / "r.html")
     assert (outcome.status, outcome.out, "[plot]" in outcome.err) == (1, "", True)
+
+
+@pytest.mark.real
+def test_sentences_of_many_lengths_keep_their_labels(cli, tmp_path):
+    good, bad = "a " + "very " * 3 + "good film", "a dull , " * 2 + "awful film"
+    lines = [
+        f"{' '.join([good, bad][row % 2].split()[row % 3 :])} {'.' * (row // 6)}\t{row % 2 == 0}" for row in range(24)
+    ]
+    (tmp_path / "all.tsv").write_text("\n".join(["sentence\tliked", *lines]))
+    (tmp_path / "some.tsv").write_text(
+        "\n".join(["liked\tsentence", *(f"{row % 2}\t{['ugh', 'wow'][row % 2]}" for row in range(9)), f"1\t{good}"])
+    )
+    reading = ("--labels", "liked", "--tokenizer", "distilbert/distilbert-base-uncased")
+    model, fitted = real_models.distilbert(), tmp_path / "c.json"
+    first = cli("calibrate", model, tmp_path / "all.tsv", *reading, "--sites", "head=0.1", "-o", fitted)
+    assert "wrong on 0 of the 12 tuning rows" in first.err
+    assert max(json.loads(fitted.read_text())["monte_carlo"]["conformal"]["scores"]) < 0.01
+    second = cli("evaluate", model, tmp_path / "some.tsv", *reading, "--calibration", fitted)
+    assert "warning: 1 of these 10 rows were used to calibrate" in second.err
 
 
 class Page(HTMLParser):
