@@ -108,6 +108,7 @@ def array_feed(name: str, arrays: Mapping[str | Role, Stored], specs: Sequence[I
 
     def column(key: str | Role) -> Iterator[Array]:
         array, (axis, row) = arrays[key], layouts[key]
+        first = total
         for index, part in enumerate([array.whole()[None]] if axis is None else array.slices(axis, step)):
             part = part.reshape(len(part), *row)
             if key is Role.ID:
@@ -116,7 +117,10 @@ def array_feed(name: str, arrays: Mapping[str | Role, Stored], specs: Sequence[I
                 with reading(array.where, "an array"):
                     part = fit.convert(part, by_name[key], array.where, index * step)
                 if is_float(part.dtype) and not np.isfinite(part).all():
-                    context.notice(f"{array.where} holds NaN or infinite values, which go to the model as they are.")
+                    first = min(first, index * step + int(np.argwhere(~np.isfinite(part))[0, 0]) + 1)
+                    context.notice(
+                        f"{array.where} holds NaN or infinity, first in row {first}. The model gets it as is."
+                    )
             yield part
 
     def chunks(with_inputs: bool) -> Iterator[Chunk]:

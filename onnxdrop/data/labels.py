@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -56,7 +57,14 @@ def as_labels(parts: Sequence[Array], where: str) -> Array:
         raise InputError(f"the labels in {where} are {labels.dtype}. Give numbers or class names.")
     with contextlib.suppress(ValueError):
         return labels.astype(np.float64)
-    return np.char.decode(labels, errors="replace") if labels.dtype.kind == "S" else labels.astype(str)
+    names, places = np.unique(labels, return_inverse=True)
+    names = np.char.decode(names, errors="replace") if names.dtype.kind == "S" else names
+    return np.array([_plain(name) for name in names.tolist()])[places].reshape(labels.shape)
+
+
+def _plain(name: str) -> str:
+    """One spelling for names that look the same."""
+    return " ".join(unicodedata.normalize("NFC", name).split())
 
 
 def read_class_names(source: str | os.PathLike[str]) -> list[str]:
@@ -76,8 +84,9 @@ def read_class_names(source: str | os.PathLike[str]) -> list[str]:
         names = _names_in(config)
     else:
         raise InputError(f"found no config.json in {text}. Give a file with a class name on each line.")
-    if not names or not all(names):
-        raise InputError(f"class {names.index('') if names else 0} has no name in {text}. Name every class.")
+    names = list(map(_plain, names)) or [""]
+    if not all(names):
+        raise InputError(f"class {names.index('')} has no name in {text}. Name every class.")
     return names
 
 

@@ -28,7 +28,7 @@ _FAMILIES: dict[str, dict[str, Any]] = {
     "convnext": {"size": 384, "shortest": True, "crop_pct": 224 / 256, "resample": _BICUBIC},
     "bit": {"size": 224, "shortest": True, **_CROPPING, **_CLIP},
     "clip": {"size": 224, "shortest": True, **_CROPPING, **_CLIP},
-    "siglip": {"size": 224, "resample": _BICUBIC},
+    "siglip": {"size": (224, 224), "shortest": True, "resample": _BICUBIC},
     "mobilenetv2": {"size": 256, "shortest": True, "do_center_crop": True, "crop_size": 224},
     "segformer": {"size": 512, **_IMAGENET},
     "detr": {"size": {"shortest_edge": 800, "longest_edge": 1333}, "shortest": True, **_IMAGENET},
@@ -130,7 +130,8 @@ def _from_config(place: str, context: Context) -> Recipe:
         )
     if family not in _FAMILIES:
         context.notice(f"{kind} is not among the processors known here: only the usual keys of {place} apply.")
-    config = {"image_mean": 0.5, "image_std": 0.5, **_FAMILIES.get(family, {}), **given}
+    assumed = _FAMILIES.get(family, {"shortest": given.get("do_center_crop")})
+    config = {"image_mean": 0.5, "image_std": 0.5, **assumed, **given}
     with reading(path, "an image processor's config"):
         recipe = Recipe(
             **(_resizing(config) if config.get("do_resize", True) else {}),
@@ -150,7 +151,7 @@ def _from_config(place: str, context: Context) -> Recipe:
 
 def _resizing(config: dict[str, Any]) -> dict[str, Any]:
     size = config["size"]
-    if isinstance(size, int) and config.get("shortest", config.get("do_center_crop")):
+    if isinstance(size, int) and config.get("shortest"):
         size = {"shortest_edge": size, "longest_edge": config.get("max_size")}
     if not isinstance(size, dict) or "shortest_edge" not in size:
         return {"size": _size(size)}

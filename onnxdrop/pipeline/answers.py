@@ -50,11 +50,8 @@ def make_answer(estimate: Estimate, class_names: Sequence[str] | None) -> Answer
         decided = {"prediction": (probs > 0.5).astype(np.int64), "confidence": np.maximum(probs, 1 - probs)}
     else:
         decided = {"prediction": probs.argmax(axis).astype(np.int64), "confidence": probs.max(axis)}
-    # A row of NaN has no best class, whatever argmax says.
-    if "confidence" in decided:
-        decided["prediction"][np.isnan(decided["confidence"])] = -1
-        if class_names and decided["prediction"].ndim <= 2:
-            decided["label"] = np.array([*class_names, ""], object).take(decided["prediction"], mode="wrap")
+    if class_names and "confidence" in decided and decided["prediction"].ndim <= 2:
+        decided["label"] = np.array(class_names, object)[decided["prediction"]]
     row_axes |= dict.fromkeys(decided, row_axes["entropy"])
     return Answer(estimate.task, decided | fields, row_axes, axis)
 

@@ -17,6 +17,7 @@ from tests.data.specs import put
         ("a.csv", "a;b\n1,5;2\n3;4\n", [[1.5, 2], [3, 4]]),
         ("a.csv", "price\n1,5\n2,25\n3\n", [1.5, 2.25, 3]),
         ("a.csv", "Label\ncat\ndog\n", ["cat", "dog"]),
+        ("a.csv", "Pets of May\n\nlabel\ncafe\u0301\nred\u00a0fox\n", ["caf\u00e9", "red fox"]),
         ("a.txt", "cat\ndog\nbird\n", ["cat", "dog", "bird"]),
         ("a.txt", "sea lion\nred fox\n", ["sea lion", "red fox"]),
         ("a.txt", "type 1\ntype 2\n", ["type 1", "type 2"]),

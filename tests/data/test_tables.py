@@ -250,6 +250,12 @@ def test_bad_json_lines(tmp_path, second, message):
         values(open_source(put(tmp_path, "a.jsonl", f"{json.dumps(RECORDS[0])}\n{second}\n")))
 
 
+def test_the_order_taken_from_json_keys_is_reported(tmp_path):
+    path = put(tmp_path, "a.json", json.dumps(RECORDS))
+    assert "the features are 'a', 'b', 'c', in that order" in open_source(path).notices[0]
+    assert open_source(path, columns="a:c").notices == []
+
+
 def test_rows_of_different_lengths_share_a_batch_only_with_their_like(tmp_path):
     rows = [[1, 2], [3], [4, 5], [6, 7, 8], [9]]
     source = open_source(put(tmp_path, "a.jsonl", "\n".join(map(json.dumps, rows))), [spec("n", "length")])

@@ -127,6 +127,9 @@ def _as_before(table: Table, columns: list[int], spec: InputSpec, context: Conte
     if not all(names) or len(set(names)) < len(names):
         return columns
     before = context.features.setdefault(spec.name, names)
+    if before is names and len(names) > 1 and not table.ordered:
+        shown = listing([table.names[column] for column in columns], 4)
+        context.notice(f"{table.name}: the features are {shown}, in that order. --columns sets another.")
     if set(before) != set(names):
         raise InputError(
             f"{table.name} has other columns than the file before it: {listing(sorted(set(before) ^ set(names)))} "

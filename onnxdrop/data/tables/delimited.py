@@ -21,6 +21,7 @@ from onnxdrop.errors import InputError
 # On a tie the earlier wins, since a comma may be a decimal mark and a space may be anything.
 _DELIMITERS = "\t;|, "
 _HEAD_LINES = 200
+_TITLE_LINES = 6
 _USUAL_NAMES = re.compile(
     r"(text|sentence|review|comment|content|question|label|class|category|target|name|truth|id|y)s?\d?"
 )
@@ -213,8 +214,8 @@ def _below_title(records: list[Record], path: Path, context: Context) -> list[Re
         if sparse and (_filled(last) + 1 >= full or any(map(is_number, last))):
             skipped -= 1
     # Whatever stands in words above the names that were asked for is a title too, such as a row of group names.
-    asked = _asked_names(context)
-    for index, (_, cells) in enumerate(records[skipped : skipped + 3], skipped):
+    asked = _asked_names(context) or ({"label", "labels"} if full == 1 else set())
+    for index, (_, cells) in enumerate(records[skipped : skipped + _TITLE_LINES], skipped):
         if asked & set(map(fold, cells)):
             skipped = index
             break

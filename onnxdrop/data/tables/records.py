@@ -69,7 +69,7 @@ def _records_table(
             done += len(part)
 
     context.used.add("decimal")
-    return Table(str(path), list(keys), total, next(chunks()), chunks, context.options.decimal)
+    return Table(str(path), list(keys), total, next(chunks()), chunks, context.options.decimal, ordered=False)
 
 
 def open_parquet(path: Path, context: Context) -> Table:

@@ -39,6 +39,7 @@ class Table:
         head: the first rows.
         decimal: the decimal mark of numbers written as text, if it is known.
         delimiter: of a delimited file.
+        ordered: the order of the columns is part of the format, which that of JSON's keys is not.
     """
 
     name: str
@@ -48,6 +49,7 @@ class Table:
     chunks: Callable[[], Iterator[Cells]]
     decimal: str | None = None
     delimiter: str | None = None
+    ordered: bool = True
 
     def __post_init__(self) -> None:
         if len(self.names) > limits.COLUMNS:

@@ -1,0 +1,68 @@
+import os
+import select
+import socket
+
+import numpy as np
+import pytest
+
+import onnxdrop
+from tests.pipeline.models import DIGIT_ROWS, DIGITS
+
+X = np.loadtxt(DIGIT_ROWS, np.float32, delimiter=",")
+
+
+@pytest.fixture(scope="module")
+def ray(tmp_path_factory):
+    """A cluster of this machine alone, on loopback, that reports to nobody."""
+    # Even with usage statistics off, Ray asks the clouds' metadata services where it runs, unless this file says so.
+    home = tmp_path_factory.mktemp("home")
+    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    with pytest.MonkeyPatch.context() as patch, socket.create_server(("127.0.0.1", 0)) as proxy:
+        patch.setenv("HOME", str(home))
+        patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+        # Without this, Ray swaps a loopback address for the machine's own.
+        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+        # A request to another host would end at this socket, which answers nothing.
+        for name in ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"):
+            patch.setenv(name, f"http://127.0.0.1:{proxy.getsockname()[1]}")
+        for name in ("no_proxy", "NO_PROXY"):
+            patch.setenv(name, "127.0.0.1,localhost")
+        import ray
+
+        ray.init(
+            address="local",
+            num_cpus=3,
+            include_dashboard=False,
+            object_store_memory=100 << 20,
+            log_to_driver=False,
+            _node_ip_address="127.0.0.1",
+        )
+        try:
+            assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"]
+            yield ray
+        finally:
+            ray.shutdown()
+        assert not select.select([proxy], [], [], 0)[0], "Ray tried to reach another host"
+
+
+def test_two_workers_give_the_single_process_result(ray):
+    sampler = onnxdrop.MonteCarlo(DIGITS, seed=5, threads=1)
+    wanted = sampler.run({"x": X})["logits"]
+    order = np.random.default_rng(0).permutation(len(X))
+    dataset = ray.data.from_items(
+        [{"row": at, "x": X[at], "name": f"scan {at}"} for at in order], override_num_blocks=8
+    )
+
+    class Traced(onnxdrop.ray.Sampler):
+        def __call__(self, batch):
+            return super().__call__(batch) | {"worker": np.full(len(batch["row"]), os.getpid())}
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("onnxdrop.pipeline.ray.Sampler", Traced)
+        ray.data.DataContext.get_current().wait_for_min_actors_s = 120
+        results = onnxdrop.ray.sample(dataset, sampler, workers=2, batch_size=16)
+    rows = sorted(results.take_all(), key=lambda row: row["row"])
+    assert len({row["worker"] for row in rows} - {os.getpid()}) == 2
+    assert [row["name"] for row in rows] == [f"scan {at}" for at in range(len(X))]
+    for name, values in wanted.fields().items():
+        np.testing.assert_allclose([row[f"logits.{name}"] for row in rows], values, rtol=1e-4, atol=1e-4)

@@ -1,0 +1,95 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from onnxdrop.errors import InputError
+from tests import real_models
+from tests.data.specs import open_source, put, spec, values
+from tests.pipeline.models import read_csv
+
+TEXTS = [*real_models.SENTENCES, 'Café "Zoë", 東京 🙂 = fine', "Two hours that I will never see again."]
+TOKENS = [spec("batch", "length", name=name, dtype="int64") for name in ("input_ids", "attention_mask")]
+
+
+@pytest.fixture
+def lines(tmp_path):
+    return put(tmp_path, "a.txt", "\r\n".join(TEXTS).encode("utf-16"))
+
+
+@pytest.mark.parametrize("name", [real_models.DISTILBERT, real_models.MINILM, real_models.GPT2])
+def test_tokens_are_those_of_transformers(lines, name):
+    source = open_source(lines, TOKENS, tokenizer=name)
+    assert values(source, "input_ids") == AutoTokenizer.from_pretrained(name)(TEXTS)["input_ids"]
+    assert all(batch.inputs["attention_mask"].all() for batch in source.batches(9))
+    assert source.notices == []
+
+
+def test_pairs_are_padded_to_a_fixed_length_and_truncation_is_reported(tmp_path):
+    pairs = [("Is it good?", TEXTS[3]), ("Is it good?", TEXTS[0])]
+    path = put(tmp_path, "a.jsonl", "\n".join(json.dumps({"q": q, "a": a}) for q, a in pairs))
+    theirs = AutoTokenizer.from_pretrained(real_models.MINILM)
+    theirs.save_pretrained(tmp_path)
+    wanted = theirs(*map(list, zip(*pairs, strict=True)), padding="max_length", truncation=True, max_length=12)
+    specs = [spec(1, 12, name=name, dtype="int32") for name in wanted]
+    source = open_source(path, specs, tokenizer=str(tmp_path / "tokenizer.json"), columns="q,a")
+    assert {name: values(source, name) for name in wanted} == dict(wanted)
+    assert len(wanted) == 3
+    assert ["truncated 1 text to 12 tokens, the first in row 2" in notice for notice in source.notices] == [True]
+
+
+def test_long_texts_come_in_small_batches(tmp_path):
+    source = open_source(put(tmp_path, "a.txt", ("word " * 600 + "\n") * 40), TOKENS, tokenizer=real_models.DISTILBERT)
+    assert max(batch.inputs["input_ids"].shape for batch in source) == (8, 512)
+    assert "truncated 40 texts" in source.notices[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "texts"),
+    [
+        ("a.tsv", 'sentence\tlabel\n"an open quote\t1\nand a close"\t0\n', ['"an open quote', 'and a close"']),
+        ("a.tsv", 'sentence\tlabel\n"so" good\t1\nbad\t0\n', ['"so" good', "bad"]),
+        ("a.tsv", 'sentence\tlabel\n"two\nlines, ""quoted"""\t1\nbad\t0\n', ['two\nlines, "quoted"', "bad"]),
+        ("a.csv", 'text\n"good, very"\nbad; awful\n', ["good, very", "bad; awful"]),
+        ("a.csv", "1,good\n0,bad\n", ["good", "bad"]),
+        ("a.txt", "1,2\nline\u2028one\n", ["1,2", "line\u2028one"]),
+        ("a.json", '["good", "bad"]', ["good", "bad"]),
+    ],
+)
+def test_the_text_of_each_row(tmp_path, name, content, texts):
+    source = open_source(put(tmp_path, name, content), TOKENS, tokenizer=real_models.DISTILBERT)
+    assert [text for batch in source.batches(1) for text in batch.texts] == texts
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        ("text,y\ngood,1\n,0\n", {}, r"row 2 \(line 3\), column 1 \('text'\) holds no text"),
+        ("title,body,y\na,b,1\n", {}, "which column"),
+        ("fine film\ndull film\n", {}, "--header or --no-header"),
+        ("text\ngood\n", {"max_length": 2}, "no room"),
+        ("text\ngood\n", {"tokenizer": "no/such/tokenizer.json"}, "does not exist"),
+        ("text\ngood\n", {"tokenizer": __file__}, "as a tokenizer"),
+        ("text\ngood\n", {"tokenizer": None}, "give --tokenizer"),
+    ],
+)
+def test_text_that_cannot_be_read(tmp_path, content, options, message):
+    with pytest.raises(InputError, match=message):
+        list(open_source(put(tmp_path, "a.csv", content), TOKENS, **{"tokenizer": real_models.DISTILBERT, **options}))
+
+
+def test_sentences_through_distilbert(cli, tmp_path, lines):
+    name = real_models.DISTILBERT
+    run = ("mc-infer", real_models.distilbert("train"), lines, "--tokenizer", name, "--class-names", name, "--seed", 1)
+    assert cli(*run, "--samples", 8, "-o", tmp_path / "a.csv").status == 0
+    assert cli(*run, "--samples", 8, "-o", tmp_path / "b.npz", "--batch-size", 1).status == 0
+    rows, model = read_csv(tmp_path / "a.csv"), real_models.torch_distilbert()
+    with torch.no_grad():
+        logits = model(**AutoTokenizer.from_pretrained(name)(TEXTS[:3], padding=True, return_tensors="pt")).logits
+    assert [row["text"] for row in rows] == TEXTS
+    assert [row["logits.label"] for row in rows[:3]] == [model.config.id2label[int(at)] for at in logits.argmax(1)]
+    spread = [float(row["logits.std.POSITIVE"]) for row in rows]
+    assert min(spread) > 0.01
+    np.testing.assert_allclose(spread, np.load(tmp_path / "b.npz")["logits.std"][:, 1], atol=1e-4)
