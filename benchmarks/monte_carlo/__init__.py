@@ -1,0 +1,1 @@
+"""Monte Carlo inference beside the ways in which people do it without onnxdrop."""
