@@ -71,20 +71,20 @@ def locate(tensor: TensorProto, model_path: Path) -> Span:
     entries = {entry.key: entry.value for entry in tensor.external_data}
     try:
         offset = int(entries.get("offset") or 0)
-        length = int(entries.get("length") or max(size - offset, 0))
+        # Several tensors may share a file and give only their offsets. onnxruntime reads a length of 0 as none.
+        length = int(entries.get("length") or 0) or _bytes_needed(tensor, max(size - offset, 0))
     except ValueError:
         offset = length = -1
     if offset < 0 or length < 0:
         raise ModelError(f"{what}, at an offset or length that is not a count. The model is damaged: export it again.")
-    end = offset + (length if entries.get("length") else _bytes_needed(tensor))
-    if end > size:
+    if (end := offset + length) > size:
         raise ModelError(f"{what} up to byte {end}, but that file has {size} bytes. It is truncated: copy it again.")
     return Span(path, offset, length)
 
 
-def _bytes_needed(tensor: TensorProto) -> int:
+def _bytes_needed(tensor: TensorProto, if_unknown: int) -> int:
     if tensor.data_type not in helper.get_all_tensor_dtypes():
-        return 0
+        return if_unknown
     # The names of packed types, such as INT4, hold their width.
     packed = re.search(r"(?:INT|FLOAT)([246])(?!\d)", TensorProto.DataType.Name(tensor.data_type))
     bits = int(packed[1]) if packed else 8 * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize

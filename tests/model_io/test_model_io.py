@@ -1,4 +1,5 @@
 import hashlib
+import itertools
 import os
 import pickle
 import random
@@ -143,10 +144,9 @@ def test_the_sources_weights_are_never_replaced(split, tmp_path):
     with pytest.raises(OutputError, match="part of the source"):
         onnxdrop.strip(split).save(split.with_suffix(".onnx.data"))
     (tmp_path / "other" / "o.onnx.data").symlink_to(split.with_suffix(".onnx.data"))
-    with pytest.raises(OutputError, match="part of the source"):
-        onnxdrop.strip(split).save(tmp_path / "other" / "o.onnx")
-    (tmp_path / "other" / "o.onnx.data").unlink()
-    assert contents(tmp_path) == before
+    onnxdrop.strip(split).save(tmp_path / "other" / "o.onnx")
+    assert_runs(tmp_path / "other" / "o.onnx")
+    assert contents(split.parent) == before
 
 
 def test_a_full_disk_leaves_every_file_as_it_was(single, split, tmp_path):
@@ -173,10 +173,85 @@ def test_the_hash_covers_external_weights_and_ignores_passes(split):
     assert load(split).sha256() != first
 
 
-def test_a_download_caches_links_are_followed(split, tmp_path):
-    for name in ("m.onnx", "m.onnx.data"):
-        (tmp_path / "other" / name).symlink_to((split.parent / name).rename(split.parent / f"blob{len(name)}"))
+@pytest.mark.parametrize("name", ["m.stripped.onnx", "m.onnx"])
+def test_a_download_caches_links_are_followed_and_its_files_never_change(split, tmp_path, name):
+    snapshot = tmp_path / "other"
+    for each in ("m.onnx", "m.onnx.data"):
+        (snapshot / each).symlink_to((split.parent / each).rename(split.parent / f"blob{len(each)}"))
+    blobs = contents(split.parent)
+    assert_runs(snapshot / "m.onnx")
+    onnxdrop.strip(snapshot / "m.onnx").save(snapshot / name)
+    first = contents(snapshot)
+    onnxdrop.strip(snapshot / "m.onnx").save(snapshot / name)
+    assert (contents(split.parent), contents(snapshot)) == (blobs, first)
+    assert_runs(snapshot / name)
+    onnx.checker.check_model(snapshot / name)
+
+
+def test_a_link_is_written_through_unless_it_leads_to_the_source(single, tmp_path):
+    before, link = single.read_bytes(), tmp_path / "link.onnx"
+    link.symlink_to(tmp_path / "target.onnx")
+    onnxdrop.strip(single).save(link)
+    assert link.is_symlink()
+    link.unlink()
+    link.symlink_to(single)
+    onnxdrop.strip(link).save(link)
+    assert (single.read_bytes(), link.read_bytes()) == (before, (tmp_path / "target.onnx").read_bytes())
+
+
+def test_an_output_that_is_a_link_finds_its_weights(split, tmp_path):
+    link = split.with_name("link.onnx")
+    link.symlink_to(tmp_path / "other" / "o.onnx")
+    onnxdrop.strip(split).save(link)
+    assert_runs(link.resolve())
+
+
+@pytest.mark.parametrize("length", [{}, {"length": 0}])
+def test_a_tensor_that_gives_no_length_ends_where_its_shape_says(split, tmp_path, length):
+    edit_reference(split, location="m.onnx.data", offset=0, **length)
+    model = load(split)
+    np.testing.assert_array_equal(model.array(model.proto.graph.initializer[1]), WEIGHT)
+    save(model, tmp_path / "other" / "m.onnx")
     assert_runs(tmp_path / "other" / "m.onnx")
+
+
+def test_every_kind_of_tensor_takes_its_external_data_along(tmp_path):
+    def tensor():
+        return numpy_helper.from_array(np.array([next(numbers), 98]))
+
+    def sparse():
+        return onnx.helper.make_sparse_tensor(tensor(), tensor(), [99])
+
+    def attributes():
+        inner = [onnx.GraphProto(initializer=[tensor()]) for _ in range(2)]
+        values = (tensor(), [tensor()], sparse(), [sparse()], inner[0], inner[1:])
+        return [onnx.helper.make_attribute(f"a{index}", value) for index, value in enumerate(values)]
+
+    def graph():
+        nodes = [onnx.NodeProto(attribute=attributes())]
+        return onnx.GraphProto(node=nodes, initializer=[tensor()], sparse_initializer=[sparse()])
+
+    numbers = itertools.count()
+    model = onnx.helper.make_model(graph())
+    model.training_info.add(initialization=graph(), algorithm=graph())
+    model.functions.add(attribute_proto=attributes(), node=graph().node)
+    (tmp_path / "source" / "sub").mkdir(parents=True)
+    for index, each in enumerate(external.tensors(model)):
+        (tmp_path / "source" / "sub" / str(index)).write_bytes(each.raw_data)
+        each.ClearField("raw_data")
+        external.point(each, location=f"sub/{index}")
+    (tmp_path / "source" / "m.onnx").write_bytes(model.SerializeToString())
+    save(load(tmp_path / "source" / "m.onnx"), tmp_path / "m.onnx")
+    assert (tmp_path / "m.onnx").read_bytes().count(b"m.onnx.data") == 3 * 11 + 2 * 8
+    source, moved = load(tmp_path / "source" / "m.onnx"), load(tmp_path / "m.onnx")
+    np.testing.assert_array_equal(*(list(map(each.array, external.tensors(each.proto))) for each in (source, moved)))
+
+
+def test_a_name_that_is_too_long_is_an_error(split, tmp_path):
+    for name in ("m" * 300, "m" * 252):
+        with pytest.raises(OutputError, match="too long"):
+            save(load(split), tmp_path / "other" / name)
+    assert not contents(tmp_path / "other")
 
 
 def test_a_proto_without_its_weights_is_saved_only_where_they_are(split, tmp_path):
