@@ -16,6 +16,7 @@ from onnxdrop import schema
 from onnxdrop.errors import ModelError, OnnxdropError
 from onnxdrop.graph.edits import Builder
 from onnxdrop.graph.facts import declared_shape
+from onnxdrop.graph.trace import RANDOM_OPS
 from onnxdrop.graph.view import OWN_DOMAINS, node_protos
 from onnxdrop.model_io import Model
 from onnxdrop.passes import batch_norm, removal, wiring
@@ -26,14 +27,6 @@ from onnxdrop.signature import InputSpec
 
 Feeds = dict[str, Any]
 
-_RANDOM_OPS: Final = (
-    "RandomUniform",
-    "RandomUniformLike",
-    "RandomNormal",
-    "RandomNormalLike",
-    "Bernoulli",
-    "Multinomial",
-)
 # Sizes for open axes: the first that the model accepts is used.
 _OPEN_SIZES: Final = (2, 1, 32, 224)
 # A runtime computes half-precision nodes in float32, and rounds at other places once a node is gone.
@@ -140,7 +133,7 @@ def _seed(model: ModelProto) -> None:
         if (
             node.output
             and node.domain in (*schema.STANDARD_DOMAINS, schema.DOMAIN)
-            and (whole or node.op_type in _RANDOM_OPS)
+            and (whole or node.op_type in RANDOM_OPS)
         ):
             seed = zlib.crc32(repr(node.output[0]).encode()) % 2**20
             attribute = next((each for each in node.attribute if each.name == "seed"), None) or node.attribute.add()

@@ -136,9 +136,10 @@ class Constants:
         if node is None:
             return Known()
         index = node.outputs.index(value)
-        if node.callee is not None or node.is_standard("If"):
+        # In a function, an If may get a branch from the caller, and then has fewer bodies here.
+        if node.callee is not None or (node.is_standard("If") and len(node.bodies) == 2):
             bodies = [node.callee] if node.callee else node.bodies
-            if node.callee is None and len(bodies) == 2 and (taken := (yield node.input(0)).scalars(0)):
+            if node.callee is None and (taken := (yield node.input(0)).scalars(0)):
                 branches = [node.literal("then_branch" if each else "else_branch") for each in taken]
                 bodies = [body for body in bodies if any(body.proto is branch for branch in branches)]
             return (yield from _all_of([body.outputs[index] for body in bodies if index < len(body.outputs)]))
@@ -170,8 +171,11 @@ class Constants:
             overridable = value.initializer is not None
             what = "initializer {!r}, which a caller can override" if overridable else "graph input {!r}"
             return Known(why=f"comes from the {what.format(value.name)}")
-        # A carried value is constant if it starts so, and each iteration hands on itself or a constant.
         holder, result = scope.holder, None
+        if value.initializer is not None and index >= _inputs_fed(holder):
+            # IR 3 lists a body's initializers among its inputs, after those that the node feeds.
+            return self._stored(value.initializer)
+        # A carried value is constant if it starts so, and each iteration hands on itself or a constant.
         if holder.is_standard("Loop") and 2 <= index <= len(scope.outputs):
             result = scope.outputs[index - 1]
         elif holder.is_standard("Scan") and scope.opset > 8:
@@ -184,6 +188,14 @@ class Constants:
                 break
             result = node.inputs[0]
         return (yield from _all_of([holder.input(index)] + ([] if result is value else [result])))
+
+
+def _inputs_fed(holder: Node) -> float:
+    if holder.is_standard("If"):
+        return 0
+    if holder.is_standard("Loop"):
+        return max(len(holder.inputs), 2)
+    return len(holder.inputs) if holder.is_standard("Scan", "SequenceMap") else math.inf
 
 
 def _all_of(values: list[Value | None]) -> _Steps:

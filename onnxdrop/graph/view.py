@@ -6,6 +6,7 @@ nodes and variables, each tied to the message that it stands for, and only what 
 
 from __future__ import annotations
 
+import graphlib
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Final
@@ -259,15 +260,22 @@ class Scope:
         if self._edited:
             self.nodes = sorted((node for node in self.nodes if not node.removed), key=lambda node: node.order)
             _arrange(self.proto.node, [node.proto for node in self.nodes])
-        if gone := self._forgotten:
-            _arrange(self.proto.value_info, [each for each in self.proto.value_info if each.name not in gone])
-            if isinstance(self.proto, GraphProto):
-                dense, sparse = self.proto.initializer, self.proto.sparse_initializer
-                _arrange(dense, [each for each in dense if each.name not in gone])
-                _arrange(sparse, [each for each in sparse if each.values.name not in gone])
+        if (gone := self._forgotten) and isinstance(self.proto, GraphProto):
+            dense, sparse = self.proto.initializer, self.proto.sparse_initializer
+            _arrange(dense, [each for each in dense if each.name not in gone])
+            _arrange(sparse, [each for each in sparse if each.values.name not in gone])
+        notes = self.proto.value_info
+        if len(kept := [each for each in notes if not self._is_gone(each.name)]) < len(notes):
+            _arrange(notes, kept)
         if self._declarations:
             declared = {*_names(self.proto.value_info), *_names(self.proto.output)}
             self.proto.value_info.extend(info for name, info in self._declarations.items() if name not in declared)
+
+    def _is_gone(self, name: str) -> bool:
+        """A subgraph may declare the type of a name from outside."""
+        if name in self._forgotten:
+            return True
+        return name not in self.values and self.parent is not None and self.parent._is_gone(name)
 
 
 class View:
@@ -299,6 +307,7 @@ class View:
                 node.callee = functions.get((node.proto.domain, node.op, node.proto.overload))
                 if node.callee is not None:
                     node.callee.calls.append(node)
+            _refuse_recursion(functions.values())
         self.names = Names(self._names_in_use)
 
     def nodes(self) -> Iterator[Node]:
@@ -361,6 +370,14 @@ def node_protos(model: ModelProto) -> Iterator[NodeProto]:
             yield node
             if node.attribute:
                 pending += [graph for _, graph in subgraphs(node.attribute)]
+
+
+def _refuse_recursion(functions: Iterable[Scope]) -> None:
+    try:
+        graphlib.TopologicalSorter({each: [call.scope.root for call in each.calls] for each in functions}).prepare()
+    except graphlib.CycleError as error:
+        place = error.args[1][0].place
+        raise ModelError(f"the {place} calls itself, which ONNX does not allow. Export the model again.") from error
 
 
 def _text(name: str | bytes) -> str:

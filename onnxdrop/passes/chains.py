@@ -49,10 +49,20 @@ class _Term:
 def match(random: Node, constants: Constants, types: Types) -> list[Found]:
     """The dropouts that use the draw of `random`: usually one, or none."""
     cut = _cut(random, constants)
-    if cut is None or not 0 < cut[1] <= 1:
+    if cut is None:
         return []
-    mask, keep = cut
-    terms = {mask: _Term(np.zeros(2), np.array([0.0, 1.0]))}
+    mask, share = cut
+    # A mask's ones most often mark what is kept, but may mark what is dropped.
+    for values, keep in (([0.0, 1.0], share), ([1.0, 0.0], 1 - share)):
+        terms = {mask: _Term(np.zeros(2), np.array(values))}
+        if 0 < keep <= 1 and (found := _follow(random, terms, keep, constants, types)):
+            return found
+    return []
+
+
+def _follow(random: Node, terms: dict[Value, _Term], keep: float, constants: Constants, types: Types) -> list[Found]:
+    """`terms` holds the mask, and gains what is computed from it."""
+    (mask,) = terms
     pending, found = mask.readers, []
     visited: set[Node] = set()
     while pending and len(visited) < _MAX_NODES:
@@ -151,7 +161,8 @@ def _step(node: Node, terms: dict[Value, _Term], constants: Constants) -> _Term 
         if term is None or term.entry is not None:
             return None
         return term if _casts_to_float(node) or set(term.offset) <= {0, 1} else None
-    if not node.is_standard(*_ARITHMETIC) or len(node.inputs) != 2:
+    selects = node.is_standard("Where") and node.inputs[0] in terms
+    if not (selects or node.is_standard(*_ARITHMETIC)) or len(node.inputs) != 2 + selects:
         return None
     operands = []
     for index, value in enumerate(node.inputs):
@@ -159,13 +170,17 @@ def _step(node: Node, terms: dict[Value, _Term], constants: Constants) -> _Term 
             operands.append(terms[value])
         elif (number := _number(value, constants)) is not None:
             operands.append(_Term(np.zeros(2), np.full(2, number)))
-        elif node.op == "Mul":
+        elif node.op in ("Mul", "Where"):
             operands.append(_Term(np.ones(2), np.zeros(2), (node, index)))
         else:
             return None
-    left, right = operands
+    left, right = operands[-2:]
     if right.entry is not None and (left.entry is not None or node.op == "Div"):
         return None
+    if selects:
+        chosen = operands[0].offset != 0
+        slope, offset = np.where(chosen, left.slope, right.slope), np.where(chosen, left.offset, right.offset)
+        return _Term(slope, offset, left.entry or right.entry)
     apply = _ARITHMETIC[node.op]
     with np.errstate(all="ignore"):
         if node.op in ("Add", "Sub"):

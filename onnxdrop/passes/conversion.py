@@ -63,6 +63,7 @@ class Conversion:
         self._inputs, self._variant = inputs, variant
         self._keeps_switches = keeps_switches and "active" not in inputs
         self._groups: list[_Group] = []
+        self.always_on = False  # Whether `apply` met a node that has no switch of the model's own.
 
     def plan(self, existing: Sequence[Found], existing_rate: float | None, sites: Sequence[Site]) -> None:
         types = {each: self._type(each.x, each.y, each.describe()) for each in existing}
@@ -96,6 +97,7 @@ class Conversion:
                 if node.input(2) is None:
                     node.set_input(2, wires.keys(scope))
                 if node.input(3) is None:
+                    self.always_on = True
                     node.set_input(3, wires.active(node.scope))
         if "ratio" in self._inputs:
             wiring.store_rates(self._view.model, {group.site: group.rate or 0.0 for group in self._groups})

@@ -103,6 +103,8 @@ def enable(
         notices.append(batch_norm.frozen_notice(len(norms)))
     elif norms and "active" in inputs:
         notices.append(f"{len(norms)} BatchNormalization stay in training mode, whatever {schema.ACTIVE} says.")
+    if mode == "train" and "active" not in inputs and conversion.always_on:
+        notices.append("dropout is on in every run. To switch between training and eval, add --inputs active.")
     view.write_back()
 
     if portable or any(function.domain == schema.DOMAIN for function in proto.functions):

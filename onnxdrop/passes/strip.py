@@ -7,7 +7,11 @@ that served it alone go too. One that is live, or that a caller can switch on, s
 
 from dataclasses import dataclass
 
-from onnxdrop import model_io
+from onnx import ModelProto
+
+from onnxdrop import model_io, schema
+from onnxdrop.graph.trace import RANDOM_OPS
+from onnxdrop.graph.view import node_protos
 from onnxdrop.passes import batch_norm, removal
 from onnxdrop.passes.find import Analysis, may_have_dropout
 from onnxdrop.passes.found import DEAD, OWN, DropoutInfo
@@ -56,5 +60,19 @@ def strip(model: model_io.Source, *, force: bool = False) -> Result[StripReport]
         frozen += len(norms)
         also = []
     notices = [batch_norm.frozen_notice(frozen)] if frozen else []
+    if force:
+        notices += _still_random(edited.proto)
     report = StripReport(tuple(removed), tuple(kept), frozen, tuple(notices))
     return Result(edited if removed or frozen else source, report)
+
+
+def _still_random(model: ModelProto) -> list[str]:
+    left = [
+        node for node in node_protos(model) if node.op_type in RANDOM_OPS and node.domain in schema.STANDARD_DOMAINS
+    ]
+    if not left:
+        return []
+    return [
+        f"the model is still random: kept {len(left)} random operator{'s' * (len(left) > 1)} not recognised as "
+        f"dropout, such as the {left[0].op_type} {next(filter(None, (left[0].name, *left[0].output)), '')!r}."
+    ]

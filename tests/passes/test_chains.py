@@ -43,6 +43,17 @@ CHAINS = {
         "channel",
         (2,),
     ),
+    "selected": (
+        f"z = Sub(p, p) {ELEMENTS} l = GreaterOrEqual(u, p) v = Div(x, keep) d = Where(l, v, z)",
+        "dropout",
+        (),
+    ),
+    "filled": (f"z = Sub(p, p) {CHANNELS} l = Less(u, p) v = Where(l, z, x) d = Mul(v, gain)", "channel", (2,)),
+    "ones mark the dropped": (
+        f"{ELEMENTS} l = Less(u, p) c = Cast<to = 1>(l) m = Sub(one, c) {INVERTED}",
+        "dropout",
+        (),
+    ),
     "bernoulli": (f"s = Shape(x) t = Expand(keep, s) m = Bernoulli(t) {INVERTED}", "dropout", ()),
     "lower rank": (f"u = RandomUniform<shape = [5, 1]>() {MASK} {INVERTED}", "channel", (0, 2)),
 }
@@ -76,6 +87,8 @@ OTHERS = {
     "rare masking": f"q = Constant<value_float = 0.999>() {ELEMENTS} l = Less(u, q) m = Cast<to = 1>(l) d = Mul(x, m)",
     "rare masking after a scale of 1": f"""q = Constant<value_float = 0.999>() {ELEMENTS} l = Less(u, q)
         m = Cast<to = 1>(l) v = Mul(x, one) d = Mul(v, m)""",
+    "masking by selection": f"z = Sub(p, p) {ELEMENTS} l = Less(u, keep) d = Where(l, x, z)",
+    "a mix of two tensors": f"{ELEMENTS} l = Less(u, keep) v = Div(x, keep) d = Where(l, v, x)",
     "another scale": f"{ELEMENTS} {MASK} f = Div(m, p) d = Mul(x, f)",
     "another range": f"u = RandomUniformLike<high = 2.0>(x) {MASK} {INVERTED}",
     "the wrong side": f"{ELEMENTS} l = Greater(u, keep) m = Cast<to = 1>(l) {INVERTED}",
@@ -89,7 +102,9 @@ OTHERS = {
 @pytest.mark.parametrize("case", OTHERS)
 def test_other_randomness_stays(case):
     model = model_of(OTHERS[case])
-    assert onnxdrop.strip(model, force=True).model == model
+    result = onnxdrop.strip(model, force=True)
+    assert result.model == model
+    assert "still random: kept 1 random operator " in result.report.notices[0]
 
 
 def test_a_mask_that_is_drawn_outside_a_loop_stays_the_same_in_it():

@@ -126,7 +126,10 @@ def test_the_inputs_and_the_record_of_rates_are_a_stored_format():
 
 def test_only_train_mode_keeps_the_models_own_switch():
     model = parse('(float[64] x, bool s) => (float[64] y) { y = Dropout(x, "", s) }')
-    trained = enable(model, "train").model
+    result = enable(model, "train")
+    trained = result.model
+    assert not result.report.notices
+    assert "--inputs active" in enable(parse(PLAIN + "{ y = Dropout(x) }"), "train").report.notices[0]
     assert run(trained, x=ONES, s=False)[0].all()
     assert not run(trained, x=ONES, s=True)[0].all()
     for source in (model, trained):

@@ -302,6 +302,47 @@ def test_a_local_function_named_dropout_and_overloads_are_told_apart():
     assert result.report.kept[0].place == "function f.Dropout:on"
 
 
+def test_a_branch_that_the_caller_supplies_counts():
+    model = around(
+        """d = f.F<other = q() => (bool o) { o = Constant<value = bool {1}>() }>(a, s)
+        def F<other>(v, c) => (w) { t = If(c) <else_branch: graph = @other,
+            then_branch = p() => (bool o) { o = Constant<value = bool {0}>() }> w = Dropout(v, "", t) }""",
+        inputs=", bool s",
+        check=False,
+    )
+    assert [each.state for each in onnxdrop.strip(model).report.kept] == ["switchable"]
+
+
+@pytest.mark.parametrize(("stored", "left"), [(0, 0), (1, 1)])
+def test_an_initializer_that_a_body_lists_as_an_input_is_a_constant(stored, left):
+    model = around(
+        f"""n = Constant<value_int = 2>() d, e = Loop(n, "", a) <body = b(int64 i, bool c, float[4] v, bool t) =>
+        (bool k, float[4] w, bool z) <bool t = {{{stored}}}>
+        {{ k = Identity(c) w = Dropout(v, "", t) z = Identity(t) }}>""",
+        opset=12,
+        ir=3,
+    )
+    assert op_types(strip(model).model).count("Dropout") == left
+
+
+def test_a_subgraph_forgets_the_type_of_an_outer_name_that_is_gone():
+    model = around(
+        """b = Dropout(a) d = If(s) <then_branch = p() => (float[4] o) <float[4] b, float[4] a> { o = Add(a, b) },
+        else_branch = q() => (float[4] o) <float[4] b = {1, 2, 3, 4}, float[4] b> { o = Neg(b) }>""",
+        inputs=", bool s",
+    )
+    branches = strip(model).model.graph.node[1].attribute
+    assert [[info.name for info in each.g.value_info] for each in branches] == [["a"], ["b"]]
+
+
+def test_a_function_that_calls_itself_is_an_error():
+    model = around(
+        "d = f.F(a) def F(v) => (w) { u = Dropout(v) w = f.G(u) } def G(v) => (w) { w = f.F(v) }", check=False
+    )
+    with pytest.raises(ModelError, match=r"function f\.[FG] calls itself"):
+        onnxdrop.strip(model)
+
+
 def test_long_chains_need_no_recursion():
     count = 3000
     switches = " ".join(f"t{index + 1} = Identity(t{index})" for index in range(count))
