@@ -9,7 +9,7 @@ from onnxdrop.passes.sites import operators
 from onnxdrop.passes.sites.flow import Flow, Node
 from onnxdrop.passes.sites.lineage import Lineage, Residual, Stage, follow, kernel
 from onnxdrop.passes.sites.site import Site
-from onnxdrop.passes.sites.unseen import Unseen, behind_calls, behind_fusions, behind_reshapes
+from onnxdrop.passes.sites.unseen import Unseen, behind_calls, behind_fusions, behind_reshapes, behind_strangers
 
 
 @dataclass(frozen=True)
@@ -33,14 +33,16 @@ class _Place:
 
 def find(flow: Flow) -> Findings:
     lineage = follow(flow)
-    feeding = _ancestors(flow, [name for node in (*lineage.layers, *lineage.attentions) for name in node.data])
+    layers = {node: x for node, x in lineage.layers.items() if not _takes_expectation(flow, lineage, x)}
+    feeding = _ancestors(flow, [name for node in (*layers, *lineage.attentions) for name in node.data])
     used = _ancestors(flow, flow.outputs)
     places = [
         *_embeddings(flow, lineage),
         *_attentions(lineage),
         *_branches(flow, lineage),
         *_activations(flow, lineage, feeding),
-        *_heads(flow, lineage, feeding),
+        *_stacked(lineage),
+        *_heads(flow, lineage, layers, feeding),
     ]
     ends = _block_ends(lineage)
     sites: dict[tuple[str, str], Site] = {}
@@ -71,8 +73,15 @@ def find(flow: Flow) -> Findings:
         flow,
         lineage,
         tuple(ordered),
-        (*behind_fusions(lineage, quantized), *behind_reshapes(reshaped), *behind_calls(flow)),
+        (*behind_fusions(lineage, quantized), *behind_reshapes(reshaped), *behind_calls(flow), *behind_strangers(flow)),
     )
+
+
+def _takes_expectation(flow: Flow, lineage: Lineage, tensor: str) -> bool:
+    """Whether a layer on `tensor` only weighs probabilities, as a detector does with the bins of a box's edges."""
+    origin = lineage.origins[tensor]
+    makers = map(flow.producer.get, flow.upstream(tensor))
+    return origin.stage is Stage.PROBABILITIES and origin.layer in makers
 
 
 def _embeddings(flow: Flow, lineage: Lineage) -> Iterator[_Place]:
@@ -124,12 +133,15 @@ def _terms(flow: Flow, lineage: Lineage, residual: Residual) -> list[tuple[str, 
 
 def _activations(flow: Flow, lineage: Lineage, feeding: set[str]) -> Iterator[_Place]:
     seen: set[str] = set()
+    dense = (x for node, x in lineage.layers.items() if lineage.origins[node.output].stage is Stage.DENSE)
+    read_densely = {name for x in dense for name in flow.upstream(x)}
     for node in lineage.activations:
         tensor = _activation_end(flow, lineage, node, seen)
         if tensor is None or tensor not in feeding:
             continue
         origin, readers = lineage.origins[tensor], tuple(flow.readers[tensor])
-        if origin.stage is Stage.DENSE:
+        # A feed-forward net may hold a convolution, whose map is then flattened to tokens again (SegFormer, PVT).
+        if origin.stage is Stage.DENSE or (not origin.axes and tensor in read_densely):
             yield _Place("hidden", tensor, readers, origin.depth)
         else:
             space = tuple(index for index, letter in enumerate(origin.axes) if letter == "s")
@@ -163,9 +175,17 @@ def _multiplies(flow: Flow, node: Node | None) -> bool:
     return node is not None and node.op == "Mul"
 
 
-def _heads(flow: Flow, lineage: Lineage, feeding: set[str]) -> Iterator[_Place]:
-    in_branch = _ancestors(flow, [each.branch for each in lineage.residuals.values()])
+def _stacked(lineage: Lineage) -> Iterator[_Place]:
+    """Between two recurrent layers, where PyTorch's and cuDNN's `dropout` argument puts it."""
     for node, tensor in lineage.layers.items():
+        origin = lineage.origins[tensor]
+        if node.op in operators.RECURRENT and origin.stage is Stage.RECURRENT:
+            yield _Place("hidden", tensor, (node,), origin.depth)
+
+
+def _heads(flow: Flow, lineage: Lineage, layers: dict[Node, str], feeding: set[str]) -> Iterator[_Place]:
+    in_branch = _ancestors(flow, [each.branch for each in lineage.residuals.values()])
+    for node, tensor in layers.items():
         if any(name in feeding or name in in_branch for name in node.outputs) or node.op in operators.RECURRENT:
             continue
         if node.op not in operators.CONVOLUTIONS or set(kernel(flow, node) or ()) == {1}:

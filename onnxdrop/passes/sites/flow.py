@@ -10,7 +10,7 @@ from typing import Any
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, numpy_helper
 
 from onnxdrop.graph.facts import SMALL, Fact, attribute, declared_shape
-from onnxdrop.graph.trace import trace
+from onnxdrop.graph.trace import Tracer, example_shapes
 from onnxdrop.graph.view import subgraphs
 from onnxdrop.passes.sites import operators
 
@@ -80,7 +80,7 @@ class Flow:
     @cached_property
     def facts(self) -> dict[str, Fact]:
         """Shapes and types for one example row. Sites are found without them, since tracing can fail."""
-        return trace(self.model)
+        return Tracer(self.model).run(example_shapes(self.model), [node.proto for node in self.nodes])
 
     def holds_floats(self, tensor: str) -> bool:
         """True unless it is known not to."""

@@ -83,7 +83,8 @@ def follow(flow: Flow) -> Lineage:
             continue
         inherited = max((lineage.origins[name] for name in node.data), key=lambda each: (each.depth, each.activated))
         origin = _step(flow, lineage, node, inherited)
-        if origin.stage in (Stage.DENSE, Stage.CONV) and not origin.activated and _activates(flow, node):
+        pending = origin.stage in (Stage.DENSE, Stage.CONV) and not origin.activated
+        if pending and _activates(flow, node) and not _bounds_norm(flow, node):
             lineage.activations.append(node)
             origin = replace(origin, activated=True, attended=False)
         lineage.origins.update(dict.fromkeys(node.outputs, origin))
@@ -181,14 +182,22 @@ def _is_lookup(flow: Flow, node: Node) -> bool:
 def _activates(flow: Flow, node: Node) -> bool:
     if node.op in operators.ACTIVATIONS or node.op == "GemmFastGelu":
         return True
-    if node.op in operators.PRODUCTS or node.op in operators.CONVOLUTIONS:
-        return bool(node.attribute("activation")) or node.op in ("QLinearConv", "QGemm")
-    if node.op == "Max":
-        return len(node.data) == 1
-    if node.op == "QuantizeLinear" and (zero := flow.stored(node.input(2))) is not None:
+    if node.op in operators.ZERO_POINTS:
         # A static quantiser drops a Relu, and sets the zero point to the type's lowest value instead.
-        lowest = {TensorProto.UINT8: 0, TensorProto.INT8: -128, TensorProto.UINT16: 0, TensorProto.INT16: -32768}
-        return flow.numbers(node.inputs[2]) == [lowest.get(zero.data_type)]  # type: ignore[call-overload]
+        name = node.input(operators.ZERO_POINTS[node.op])
+        zero = flow.stored(name)
+        return zero is not None and flow.numbers(name) == [operators.LOWEST.get(zero.data_type)]
+    if node.op in operators.PRODUCTS or node.op in operators.CONVOLUTIONS:
+        return bool(node.attribute("activation"))
+    return node.op == "Max" and len(node.data) == 1
+
+
+def _bounds_norm(flow: Flow, node: Node | None) -> bool:
+    """Whether the node clamps or quantises a length or a variance. That is a divisor, which must never be dropped."""
+    while node is not None and len(node.data) == 1 and node.op not in operators.LAYERS:
+        if node.op in operators.MAGNITUDES or (node.op == "Mul" and node.input(0) == node.input(1)):
+            return True
+        node = flow.producer.get(node.data[0])
     return False
 
 

@@ -30,6 +30,14 @@ NEVER_FLOAT: Final = QUANTIZERS | _names(
     "MatMulInteger ConvInteger QGemm ArgMax ArgMin NonZero Equal Less LessOrEqual Greater GreaterOrEqual "
     "Not And Or Xor IsNaN IsInf ZipMap"
 )
+# Operators whose result is quantised statically, and the position of its zero point.
+ZERO_POINTS: Final = {"QuantizeLinear": 2, "QLinearConv": 7, "QLinearMatMul": 7, "QLinearAdd": 7, "QGemm": 8}
+LOWEST: Final[dict[int, int]] = {
+    TensorProto.UINT8: 0,
+    TensorProto.INT8: -128,
+    TensorProto.UINT16: 0,
+    TensorProto.INT16: -32768,
+}
 
 GATES: Final = _names("Sigmoid HardSigmoid")
 ACTIVATIONS: Final = GATES | _names(
@@ -38,6 +46,8 @@ ACTIVATIONS: Final = GATES | _names(
 )
 # What an activation is spelled out in.
 ELEMENTWISE: Final = ACTIVATIONS | COPIES | _names("Add Sub Mul Div Pow Neg Exp Log Max Min")
+# The first step towards a length or a variance.
+MAGNITUDES: Final = _names("Pow ReduceL1 ReduceL2 ReduceSumSquare")
 SOFTMAXES: Final = _names("Softmax BiasSoftmax QLinearSoftmax")
 
 # Matrix products, and the positions of their two factors. With one fixed factor, a product is a dense layer.

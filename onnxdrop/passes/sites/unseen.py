@@ -27,7 +27,8 @@ def behind_fusions(lineage: Lineage, quantized: Counter[str]) -> Iterator[Unseen
         yield Unseen(
             ("attention",),
             f"the fused operator {op} hides {_sites(count, 'attention')}: its probabilities are not a tensor of the "
-            "graph. To reach them, use the model as it was before attention was fused.",
+            "graph. To reach them, use the model as it was before attention was fused, or export it with an opset "
+            "below 23.",
         )
     biased = Counter(
         node.op
@@ -71,6 +72,24 @@ def behind_calls(flow: Flow) -> Iterator[Unseen]:
             KINDS,
             f"layers inside the subgraphs of {' and '.join(sorted(flows))} nodes are not searched for sites. To reach "
             "them, export the model without control flow, or with its own dropout.",
+        )
+
+
+def behind_strangers(flow: Flow) -> Iterator[Unseen]:
+    """Nodes of other domains that have weights, such as those that onnxruntime saves at its highest level."""
+    functions = {each.domain for each in flow.model.functions}
+    strangers = {
+        node.op
+        for node in flow.nodes
+        if node.data
+        and node.proto.domain not in {*operators.DOMAINS, *functions}
+        and any((weights := flow.stored(name)) and len(weights.dims) > 1 for name in node.inputs)
+    }
+    if strangers:
+        yield Unseen(
+            KINDS,
+            f"the operator {min(strangers)} has weights but is unknown here, so it gets no site. Use the model as it "
+            "was before a runtime optimised it, or choose tensors by name.",
         )
 
 

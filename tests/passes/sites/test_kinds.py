@@ -39,7 +39,7 @@ def test_a_transformer_with_everything_spelled_out(transformer, pre_norm):
 
 def test_names_and_the_order_of_nodes_do_not_matter(transformer):
     model = transformer()
-    before = {(site.kind, site.tensor, site.block) for site in survey_sites(model, False).sites}
+    before = survey_sites(model, False)
     aliases = {name: f"t{index}" for index, node in enumerate(model.graph.node[:-1]) for name in node.output}
     nodes = [
         helper.make_node(
@@ -52,8 +52,12 @@ def test_names_and_the_order_of_nodes_do_not_matter(transformer):
     random.Random(0).shuffle(nodes)
     del model.graph.node[:]
     model.graph.node.extend(nodes)
-    after = {(site.kind, site.tensor, site.block) for site in survey_sites(model, False).sites}
-    assert after == {(kind, aliases[tensor], block) for kind, tensor, block in before}
+    after = survey_sites(model, False)
+    assert {(s.kind, s.tensor, s.block) for s in after.sites} == {
+        (s.kind, aliases[s.tensor], s.block) for s in before.sites
+    }
+    assert after.shares == before.shares
+    assert after.shares[0].work
 
 
 @pytest.mark.parametrize(
@@ -86,6 +90,33 @@ def test_hidden_comes_before_a_normalisation(build):
     body = "h = Gemm (x, W) a = Relu (h) p = Pow (a, S) m = ReduceMean (p) n = Div (a, m) y = Gemm (n, W)"
     hidden, head = survey_sites(build(body, ROWS), False).sites
     assert (hidden.tensor, hidden.consumers, head.tensor) == ("a", ("p", "n"), "n")
+
+
+@pytest.mark.parametrize(
+    "length",
+    [
+        "r = ReduceL2 (h) d = Clip (r, S)",
+        "s = Mul (h, h) r = ReduceSum (s) c = Max (r, S) d = Sqrt (c)",
+        "s = Pow (h, S) r = ReduceMean (s) q = QuantizeLinear (r, S, ZERO) v = DequantizeLinear (q, S) d = Sqrt (v)",
+    ],
+)
+def test_the_divisor_of_a_normalisation_is_no_site(build, length):
+    assert found(build(f"h = Gemm (x, W) {length} n = Div (h, d) y = Gemm (n, W)", ROWS, **BYTES)) == ["head n"]
+
+
+def test_the_expectation_over_a_detectors_bins_is_no_head(build):
+    body = "c = Conv (x, K) a = Relu (c) bins = Conv (a, P) p = Softmax (bins) t = Transpose (p) y = Conv (t, P)"
+    assert found(build(body, IMAGE), "head") == ["head a"]
+
+
+def test_the_layer_after_attention_pooling_is_the_head(build):
+    body = "s = MatMul (x, W) p = Softmax (s) m = Mul (p, x) r = ReduceSum (m) y = MatMul (r, W)"
+    assert found(build(body)) == ["head r"]
+
+
+def test_hidden_lies_between_recurrent_layers(build):
+    body = "s = GRU (x, W1, W2) t = Squeeze (s) u, h = GRU (t, W1, W2) y = MatMul (h, W)"
+    assert found(build(body)) == ["hidden t", "head h"]
 
 
 def test_a_reader_of_the_shape_is_no_consumer(build):
@@ -180,7 +211,9 @@ def test_conv_shares_one_draw_over_a_channel(build, body, shared):
 
 
 def test_channels_that_a_reshape_hides_are_reported(build):
-    survey = survey_sites(build("c = Conv (x, K) r = Reshape (c, B) a = Relu (r) y = MatMul (a, W)", IMAGE), False)
+    body = "c = Conv (x, K) r = Reshape (c, B) a = Relu (r)"
+    assert found(build(f"{body} y = MatMul (a, W)", IMAGE)) == ["hidden a", "head a"]
+    survey = survey_sites(build(f"{body} y = Conv (a, P)", IMAGE), False)
     assert [site.kind for site in survey.sites] == ["head"]
     assert "hides the channels of 1 conv site" in survey.notices[0]
 
@@ -246,6 +279,13 @@ def test_a_relu_folded_into_a_quantiser_is_seen(build, zero, hidden):
     assert found(build(body, ROWS, **BYTES)) == [*hidden, "head a"]
 
 
+@pytest.mark.parametrize(("zero", "hidden"), [("ZERO", ["hidden a"]), ("MIDDLE", [])])
+def test_a_relu_folded_into_an_integer_layer_is_seen(build, zero, hidden):
+    body = f"""q = QuantizeLinear (x, S) h = com.microsoft.QGemm (q, S, ZERO, Q, S, ZERO, "", S, {zero})
+        a = DequantizeLinear (h, S, {zero}) y = MatMul (a, W)"""
+    assert found(build(body, ROWS, **BYTES)) == [*hidden, "head a"]
+
+
 def test_integer_operators_say_what_they_hide(build):
     layer = "QLinearMatMul ({}, S, ZERO, Q, S, ZERO, S, ZERO)"
     body = (
@@ -273,6 +313,7 @@ def test_fused_operators_say_what_they_hide(build):
     ("body", "words"),
     [
         ("y = local.F (x, W)", "inline_local_functions"),
+        ("y = com.microsoft.nchwc.Conv (x, K)", "nchwc::Conv has weights but is unknown"),
         (
             "y = If (c) <then_branch = a () => (t) { t = MatMul (x, W) }, else_branch = b () => (e) { e = Neg (x) }>",
             "subgraphs of If",
