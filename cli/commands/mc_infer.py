@@ -140,7 +140,10 @@ def command(
         "seed": sampler.seed,
         "samples": sampler.samples,
         "tasks": dict(sampler.tasks),
-        "settings": settings | {"device": sampler.report.device} | reading.given(),
+        "settings": {name: value for name, value in settings.items() if name != "samples"}
+        | {"device": sampler.report.device}
+        | ({"batch_size": batch_size} if batch_size else {})
+        | reading.given(),
     }
     if fitted and calibration:
         metadata["calibration"] = {"file": calibration.name, "coverage": coverage or record_of(fitted).coverage}

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from onnxdrop.data import write_results
-from onnxdrop.errors import OptionError, OutputError
+from onnxdrop.errors import OnnxdropError, OptionError, OutputError
 
 METADATA = {"format": "onnxdrop.results", "version": 1, "seed": 7}
 FIRST = {"row": np.arange(2), "id": np.array(["a", 'b,"c"'], object), "y.mean": np.array([[0.1, 2], [np.nan, -4]])}
@@ -90,3 +90,27 @@ def test_what_cannot_be_written(tmp_path):
     with pytest.raises(OutputError, match="differ in their columns"):
         written(tmp_path / "a.csv", {"y": np.ones((1, 2))}, {"y": np.ones((1, 3))})
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("blocks", "message"),
+    [
+        ([], "no rows"),
+        ([{"y": np.ones((0, 2))}], "no rows"),
+        ([{"row": [0, 1], "y.samples": np.ones((30, 2))}], "rows first"),
+        ([{"y": 1.0}], "rows first"),
+        ([{"y": [1]}, {"z": [1]}], "columns of the first"),
+        ([{"y": [1]}, {"y": [[1]]}], "same ranks"),
+        ([{"metadata": [1]}], "belongs to the file format"),
+    ],
+)
+def test_columns_that_would_make_a_misleading_file(tmp_path, blocks, message):
+    with pytest.raises(OnnxdropError, match=message):
+        written(tmp_path / "a.npz", *blocks)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("metadata", [{"version": 2}, {"rows": 3}, {"seed": np.int64(7)}])
+def test_metadata_that_cannot_be_stored(tmp_path, metadata):
+    with pytest.raises(OptionError, match="metadata"), write_results(tmp_path / "a.json", metadata):
+        pass
