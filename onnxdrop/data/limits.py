@@ -1,6 +1,7 @@
 """The limits on users' files. None bounds the number of rows of a format that streams."""
 
 LINE_CHARACTERS = 1 << 26
+TEXT_CHARACTERS = 1 << 20
 COLUMNS = 1 << 20
 JSON_BYTES = 1 << 28
 JSON_DEPTH = 64

@@ -16,7 +16,7 @@ class ReadOptions:
     Attributes:
         columns: names, positions from 1 and ranges, such as "age,3,a:f". "input=a:f" feeds one of several inputs.
         id_column: names each row in the results. Never a feature.
-        label_column: holds the true answers. Never a feature. For images, "folder" means each file's folder.
+        label_column: --labels, the true answers. Never a feature. For images, "folder" means each file's folder.
         header: whether a delimited file starts with the names of its columns.
         delimiter: one character, "tab" or "space".
         decimal: "." or ",".

@@ -92,42 +92,15 @@ class Source:
 
     def batches(self, size: int | None = None) -> Iterator[Batch]:
         """Batches of at most `size` rows; by default as many as make a few megabytes."""
-        for window in self.windows(size):
+        for window in windows(self, size):
             yield from window
-
-    def windows(self, size: int | None = None, extra_bytes: Callable[[], int] = int) -> Iterator[list[Batch]]:
-        """Runs of consecutive rows, each split into batches of one shape.
-
-        Without `size` they grow from one row to a few megabytes. `extra_bytes()` is asked after each, and tells what
-        else the caller held for it.
-        """
-        if size is not None and size < 1:
-            raise OptionError(f"the batch size must be at least 1, but is {size}.")
-        streams = [Regrouper(feed.chunks(True)) for feed in self._feeds]
-        done, wanted = 0, size or 1
-        while True:
-            chunks = [stream.take(1 if self._unbatched else wanted) for stream in streams]
-            counts = list(map(count, chunks))
-            if len(set(counts)) > 1:
-                short, long = (self._feeds[counts.index(end(counts))].name for end in (min, max))
-                raise InputError(f"{short} ends after {done + min(counts)} rows, but {long} has more.")
-            if not counts[0]:
-                break
-            window = list(self._split({key: v for chunk in chunks for key, v in chunk.items()}, done, size))
-            yield window
-            done += counts[0]
-            held = extra_bytes() + sum(values.nbytes for batch in window for values in batch.inputs.values())
-            # In steps, since the first rows may be far smaller than the rest.
-            wanted = size or max(1, min(_GROWTH * wanted, _WINDOW_ROWS, _WINDOW_BYTES * counts[0] // max(1, held)))
-        if not done:
-            raise InputError(f"{self._feeds[0].name} holds no rows.")
 
     def labels(self) -> NDArray[Any]:
         """The label column, in the order of the rows: float64 if every label is a number, else strings."""
         for feed in self._feeds:
             if parts := [chunk[Role.LABEL] for chunk in feed.chunks(False) if Role.LABEL in chunk]:
                 return as_labels(parts, feed.name)
-        raise InputError("the input has no labels. Name their column with --label-column.")
+        raise InputError("the input has no labels. Name their column with --labels.")
 
     def _start(self, inputs: Sequence[InputSpec], options: ReadOptions) -> None:
         # A model without a batch axis gets one here, and loses it again in batches of one row.
@@ -231,7 +204,7 @@ class Source:
         for field in dataclasses.fields(options):
             value = getattr(options, field.name)
             if field.name not in self._context.used and value not in (field.default, []):
-                flag = f"--{field.name.replace('_', '-')}"
+                flag = "--labels" if field.name == "label_column" else f"--{field.name.replace('_', '-')}"
                 if field.name in ("columns", "id_column", "label_column"):
                     raise InputError(f"{flag} asks for {value!r}, but {self._feeds[0].name} has no such column.")
                 self._context.notice(f"{flag} has no effect on this input.")
@@ -252,6 +225,34 @@ class Source:
         }
         ids, texts = (part[role].tolist() if role in part else None for role in (Role.ID, Role.TEXT))
         return Batch(inputs=inputs | self._shared, rows=rows, ids=ids, texts=texts, labels=part.get(Role.LABEL))
+
+
+def windows(source: Source, size: int | None, extra_bytes: Callable[[], int] = int) -> Iterator[list[Batch]]:
+    """Runs of consecutive rows, each split into batches of one shape.
+
+    Without `size` they grow from one row to a few megabytes. `extra_bytes()` is asked after each, and tells what
+    else the caller held for it.
+    """
+    if size is not None and size < 1:
+        raise OptionError(f"the batch size must be at least 1, but is {size}.")
+    streams = [Regrouper(feed.chunks(True)) for feed in source._feeds]
+    done, wanted = 0, size or 1
+    while True:
+        chunks = [stream.take(1 if source._unbatched else wanted) for stream in streams]
+        counts = list(map(count, chunks))
+        if len(set(counts)) > 1:
+            short, long = (source._feeds[counts.index(end(counts))].name for end in (min, max))
+            raise InputError(f"{short} ends after {done + min(counts)} rows, but {long} has more.")
+        if not counts[0]:
+            break
+        window = list(source._split({key: v for chunk in chunks for key, v in chunk.items()}, done, size))
+        yield window
+        done += counts[0]
+        held = extra_bytes() + sum(values.nbytes for batch in window for values in batch.inputs.values())
+        # In steps, since the first rows may be far smaller than the rest.
+        wanted = size or max(1, min(_GROWTH * wanted, _WINDOW_ROWS, _WINDOW_BYTES * counts[0] // max(1, held)))
+    if not done:
+        raise InputError(f"{source._feeds[0].name} holds no rows.")
 
 
 def _chain(feeds: list[Feed]) -> Feed:

@@ -1,12 +1,13 @@
 """Text as input, through a Hugging Face tokenizer."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from onnxdrop.data import fit
+from onnxdrop.data import fit, limits
 from onnxdrop.data.feed import Chunk, Context, listing, objects, reading
 from onnxdrop.data.hub import find_file, load_config
 from onnxdrop.data.options import TEXT
@@ -46,6 +47,12 @@ class Encoder:
     def encode(self, texts: Sequence[tuple[str, ...]], first_row: int, where: str) -> Chunk:
         if self._length <= self._tokenizer.num_special_tokens_to_add(len(texts[0]) == 2):
             raise InputError(f"{self._length} tokens leave no room beside the special tokens. Raise --max-length.")
+        for row, parts in enumerate(texts, first_row + 1):
+            if max(map(len, parts)) > limits.TEXT_CHARACTERS:
+                raise InputError(
+                    f"row {row} of {where} is over the limit of {limits.TEXT_CHARACTERS:,} characters for a text. "
+                    "Split it into rows."
+                )
         with reading(where, "text for this tokenizer"):
             encodings = self._tokenizer.encode_batch([text if len(text) == 2 else text[0] for text in texts])
         for row, encoding in enumerate(encodings, first_row + 1):
@@ -110,11 +117,16 @@ def _load(place: str) -> tuple[Any, dict[str, Any]]:
             raise InputError(f"{place} has no tokenizer.json, and its vocab.txt is not BERT's. Give a tokenizer.json.")
         bert = tokenizers.BertWordPieceTokenizer(
             str(path),
-            lowercase=config.get("do_lower_case", True),
+            lowercase=config["do_lower_case"] if "do_lower_case" in config else _is_uncased(path),
             strip_accents=config.get("strip_accents"),
             handle_chinese_chars=config.get("tokenize_chinese_chars", True),
         )
         return tokenizers.Tokenizer.from_str(bert.to_str()), config
+
+
+def _is_uncased(vocabulary: Path) -> bool:
+    """Lower-casing text for a cased model gives valid ids and wrong answers. Special tokens are in brackets."""
+    return not re.search(r"^[A-Z][a-z]", vocabulary.read_text("utf-8"), re.MULTILINE)
 
 
 def _own_length(tokenizer: Any, config: dict[str, Any]) -> int:

@@ -50,8 +50,8 @@ class Sampler:
         ids = np.asarray(batch[self._row_ids])
         if ids.dtype.kind not in "iu":
             raise InputError(f"the column {self._row_ids!r} must hold whole numbers, but holds {ids.dtype}.")
-        # Rows run alone where a batch would tie them together, or where each brings its own value of a shared input.
-        alone = sampler.couples_rows or any(spec.row_axis is None for spec in specs)
+        # Each row brings its own value of an input that a batch would share.
+        alone = any(spec.row_axis is None for spec in specs)
         chunk: Chunk = {spec.name: _column(batch[spec.name]) for spec in specs}
         places, results = [], []
         for chosen, part in split_by_shape(chunk):

@@ -9,6 +9,7 @@ import numpy as np
 from onnxdrop.calibration.calibration import Calibration
 from onnxdrop.data import Batch, Source
 from onnxdrop.data.feed import objects
+from onnxdrop.data.source import windows
 from onnxdrop.errors import ModelError
 from onnxdrop.mc.monte_carlo import MonteCarlo
 from onnxdrop.pipeline.answers import Answer, make_answer, named_outputs
@@ -68,22 +69,19 @@ class Runner:
         self._keep_samples = keep_samples
         self._calibration = calibration
         self._coverage = coverage
-        self._alone = False
+        self._alone = sampler.couples_rows
+        if self._alone:
+            self._notice("the model quantises each batch as a whole, so rows run one at a time to stay independent.")
 
     def stream(
         self, source: Source, batch_size: int | None = None, progress: Callable[[float], None] | None = None
     ) -> Iterator[Block]:
-        if self.sampler.couples_rows and batch_size is None:
-            batch_size = 1
-            self._notice("the model quantises each batch as a whole, so rows run one at a time to stay independent.")
-        elif self.sampler.couples_rows and batch_size != 1:
-            self._notice("the model quantises each batch as a whole, so results depend on --batch-size.")
         held = 0
 
         def held_bytes() -> int:
             return held
 
-        for window in source.windows(batch_size, held_bytes):
+        for window in windows(source, batch_size, held_bytes):
             blocks = [block for batch in window for block in self.run(batch, progress)]
             held = sum(values.nbytes for block in blocks for values in block.columns().values())
             yield from in_order(blocks)

@@ -148,6 +148,15 @@ def test_rows_that_count_up_are_data(tmp_path):
     assert values(open_source(tmp_path / "a.csv", [spec("n", 10)])) == rows.tolist()
 
 
+@pytest.mark.parametrize("header", [range(1, 11), range(2015, 2025), np.arange(400, 405, 0.5)])
+def test_a_first_row_in_even_steps_is_not_taken_for_data_unasked(tmp_path, header):
+    rows = np.random.default_rng(0).integers(0, 99, (3, 10))
+    np.savetxt(tmp_path / "a.csv", [header, *rows], "%g", ",")
+    with pytest.raises(InputError, match="--header or --no-header"):
+        open_source(tmp_path / "a.csv", [spec("n", 10)])
+    assert values(open_source(tmp_path / "a.csv", [spec("n", 10)], header=True)) == rows.tolist()
+
+
 @pytest.mark.parametrize("content", ["Title\nx\n1\n2.5\n", "x\n1\n2.5\n", "x\n1\n2,5\n", "1\n2.5\n"])
 def test_a_table_of_one_column(tmp_path, content):
     assert values(open_source(put(tmp_path, "a.csv", content), [spec("n", 1)])) == [[1], [2.5]]

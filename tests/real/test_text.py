@@ -40,6 +40,13 @@ def test_pairs_are_padded_to_a_fixed_length_and_truncation_is_reported(tmp_path)
     assert ["truncated 1 text to 12 tokens, the first in row 2" in notice for notice in source.notices] == [True]
 
 
+@pytest.mark.parametrize(("words", "ids"), [("paris hilton", [2, 5, 3]), ("paris Paris", [2, 6, 3])])
+def test_a_bare_vocabulary_says_whether_case_matters(tmp_path, words, ids):
+    vocabulary = put(tmp_path, "vocab.txt", f"[PAD] [UNK] [CLS] [SEP] [MASK] {words}".replace(" ", "\n"))
+    source = open_source(put(tmp_path, "a.txt", "Paris"), TOKENS, tokenizer=str(vocabulary))
+    assert values(source, "input_ids") == [ids]
+
+
 def test_long_texts_come_in_small_batches(tmp_path):
     source = open_source(put(tmp_path, "a.txt", ("word " * 600 + "\n") * 40), TOKENS, tokenizer=real_models.DISTILBERT)
     assert max(batch.inputs["input_ids"].shape for batch in source) == (8, 512)
@@ -53,6 +60,8 @@ def test_long_texts_come_in_small_batches(tmp_path):
         ("a.tsv", 'sentence\tlabel\n"so" good\t1\nbad\t0\n', ['"so" good', "bad"]),
         ("a.tsv", 'sentence\tlabel\n"two\nlines, ""quoted"""\t1\nbad\t0\n', ['two\nlines, "quoted"', "bad"]),
         ("a.csv", 'text\n"good, very"\nbad; awful\n', ["good, very", "bad; awful"]),
+        ("a.csv", "Author,Review,Verdict\nAda,good,positive\nBo,bad,negative\n", ["good", "bad"]),
+        ("a.csv", "body,stars\ngood,5\nbad,n/a\nfine,3\n", ["good", "bad", "fine"]),
         ("a.csv", "1,good\n0,bad\n", ["good", "bad"]),
         ("a.txt", "1,2\nline\u2028one\n", ["1,2", "line\u2028one"]),
         ("a.json", '["good", "bad"]', ["good", "bad"]),
@@ -68,7 +77,9 @@ def test_the_text_of_each_row(tmp_path, name, content, texts):
     [
         ("text,y\ngood,1\n,0\n", {}, r"row 2 \(line 3\), column 1 \('text'\) holds no text"),
         ("title,body,y\na,b,1\n", {}, "which column"),
+        ("sentence1,sentence2,y\na,b,1\n", {}, "two for pairs"),
         ("fine film\ndull film\n", {}, "--header or --no-header"),
+        pytest.param("text\n" + "word " * 300_000, {}, "row 1 .* over the limit", id="a book in a cell"),
         ("text\ngood\n", {"max_length": 2}, "no room"),
         ("text\ngood\n", {"tokenizer": "no/such/tokenizer.json"}, "does not exist"),
         ("text\ngood\n", {"tokenizer": __file__}, "as a tokenizer"),

@@ -10,8 +10,8 @@ from onnxdrop.data import fit
 from onnxdrop.data.arrays import from_json
 from onnxdrop.data.feed import Chunk, Context, Feed, Role, listing, objects, shorten, stack
 from onnxdrop.data.options import KEYS
-from onnxdrop.data.tables.numbers import NumberReader, is_number
-from onnxdrop.data.tables.table import Cells, Table, fold
+from onnxdrop.data.tables.numbers import NumberReader, is_missing, is_number
+from onnxdrop.data.tables.table import TEXT_NAMES, Cells, Table, fold
 from onnxdrop.data.text import Encoder
 from onnxdrop.errors import InputError
 from onnxdrop.signature import Array, InputSpec, cast, takes_text
@@ -214,8 +214,10 @@ def _nested(table: Table, cells: Cells, column: int, spec: InputSpec) -> Array:
 
 
 def _text_columns(table: Table, free: list[int], context: Context) -> list[int]:
-    """The one column that holds words."""
-    found = free if len(free) == 1 else [at for at in free if any(map(_is_words, table.head.values[:, at]))]
+    """The one column with a usual name for text, or else the one that holds words."""
+    named = [at for at in free if TEXT_NAMES.fullmatch(fold(table.names[at]))]
+    worded = [at for at in free if any(map(_is_words, table.head.values[:, at]))]
+    found = free if len(free) == 1 else named if len(named) == 1 and set(named) <= set(worded) else worded
     if len(found) != 1:
         raise InputError(
             f"cannot tell which column of {table.name} holds the text. {table.describe_columns()} "
@@ -242,7 +244,7 @@ def _text_converter(table: Table, columns: list[int], encoder: Encoder) -> Conve
 
 
 def _is_words(cell: object) -> bool:
-    return isinstance(cell, str) and bool(cell.strip()) and not is_number(cell)
+    return isinstance(cell, str) and not is_missing(cell) and not is_number(cell)
 
 
 def _as_text(cell: Any) -> str:

@@ -15,16 +15,16 @@ from onnxdrop.data.decoding import TextFile, open_text
 from onnxdrop.data.feed import CHUNK_BYTES, Context, shorten
 from onnxdrop.data.options import DELIMITED
 from onnxdrop.data.tables.numbers import is_missing, is_number
-from onnxdrop.data.tables.table import CHUNK_CELLS, Cells, Table, fold
+from onnxdrop.data.tables.table import CHUNK_CELLS, TEXT_NAMES, Cells, Table, fold
 from onnxdrop.errors import InputError
 
 # On a tie the earlier wins, since a comma may be a decimal mark and a space may be anything.
 _DELIMITERS = "\t;|, "
 _HEAD_LINES = 200
 _TITLE_LINES = 6
-_USUAL_NAMES = re.compile(
-    r"(text|sentence|review|comment|content|question|label|class|category|target|name|truth|id|y)s?\d?"
-)
+# Fewer numbers than this fall into even steps by chance.
+_LEAST_SCALE = 8
+_USUAL_NAMES = re.compile(rf"{TEXT_NAMES.pattern}|(question|label|class|category|target|name|truth|id|y)s?\d?")
 
 # The line on which a record starts, and its cells.
 Record = tuple[int, list[str]]
@@ -255,7 +255,7 @@ def _has_header(records: list[Record], path: Path, context: Context, numeric: bo
         context.notice(f"{path}: line {line} counts the columns, so it is the header. If it is data, give --no-header.")
         return True
     found = _is_header(records, context)
-    if found is None and not numeric:
+    if (found is None and not numeric) or (not found and _could_be_a_scale(records)):
         raise InputError(
             f"line {line} of {path} ({shorten(first[0])}) may be a header or a row. Give --header or --no-header."
         )
@@ -270,10 +270,21 @@ def _numbers_the_columns(records: list[Record]) -> bool:
         return False
     if first[0] == "" and len(counted) == len(first) - 1:
         return _counts_up(records[1:])
-    if len(counted) >= 8:
+    if len(counted) >= _LEAST_SCALE:
         return str(len(counted)) != records[1][1][0].strip()
     fractional = all(any("." in cell or "," in cell for cell in cells) for _, cells in records[1:])
     return len(counted) >= 3 and all(cell.isdigit() or not is_number(cell) for cell in first) and fractional
+
+
+def _could_be_a_scale(records: list[Record]) -> bool:
+    """Whether only the first record rises in even steps, as a header of years or wavelengths does."""
+
+    def rises_evenly(cells: list[str]) -> bool:
+        numbers = [float(cell.replace(",", ".")) for cell in cells if re.fullmatch(r"\s*\d{1,9}([.,]\d+)?\s*", cell)]
+        steps = np.diff(numbers)
+        return len(numbers) >= max(_LEAST_SCALE, len(cells) // 2) and steps[0] > 0 and np.allclose(steps, steps[0])
+
+    return len(records) > 1 and rises_evenly(records[0][1]) and not rises_evenly(records[1][1])
 
 
 def _counts_up(records: list[Record]) -> bool:

@@ -13,6 +13,7 @@ from onnxdrop.signature import Array
 
 # A chunk holds about this many cells.
 CHUNK_CELLS = 1 << 15
+TEXT_NAMES = re.compile(r"(text|sentence|review|comment|content|tweet|message)s?\d?")
 
 
 @dataclass(frozen=True)
