@@ -185,11 +185,14 @@ class Tracer:
         from onnx.reference import ReferenceEvaluator
 
         feeds = {name: fact.value for name, fact in zip(node.input, inputs, strict=True) if fact}
-        ends = [[helper.make_empty_tensor_value_info(name) for name in names if name] for names in (feeds, node.output)]
+        given, made = (
+            [helper.make_empty_tensor_value_info(name) for name in names if name] for names in (feeds, node.output)
+        )
+        graph = helper.make_graph([node], "node", given, made)
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                values = ReferenceEvaluator(helper.make_graph([node], "node", *ends), self.opsets).run(None, feeds)
+                values = ReferenceEvaluator(graph, self.opsets).run(None, feeds)
         except Exception:  # As above.
             return []
         return [Fact.of_array(np.asarray(value)) for value in values]

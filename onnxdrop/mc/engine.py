@@ -1,7 +1,9 @@
 """The two sessions of a plan: the prefix's, and the suffix's with what feeds it any choice of rows."""
 
+import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, Final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,29 +18,41 @@ from onnxdrop.runtime.providers import Device
 from onnxdrop.runtime.runner import Runner
 from onnxdrop.signature import Array
 
+# Weights up to this size stay in each core's cache, and cost little to hold in a second session.
+_LIGHT_BYTES: Final = 1 << 21
+
 
 class Sessions:
     """Makes sessions for parts of one model. Inputs of most shapes have the same two graphs, and so share them."""
 
     def __init__(self, model: model_io.Model, device: Device, threads: int | None) -> None:
-        self.model, self.device, self._threads = model, device, threads
-        self._runners: dict[bytes, Runner] = {}
+        self.model, self.device, self.threads = model, device, threads
+        self._runners: dict[tuple[bytes, bool], Runner] = {}
 
     def __len__(self) -> int:
         return len(self._runners)
 
-    def get(self, nodes: flow.Nodes, inputs: Sequence[ValueInfoProto], outputs: Sequence[str]) -> Runner:
+    def get(
+        self, nodes: flow.Nodes, inputs: Sequence[ValueInfoProto], outputs: Sequence[str], alone: bool = False
+    ) -> Runner:
+        """A session that is `alone` has no threads of its own."""
         ends = [helper.make_empty_tensor_value_info(name) for name in outputs]
-        key = helper.make_graph(nodes, "key", inputs, ends).SerializeToString()
+        key = helper.make_graph(nodes, "key", inputs, ends).SerializeToString(), alone
         if key not in self._runners:
             proto = flow.assemble(self.model.proto, nodes, inputs, ends)
             declare_dropouts(proto)
-            self._runners[key] = Runner(self.model.with_proto(proto), self.device, self._threads)
+            self._runners[key] = Runner(self.model.with_proto(proto), self.device, 1 if alone else self.threads)
         return self._runners[key]
 
 
 class Engine:
-    """Runs one plan."""
+    """Runs one plan.
+
+    Attributes:
+        capacity: how many (row, sample) pairs to work on at a time.
+        workers: how many threads can each take whole batches through the suffix. Where its operators are small, that
+            beats sharing each operator out, and lets the threads share the statistics too.
+    """
 
     def __init__(self, plan: Plan, sessions: Sessions, fed: Mapping[str, int | None]) -> None:
         """`fed` gives the row axis of each input that will be fed."""
@@ -73,8 +87,15 @@ class Engine:
                     places = self._places[rows.count] = tape.name("places")
                     inputs.append(helper.make_tensor_value_info(places, TensorProto.INT64, [places]))
                 tape.op("Gather", self._names[name], self._places[rows.count], output=name, axis=rows.axis)
-        self._suffix = sessions.get([*tape.nodes, *plan.suffix], inputs, list(plan.results.values()))
+        self._load_suffix = partial(sessions.get, [*tape.nodes, *plan.suffix], inputs, list(plan.results.values()))
+        self._suffix = self._load_suffix()
         self.capacity = plan.capacity(self._on_cuda)
+        light = plan.kind == FOLDED and plan.weight_bytes <= _LIGHT_BYTES and not self._on_cuda
+        self.workers = (sessions.threads or _cores()) if light else 1
+
+    @cached_property
+    def _suffix_alone(self) -> Runner:
+        return self._load_suffix(alone=True)
 
     def share(self, feeds: Mapping[str, Array]) -> dict[str, Any]:
         """Run the prefix, and return what the suffix needs of it."""
@@ -87,9 +108,17 @@ class Engine:
         return {alias: values[name] for name, alias in self._names.items() if name not in self.plan.per_row}
 
     def sample(
-        self, shared: Mapping[str, Any], keys: NDArray[np.int64], rows: NDArray[np.int64] | None, active: bool
+        self,
+        shared: Mapping[str, Any],
+        keys: NDArray[np.int64],
+        rows: NDArray[np.int64] | None,
+        active: bool,
+        alone: bool = False,
     ) -> dict[str, Array]:
-        """Run the suffix. A folded plan takes a row of `shared` for each key; the others take them all as they are."""
+        """Run the suffix. A folded plan takes a row of `shared` for each key; the others take them all as they are.
+
+        With `alone`, the calling thread does all the work, as one of the `workers` should.
+        """
         feeds = {**shared, schema.KEYS: keys, schema.ACTIVE: np.array(active)}
         if rows is not None:
             for count, name in self._places.items():
@@ -98,8 +127,12 @@ class Engine:
                 one = self.plan.frontier[name].value
                 assert one is not None
                 feeds[name] = np.asarray(one + step * (len(rows) - 1), one.dtype)
-        values = self._suffix.run(feeds)
+        values = (self._suffix_alone if alone else self._suffix).run(feeds)
         return {name: values[result] for name, result in self.plan.results.items()}
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _is_numeric(proto: TypeProto) -> bool:

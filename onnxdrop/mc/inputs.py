@@ -48,13 +48,12 @@ def fixed_batch(specs: Sequence[InputSpec]) -> int | None:
 
 def check_feeds(specs: Sequence[InputSpec], given: Mapping[str, ArrayLike]) -> tuple[dict[str, Array], int]:
     """The arrays in the model's dtypes, and their number of rows."""
-    listed = ", ".join(f"{spec.name!r} ({spec.describe()})" for spec in specs) or "nothing"
     if not isinstance(given, Mapping):
-        raise InputError(f"inputs must map names to arrays, but is a {type(given).__name__}. The model takes {listed}.")
+        raise InputError(f"inputs must map names to arrays, but is a {type(given).__name__}. {_takes(specs)}")
     if unknown := [name for name in given if name not in {spec.name for spec in specs}]:
-        raise InputError(f"the model has no input {unknown[0]!r}. It takes {listed}.")
+        raise InputError(f"the model has no input {unknown[0]!r}. {_takes(specs)}")
     if missing := [spec.name for spec in specs if spec.name not in given and not spec.optional]:
-        raise InputError(f"input {missing[0]!r} is missing. The model takes {listed}.")
+        raise InputError(f"input {missing[0]!r} is missing. {_takes(specs)}")
     feeds = {spec.name: _checked(spec, given[spec.name]) for spec in specs if spec.name in given}
     counts = {s.name: feeds[s.name].shape[s.row_axis] for s in specs if s.name in feeds and s.row_axis is not None}
     if len(set(counts.values())) > 1:
@@ -78,23 +77,30 @@ def check_row_ids(row_ids: ArrayLike | None, count: int) -> NDArray[np.int64]:
 
 
 def _checked(spec: InputSpec, value: ArrayLike) -> Array:
-    expects = f"input {spec.name!r} expects {spec.describe()}"
     try:
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
-        raise InputError(f"{expects}, but what was given is not an array ({error}).") from error
+        raise InputError(f"{_expects(spec)}, but what was given is not an array ({error}).") from error
     pattern = spec.shape and [None if axis == spec.row_axis else size for axis, size in enumerate(spec.shape)]
     fits = matches(array.shape, pattern) if pattern is not None else array.ndim > 0 or spec.row_axis is None
     if not fits or not convertible(array.dtype, spec):
         way_out = "Convert it" if fits else "Reshape it" if array.ndim >= len(pattern or ()) else "Add the missing axes"
-        raise InputError(f"{expects}, but was given {array.dtype} {list(array.shape)}. {way_out}.")
+        raise InputError(f"{_expects(spec)}, but was given {array.dtype} {list(array.shape)}. {way_out}.")
     converted, lost = cast(array, spec)
     if lost is not None:
         raise InputError(
-            f"{expects}, but holds the {array.dtype} value {array.item(lost)} at {list(lost)}, which {spec.dtype} "
-            "cannot hold. Correct the data."
+            f"{_expects(spec)}, but holds the {array.dtype} value {array.item(lost)} at {list(lost)}, which "
+            f"{spec.dtype} cannot hold. Correct the data."
         )
     return np.asarray(converted, order="C")
+
+
+def _takes(specs: Sequence[InputSpec]) -> str:
+    return f"The model takes {', '.join(f'{spec.name!r} ({spec.describe()})' for spec in specs) or 'nothing'}."
+
+
+def _expects(spec: InputSpec) -> str:
+    return f"input {spec.name!r} expects {spec.describe()}"
 
 
 def _row_axes(tracer: Tracer, specs: list[InputSpec]) -> dict[str, int]:

@@ -25,7 +25,7 @@ ROWWISE: Final = "row by row"
 
 # The size of the largest tensor in one run. On the CPU, a batch that outgrows the cache is slower than two that do not,
 # while each run has to read all the weights again: so the more weights, the larger the batch.
-_CPU_BYTES: Final = (1 << 20, 1 << 23)
+_CPU_BYTES: Final = (1 << 21, 1 << 24)
 _CUDA_BYTES: Final = 1 << 28
 
 

@@ -1,7 +1,9 @@
 """One Monte Carlo run: which rows and samples go through the sessions together, and when a row has had enough."""
 
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Final
 
 import numpy as np
@@ -73,16 +75,19 @@ class Run:
                 statistics[name] = Statistics(name, self._heads[name], values, axis, count, room, adaptive)
             statistics[name].add(slice(None) if axis is None else _slice_if_dense(rows), start, values)
 
+        def work(shared: dict[str, Any], members: Indices, samples: range, rows: Indices, alone: bool) -> float:
+            for name, values in self._draw(shared, members, rows, samples, schedule.seed, alone=alone).items():
+                add(name, members[rows], samples.start, values)
+            return len(rows) * len(samples) / schedule.samples
+
         for members, shared in self._groups():
             active = np.arange(len(members))
             for stage in schedule.stages():
                 together = self._engine.capacity if self._plan.kind == FOLDED else self._engine.capacity // len(active)
-                parts = [range(part[0], part[-1] + 1) for part in _chunks(stage, max(together, 1))]
-                for rows in _chunks(active, self._most_rows(len(parts[0]))):
-                    for samples in parts:
-                        for name, values in self._draw(shared, members, rows, samples, schedule.seed).items():
-                            add(name, members[rows], samples.start, values)
-                        progress(len(rows) * len(samples) / schedule.samples)
+                parts = _chunks(stage, max(together, 1))
+                chunks = _chunks(active, self._most_rows(len(parts[0])))
+                for samples in parts:
+                    _share_out(partial(work, shared, members, samples), chunks, self._engine.workers, progress)
                 if schedule.tolerance is not None and stage.stop < schedule.samples:
                     unsettled = self._unsettled(statistics, members[active], schedule.tolerance)
                     progress(float((~unsettled).sum()) * (1 - stage.stop / schedule.samples))
@@ -113,13 +118,20 @@ class Run:
             yield members, self._engine.share(self._batch.take(np.resize(members, self._group)))
 
     def _draw(
-        self, shared: dict[str, Any], members: Indices, rows: Indices, samples: range, seed: int, active: bool = True
+        self,
+        shared: dict[str, Any],
+        members: Indices,
+        rows: Indices,
+        samples: range,
+        seed: int,
+        active: bool = True,
+        alone: bool = False,
     ) -> dict[str, Array]:
         """Some samples of some of a group's rows, shaped [samples, rows, ...]."""
         ids = self._batch.ids[members]
         if self._plan.kind == FOLDED:
             keys = _keys(seed, ids[rows], samples)
-            outputs = self._engine.sample(shared, keys.reshape(-1, 4), np.tile(rows, len(samples)), active)
+            outputs = self._engine.sample(shared, keys.reshape(-1, 4), np.tile(rows, len(samples)), active, alone)
             flat = {name: self._rows_first(name, value, keys.size // 4) for name, value in outputs.items()}
             return {name: value.reshape(len(samples), len(rows), *value.shape[1:]) for name, value in flat.items()}
         drawn: dict[str, list[Array]] = {name: [] for name in self._heads}
@@ -174,6 +186,24 @@ class Run:
         finally:
             self._group = self._count
         return all(_close(alone[name], value) for name, value in together.items())
+
+
+def _share_out(
+    work: Callable[[Indices, bool], float], chunks: list[Indices], workers: int, progress: Callable[[float], object]
+) -> None:
+    """Chunks hold different rows, so their order cannot change a result."""
+    if workers == 1 or len(chunks) <= 2 * workers:
+        for rows in chunks:
+            progress(work(rows, False))
+        return
+    # The first makes the session and the sums that the others share.
+    progress(work(chunks[0], True))
+    pool = ThreadPoolExecutor(workers)
+    try:
+        for done in pool.map(lambda rows: work(rows, True), chunks[1:]):
+            progress(done)
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def _close(one: Array, other: Array) -> bool:

@@ -16,6 +16,9 @@ _FATAL_ONLY = 4
 # The error code, and places in onnxruntime's source with the signatures that follow them.
 _NOISE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(?:cc|h):\d+ (?:[^()\n]*\([^()\n]*\)(?: const)? )?")
 
+# As the arena, CUDA, and cuBLAS or cuDNN say it.
+_NO_MEMORY = re.compile("Failed to allocate memory|is smaller than requested bytes|out of memory|ALLOC_FAILED")
+
 
 class Runner:
     """Runs one graph. It can be called from several threads at once."""
@@ -64,6 +67,7 @@ class Runner:
                 binding.bind_cpu_input(name, feeds[name])
             for name in self._outputs:
                 binding.bind_output(name, "cpu" if name in on_host else self._device)
+            binding.synchronize_inputs()
             self._session.run_with_iobinding(binding)
             # The next session has a stream of its own.
             binding.synchronize_outputs()
@@ -73,7 +77,7 @@ class Runner:
 
 
 def _failure(error: Exception) -> Exception:
-    if isinstance(error, MemoryError) or "Failed to allocate memory" in str(error):
+    if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
         return MemoryError(_plain(error))
     return ModelError(f"the model fails on this input: {_plain(error)} Check the input's shapes and values.")
 

@@ -202,7 +202,7 @@ def test_a_model_without_dropout_gets_some_and_says_so():
 @pytest.mark.parametrize(
     ("feeds", "message"),
     [
-        ({"y": X}, r"no input 'y'. It takes 'x' \(float32 \[batch, 64\]\)"),
+        ({"y": X}, r"no input 'y'. The model takes 'x' \(float32 \[batch, 64\]\)"),
         ({}, "'x' is missing"),
         (X, "must map names to arrays"),
         ({"x": X[:, :8]}, r"expects float32 \[batch, 64\], but was given float32 \[360, 8\]"),

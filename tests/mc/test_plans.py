@@ -1,5 +1,7 @@
 """Every plan gives the samples of the plain one: the whole graph, one row and one sample at a time."""
 
+import threading
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -68,6 +70,20 @@ def test_the_chunk_size_changes_nothing(monkeypatch, name, capacity):
     expected = row_by_row(source, feeds, 8)
     assert_same({"y": estimate.samples}, expected)
     np.testing.assert_allclose(estimate.variance, expected["y"].var(axis=0, ddof=1), rtol=1e-3, atol=1e-6)
+
+
+@pytest.mark.parametrize("tolerance", [None, 0.1])
+def test_threads_that_each_take_whole_batches_change_nothing(monkeypatch, tolerance):
+    monkeypatch.setattr(Plan, "capacity", lambda *_: 12)
+    source, feeds = INDEPENDENT["heads merged into the batch"][0], {"x": normal(41, 4, 6)}
+    alone = MonteCarlo(source, threads=1, tolerance=tolerance).run(feeds, keep_samples=True)["y"]
+    callers, done, run = set(), [], onnxruntime.InferenceSession.run
+    monkeypatch.setattr(onnxruntime.InferenceSession, "run", lambda *a: callers.add(threading.get_ident()) or run(*a))
+    shared = MonteCarlo(source, threads=3, tolerance=tolerance).run(feeds, keep_samples=True, progress=done.append)["y"]
+    assert len(callers) > 1
+    assert sum(done) == pytest.approx(41)
+    for field, value in alone.fields().items():
+        np.testing.assert_array_equal(getattr(shared, field), value)
 
 
 def test_the_prefix_runs_once_and_its_weights_are_in_one_session(monkeypatch):
