@@ -99,7 +99,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         except UnavailableError as error:
             print(f"PyTorch's dropout is not measured. {error}.")
             torch = None
-        speed.report(list(speed.measure(device, options.megabytes << 20, torch)))
+        out_of_memory = (MemoryError, torch.cuda.OutOfMemoryError) if torch else (MemoryError,)
+        try:
+            speed.report(list(speed.measure(device, options.megabytes << 20, torch)))
+        except out_of_memory:
+            print(f"error: tensors of {options.megabytes} MB do not fit. Lower --megabytes.", file=sys.stderr)
+            return 1
     return 0
 
 

@@ -79,7 +79,7 @@ class Device(ABC):
 
     @abstractmethod
     def bind(self, node: Node, inputs: Sequence[Tensor], outputs: Sequence[Tensor], *, graph: bool = False) -> Run:
-        """Load one operator. With `graph`, calls after the first replay a CUDA graph, and the first may run twice."""
+        """Load one operator. With `graph`, later calls replay a CUDA graph, and the first may run it several times."""
 
     def upload(self, array: NDArray[Any], skipped_elements: int = 0) -> Tensor:
         """`skipped_elements` moves the start off its aligned address."""

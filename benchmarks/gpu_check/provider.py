@@ -63,7 +63,7 @@ class ProviderDevice(Device):
             # The library holds CPU kernels too, which would pass every check.
             options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
             settings = {"enable_cuda_graph": str(int(graph))}
-        session = onnxruntime.InferenceSession(model, options, providers=[(self.provider, settings)])
+        session = onnxruntime.InferenceSession(model, options, [(self.provider, settings)], enable_fallback=False)
         session.disable_fallback()
         if session.get_providers()[0] != self.provider:
             raise RuntimeError(f"onnxruntime fell back to {session.get_providers()[0]}.")

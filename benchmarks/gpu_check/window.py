@@ -65,6 +65,8 @@ def check_replay(device: Device) -> None:
         in_place = first.node.op_type == schema.WINDOW_SPARSE_ACCUMULATE
         outputs = inputs[:2] if in_place else [device.upload(np.zeros_like(first.expected[0]))]
         run = device.bind(first.node, inputs, outputs, graph=True)
+        # onnxruntime warms up inside its first run, which therefore applies an update three times.
+        run()
         for case in history:
             for tensor, array in zip(inputs, case.inputs, strict=True):
                 device.write(tensor, array)

@@ -41,8 +41,10 @@ class Shim:
     @contextmanager
     def launching(self, shape):
         self.set_launch_shape(*shape)
-        yield
-        self.set_launch_shape(*LAUNCH_SHAPES["as-shipped"])
+        try:
+            yield
+        finally:
+            self.set_launch_shape(*LAUNCH_SHAPES["as-shipped"])
 
     def capture(self, submit):
         self.begin_capture()
@@ -102,5 +104,11 @@ class EmulatedProvider(ProviderDevice):
         run = super().bind(node, inputs, outputs)
         if not graph:
             return run
-        replay = Shim(self._library).capture(run)
-        return lambda session=run: replay()
+        replay, warm_ups = Shim(self._library).capture(run), [run, run]
+
+        def replay_as_the_cuda_provider_does(session=run):
+            while warm_ups:
+                warm_ups.pop()()
+            replay()
+
+        return replay_as_the_cuda_provider_does

@@ -75,6 +75,20 @@ def test_the_whole_command_through_onnxruntime(shim, monkeypatch, capsys):
     assert "24 of 36 reach the target of 90%" in out
 
 
+def test_too_little_memory_for_the_timings_is_an_error(monkeypatch, capsys):
+    class Full(HostMemory):
+        def allocate(self, size):
+            raise MemoryError
+
+    monkeypatch.setitem(gpu_check.ROUTES, "onnxruntime", Full)
+    monkeypatch.setitem(sys.modules, "torch", None)
+    monkeypatch.setattr(gpu_check, "checks", list)
+    assert gpu_check.main(["--library", get_library_path(), "--megabytes", "1"]) == 1
+    out, err = capsys.readouterr()
+    assert "SKIPPED more than 2^32 elements" in out
+    assert "Lower --megabytes" in err
+
+
 @pytest.mark.real
 def test_through_pytorch(shim, monkeypatch):
     import torch
