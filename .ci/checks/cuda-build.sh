@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# What nvcc made of the installed CUDA library, and that the package builds where nvcc is of no use.
+# What nvcc made of the installed CUDA library, and that the package is configured without it where nvcc is of no use.
 set -euo pipefail
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT

@@ -6,9 +6,12 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 for tool in cmake ninja; do command -v $tool > /dev/null || pip install --quiet $tool; done
 cp -r custom_ops "$work/source"
-cmake -S "$work/source" -B "$work" -G Ninja -DONNXDROP_CUDA=OFF -DCMAKE_BUILD_TYPE=Sanitized \
+# This is also the default build on a machine with no nvcc.
+CUDACXX=$work/absent cmake -S "$work/source" -B "$work" -G Ninja -DONNXDROP_CUDA=AUTO -DCMAKE_BUILD_TYPE=Sanitized \
     -DCMAKE_CXX_FLAGS_SANITIZED="-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all" > /dev/null
-ninja -C "$work" onnxdrop_shim onnxdrop_cpu | sed '/^\[/d'
+ninja -C "$work" all onnxdrop_shim | sed '/^\[/d'
+cmake --install "$work" --prefix "$work/installed" > /dev/null
+[[ $(ls "$work/installed/onnxdrop/lib") == libonnxdrop_cpu.so ]]
 
 # Python is built without the sanitizers, so their runtime is loaded first. It frees little at exit.
 sanitized_pytest() {
@@ -20,7 +23,7 @@ on_cpu() { ONNXDROP_TEST_DEVICE=cpu ONNXDROP_TEST_LIBRARY=$work/libonnxdrop_cpu.
 
 emulated -p tests.cuda.launch_shapes tests/native &
 suite=$!
-emulated -m 'real or not real' tests/cuda/test_emulated.py tests/cuda/test_gpu_check.py
+emulated -m 'real or not real' tests/cuda/test_emulated*.py tests/cuda/test_gpu_check.py
 on_cpu tests/native
 ONNXDROP_ISA=portable on_cpu tests/native
 wait $suite

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,18 +13,7 @@ ARCHITECTURES = {75, 80, 86, 89, 90, 100, 120}
 # Four element types, two index types and two sources of masks.
 SCALE_KERNELS = 16
 VECTORS_PER_THREAD = 4
-
-# Has every fault that this file looks for.
-FAULTY = """
-extern "C" __global__ void scale_kernel(float* x, int n) {
-  float spilled[512];
-  for (int i = 0; i < n; ++i) spilled[i] = x[i * n];
-  __syncthreads();
-  spilled[n] = x[n];
-  __syncthreads();
-  x[threadIdx.x] = spilled[threadIdx.x] * x[0] + x[1];
-}
-"""
+HERE = Path(__file__).parent
 
 
 class Kernel(NamedTuple):
@@ -80,11 +70,27 @@ def ptx_faults(path):
         yield "the PTX allows fusion"
 
 
-def prove_that_faults_are_found():
+@contextmanager
+def compiled(name):
     with tempfile.TemporaryDirectory() as folder:
-        source, built = Path(folder, "faulty.cu"), Path(folder, "faulty.fatbin")
-        source.write_text(FAULTY)
-        subprocess.run(["nvcc", "-arch=sm_80", "-fatbin", source, "-o", built], check=True)
+        built, headers = Path(folder, "built.fatbin"), HERE.parents[1] / "custom_ops"
+        command = ["nvcc", "-std=c++17", "-arch=sm_80", "-fatbin", "-I", headers, HERE / name, "-o", built]
+        subprocess.run(command, check=True)
+        yield built
+
+
+def conversion_faults():
+    """The emulation cannot run inline PTX, so it is held against the conversions in CUDA's own headers."""
+    with compiled("conversions.cu") as built:
+        code = {kernel.name: kernel.instructions for kernel in kernels_in(built)}
+    assert code["swapped_half_pair"] != code["cudas_half_pair"], "swapped operands went unnoticed"
+    for conversion in ("half_pair", "bfloat_pair", "to_half", "from_half"):
+        if code[f"our_{conversion}"] != code[f"cudas_{conversion}"]:
+            yield f"{conversion} does not compile to the same instructions as CUDA's conversion"
+
+
+def prove_that_faults_are_found():
+    with compiled("faulty.cu") as built:
         (kernel,) = kernels_in(built)
         found = [*machine_code_faults(kernel), *ptx_faults(built)]
     for fault in ("spills", "128-bit loads", "128-bit stores", "fuses", "allows fusion"):
@@ -95,13 +101,14 @@ def main(library):
     prove_that_faults_are_found()
     kernels = list(kernels_in(library))
     faults = [f"sm_{k.architecture} {k.name} {fault}" for k in kernels for fault in machine_code_faults(k)]
-    faults += ptx_faults(library)
+    faults += [*ptx_faults(library), *conversion_faults()]
     counts = Counter(kernel.architecture for kernel in kernels if "scale_kernel" in kernel.name)
     if counts != dict.fromkeys(ARCHITECTURES, SCALE_KERNELS):
         faults.append(f"expected {SCALE_KERNELS} dropout kernels for each of {sorted(ARCHITECTURES)}, not {counts}")
     if faults:
         sys.exit("\n".join(faults))
     print(f"{len(kernels)} kernels for {len(counts)} architectures: no spills, no fusion, 128-bit loads and stores.")
+    print("The inline conversions compile to the same instructions as CUDA's.")
 
 
 if __name__ == "__main__":

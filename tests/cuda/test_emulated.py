@@ -2,6 +2,7 @@
 
 import math
 import mmap
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,12 +11,14 @@ from hypothesis import strategies as st
 
 from benchmarks.gpu_check import dropout, host
 from benchmarks.gpu_check.__main__ import checks, count_failures
-from benchmarks.gpu_check.compare import Case
+from benchmarks.gpu_check.compare import Case, MismatchError
 from benchmarks.gpu_check.device import BYTE, Node, Tensor
 from onnxdrop import get_library_path
 from tests.cuda.emulation import LAUNCH_SHAPES, HostMemory, LaunchShape
 
 KEYED = ("Dropout", "DropoutGrad", "DropoutMask")
+KERNEL_SOURCE = (Path(__file__).parents[2] / "custom_ops/cuda/dropout.cu").read_text().splitlines()
+BARRIERS = [number for number, line in enumerate(KERNEL_SOURCE, 1) if "__syncthreads()" in line]
 
 
 def bound(device, op_type, shape=(2, 40), keys_shape=(2, 4)):
@@ -35,6 +38,21 @@ every_operator = pytest.mark.parametrize("op_type", [*KEYED, "DropoutApply", "Se
 def test_the_kernels_match_the_reference(shim, device, name):
     with shim.launching(LAUNCH_SHAPES[name]):
         assert count_failures(device, checks()) == 0
+
+
+@pytest.mark.parametrize("line", BARRIERS)
+def test_a_missing_barrier_would_be_noticed(shim, device, line):
+    def check_all():
+        for case in dropout.cases():
+            with shim.launching(LAUNCH_SHAPES["one-block-reversed"]):
+                case.check(device)
+
+    shim.ignore_barrier(line)
+    try:
+        with pytest.raises(MismatchError):
+            check_all()
+    finally:
+        shim.ignore_barrier(0)
 
 
 @st.composite

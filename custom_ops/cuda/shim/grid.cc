@@ -27,6 +27,7 @@ struct Thread {
 std::deque<Thread> threads;
 Thread* current = nullptr;
 const std::function<void()>* current_kernel = nullptr;
+int ignored_line = 0;
 // One warp runs at a time, and its lanes read an exchange before any of them completes the next.
 uint64_t exchanged[warpSize];
 
@@ -102,7 +103,7 @@ bool release_barrier(unsigned count) {
 }  // namespace
 
 void run_grid(dim3 grid, dim3 block, Schedule schedule, const std::function<void()>& kernel) {
-  const auto [reversed, sampled] = schedule;
+  const auto [reversed, sampled, ignored_barrier] = schedule;
   const unsigned count = block.x * block.y * block.z;
   const unsigned warps = (count + warpSize - 1) / warpSize;
   while (threads.size() < count) threads.emplace_back();
@@ -113,6 +114,7 @@ void run_grid(dim3 grid, dim3 block, Schedule schedule, const std::function<void
   gridDim = grid;
   blockDim = block;
   current_kernel = &kernel;
+  ignored_line = ignored_barrier;
 
   const uint64_t blocks = uint64_t{grid.x} * grid.y * grid.z;
   for (uint64_t b = 0; b < blocks; ++b) {
@@ -130,6 +132,7 @@ void run_grid(dim3 grid, dim3 block, Schedule schedule, const std::function<void
 }
 
 void wait_for_block(int line) {
+  if (line == ignored_line) return;
   current->barrier_line = line;
   wait(State::kAtBarrier);
 }

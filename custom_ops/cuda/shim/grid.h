@@ -20,6 +20,8 @@ struct Schedule {
   bool reversed = false;
   // Unless 0, only blocks this close to the grid's start, middle or end run: enough to try billions of elements.
   uint64_t sampled_blocks = 0;
+  // Threads pass the barrier on this line of the source without waiting, as if it had been forgotten.
+  int ignored_barrier = 0;
 };
 
 // Not reentrant.

@@ -108,6 +108,7 @@ void OnnxdropShimSetLaunchShape(unsigned threads, unsigned max_blocks, bool wide
 }
 
 void OnnxdropShimSampleBlocks(unsigned count) { schedule.sampled_blocks = count; }
+void OnnxdropShimIgnoreBarrier(int line) { schedule.ignored_barrier = line; }
 
 // Until the capture ends, work is recorded and not run.
 void OnnxdropShimBeginCapture() {
