@@ -34,6 +34,10 @@ OutputName = Annotated[
     str | None,
     typer.Option("--output-name", metavar="NAME", help="The output that the labels belong to, if there are several."),
 ]
+FittedSamples = Annotated[
+    int | None,
+    typer.Option("--samples", metavar="N", help="The number of samples for each row: the calibration's, or else 30."),
+]
 SplitSeed = Annotated[int, typer.Option("--seed", metavar="N", help="Fixes the masks, and how the rows are split.")]
 Tolerance = Annotated[
     float | None,

@@ -9,6 +9,7 @@ from .. import options
 from ..calibrating import (
     CalibrationFile,
     Coverage,
+    FittedSamples,
     Labels,
     MinSamples,
     OutputName,
@@ -29,10 +30,6 @@ Ood = Annotated[
 Report = Annotated[
     Path | None, typer.Option("--report", metavar="FILE", help="Also write an HTML page. Needs the extra `plot`.")
 ]
-Samples = Annotated[
-    int | None,
-    typer.Option("--samples", metavar="N", help="The number of samples for each row: the calibration's, or else 30."),
-]
 
 
 @with_input_options
@@ -45,7 +42,7 @@ def command(
     ood: Ood = None,
     report: Report = None,
     coverage: Coverage = None,
-    samples: Samples = None,
+    samples: FittedSamples = None,
     sites: options.Sites = None,
     rate: options.Rate = None,
     task: Task = "auto",
@@ -103,3 +100,4 @@ def command(
         say(f"\nverdict: {evaluation.summary}")
     if report is not None:
         evaluation.save_report(report)
+        notice(f"wrote {report}")

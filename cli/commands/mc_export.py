@@ -1,11 +1,14 @@
 """`onnxdrop mc-export`."""
 
 from dataclasses import asdict
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from onnxdrop.errors import OptionError
+
 from .. import options
+from ..calibrating import CalibrationFile, Coverage, FittedSamples, check_destination
 from ..console import JsonFlag, notice, say, say_json
 from ..dropouts import counted
 from ..inputs import Task
@@ -14,30 +17,40 @@ from ..inputs import Task
 def command(
     model: options.Model,
     output: options.Output,
-    samples: options.Samples = 30,
+    samples: FittedSamples = None,
     seed: Annotated[int, typer.Option("--seed", metavar="N", help="The default of the input onnxdrop.seed.")] = 0,
     sites: options.Sites = None,
     rate: options.Rate = None,
     task: Task = "auto",
     outputs: options.Outputs = None,
+    calibration: CalibrationFile = None,
+    coverage: Coverage = None,
     portable: options.Portable = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Write one model whose outputs are the Monte Carlo statistics."""
     from onnxdrop import model_io
+    from onnxdrop.calibration.calibration import Calibration
     from onnxdrop.mc.export import mc_export
 
+    if calibration is None and coverage is not None:
+        raise OptionError("--coverage has no effect without --calibration. Add that, or leave it out.")
+    check_destination(output, [calibration])
     loaded = model_io.load(model)
-    result = mc_export(
-        loaded,
-        samples=samples,
-        seed=seed,
-        sites=sites,
-        rate=rate,
-        task=options.tasks(task),
-        outputs=options.output_names(outputs, [value.name for value in loaded.proto.graph.output]),
-        portable=portable,
-    )
+    asked: dict[str, Any] = {
+        "samples": samples,
+        "sites": sites,
+        "rate": rate,
+        "task": options.tasks(task),
+        "outputs": options.output_names(outputs, [value.name for value in loaded.proto.graph.output]),
+    }
+    if calibration is None:
+        given = {name: value for name, value in asked.items() if value is not None}
+        result = mc_export(loaded, seed=seed, portable=portable, **given)
+    else:
+        fitted = Calibration.load(calibration)
+        fitted.settings(**asked)
+        result = fitted.mc_export(loaded, coverage=coverage, seed=seed, portable=portable)
     result.save(output)
     report = result.report
     for text in report.notices:
@@ -46,4 +59,6 @@ def command(
         say_json({"model": str(model), "output": str(output), **asdict(report)})
         return
     say(f"outputs: {', '.join(report.outputs)}")
-    say(f"wrote {output}: {report.samples} samples of {counted(len(report.sites), 'site')}, {report.plan}")
+    sites_text = counted(len(report.sites), "site")
+    calibrated = "" if report.coverage is None else f", calibrated for a coverage of {report.coverage:g}"
+    say(f"wrote {output}: {report.samples} samples of {sites_text}, {report.plan}{calibrated}")

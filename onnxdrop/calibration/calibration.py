@@ -1,6 +1,7 @@
 """A fitted calibration: the settings that it holds for, and how it applies to an estimate."""
 
 import dataclasses
+import functools
 import os
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
@@ -10,13 +11,16 @@ from numpy.typing import NDArray
 
 from onnxdrop import model_io
 from onnxdrop.calibration import stored
+from onnxdrop.calibration.conformal import check_coverage
 from onnxdrop.calibration.fits import ClassifierFit
 from onnxdrop.calibration.outputs import check_task, from_estimate, like_output
 from onnxdrop.errors import InputError, OptionError
 from onnxdrop.mc.estimate import Estimate, Floats
 
 if TYPE_CHECKING:
+    from onnxdrop.mc.export import ExportReport
     from onnxdrop.mc.monte_carlo import MonteCarlo
+    from onnxdrop.passes.result import Result
 
 _FIELDS = ("prediction_set", "predictive_std", "lower", "upper", "abstain")
 
@@ -98,6 +102,27 @@ class Calibration:
         self.check(loaded.sha256())
         return MonteCarlo(loaded, seed=seed, threads=threads, device=device, **self.settings())
 
+    def mc_export(
+        self, model: model_io.Source, *, coverage: float | None = None, seed: int = 0, portable: bool = False
+    ) -> "Result[ExportReport]":
+        """As `onnxdrop.mc_export`, with the calibrated settings, and with outputs that are what `apply` gives."""
+        from onnxdrop.calibration.baking import calibrated_fields
+        from onnxdrop.mc.export import build_export
+
+        loaded, fixed, coverage = model_io.load(model), self._record.sampling, self._coverage(coverage)
+        self.check(loaded.sha256(), coverage)
+        if fixed.tolerance is not None:
+            raise OptionError(
+                f"the calibration was made with a tolerance of {fixed.tolerance:g}, but an exported model always draws "
+                "every sample. Calibrate again without --tolerance."
+            )
+        amend = functools.partial(calibrated_fields, self._record, coverage)
+        built = build_export(
+            loaded, fixed.samples, seed, fixed.sites, fixed.rate, fixed.task, [self.output], portable, amend
+        )
+        built.report = dataclasses.replace(built.report, coverage=coverage)
+        return built
+
     def check(self, model_hash: str, coverage: float | None = None) -> None:
         """Refuse another model, or a coverage that the held-out rows cannot support."""
         if model_hash != self._record.model_hash:
@@ -119,6 +144,7 @@ class Calibration:
                 f"the calibration is for {expected[0]} with {expected[1]} values a row, but the estimate is for "
                 f"{estimate.task} with {raw.center.shape[1]}. Give the estimate of output {self.output!r}."
             )
+        self._check_samples(estimate)
         fields = {field.name: getattr(estimate, field.name) for field in dataclasses.fields(estimate)}
         if isinstance(fit, ClassifierFit):
             assert estimate.entropy is not None
@@ -140,7 +166,16 @@ class Calibration:
         )
 
     def _coverage(self, asked: float | None) -> float:
-        return self._record.coverage if asked is None else asked
+        return self._record.coverage if asked is None else check_coverage(asked)
+
+    def _check_samples(self, estimate: Estimate) -> None:
+        """The number of samples is the one setting that an estimate shows."""
+        fixed, used = self._record.sampling, estimate.samples_used
+        for count in used[used != fixed.samples if fixed.tolerance is None else used > fixed.samples][:1]:
+            raise InputError(
+                f"the calibration holds for {fixed.samples} samples, but the estimate has a row of {count}. "
+                "Sample with `calibration.monte_carlo(model)`, which has the calibrated settings."
+            )
 
 
 def record_of(calibration: Calibration) -> stored.Record:

@@ -23,6 +23,8 @@ FEW_ERRORS = 10
 LEAST_VARIANCE = 1e-30
 # A regressor abstains where its interval is wider than this share of the held-out rows' intervals.
 USUAL_SHARE = 0.95
+# Many rows can tie at a limit, as saturated probabilities do. Rounding elsewhere must not push them all past it.
+ROUNDING = 1e-6
 
 
 @dataclass(frozen=True)
@@ -35,8 +37,12 @@ class ClassifierFit:
     def log_probs(self, raw: Raw) -> Floats:
         return log_softmax(raw.center / self.temperature)
 
+    def score_limit(self, coverage: float) -> float:
+        """The classes that score under this are in the set. It is positive even where the threshold is 0."""
+        return self.conformal.threshold(coverage) * (1 + ROUNDING) + 1e-300
+
     def sets(self, log_probs: Floats, coverage: float) -> NDArray[np.bool_]:
-        return -log_probs <= self.conformal.threshold(coverage)
+        return -log_probs < self.score_limit(coverage)
 
     def abstains(self, sets: NDArray[np.bool_]) -> NDArray[np.bool_]:
         return np.asarray(sets.sum(axis=1) != 1)
@@ -59,9 +65,12 @@ class RegressorFit:
         std: Floats = np.sqrt(np.array(self.scale) * raw.spread + np.array(self.noise))
         return std
 
+    def std_limits(self) -> Floats:
+        return np.array(self.usual_std) * (1 + ROUNDING)
+
     def abstains(self, std: Floats) -> NDArray[np.bool_]:
         # Written so that a NaN abstains.
-        return np.asarray(~np.all(std <= np.array(self.usual_std), axis=1))
+        return np.asarray(~np.all(std < self.std_limits(), axis=1))
 
 
 Fit = ClassifierFit | RegressorFit

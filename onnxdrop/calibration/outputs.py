@@ -11,8 +11,10 @@ from onnxdrop.mc.estimate import Estimate, Floats
 
 TASKS = ("classification", "regression")
 
-# Keeps a probability of exactly 0 from costing an infinite loss. float32 holds it, so an exported model can agree.
+# Keeps a probability of exactly 0 from costing an infinite loss.
 PROBABILITY_FLOOR = 1e-30
+# A one-logit head's other class is 1 - p, which is mere rounding below this. Both classes and both methods share it.
+ONE_LOGIT_FLOOR = 1e-12
 
 
 class Raw(NamedTuple):
@@ -82,13 +84,14 @@ def from_pass(table: Floats, task: str, kind: str) -> Raw:
 def log_probabilities(values: Floats, kind: str) -> Floats:
     """Floored log-probabilities along the last axis. A single column is the second of two classes."""
     single = values.shape[-1] == 1
+    floor = ONE_LOGIT_FLOOR if single else PROBABILITY_FLOOR
     if kind == "log_probabilities":
         values, kind = np.exp(values), "probabilities"
     if kind == "probabilities":
         values = np.concatenate([1 - values, values], axis=-1) if single else values
-        return np.log(np.maximum(values, PROBABILITY_FLOOR))
+        return np.log(np.maximum(values, floor))
     values = np.concatenate([np.zeros_like(values), values], axis=-1) if single else values
-    return np.maximum(log_softmax(values), math.log(PROBABILITY_FLOOR))
+    return np.maximum(log_softmax(values), math.log(floor))
 
 
 def log_softmax(logits: Floats) -> Floats:

@@ -4,7 +4,7 @@ The prefix runs once. A Loop then runs the suffix, on as many samples at a time 
 are taken from the stacked samples. The rows of a request have the ids 0 to N-1.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Final
 
@@ -17,7 +17,7 @@ from onnxdrop.graph import flow
 from onnxdrop.graph.facts import declared_shape
 from onnxdrop.graph.notes import declare_dropouts
 from onnxdrop.graph.trace import Tracer, example_shapes
-from onnxdrop.mc.export_statistics import StatisticsWriter
+from onnxdrop.mc.export_statistics import Field, Layout, StatisticsWriter
 from onnxdrop.mc.inputs import read_inputs
 from onnxdrop.mc.plan import FOLDED, ROWWISE, Plan, make_plan
 from onnxdrop.mc.settings import check_samples, check_seed
@@ -33,10 +33,13 @@ _LEAST_OPSET: Final = 11
 # Memory grows with this times the rows of a request, which are not known yet.
 _MOST_TOGETHER: Final = 32
 
+# Writes the fields that replace or join an output's statistics.
+Amendment = Callable[[StatisticsWriter, Layout, Mapping[str, Field]], Mapping[str, Field]]
+
 
 @dataclass(frozen=True)
 class ExportReport:
-    """What `mc_export` built. `plan` and `reason` are as in MonteCarlo's report."""
+    """What `mc_export` built. `plan` and `reason` are as in MonteCarlo's report; `coverage` is a calibration's."""
 
     samples: int
     seed: int
@@ -46,6 +49,7 @@ class ExportReport:
     tasks: dict[str, str]
     outputs: tuple[str, ...]
     notices: tuple[str, ...]
+    coverage: float | None = None
 
 
 def mc_export(
@@ -65,6 +69,21 @@ def mc_export(
         seed: the default of the new, optional input `onnxdrop.seed`.
         portable: also define the operators in standard ONNX, so that the model runs without the library.
     """
+    return build_export(model, samples, seed, sites, rate, task, outputs, portable, None)
+
+
+def build_export(
+    model: model_io.Source,
+    samples: int,
+    seed: int,
+    sites: str | Sequence[str] | None,
+    rate: float | None,
+    task: str | Mapping[str, str],
+    outputs: Sequence[str] | None,
+    portable: bool,
+    amend: Amendment | None,
+) -> Result[ExportReport]:
+    """`mc_export`, with a place for a calibration."""
     samples, seed = check_samples(samples), check_seed(seed)
     subject = prepare(model, sites, rate, outputs, _LEAST_OPSET)
     base = subject.model.proto
@@ -84,12 +103,21 @@ def mc_export(
         name: TensorProto.DOUBLE if value.type.tensor_type.elem_type == TensorProto.DOUBLE else TensorProto.FLOAT
         for name, value in declared.items()
     }
+    # A high temperature gives weight to probabilities that float32 cannot tell from 0 or 1.
+    working = dict.fromkeys(dtypes, TensorProto.DOUBLE) if amend else dtypes
     tape = flow.Tape(base, [*plan.prefix, *plan.suffix], "export")
-    stacks = _sample(tape, plan, specs, samples, dtypes, subject.noise)
+    stacks = _sample(tape, plan, specs, samples, working, subject.noise)
     ends = []
     for name, head in heads.items():
-        writer = StatisticsWriter(tape, tracer.opsets[""], dtypes[name], samples)
-        ends += _summarise(tape, writer, stacks[name], declared[name], dtypes[name], head, plan)
+        writer = StatisticsWriter(tape, tracer.opsets[""], working[name], samples)
+        layout = _layout(declared[name], head, plan, specs)
+        fields = writer.write(stacks[name], head, layout)
+        if amend:
+            fields |= amend(writer, layout, fields)
+        for key, field in fields.items():
+            dtype = TensorProto.BOOL if field.flag else dtypes[name]
+            end = tape.op("Cast", field.tensor, output=f"{name}.{key}", to=dtype)
+            ends.append(helper.make_tensor_value_info(end, dtype, field.shape))
     proto = _finished(subject, flow.needed(tape.nodes, [value.name for value in ends]), ends, seed)
     if portable:
         notices += make_portable(proto)
@@ -217,9 +245,7 @@ def _spliced(tape: flow.Tape, shape: str, start: int, stop: int, sizes: list[int
     return tape.op("Concat", *[before][:start], tape.constant(sizes), after, axis=0)
 
 
-def _summarise(
-    tape: flow.Tape, writer: StatisticsWriter, stack: str, output: ValueInfoProto, dtype: int, head: Head, plan: Plan
-) -> list[ValueInfoProto]:
+def _layout(output: ValueInfoProto, head: Head, plan: Plan, specs: Sequence[InputSpec]) -> Layout:
     traced, declared = plan.shapes[output.name], declared_shape(output)
     if traced is None and declared is None:
         raise ModelError(
@@ -228,14 +254,12 @@ def _summarise(
         )
     shape = list(declared if declared is not None else [None] * len(traced or ()))
     rows = plan.rows.get(plan.results[output.name])
-    axis = head.class_axis(len(shape), rows.axis if rows else None if head.normalised else 0)
-    single = axis is not None and (traced if traced and len(traced) == len(shape) else shape)[axis] == 1
-    ends = []
-    for field, (tensor, reduced) in writer.write(stack, head, axis, single).items():
-        name = tape.op("Identity", tensor, output=f"{output.name}.{field}")
-        sizes = [size for at, size in enumerate(shape) if not (reduced and at == axis)]
-        ends.append(helper.make_tensor_value_info(name, dtype, sizes))
-    return ends
+    symbols = {spec.shape[spec.row_axis] for spec in specs if spec.shape and spec.row_axis is not None}
+    named = (axis for axis, size in enumerate(shape) if isinstance(size, str) and size in symbols)
+    row_axis = rows.axis if rows else next(named, 0)
+    axis = head.class_axis(len(shape), None if head.normalised and not rows else row_axis)
+    single = axis is None or (traced if traced and len(traced) == len(shape) else shape)[axis] == 1
+    return Layout(shape, row_axis, axis, single)
 
 
 def _finished(subject: Subject, nodes: list[NodeProto], ends: list[ValueInfoProto], seed: int) -> ModelProto:

@@ -70,7 +70,7 @@ def test_an_overconfident_classifier_is_cooled_whatever_its_head(net, tmp_path, 
     result = calibration.apply(estimate)
     table = estimate.probs.reshape(1000, -1)
     with np.errstate(divide="ignore"):
-        logs = np.log(np.maximum(np.c_[1 - table, table] if columns == 1 else table, 1e-30))
+        logs = np.log(np.maximum(np.c_[1 - table, table], 1e-12) if columns == 1 else table)
     expected = special.softmax(logs / document["monte_carlo"]["temperature"], axis=1)
     assert result.probs == pytest.approx(expected[:, -columns:].reshape(estimate.mean.shape))
     assert result.entropy == pytest.approx(stats.entropy(expected, axis=1))
@@ -164,6 +164,12 @@ def test_a_model_with_dropout_keeps_it_and_the_calibration_is_tied_to_the_model(
     weight.raw_data = bytes([weight.raw_data[0] ^ 1]) + weight.raw_data[1:]
     with pytest.raises(InputError, match="made for another model"):
         calibration.monte_carlo(other)
+
+
+def test_an_estimate_of_another_number_of_samples_is_refused(digits):
+    calibration = onnxdrop.calibrate(digits.model, {"x": digits.x}, digits.y, samples=4)
+    with pytest.raises(InputError, match="holds for 4 samples, but the estimate has a row of 30"):
+        calibration.apply(onnxdrop.MonteCarlo(digits.model).run({"x": digits.x[:2]})["logits"])
 
 
 def test_one_of_several_outputs_is_chosen_by_name():

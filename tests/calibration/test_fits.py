@@ -95,6 +95,20 @@ def test_a_coverage_that_is_no_share_is_refused(coverage):
         Conformal.fit(np.arange(98.0)).threshold(coverage)
 
 
+def test_a_sure_one_logit_head_scores_alike_in_one_pass_and_in_a_mean_of_probabilities():
+    logits = np.array([[-60.0], [-33], [-20], [20], [33], [60]])
+    sampled = log_probabilities(special.expit(logits), "probabilities")
+    assert sampled == pytest.approx(log_probabilities(logits, "logits"), abs=1e-6)
+
+
+def test_rows_that_tie_at_a_limit_stay_inside_it_after_rounding():
+    tied = Conformal.fit(np.full(20, 0.3))
+    assert fits.ClassifierFit(1, tied).sets(-np.array([[0.3 + 1e-12, 0.3001]]), 0.9).tolist() == [[True, False]]
+    assert fits.ClassifierFit(1, Conformal.fit(np.zeros(20))).sets(np.zeros((1, 1)), 0.9).all()
+    regressor = fits.RegressorFit((0.0,), (4.0,), (2.0,), tied)
+    assert regressor.abstains(np.array([[2 + 1e-12], [2.001]])).tolist() == [False, True]
+
+
 @pytest.mark.parametrize("columns", [1, 4])
 def test_every_kind_of_output_gives_the_same_log_probabilities(columns):
     logits = np.random.default_rng(0).normal(size=(5, columns))

@@ -27,7 +27,7 @@ def estimate(task, mean, variance, **fields):
         variance=variance,
         std=np.sqrt(variance),
         stderr=np.sqrt(variance / 30),
-        samples_used=np.full(len(mean), 30),
+        samples_used=np.full(len(mean), 10),
         **fields,
     )
 
