@@ -1,4 +1,4 @@
-"""Calibrate on one half of some labelled rows, and evaluate on the other.
+"""What `calibrate` and `evaluate` give on real data.
 
     python -m benchmarks.calibration                       # mean coverage on the digits and the diabetes data
     python -m benchmarks.calibration --sst2 sst2-dev.tsv   # DistilBERT, on a table of `sentence` and `label`
@@ -29,17 +29,19 @@ def repeated_splits(splits: int) -> None:
     print_table(["data", "rows", *(f"asked {coverage}" for coverage in COVERAGES)], lines)
 
 
-def sst2(table: Path, rows: int | None, extra: list[str]) -> None:
+def sst2(table: Path, rows: int | None) -> None:
+    """With the sites that `calibrate` chooses, on half of the rows; then with every usual site, on all of them."""
     header, *lines = table.read_text(encoding="utf-8").splitlines()
     shuffled = [lines[index] for index in np.random.default_rng(0).permutation(len(lines))[:rows]]
     model = real_models.distilbert()
     reading = ["--labels", "label", "--columns", "sentence", "--tokenizer", "distilbert/distilbert-base-uncased"]
     with tempfile.TemporaryDirectory() as folder:
-        first, second, fitted = (Path(folder, name) for name in ("first.tsv", "second.tsv", "calibration.json"))
-        for path, half in ((first, shuffled[::2]), (second, shuffled[1::2])):
-            path.write_text("\n".join([header, *half, ""]), encoding="utf-8")
-        _timed("calibrate", model, first, *reading, "-o", fitted, *extra)
+        first, second, both, fitted = (Path(folder, name) for name in ("a.tsv", "b.tsv", "both.tsv", "fit.json"))
+        for path, part in ((first, shuffled[::2]), (second, shuffled[1::2]), (both, shuffled)):
+            path.write_text("\n".join([header, *part, ""]), encoding="utf-8")
+        _timed("calibrate", model, first, *reading, "-o", fitted)
         _timed("evaluate", model, second, *reading, "--calibration", fitted)
+        _timed("evaluate", model, both, *reading)
 
 
 def _timed(*arguments: object) -> None:
@@ -53,14 +55,12 @@ def _timed(*arguments: object) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, epilog="Further options go to `onnxdrop calibrate`.")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--sst2", type=Path, metavar="TSV")
     parser.add_argument("--rows", type=int, help="use only this many of SST-2's rows")
     parser.add_argument("--splits", type=int, default=100)
-    known, others = parser.parse_known_args()
-    if known.sst2:
-        sst2(known.sst2, known.rows, others)
-    elif others:
-        parser.error(f"{others[0]} needs --sst2")
+    chosen = parser.parse_args()
+    if chosen.sst2:
+        sst2(chosen.sst2, chosen.rows)
     else:
-        repeated_splits(known.splits)
+        repeated_splits(chosen.splits)

@@ -36,6 +36,7 @@ from onnxdrop.passes.sites import choose_sites, survey_sites
 # What one trial of the search moves the progress by, as a share of the work that is left.
 TRIAL_SHARE = 0.08
 DEFAULT_MIN_SAMPLES = 6
+FEW_EMPTY = 0.02
 
 
 def calibrate(
@@ -115,6 +116,7 @@ def calibrate(
     fit = fits.fit(problem.task, seen.sampled, problem.labels, tuning, held_out)
     notices += [*problem.rows.notices, *sampler.notices, *chance_notices(problem, seen.plain)]
     notices += _fit_notices(fit, seen.sampled.take(tuning), problem.labels[tuning])
+    notices += _set_notices(fit, seen.sampled, coverage)
     return Calibration(
         Record(
             model_hash=sampler.model_hash,
@@ -185,6 +187,19 @@ def _tuned_losses(sampler: MonteCarlo, problem: Problem, rows: fits.Ints, progre
         parts.append(from_estimate(estimates[problem.output], problem.output))
         positions.append(piece.rows)
     return fits.tuned_losses(problem.task, in_order(parts, positions, problem.output), problem.labels[np.sort(rows)])
+
+
+def _set_notices(fit: fits.Fit, raw: Raw, coverage: float) -> list[str]:
+    """An empty set for a row that the model is nearly sure of looks like a fault, unless it is announced."""
+    if isinstance(fit, fits.RegressorFit):
+        return []
+    empty = float(np.mean(~fit.sets(fit.log_probs(raw), coverage).any(axis=1)))
+    if empty < FEW_EMPTY:
+        return []
+    return [
+        f"at a coverage of {coverage:g}, {empty:.0%} of the rows get an empty set, and abstain. "
+        "For sets of several classes, ask for a coverage above the model's accuracy."
+    ]
 
 
 def _fit_notices(fit: fits.Fit, tuning: Raw, labels: fits.Labels) -> list[str]:

@@ -86,7 +86,8 @@ def _risk(axes: Any, evidence: Evidence) -> str:
         shown = np.unique(np.linspace(0, len(curve) - 1, MOST_POINTS).astype(int))
         axes.plot((shown + 1) / len(curve), curve[shown], **_style(method))
     risk = "error rate" if evidence.task == "classification" else "mean squared error"
-    axes.set(xlabel="share of rows answered, most certain first", ylabel=risk, xlim=(0, 1), ylim=(0, None))
+    axes.set(xlabel="share of rows answered, most certain first", ylabel=risk, xlim=(0, 1))
+    axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
     return "The risk that is left when the least certain rows are set aside. Lower is better."
 
 

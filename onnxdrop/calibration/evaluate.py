@@ -23,6 +23,7 @@ from onnxdrop.calibration.stored import Record
 from onnxdrop.data import ReadOptions
 from onnxdrop.errors import InputError
 from onnxdrop.mc.monte_carlo import MonteCarlo
+from onnxdrop.passes.find import has_dropout
 
 FOLDS = 5
 FEWEST_ROWS = 10
@@ -60,10 +61,12 @@ def evaluate(
     settings |= {"tolerance": tolerance, "min_samples": min_samples, "outputs": None if output is None else [output]}
     if coverage is not None:
         coverage = check_coverage(coverage)
+    model = model_io.load(model)
     if calibration is None:
         record, coverage = None, coverage or DEFAULT_COVERAGE
         given = {name: value for name, value in settings.items() if value is not None}
         sampler = MonteCarlo(model, seed=seed, threads=threads, device=device, **given)
+        settings["sites"] = sites or ("existing" if has_dropout(model) else "auto")
     else:
         calibration = calibration if isinstance(calibration, Calibration) else Calibration.load(calibration)
         record, settings = record_of(calibration), calibration.settings(**settings)

@@ -45,7 +45,7 @@ class Evaluation:
 
     def table(self) -> list[list[str]]:
         """The figures as text, with the header first."""
-        lines = [["metric", *METHODS.values(), "MC - one pass, calibrated"]]
+        lines = [["metric", *METHODS.values(), "calibrated: MC - one pass"]]
         for name, comparison in self.metrics.items():
             figures = [getattr(comparison, method) for method in METHODS]
             difference = comparison.difference.text(signed=True) if comparison.difference else "-"
@@ -66,7 +66,7 @@ def heading(evaluation: Evaluation) -> str:
     parts = [
         f"{evaluation.task} on {evaluation.rows} rows",
         f"{'up to ' if settings['tolerance'] else ''}{settings['samples']} samples",
-        f"sites {settings['sites'] or 'auto'}" + ("" if settings["rate"] is None else f" at rate {settings['rate']:g}"),
+        f"sites {settings['sites']}" + ("" if settings["rate"] is None else f" at rate {settings['rate']:g}"),
         f"coverage {evaluation.coverage:g}",
         "calibrated by cross-fitting" if evaluation.cross_fitted else "calibrated from the file",
     ]

@@ -17,9 +17,12 @@ def encode(
     labels: NDArray[Any], rows: int, task: str, columns: int, class_names: Sequence[str] | None, notices: list[str]
 ) -> Labels:
     """Check the labels of `rows` rows against an output with `columns` classes or targets."""
-    if labels.ndim == 0 or len(labels) != rows:
+    labels = np.atleast_1d(labels)
+    if len(labels) != rows:
+        # The ends show a title or a total that was taken for a label.
+        ends = f", from {labels[:1].tolist()[0]!r:.40} to {labels[-1:].tolist()[0]!r:.40}" if len(labels) > 1 else ""
         raise InputError(
-            f"there are {rows} input rows, but {len(labels) if labels.ndim else 1} labels. "
+            f"there are {rows} input rows, but {len(labels)} labels{ends}. "
             "Give one label for each row, in the same order."
         )
     if labels.dtype.kind not in "biuf":
@@ -59,7 +62,7 @@ def _targets(table: NDArray[Any], columns: int) -> Floats:
     if table.shape[1] != columns:
         raise InputError(
             f"the model predicts {columns} values a row, but a row has {table.shape[1]} labels. "
-            "Give one for each value, or --task classification if the values are the scores of classes."
+            "Give one for each value and no other column, or --task classification if the values are class scores."
         )
     values = _numbers(table)
     for row, column in np.argwhere(~(np.abs(values) < LARGEST_TARGET))[:1]:

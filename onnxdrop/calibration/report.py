@@ -32,7 +32,7 @@ p { overflow-wrap: anywhere; }
 table { border-collapse: collapse; width: 100%; font-size: 0.88em; font-variant-numeric: tabular-nums; }
 th, td { text-align: left; vertical-align: top; padding: 0.3em 0.7em; border-bottom: 1px solid #ddd; }
 th, .figures td { white-space: nowrap; }
-.rows td:not(:first-child) { overflow-wrap: anywhere; min-width: 4em; }
+.rows td:not(:first-child) { overflow-wrap: anywhere; min-width: 7em; }
 .charts { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(420px, 100%), 1fr)); gap: 0 2em; }
 img { width: 100%; }
 </style>
@@ -56,7 +56,7 @@ def write_report(
         f'<p class="verdict"><b>Verdict:</b> {_text(summary)}</p>',
         *(f'<p class="warning"><b>Warning:</b> {_text(warning)}</p>' for warning in warnings),
         _table(table, "figures"),
-        '<p class="quiet">Brackets hold 95% bootstrap intervals. Differences are paired by row.</p>',
+        '<p class="quiet">Brackets hold 95% bootstrap intervals over the rows, with the fits held fixed.</p>',
         '<div class="charts">',
         *map(_section, charts.draw(evidence)),
         "</div>",

@@ -3,7 +3,6 @@
 import dataclasses
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from onnxdrop.calibration import fingerprints
 from onnxdrop.calibration.fits import Ints
 from onnxdrop.data import ReadOptions, Source, read_labels
+from onnxdrop.data.formats import split_key
 from onnxdrop.errors import InputError, ModelError
 from onnxdrop.mc.inputs import check_feeds
 from onnxdrop.signature import InputSpec
@@ -20,6 +20,8 @@ PathLike = str | os.PathLike[str]
 Inputs = Mapping[str, ArrayLike] | PathLike | Sequence[PathLike]
 
 LONGEST_CAPTION = 300
+# A missing file is reported as one, not as a missing column.
+_FILE_SUFFIXES = (".csv", ".tsv", ".txt", ".npy", ".npz", ".json", ".jsonl", ".parquet", ".gz")
 
 
 class Piece(NamedTuple):
@@ -104,8 +106,8 @@ def label_column(labels: ArrayLike | PathLike, inputs: Inputs) -> str | None:
     """The column that `labels` names, or None if it is a file or an array."""
     if not isinstance(labels, str) or isinstance(inputs, Mapping) or os.path.isfile(labels):
         return None
-    suffixes = (".csv", ".tsv", ".txt", ".npy", ".npz", ".json", ".jsonl", ".parquet")
-    return None if Path(labels).suffix.lower() in suffixes or labels.startswith(("/", "./", "../")) else labels
+    file, _ = split_key(labels)
+    return None if file.suffix.lower() in _FILE_SUFFIXES or labels.startswith(("/", "./", "../")) else labels
 
 
 def open_labelled(

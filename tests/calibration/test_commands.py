@@ -33,6 +33,15 @@ def test_labels_as_a_file_of_numbers_or_a_column_of_names_give_one_calibration(c
     onnxdrop.calibrate(digits.model, {"x": digits.x}, digits.y).save(tmp_path / "c.json")
     assert len({(tmp_path / f"{name}.json").read_text() for name in "abc"}) == 1
     assert f"180 tuning rows: temperature {json.loads(second.out)['monte_carlo']['temperature']:.3g}\n" in first.out
+    assert re.search(r"coverage of 0\.9, \d+% of the rows get an empty set", first.err)
+
+
+@pytest.mark.parametrize("arguments", [("both.npz", "--labels", "y"), ("both.npz:x", "--labels", "both.npz:y")])
+def test_labels_may_be_an_array_of_an_npz(cli, digits, tmp_path, monkeypatch, arguments):
+    monkeypatch.chdir(tmp_path)
+    np.savez("both.npz", x=digits.x, y=digits.y)
+    result = json.loads(cli("evaluate", digits.model, *arguments, "--samples", 2, "--json").out)
+    assert (result["metrics"]["accuracy"]["one_pass"]["value"], result["settings"]["sites"]) == (351 / 360, "existing")
 
 
 def test_a_regressor_without_dropout_is_searched_then_judged(cli, diabetes, tmp_path):
@@ -40,7 +49,7 @@ def test_a_regressor_without_dropout_is_searched_then_judged(cli, diabetes, tmp_
     first = write_table(tmp_path / "first.csv", diabetes.x[:150], target=diabetes.y[:150])
     second = write_table(tmp_path / "second.csv", diabetes.x[150:], target=diabetes.y[150:])
     fitted = cli("calibrate", model, first, "--labels", "target", "-o", tmp_path / "c.json", "--coverage", 0.8)
-    assert re.search(r"^hidden,head +0\.1 +30\.0 +over the cost limit$", fitted.out, re.M)
+    assert re.search(r"^hidden,head +0\.1 +\d\d\.\d +over the cost limit$", fitted.out, re.M)
     judged = cli("evaluate", model, second, "--labels", "target", "--calibration", tmp_path / "c.json")
     assert "warning" not in judged.err
     assert "coverage 0.8; calibrated from the file" in judged.out

@@ -39,7 +39,7 @@ def test_two_classes_may_be_truth_values(labels, names):
 @pytest.mark.parametrize(
     ("labels", "names", "message"),
     [
-        ([0, 1], None, "3 input rows, but 2 labels"),
+        ([0, 1], None, "3 input rows, but 2 labels, from 0 to 1"),
         (1, None, "3 input rows, but 1 labels"),
         (["cat", "dgo", "dog"], PETS, r"row 1 .* 'dgo', which is an unknown class. The classes are 'Cat', 'dog'"),
         (["cat", "dog", "dog"], None, "row 0 .* 'cat', .* --class-names"),
