@@ -30,3 +30,7 @@ if configure missing ON; then
     exit 1
 fi
 grep -q "ONNXDROP_CUDA is ON" "$work/log"
+
+# The default, with an nvcc that works. The installed library came from ONNXDROP_CUDA=ON, which skips the trial build.
+ONNXDROP_CUDA='' cmake -S custom_ops -B "$work/build" -G Ninja | grep "Building onnxdrop's CUDA library"
+ninja -C "$work/build" -t query onnxdrop_cuda > /dev/null
