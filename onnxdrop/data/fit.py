@@ -56,15 +56,13 @@ def fit_array(spec: InputSpec, shape: Shape, dtype: np.dtype[Any], where: str) -
         raise InputError(f"{_mismatch(spec, dtype, shape, where)}. {_way_out(spec, shape)}")
     if math.prod(row) * max(dtype.itemsize, spec.dtype.itemsize) > limits.ROW_BYTES:
         raise InputError(f"a row of {where} has shape {list(row)}, over the limit of {limits.ROW_BYTES >> 30} GiB.")
-    if not convertible(dtype, spec):
-        raise InputError(f"{_mismatch(spec, dtype, shape, where)}. Save it as {spec.dtype}.")
+    _check_dtype(spec, dtype, shape, where)
     return (None if many is None else axis), row
 
 
 def convert(values: Array, spec: InputSpec, where: str, first_row: int = 0) -> Array:
     """`values`, rows first, in the input's dtype. Rounding to a float is the only loss allowed."""
-    if not convertible(values.dtype, spec):
-        raise InputError(f"{_mismatch(spec, values.dtype, values.shape, where)}. Save it as {spec.dtype}.")
+    _check_dtype(spec, values.dtype, values.shape, where)
     converted, lost = cast(values, spec)
     if lost is not None:
         raise InputError(
@@ -72,6 +70,12 @@ def convert(values: Array, spec: InputSpec, where: str, first_row: int = 0) -> A
             f"{values.dtype} value {shorten(values.item(lost))}, which {spec.dtype} cannot hold. Correct the data."
         )
     return converted
+
+
+def _check_dtype(spec: InputSpec, dtype: np.dtype[Any], shape: Shape, where: str) -> None:
+    if not convertible(dtype, spec):
+        cure = "That is text: write every number without quotes" if dtype.kind in "US" else f"Save it as {spec.dtype}"
+        raise InputError(f"{_mismatch(spec, dtype, shape, where)}. {cure}.")
 
 
 def _mismatch(spec: InputSpec, dtype: np.dtype[Any], shape: Shape, where: str) -> str:

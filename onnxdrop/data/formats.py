@@ -1,10 +1,11 @@
 """Telling a file's format, and opening it as arrays or as a table."""
 
+import itertools
 from pathlib import Path
 
 from onnxdrop.data import arrays, images
 from onnxdrop.data.arrays import Members, Stored
-from onnxdrop.data.decoding import load_json
+from onnxdrop.data.decoding import load_json, open_text
 from onnxdrop.data.feed import Context, listing, reading
 from onnxdrop.data.tables import delimited, records
 from onnxdrop.data.tables.table import Table
@@ -22,6 +23,14 @@ def is_image(path: Path) -> bool:
     return path.suffix.lower() in images.SUFFIXES
 
 
+def is_prose(path: Path, context: Context) -> bool:
+    """Whether a .txt file starts with lines that are mostly letters."""
+    if path.suffix.lower() != ".txt" or not path.is_file():
+        return False
+    head = "".join(line[:200] for line in itertools.islice(open_text(path, context).lines(), 50))
+    return not context.options.columns and sum(map(str.isalpha, head)) > 10 * sum(map(str.isdigit, head))
+
+
 def split_key(text: str) -> tuple[Path, str | None]:
     """A path, and the array that `FILE.npz:KEY` or `FILE.json:KEY` picks from it."""
     for suffix in (".npz", ".json"):
@@ -33,8 +42,9 @@ def split_key(text: str) -> tuple[Path, str | None]:
 
 def open_file(path: Path, key: str | None, context: Context, words: bool) -> Stored | Members | Table:
     """One array, arrays by name, or a table. `words` says that the file should hold text rather than numbers."""
-    with reading(path, "a file"):
-        path.stat()
+    if str(path) != "-":
+        with reading(path, "a file"):
+            path.stat()
     if not path.is_file():
         raise InputError(f"{path} is a folder, a pipe or a device. Save the data to a file, and give that.")
     zipped = path.suffix.lower() == ".gz"

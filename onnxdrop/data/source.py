@@ -161,7 +161,10 @@ class Source:
         context = self._context
         tokenizer = context.options.tokenizer if tokenised else None
         path, key = formats.split_key(text)
-        opened = formats.open_file(path, key, context, bool(tokenizer) or all(map(takes_text, specs)))
+        words = bool(tokenizer) or all(map(takes_text, specs))
+        if not words and all(spec.dtype.kind in "iu" for spec in specs) and formats.is_prose(path, context):
+            raise InputError(f"{path} holds words, but input {specs[0].name!r} takes ids. For text, give --tokenizer.")
+        opened = formats.open_file(path, key, context, words)
         if isinstance(opened, Table):
             if tokenizer and self._encoder is None:
                 self._encoder = Encoder(tokenizer, specs, context)
@@ -206,7 +209,8 @@ class Source:
             if field.name not in self._context.used and value not in (field.default, []):
                 flag = "--labels" if field.name == "label_column" else f"--{field.name.replace('_', '-')}"
                 if field.name in ("columns", "id_column", "label_column"):
-                    raise InputError(f"{flag} asks for {value!r}, but {self._feeds[0].name} has no such column.")
+                    asked = value if isinstance(value, str) else ",".join(value)
+                    raise InputError(f"{flag} asks for {asked!r}, but {self._feeds[0].name} has no such column.")
                 self._context.notice(f"{flag} has no effect on this input.")
 
     def _split(self, chunk: Chunk, first: int, size: int | None) -> Iterator[Batch]:

@@ -73,7 +73,7 @@ def test_missing_axes_are_added(tmp_path, shape, expected, batch):
         (np.ones((3, 5)), spec("n", 3), "transpose it"),
         (np.ones((2, 8, 8, 3)), spec("n", 3, 8, 8), r"channels seem to be last: transpose with \(0, 3, 1, 2\)"),
         (np.ones((2, 3), complex), spec("n", 3), "holds complex128"),
-        (np.array([["1", "2", "3"]]), spec("n", 3), "holds <U1"),
+        (np.array([["1", "2", "3"]]), spec("n", 3), "holds <U1 .* That is text"),
         (np.array([1, 1e39]), spec("n"), "row 2 .* float32 cannot hold"),
         (np.array([1, 2.5]), spec("n", dtype="int64"), "row 2 .* 2.5"),
         (np.array([np.nan]), spec("n", dtype="int64"), "nan"),

@@ -182,6 +182,14 @@ def test_ids_and_labels_are_never_features(tmp_path):
     assert batch.labels.tolist() == source.labels().tolist() == ["cat", "dog"]
     with pytest.raises(InputError, match="holds the labels"):
         open_source(tmp_path / "a.csv", columns="2:4", label_column="c")
+    with pytest.raises(InputError, match=r"column 1 .* holds the ids"):
+        open_source(tmp_path / "a.csv", columns="1:3", id_column="name")
+
+
+def test_prose_for_a_model_of_token_ids_asks_for_a_tokenizer(tmp_path):
+    path = put(tmp_path, "a.txt", "Good, very good.\nBad, or worse.\nStrange.\n")
+    with pytest.raises(InputError, match="give --tokenizer"):
+        open_source(path, [spec("n", "length", dtype="int64")])
 
 
 @pytest.mark.parametrize(
@@ -277,6 +285,7 @@ def test_rows_of_different_lengths_share_a_batch_only_with_their_like(tmp_path):
     [
         ("LINE_CHARACTERS", "a.csv", "1" * 200),
         ("COLUMNS", "a.csv", "1," * 200),
+        ("COLUMNS", "a.jsonl", json.dumps(dict.fromkeys(range(200), 1))),
         ("JSON_BYTES", "a.json", "[" + "1," * 200 + "1]"),
     ],
 )

@@ -29,8 +29,10 @@ def table_feed(table: Table, specs: Sequence[InputSpec], context: Context, encod
     reserved = {*ids, *labels}
     free = [column for column in range(len(table.names)) if column not in reserved]
     plain, by_input = _selections(table, specs, context)
-    if labels and (leaked := set(labels) & set(plain).union(*by_input.values())):
-        raise InputError(f"column {min(leaked) + 1} of {table.name} holds the labels: leave it out of --columns.")
+    # A text can be its own id, but an id among numbers is a range that is off by one.
+    for role, columns in (("labels", labels), ("ids", () if encoder else ids)):
+        if leaked := set(columns) & set(plain).union(*by_input.values()):
+            raise InputError(f"column {min(leaked) + 1} of {table.name} holds the {role}: leave it out of --columns.")
 
     converters: list[Converter] = []
     provided: list[str] = []

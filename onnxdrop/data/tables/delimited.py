@@ -15,7 +15,7 @@ from onnxdrop.data.decoding import TextFile, open_text
 from onnxdrop.data.feed import CHUNK_BYTES, Context, shorten
 from onnxdrop.data.options import DELIMITED
 from onnxdrop.data.tables.numbers import is_missing, is_number
-from onnxdrop.data.tables.table import CHUNK_CELLS, TEXT_NAMES, Cells, Table, fold
+from onnxdrop.data.tables.table import CHUNK_CELLS, TEXT_NAMES, Cells, Table, check_width, fold
 from onnxdrop.errors import InputError
 
 # On a tie the earlier wins, since a comma may be a decimal mark and a space may be anything.
@@ -56,8 +56,7 @@ def open_delimited(path: Path, context: Context, numeric: bool) -> Table:
     if not records:
         raise InputError(f"{path} holds no rows.")
     width = _usual(len(cells) for _, cells in records)
-    if width > limits.COLUMNS:
-        raise InputError(f"{path} has over {limits.COLUMNS:,} columns, which is the limit. Use .npy.")
+    check_width(path, width)
     records = _below_title(records, path, context)
     names: list[str] = []
     if _has_header(records, path, context, numeric):

@@ -10,7 +10,7 @@ import numpy as np
 
 from onnxdrop.data.decoding import open_text, parse_json
 from onnxdrop.data.feed import CHUNK_BYTES, Context, listing, objects, reading
-from onnxdrop.data.tables.table import CHUNK_CELLS, Cells, Table
+from onnxdrop.data.tables.table import CHUNK_CELLS, Cells, Table, check_width
 from onnxdrop.errors import InputError
 from onnxdrop.extras import require
 from onnxdrop.signature import Array
@@ -40,9 +40,10 @@ def _records_table(
     _, first = next(records(), (0, ...))
     if first is ...:
         raise InputError(f"{path} holds no rows.")
+    named = isinstance(first, dict)
+    check_width(path, len(first) if named else 1)
     row_size = len(json.dumps(first))
     step = max(1, min(CHUNK_CELLS, CHUNK_BYTES // (8 * row_size)))
-    named = isinstance(first, dict)
     head = itertools.islice(records(), min(step, _HEAD_ROWS))
     keys = (
         dict.fromkeys(key for _, record in head if isinstance(record, dict) for key in record) if named else {"": None}
@@ -79,6 +80,7 @@ def open_parquet(path: Path, context: Context) -> Table:
         total, names = file.metadata.num_rows, file.schema_arrow.names
         if not total or not names:
             raise InputError(f"{path} holds no rows.")
+        check_width(path, len(names))
         values = sum(file.metadata.row_group(0).column(at).num_values for at in range(file.metadata.num_columns))
         width = values // max(1, file.metadata.row_group(0).num_rows)
     # Each column of each chunk costs a call, so a chunk is long unless its rows are huge.

@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 from onnxdrop.data import limits
 from onnxdrop.data.feed import listing, shorten
@@ -51,10 +52,6 @@ class Table:
     decimal: str | None = None
     delimiter: str | None = None
     ordered: bool = True
-
-    def __post_init__(self) -> None:
-        if len(self.names) > limits.COLUMNS:
-            raise InputError(f"{self.name} has over {limits.COLUMNS:,} columns, which is the limit. Use .npy.")
 
     def place(self, cells: Cells, row: int, column: int) -> str:
         line = "" if cells.lines is None else f" (line {cells.lines[row]})"
@@ -111,6 +108,11 @@ class Table:
             f"{self.name} has no column {item!r}. {self.describe_columns()} Give a name, a position from 1, "
             "or a range such as 2:9."
         )
+
+
+def check_width(path: Path, columns: int) -> None:
+    if columns > limits.COLUMNS:
+        raise InputError(f"{path} has over {limits.COLUMNS:,} columns, which is the limit. Use .npy.")
 
 
 def fold(name: str) -> str:
