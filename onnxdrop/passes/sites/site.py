@@ -17,6 +17,8 @@ class Site:
         consumers: nodes of the main graph, each named by its first output.
         shared_axes: the axes along which one draw is shared.
         block: counted from 0 at the input. None for embeddings, heads and named tensors.
+        quantization: the names of the scale and the zero point, if `tensor` holds quantised values. The node then
+            goes between a DequantizeLinear and a QuantizeLinear.
     """
 
     tensor: str
@@ -25,3 +27,4 @@ class Site:
     rate: float = DEFAULT_RATE
     shared_axes: tuple[int, ...] = ()
     block: int | None = None
+    quantization: tuple[str, str] | None = None
