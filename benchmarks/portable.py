@@ -24,27 +24,31 @@ def load(session_class, model):
     return session, time.perf_counter() - start
 
 
-def compare(label, source, training, feeds):
-    """`training` is the same model with standard Dropout nodes."""
-    portable = onnxdrop.enable(source, portable=True).model
+def compare(training, cases):
+    """`training` is a model with live standard Dropout nodes, and `cases` holds its feeds by label."""
+    portable = onnxdrop.enable(training, portable=True).model
     loaded = {
         "native kernel": load(onnxdrop.InferenceSession, portable),
         "portable functions": load(ort.InferenceSession, portable),
         "standard Dropout": load(ort.InferenceSession, training),
     }
-    seconds = race({name: functools.partial(session.run, None, feeds) for name, (session, _) in loaded.items()})
-    for name, (_, loading) in loaded.items():
-        ratio = seconds[name] / seconds["standard Dropout"]
-        yield label, name, f"{loading:.2f}", f"{seconds[name] * 1e3:.1f}", f"{ratio:.2f}"
+    for label, feeds in cases.items():
+        seconds = race({name: functools.partial(session.run, None, feeds) for name, (session, _) in loaded.items()})
+        for name, (_, loading) in loaded.items():
+            ratio = seconds[name] / seconds["standard Dropout"]
+            yield label, name, f"{loading:.2f}", f"{seconds[name] * 1e3:.3g}", f"{ratio:.2f}"
+
+
+def tokens(*shape):
+    ids = np.random.default_rng(0).integers(1000, 2000, shape)
+    return {"input_ids": ids, "attention_mask": np.ones_like(ids)}
 
 
 def rows():
-    one = onnx.parser.parse_model(ONE_NODE)
-    yield from compare("one node, 2^20 floats", one, one, {"x": np.ones((1024, 1024), np.float32)})
-    path = real_models.distilbert("train", "dynamo")
-    ids = np.random.default_rng(0).integers(1000, 2000, (8, 32))
-    feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
-    yield from compare("DistilBERT, 14 sites, 8 x 32 tokens", path, onnx.load(path), feeds)
+    floats = {f"one node, 2^{10 + power} floats": {"x": np.ones((2**power, 1024), np.float32)} for power in (0, 10)}
+    yield from compare(onnx.parser.parse_model(ONE_NODE), floats)
+    batches = {f"DistilBERT, {count} x 32 tokens": tokens(count, 32) for count in (1, 8)}
+    yield from compare(onnx.load(real_models.distilbert("train", "dynamo")), batches)
 
 
 if __name__ == "__main__":

@@ -31,6 +31,12 @@ def cases():
     rows = {keyed.graph.input[0].name: np.loadtxt(MODELS / "digits.csv", np.float32, delimiter=",", max_rows=2)}
     yield "digits-keyed", keyed, {**rows, "onnxdrop.keys": KEYS}, 1e-4
     yield "digits-fresh", onnxdrop.enable(digits, portable=True).model, rows, None
+    yield "statistics", onnxdrop.mc_export(digits, seed=5, portable=True).model, rows, 1e-3
+
+    # 37 samples do not fold into one batch, so they need the Loop. The seed is made required as docs/portable.md says.
+    looped = onnxdrop.mc_export(digits, samples=37, portable=True).model
+    looped.graph.initializer.remove(next(each for each in looped.graph.initializer if each.name == "onnxdrop.seed"))
+    yield "statistics-seeded", looped, {**rows, "onnxdrop.seed": np.array(-7)}, 1e-3
 
 
 def encoded(array):
