@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The library builds for Arm. Under QEMU, the dropout kernels give the same bits on Arm, and on an x86-64 with no AVX.
+# The library builds for Arm. Under QEMU, the dropout kernels give the same bits on Arm and on older x86-64 processors.
 set -euo pipefail
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
@@ -22,5 +22,8 @@ build x86 kernel_check
 here=$("$work/x86/kernel_check")
 arm=$(qemu-aarch64 -L /usr/aarch64-linux-gnu "$work/arm/kernel_check")
 old=$(qemu-x86_64 -cpu qemu64 "$work/x86/kernel_check")
-printf 'this processor: %s\nArm: %s\nx86-64 with no AVX: %s\n' "$here" "$arm" "$old"
-[ "$arm" = "portable ${here#* }" ] && [ "$old" = "$arm" ]
+avx2=$(qemu-x86_64 -cpu Haswell "$work/x86/kernel_check" 2> /dev/null)
+printf 'this processor: %s\nArm: %s\nx86-64 with no AVX: %s\nHaswell: %s\n' "$here" "$arm" "$old" "$avx2"
+[ "$arm" = "portable ${here#* }" ]
+[ "$old" = "$arm" ]
+[ "$avx2" = "avx2 ${here#* }" ]

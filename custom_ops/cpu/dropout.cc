@@ -2,6 +2,7 @@
 #include "cpu/dropout.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "cpu/masks.h"
 
@@ -13,6 +14,7 @@ constexpr int64_t kTaskElements = 1 << 15;
 
 const Primitives& primitives() {
 #ifdef ONNXDROP_X86
+  if (instruction_set() == InstructionSet::kAvx512) return avx512_primitives();
   if (instruction_set() == InstructionSet::kAvx2) return avx2_primitives();
 #endif
   return portable_primitives();
@@ -25,8 +27,10 @@ void for_ranges(const Executor& executor, int64_t count, int64_t size, Body body
   executor.parallel_for(tasks, [&](int64_t task) { body(task * size, task + 1 < tasks ? (task + 1) * size : count); });
 }
 
-int64_t task_segments(const MaskPlan& plan) {
-  return ceil_div(kTaskElements, plan.tile_elements()) * plan.tile_segments();
+// A task starts with nothing to scale and ends with nothing to draw, so a large tensor gets longer ones.
+int64_t task_segments(const MaskPlan& plan, int64_t count) {
+  const int64_t elements = std::clamp(count / 16, kTaskElements, 4 * kTaskElements);
+  return ceil_div(elements, plan.tile_elements()) * plan.tile_segments();
 }
 
 // The tensors of one call, with their element type known.
@@ -45,10 +49,23 @@ struct Scaler {
   void operator()(int64_t first, int64_t end, const uint8_t* bits) const {
     scale(x + first, y + first, bits, static_cast<int>(end - first), scaling);
   }
+};
 
-  Upcoming upcoming(int64_t first, int64_t end) const {
-    return {reinterpret_cast<const char*>(x + first), reinterpret_cast<const char*>(y + first),
-            (end - first) * static_cast<int64_t>(sizeof(T))};
+// The elements from `first` to `end`, whose mask has been drawn.
+template <class T>
+struct Tile {
+  const Scaler<T>& scaler;
+  int64_t first, end;
+  TileBits bits;
+
+  Tile(const Scaler<T>& tensors, int64_t start) : scaler(tensors), first(start), end(start) {}
+
+  Backlog backlog() const {
+    const Backlog::Work work = [](const void* closure, int offset, int count) {
+      const auto& tile = *static_cast<const Tile*>(closure);
+      tile.scaler(tile.first + offset, tile.first + offset + count, tile.bits + offset / 8);
+    };
+    return {work, this, static_cast<int>(end - first)};
   }
 };
 
@@ -72,20 +89,20 @@ void dropout(const DropoutCall& call, const Executor& executor) {
     const Scaler<decltype(type)> scaler(call);
     if (keep_threshold(*call.ratio, *call.active) == 0) return keep_all(scaler, call.layout.count, executor);
     const MaskPlan plan(call, primitives(), executor);
-    for_ranges(executor, plan.segments(), task_segments(plan), [&](int64_t segment, int64_t end_segment) {
-      MaskStream stream(plan, segment);
-      TileBits bits;
-      for (int64_t first = plan.first_element(segment); segment < end_segment;) {
-        const auto count = static_cast<int>(std::min<int64_t>(plan.tile_segments(), end_segment - segment));
-        segment += count;
-        const int64_t end = plan.first_element(segment);
-        stream.draw(count, scaler.upcoming(first, end));
-        BitWriter writer(bits);
-        stream.write(count, writer);
-        scaler(first, end, bits);
-        first = end;
-      }
-    });
+    for_ranges(executor, plan.segments(), task_segments(plan, call.layout.count),
+               [&](int64_t segment, int64_t end_segment) {
+                 MaskStream stream(plan, segment);
+                 Tile tile(scaler, plan.first_element(segment));
+                 while (segment < end_segment) {
+                   const auto count = static_cast<int>(std::min<int64_t>(plan.tile_segments(), end_segment - segment));
+                   segment += count;
+                   stream.draw(count, tile.backlog());
+                   BitWriter writer(tile.bits);
+                   stream.write(count, writer);
+                   tile.first = std::exchange(tile.end, plan.first_element(segment));
+                 }
+                 tile.backlog().finish();
+               });
   });
 }
 
@@ -102,31 +119,32 @@ void mask(const DropoutCall& call, const Executor& executor) {
   const int64_t part_segments = plan.segments() / call.layout.parts;
   // The bits between two paddings.
   const int64_t stretch = call.layout.part_size % 8 ? part_segments : plan.segments();
-  for_ranges(executor, plan.segments(), task_segments(plan), [&](int64_t segment, int64_t end_segment) {
-    // No two threads may write one byte.
-    segment = plan.byte_aligned(segment);
-    end_segment = plan.byte_aligned(end_segment);
-    uint8_t* out = static_cast<uint8_t*>(call.y) + mask_bit(call.layout, plan.first_element(segment)) / 8;
-    int64_t before_padding = stretch - segment % stretch;
-    MaskStream stream(plan, segment);
-    TileBits bits;
-    BitWriter writer(bits);
-    while (segment < end_segment) {
-      auto count = static_cast<int>(std::min<int64_t>(plan.tile_segments(), end_segment - segment));
-      segment += count;
-      stream.draw(count, {});
-      while (count >= before_padding) {
-        stream.write(static_cast<int>(before_padding), writer);
-        writer.pad();
-        count -= static_cast<int>(before_padding);
-        before_padding = stretch;
-      }
-      stream.write(count, writer);
-      before_padding -= count;
-      out = std::copy(bits, writer.end(), out);
-      writer.move_to(bits);
-    }
-  });
+  for_ranges(executor, plan.segments(), task_segments(plan, call.layout.count),
+             [&](int64_t segment, int64_t end_segment) {
+               // No two threads may write one byte.
+               segment = plan.byte_aligned(segment);
+               end_segment = plan.byte_aligned(end_segment);
+               uint8_t* out = static_cast<uint8_t*>(call.y) + mask_bit(call.layout, plan.first_element(segment)) / 8;
+               int64_t before_padding = stretch - segment % stretch;
+               MaskStream stream(plan, segment);
+               TileBits bits;
+               BitWriter writer(bits);
+               while (segment < end_segment) {
+                 auto count = static_cast<int>(std::min<int64_t>(plan.tile_segments(), end_segment - segment));
+                 segment += count;
+                 stream.draw(count, {});
+                 while (count >= before_padding) {
+                   stream.write(static_cast<int>(before_padding), writer);
+                   writer.pad();
+                   count -= static_cast<int>(before_padding);
+                   before_padding = stretch;
+                 }
+                 stream.write(count, writer);
+                 before_padding -= count;
+                 out = std::copy(bits, writer.end(), out);
+                 writer.move_to(bits);
+               }
+             });
 }
 
 // Writes the stored bits of the elements from `first` to `end`, in the tensor's order.

@@ -7,14 +7,17 @@
 // file's copy of a shared inline function, and so crash older processors.
 #if defined(__GNUC__) || defined(__clang__)
 #define ONNXDROP_AVX2 __attribute__((target("avx2,fma,f16c")))
+#define ONNXDROP_AVX512 __attribute__((target("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl")))
 #else
 #define ONNXDROP_AVX2
+#define ONNXDROP_AVX512
 #endif
 #endif
 
 namespace onnxdrop::cpu {
 
-enum class InstructionSet { kPortable, kAvx2 };
+// Each includes those before it.
+enum class InstructionSet { kPortable, kAvx2, kAvx512 };
 
 // The best that this processor has, or the one that the variable ONNXDROP_ISA names. Throws if that one cannot run.
 InstructionSet instruction_set();

@@ -39,14 +39,17 @@ void write_short_lines(const uint32_t* words, int count, int width, BitWriter& w
   for (; lane < count; ++lane) writer.append(words[lane] & used, width);
 }
 
-template <class Unit>
-void write_whole_units(const uint32_t* __restrict words, int count, BitWriter& writer) {
+// Segments that fill kUnits of a Unit each. With both known, the compiler makes a vector transposition of this.
+template <class Unit, int kUnits = 1>
+void write_whole_units(const uint32_t* __restrict words, int count, int stride, BitWriter& writer) {
   uint8_t* __restrict out = writer.end();
-  for (int lane = 0; lane < count; ++lane) {
-    const auto unit = static_cast<Unit>(words[lane]);
-    std::memcpy(out + lane * sizeof unit, &unit, sizeof unit);
+  for (ptrdiff_t lane = 0; lane < count; ++lane) {
+    for (ptrdiff_t i = 0; i < kUnits; ++i) {
+      const auto unit = static_cast<Unit>(words[i * stride + lane]);
+      std::memcpy(out + (lane * kUnits + i) * sizeof unit, &unit, sizeof unit);
+    }
   }
-  writer.move_to(out + count * sizeof(Unit));
+  writer.move_to(out + count * kUnits * sizeof(Unit));
 }
 
 }  // namespace
@@ -59,19 +62,77 @@ MaskPlan::MaskPlan(const DropoutCall& call, const Primitives& primitives, const 
       std::min<int64_t>(layout_.width, layout_.shared_width ? kMaxTileElements / kGroupLanes : steps_ * kBlockDraws));
   per_line_ = ceil_div(layout_.width, span_);
   segments_ = lines * per_line_;
-  tile_segments_ = std::min(kTileBlocks / steps_, kMaxTileElements / span_) / kGroupLanes * kGroupLanes;
+  tile_segments_ = std::min({kTileLanes, kTileBlocks / steps_, kMaxTileElements / span_}) / kGroupLanes * kGroupLanes;
+  make_wheels();
+  make_keys(call, executor);
+}
 
-  // Keys are copied a group at a time, past the last part.
-  key_stride_ = layout_.parts + kGroupLanes;
-  keys_.reset(new uint32_t[2 * key_stride_]);
-  uint32_t* const k0 = keys_.get();
-  uint32_t* const k1 = k0 + key_stride_;
-  std::fill_n(k0 + layout_.parts, kGroupLanes, 0u);
-  std::fill_n(k1 + layout_.parts, kGroupLanes, 0u);
-  executor.parallel_for(ceil_div(layout_.parts, kKeysInTask), [&](int64_t task) {
-    const int64_t first = task * kKeysInTask, count = std::min(kKeysInTask, layout_.parts - first);
-    primitives.part_keys(call.keys + 4 * first, count, call.site, k0 + first, k1 + first);
+void MaskPlan::make_wheels() {
+  if (per_line_ > 1 || layout_.rank == 0) {
+    wheels_[wheel_count_++] = {per_line_, 0, layout_.shared_width ? 0u : static_cast<uint32_t>(steps_)};
+  }
+  for (int i = layout_.rank - 1; i >= 0; --i) {
+    const Axis& axis = layout_.axes[i];
+    wheels_[wheel_count_++] = {axis.size, axis.role == Role::kPart ? kPart : static_cast<int>(axis.role), axis.step};
+  }
+
+  for (auto& ramp : ramps_) ramp[0] = 0;
+  for (;; ++rolling_) {
+    const Wheel& wheel = wheels_[rolling_];
+    const bool rolls = rolling_ + 1 == wheel_count_ || wheel.size > kMaxPeriod / period_;
+    const int longest = period_ + std::min(kRun, tile_segments_);
+    const auto end = static_cast<int>(std::min<int64_t>(period_ * wheel.size, longest));
+    for (int field = 0; field < kFields; ++field) {
+      uint32_t* const ramp = ramps_[field];
+      const uint32_t step = field == wheel.field ? wheel.step : 0;
+      // Doubles what is known, so that no entry waits for its neighbour.
+      for (int known = period_, turns = 1; known < end; known *= 2, turns *= 2) {
+        const int count = std::min(known, end - known);
+        for (int i = 0; i < count; ++i) ramp[known + i] = ramp[i] + static_cast<uint32_t>(turns) * step;
+      }
+    }
+    ramp_moves_part_ |= wheel.field == kPart;
+    if (rolls) return;
+    period_ = end;
+  }
+}
+
+void MaskPlan::make_keys(const DropoutCall& call, const Executor& executor) {
+  const int64_t parts = layout_.parts;
+  keys_.reset(new uint32_t[2 * parts]);
+  executor.parallel_for(ceil_div(parts, kKeysInTask), [&](int64_t task) {
+    const int64_t first = task * kKeysInTask, count = std::min(kKeysInTask, parts - first);
+    primitives_.part_keys(call.keys + 4 * first, count, call.site, &keys_[first], &keys_[parts + first]);
   });
+}
+
+int MaskPlan::fill_run(int64_t segment, int count, Lanes& lanes, int lane) const {
+  const auto phase = static_cast<int>(segment % period_);
+  int64_t turns = segment / period_;
+  const int64_t left = (wheels_[rolling_].size - turns % wheels_[rolling_].size) * period_ - phase;
+  count = static_cast<int>(std::min<int64_t>(std::min(count, kRun), left));
+  int64_t start[kFields] = {};
+  for (int i = rolling_; i < wheel_count_; turns /= wheels_[i++].size) {
+    start[wheels_[i].field] += turns % wheels_[i].size * wheels_[i].step;
+  }
+
+  for (int word = 0; word < 4; ++word) {
+    const uint32_t* __restrict const ramp = ramps_[word] + phase;
+    uint32_t* __restrict const out = lanes.w[word] + lane;
+    for (int i = 0; i < count; ++i) out[i] = static_cast<uint32_t>(start[word]) + ramp[i];
+  }
+  for (int word = 0; word < 2; ++word) {
+    const uint32_t* const keys = &keys_[word * layout_.parts + start[kPart]];
+    uint32_t* const out = lanes.k[word] + lane;
+    if (!ramp_moves_part_) {
+      std::fill_n(out, count, *keys);
+    } else if (period_ == 1) {
+      std::copy_n(keys, count, out);
+    } else {
+      for (int i = 0; i < count; ++i) out[i] = keys[ramps_[kPart][phase + i]];
+    }
+  }
+  return count;
 }
 
 int64_t MaskPlan::byte_aligned(int64_t segment) const {
@@ -80,74 +141,18 @@ int64_t MaskPlan::byte_aligned(int64_t segment) const {
   return segment;
 }
 
-MaskStream::MaskStream(const MaskPlan& plan, int64_t segment) : plan_(plan), in_line_(segment % plan.per_line_) {
-  const auto add_wheel = [&](int64_t size, int word, uint32_t step) {
-    Wheel& wheel = wheels_[wheel_count_++] = {size, segment % size, {}, word < 0};
-    segment /= size;
-    if (word >= 0) counter_[word] += (wheel.steps[word] = step) * static_cast<uint32_t>(wheel.position);
-    part_ += wheel.part_step * wheel.position;
-  };
-  const Layout& layout = plan.layout_;
-  if (plan.per_line_ > 1 || layout.rank == 0) add_wheel(plan.per_line_, 0, layout.shared_width ? 0 : plan.steps_);
-  for (int i = layout.rank - 1; i >= 0; --i) {
-    const Axis& axis = layout.axes[i];
-    add_wheel(axis.size, axis.role == Role::kPart ? -1 : static_cast<int>(axis.role), axis.step);
-  }
-}
+MaskStream::MaskStream(const MaskPlan& plan, int64_t segment)
+    : plan_(plan), segment_(segment), in_line_(segment % plan.per_line_) {}
 
-void MaskStream::fill_lanes(int count) {
-  constexpr int kChunk = 8;
-  const uint32_t* const k0 = plan_.keys_.get();
-  const uint32_t* const k1 = k0 + plan_.key_stride_;
-  Wheel& inner = wheels_[0];
-  uint32_t ramps[4][kChunk];
-  for (int word = 0; word < 4; ++word) {
-    for (uint32_t i = 0; i < kChunk; ++i) ramps[word][i] = i * inner.steps[word];
-  }
-  const auto turn = [this](Wheel& wheel, int64_t by) {
-    wheel.position += by;
-    part_ += by * wheel.part_step;
-    for (int word = 0; word < 4; ++word) counter_[word] += static_cast<uint32_t>(by) * wheel.steps[word];
-  };
-
-  for (int lane = 0; lane < count;) {
-    // A whole chunk is stored even when the wheel has fewer places left: the next one overwrites the rest.
-    const uint32_t w0 = counter_[0], w1 = counter_[1], w2 = counter_[2], w3 = counter_[3];
-    for (int i = 0; i < kChunk; ++i) {
-      lanes_.w0[lane + i] = w0 + ramps[0][i];
-      lanes_.w1[lane + i] = w1 + ramps[1][i];
-      lanes_.w2[lane + i] = w2 + ramps[2][i];
-      lanes_.w3[lane + i] = w3 + ramps[3][i];
-    }
-    if (inner.part_step) {
-      std::memcpy(lanes_.k0 + lane, k0 + part_, kChunk * sizeof *k0);
-      std::memcpy(lanes_.k1 + lane, k1 + part_, kChunk * sizeof *k1);
-    } else {
-      const Key key{k0[part_], k1[part_]};
-      std::fill_n(lanes_.k0 + lane, kChunk, key.k0);
-      std::fill_n(lanes_.k1 + lane, kChunk, key.k1);
-    }
-    const auto taken = static_cast<int>(std::min<int64_t>(std::min(kChunk, count - lane), inner.size - inner.position));
-    lane += taken;
-    turn(inner, taken);
-    for (int i = 0; i + 1 < wheel_count_ && wheels_[i].position == wheels_[i].size; ++i) {
-      turn(wheels_[i], -wheels_[i].size);
-      turn(wheels_[i + 1], 1);
-    }
-  }
-}
-
-void MaskStream::draw(int count, Upcoming upcoming) {
-  fill_lanes(count);
+void MaskStream::draw(int count, Backlog backlog) {
+  for (int lane = 0; lane < count;) lane += plan_.fill_run(segment_ + lane, count - lane, lanes_, lane);
+  segment_ += count;
   padded_ = static_cast<int>(ceil_div(count, kGroupLanes)) * kGroupLanes;
   if (padded_ > count) {
-    for (uint32_t* words : {lanes_.w0, lanes_.w1, lanes_.w2, lanes_.w3, lanes_.k0, lanes_.k1}) {
-      std::fill_n(words + count, kGroupLanes, 0u);
-    }
+    for (auto& words : lanes_.w) std::fill_n(words + count, kGroupLanes, 0u);
+    for (auto& words : lanes_.k) std::fill_n(words + count, kGroupLanes, 0u);
   }
-  // Where one draw serves a whole line there is no arithmetic to hide a fetch behind.
-  if (plan_.layout_.shared_width) upcoming.bytes = 0;
-  plan_.primitives_.draw(lanes_, padded_, plan_.steps_, plan_.threshold_, words_, upcoming);
+  plan_.primitives_.draw(lanes_, padded_, plan_.steps_, plan_.threshold_, words_, backlog);
   written_ = 0;
 }
 
@@ -168,9 +173,19 @@ void MaskStream::write(int count, BitWriter& destination) {
   if (plan_.layout_.shared_width && width > 1) {
     for (int lane = 0; lane < count; ++lane) writer.repeat(words[lane] & 1, next_span());
   } else if (width == 8) {
-    write_whole_units<uint8_t>(words, count, writer);
+    write_whole_units<uint8_t>(words, count, stride, writer);
   } else if (width == 16) {
-    write_whole_units<uint16_t>(words, count, writer);
+    write_whole_units<uint16_t>(words, count, stride, writer);
+  } else if (span == 32 && last_span == span) {
+    write_whole_units<uint32_t>(words, count, stride, writer);
+  } else if (span == 64 && last_span == span) {
+    write_whole_units<uint32_t, 2>(words, count, stride, writer);
+  } else if (span == 128 && last_span == span) {
+    write_whole_units<uint32_t, 4>(words, count, stride, writer);
+  } else if (span == 256 && last_span == span) {
+    write_whole_units<uint32_t, 8>(words, count, stride, writer);
+  } else if (width <= kMaxBits / 8) {
+    write_short_lines<8>(words, count, span, writer);
   } else if (width <= kMaxBits / 4) {
     write_short_lines<4>(words, count, span, writer);
   } else if (width <= kMaxBits / 2) {

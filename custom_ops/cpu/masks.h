@@ -15,7 +15,7 @@ namespace onnxdrop::cpu {
 // The most elements in a tile. Only tiles of lines that share one draw come near it.
 constexpr int kMaxTileElements = 1 << 15;
 // Holds a tile's bits, even when each lane ends a part and is padded.
-using TileBits = uint8_t[kMaxTileElements / 8 + kTileBlocks + kBitSlack];
+using TileBits = uint8_t[kMaxTileElements / 8 + kTileLanes + kBitSlack];
 
 // What all threads of one call share: the cutting into segments, and the keys. The call must drop something.
 class MaskPlan {
@@ -35,6 +35,22 @@ class MaskPlan {
  private:
   friend class MaskStream;
 
+  // A segment's place is its counter's four words and, as a fifth field, its part.
+  static constexpr int kPart = 4, kFields = 5;
+  // The most lanes that are set up at a time, and the most segments that the wheels inside the rolling one may span.
+  static constexpr int kRun = 128, kMaxPeriod = 32;
+  // A line's segments, then the layout's axes from the innermost on, count segments as an odometer's wheels do.
+  struct Wheel {
+    int64_t size;
+    int field;
+    uint32_t step;
+  };
+
+  void make_wheels();
+  void make_keys(const DropoutCall& call, const Executor& executor);
+  // Sets up lanes from `lane` on, for at most `count` segments from `segment` on. Returns how many.
+  int fill_run(int64_t segment, int count, Lanes& lanes, int lane) const;
+
   const Layout& layout_;
   const Primitives& primitives_;
   uint32_t threshold_;
@@ -43,8 +59,16 @@ class MaskPlan {
   int64_t per_line_;
   int64_t segments_;
   int tile_segments_;
-  int64_t key_stride_;
-  std::unique_ptr<uint32_t[]> keys_;  // [2, key_stride_]
+  std::unique_ptr<uint32_t[]> keys_;  // [2, parts]
+
+  // Short axes would end a run of lanes every few segments. So the wheels inside the rolling one, which repeat every
+  // `period_` segments, go into a table together with it: how far each field has moved since a period's start.
+  Wheel wheels_[Layout::kMaxAxes + 1];
+  int wheel_count_ = 0;
+  int rolling_ = 0;
+  int period_ = 1;
+  bool ramp_moves_part_ = false;
+  uint32_t ramps_[kFields][kMaxPeriod + kRun];
 };
 
 // One thread's place in the mask.
@@ -52,26 +76,14 @@ class MaskStream {
  public:
   MaskStream(const MaskPlan& plan, int64_t segment);
 
-  // Draws the next `count` segments, at most a tile.
-  void draw(int count, Upcoming upcoming);
+  // Draws the next `count` segments, at most a tile, and meanwhile finishes the backlog.
+  void draw(int count, Backlog backlog);
   // Writes the bits of the next `count` of the segments that were drawn.
   void write(int count, BitWriter& writer);
 
  private:
-  void fill_lanes(int count);
-
   const MaskPlan& plan_;
-  // The layout's axes and, innermost, a line's segments, as an odometer. Each wheel moves a word or the part.
-  struct Wheel {
-    int64_t size, position;
-    uint32_t steps[4];
-    int64_t part_step;
-  };
-  Wheel wheels_[Layout::kMaxAxes + 1];
-  int wheel_count_ = 0;
-  uint32_t counter_[4] = {};
-  int64_t part_ = 0;
-
+  int64_t segment_;  // the next to draw
   Lanes lanes_;
   uint32_t words_[kTileBlocks];
   int padded_ = 0;   // lanes that were drawn

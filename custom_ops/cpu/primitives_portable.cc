@@ -15,13 +15,14 @@ void part_keys(const int64_t* fields, int64_t count, int64_t site, uint32_t* k0,
   }
 }
 
-void draw(const Lanes& lanes, int count, int steps, uint32_t threshold, uint32_t* __restrict words, Upcoming) {
+void draw(const Lanes& lanes, int count, int steps, uint32_t threshold, uint32_t* __restrict words, Backlog backlog) {
+  backlog.finish();
   std::fill_n(words, ceil_div(steps, 4) * count, 0u);
   for (int step = 0; step < steps; ++step) {
     uint32_t* __restrict row = words + step / 4 * count;
     for (int i = 0; i < count; ++i) {
-      const Block counter{lanes.w0[i] + static_cast<uint32_t>(step), lanes.w1[i], lanes.w2[i], lanes.w3[i]};
-      row[i] |= keep_bits(philox(counter, {lanes.k0[i], lanes.k1[i]}), threshold) << step % 4 * kBlockDraws;
+      const Block counter{lanes.w[0][i] + static_cast<uint32_t>(step), lanes.w[1][i], lanes.w[2][i], lanes.w[3][i]};
+      row[i] |= keep_bits(philox(counter, {lanes.k[0][i], lanes.k[1][i]}), threshold) << step % 4 * kBlockDraws;
     }
   }
 }

@@ -29,7 +29,7 @@ def test_a_healthy_installation(cli):
     report = json.loads(cli("doctor", "--json", "--device", "cpu").out)
     found = {check["name"]: check["found"] for check in report["checks"]}
     assert report["ok"]
-    assert found["instruction set"].startswith(("avx2", "portable"))
+    assert found["instruction set"].startswith(("avx512", "avx2", "portable"))
     assert "cuda" not in found
 
 

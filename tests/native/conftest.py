@@ -8,7 +8,7 @@ from tests.native.backends import Backend, library_for
 
 LIBRARY = os.environ.get("ONNXDROP_TEST_LIBRARY")
 DEVICE = os.environ.get("ONNXDROP_TEST_DEVICE", "cpu")
-NAMES = [DEVICE] if LIBRARY else ["portable", "avx2", pytest.param("cuda", marks=pytest.mark.gpu)]
+NAMES = [DEVICE] if LIBRARY else ["portable", "avx2", "avx512", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 @pytest.fixture(scope="session", params=NAMES)

@@ -69,11 +69,11 @@ void check_all() {
   check_philox({0x243F6A88, 0x85A308D3, 0x13198A2E, 0x03707344}, {0xA4093822, 0x299F31D0},
                {0xD16CFE09, 0x94FDCCEB, 0x5001E420, 0x24126EA1});
 
-  std::vector<int64_t> keys(4 * 19);
+  std::vector<int64_t> keys(4 * 37);
   for (size_t i = 0; i < keys.size(); ++i) keys[i] = seed_value(1, i);
   const float ratio = 0.3f;
   const bool active = true;
-  for (const Layout& layout : {make_layout({40001}, 1, 0, {}), make_layout({19, 5, 7, 7}, 19, 0, {}),
+  for (const Layout& layout : {make_layout({40001}, 1, 0, {}), make_layout({37, 3, 7, 7}, 37, 0, {}),
                                make_layout({3, 19, 136}, 19, 1, {}), make_layout({4, 9, 5, 5}, 2, 0, {2, 3})}) {
     for (const DType dtype : {DType::kFloat32, DType::kFloat64, DType::kFloat16, DType::kBFloat16}) {
       for (const Variant variant : {Variant::kInverted, Variant::kAlpha}) {

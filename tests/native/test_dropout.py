@@ -89,6 +89,8 @@ def test_any_layout(backend, layout, dtype, variant, ratio):
         ((1100, 128), 1100, {}),
         ((20_011, 5), 20_011, {}),
         ((70_001, 1), 1, {}),
+        ((700, 3, 2, 9), 700, {}),
+        ((300, 5, 64), 5, {"batch_axis": 1}),
         ((37, 30, 131), 30, {"batch_axis": 1}),
         ((9001, 12), 4, {"batch_axis": 1}),
         ((37, 30, 131), 30, {"batch_axis": 1, "shared_axes": [0]}),
