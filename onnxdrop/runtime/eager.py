@@ -41,16 +41,18 @@ def run_node(
             device = "cpu" if buffer.gpu is None else "cuda"
             bind(name, device, buffer.gpu or 0, buffer.dtype, buffer.shape, buffer.address)
     try:
-        session.run_with_iobinding(binding, _quiet())
+        session.run_with_iobinding(binding, _run_options())
     except RuntimeError as error:
         raise InputError(f"{node.op_type}: {str(error).rpartition('Status Message: ')[2]}") from error
 
 
 @functools.cache
-def _quiet() -> Any:
-    """The exception says what the log would."""
+def _run_options() -> Any:
     options = onnxruntime.RunOptions()
+    # The exception says what the log would.
     options.log_severity_level = 4
+    # No graph capture. Newer runtimes look this up on every run, and an absent entry costs them a C++ exception.
+    options.add_run_config_entry("gpu_graph_id", "-1")
     return options
 
 

@@ -16,6 +16,9 @@ from onnxdrop.runtime import library
 
 CPU: Final = "CPUExecutionProvider"
 CUDA: Final = "CUDAExecutionProvider"
+# By default float32 products are rounded to TF32, and cuDNN times its algorithms again for each new batch size. Either
+# would make results depend on how the rows were batched.
+_CUDA_OPTIONS: Final = {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"}
 
 
 @dataclass(frozen=True)
@@ -26,9 +29,9 @@ class Device:
     """What "auto" chose, and why."""
 
     @property
-    def providers(self) -> list[str]:
+    def providers(self) -> list[str | tuple[str, dict[str, str]]]:
         """For `InferenceSession`. On CUDA the CPU still runs the nodes that have no CUDA kernel, such as shapes."""
-        return [CUDA, CPU] if self.name == "cuda" else [CPU]
+        return [(CUDA, dict(_CUDA_OPTIONS)), CPU] if self.name == "cuda" else [CPU]
 
 
 def resolve_device(device: str) -> Device:

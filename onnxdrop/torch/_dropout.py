@@ -80,8 +80,8 @@ def _dropout(
         raise InputError(f"Dropout runs on the CPU and on CUDA, but its input is on {x.device}.")
     y = x.new_empty(x.shape)
     if x.numel():
-        inputs = [x.contiguous(), _scalar(_checked_rate(p), torch.float32), keys.to(x.device).contiguous()]
-        inputs.append(_scalar(active, torch.bool))
+        ratio, switch = _scalars(p, active, x.device)
+        inputs = [x.contiguous(), ratio, keys.to(x.device).contiguous(), switch]
         run_node(
             _node(gradient, variant, tuple(shared_axes)),
             [_buffer(tensor) for tensor in inputs],
@@ -113,8 +113,8 @@ def _node(gradient: bool, variant: str, shared_axes: tuple[int, ...]) -> NodePro
 
 
 @functools.lru_cache(maxsize=64)
-def _scalar(value: float, dtype: torch.dtype) -> torch.Tensor:
-    return torch.tensor(value, dtype=dtype, device="cpu")
+def _scalars(p: float, active: bool, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    return torch.tensor(_checked_rate(p), dtype=torch.float32, device=device), torch.tensor(active, device=device)
 
 
 def _buffer(tensor: torch.Tensor) -> Buffer:

@@ -92,7 +92,9 @@ def test_a_provider_that_onnxruntime_drops(driver, monkeypatch, capfd):
 def test_auto_says_so_when_it_takes_cuda(monkeypatch):
     monkeypatch.setattr(providers, "cuda_problem", lambda: None)
     chosen = resolve_device("auto")
-    assert (chosen.name, chosen.providers, chosen.notice) == ("cuda", [CUDA, CPU], "running on CUDA.")
+    (first, options), second = chosen.providers
+    assert (chosen.name, first, second, chosen.notice) == ("cuda", CUDA, CPU, "running on CUDA.")
+    assert options["use_tf32"] == "0"
     assert [resolve_device(name).notice for name in ("cpu", "cuda")] == [None, None]
 
 
