@@ -1,4 +1,8 @@
-"""Masks are a stored format: a model and its keys must give these answers for ever. docs/operators.md lists them."""
+"""Masks are a stored format: a model and its keys must give the answers in docs/operators.md for ever."""
+
+import re
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,21 +13,23 @@ from onnxdrop.reference.philox import part_keys, philox, seed_value
 from tests.native.backends import make_model
 from tests.native.dropout_cases import run_dropout
 
-EXTREME = [-1, 2**40, -(2**63), 2**63 - 1]
-MASKS = [
-    ((20,), 0.5, [[0, 0, 0, 0]], {}, ["cd0e0d"]),
-    ((2, 3, 5), 0.25, [[1, 2, 3, 4]], {"site": 5}, ["f7bb873e"]),
-    ((3, 2, 9), 0.5, [[7, 0, 0, 0], [7, 1, 0, 0]], {"batch_axis": 1}, ["9caa6f01", "b5559b03"]),
-    ((2, 4, 2, 2), 0.5, [[7, 0, 0, 0], [7, 0, 1, 0]], {"shared_axes": [2, 3]}, ["f00f", "ff0f"]),
-    ((2, 2, 2, 2, 3), 0.1, [EXTREME], {"site": -2}, ["ffff5ffbfeff"]),
-    ((2, 3, 2, 1, 1, 4), 0.5, [[1, 2, 3, 4]], {"shared_axes": [1]}, ["ffffff848484"]),
-]
-VALUES = {
-    "inverted": [2, 0, 6, 8],
-    "classic": [1, 0, 3, 4],
-    "alpha": [1.665598750114441, -0.7791938781738281, 3.438408374786377, 4.324813365936279],
-}
-SEEDS_OF_42 = [8643895580192075859, 6033254488940945703, -6302966023474904539]
+PAGE = (Path(__file__).parents[2] / "docs/operators.md").read_text(encoding="utf-8")
+
+
+def answers(heading):
+    """The rows of the table under a heading, whose cells are Python expressions."""
+    section = PAGE.split(f"\n### {heading}\n")[1].split("\n#")[0]
+    rows = [row for row in section.splitlines() if re.fullmatch(r"(\| `[^`]+` )+\|", row)]
+    assert rows
+    return [[eval(cell) for cell in re.findall("`(.+?)`", row)] for row in rows]
+
+
+@pytest.fixture(scope="module")
+def page():
+    """The functions that the page defines."""
+    names = {}
+    exec(PAGE.split("\n## The mask\n\n```python\n")[1].split("```")[0], names)
+    return SimpleNamespace(**names)
 
 
 # The three Philox4x32-10 vectors of Random123's kat_vectors.
@@ -39,7 +45,8 @@ SEEDS_OF_42 = [8643895580192075859, 6033254488940945703, -6302966023474904539]
         ),
     ],
 )
-def test_published_philox_vectors(counter, key, expected):
+def test_published_philox_vectors(page, counter, key, expected):
+    assert list(page.philox(*counter, *key)) == expected
     assert [int(word) for word in philox(counter, key)] == expected
 
 
@@ -48,45 +55,46 @@ def test_the_native_generator_gives_the_published_zero_vector(backend):
     assert int(value) % 2**64 == 0xE169C58D_6627E8D5
 
 
-@pytest.mark.parametrize(
-    ("fields", "site", "expected"),
-    [
-        ([0, 0, 0, 0], 0, [0xF5CCFD50, 0x37332E63]),
-        ([1, 2, 3, 4], 5, [0x44B77659, 0x30276865]),
-        (EXTREME, -2, [0xC74A48B1, 0xCBA01555]),
-    ],
-)
-def test_part_keys(fields, site, expected):
-    assert [int(word[0]) for word in part_keys([fields], site)] == expected
+@pytest.mark.parametrize(("fields", "site", "expected"), answers("Keys"))
+def test_part_keys(page, fields, site, expected):
+    assert [int(word[0]) for word in part_keys([fields], site)] == list(page.part_key(*fields, site)) == expected
 
 
-@pytest.mark.parametrize(("shape", "ratio", "keys", "where", "expected"), MASKS)
-def test_masks(backend, shape, ratio, keys, where, expected):
-    x = np.zeros(shape, np.float32)
-    native = run_dropout(backend, x, ratio, keys, build=ops.dropout_mask, **where)
-    for mask in (native, reference.dropout_mask(x, ratio, keys, True, **where)):
+@pytest.mark.parametrize(("shape", "ratio", "keys", "site", "axis", "shared", "expected"), answers("Masks"))
+def test_masks(backend, page, shape, ratio, keys, site, axis, shared, expected):
+    x, where = np.zeros(shape, np.float32), {"site": site, "batch_axis": axis, "shared_axes": shared}
+    part = np.split(x, len(keys), axis)[0].shape
+    written = [
+        [page.is_kept(index, part, shared, page.part_key(*fields, site), ratio) for index in np.ndindex(part)]
+        for fields in keys
+    ]
+    for mask in (
+        run_dropout(backend, x, ratio, keys, build=ops.dropout_mask, **where),
+        reference.dropout_mask(x, ratio, keys, True, **where),
+        np.packbits(written, axis=1, bitorder="little"),
+    ):
         assert [row.tobytes().hex() for row in mask] == expected
 
 
-@pytest.mark.parametrize("variant", VALUES)
-def test_values(backend, variant):
+@pytest.mark.parametrize(("variant", "expected"), answers("Values"))
+def test_values(backend, variant, expected):
     x, keys = np.float32([1, 2, 3, 4]), [[0, 0, 0, 0]]
-    assert run_dropout(backend, x, 0.5, keys, variant=variant).tolist() == VALUES[variant]
-    assert reference.dropout(x, 0.5, keys, True, variant=schema.VARIANTS.index(variant)).tolist() == VALUES[variant]
+    assert run_dropout(backend, x, 0.5, keys, variant=variant).tolist() == expected
+    assert reference.dropout(x, 0.5, keys, True, variant=schema.VARIANTS.index(variant)).tolist() == expected
 
 
-@pytest.mark.parametrize(
-    ("ratio", "expected"), [(0, 0), (2**-17, 0), (3 * 2**-17, 2), (0.1, 6554), (0.5, 32768), (1 - 2**-24, 65535)]
-)
-def test_thresholds(ratio, expected):
-    assert reference.threshold(ratio) == expected
+@pytest.mark.parametrize(("ratio", "expected"), answers("Thresholds"))
+def test_thresholds(page, ratio, expected):
+    assert reference.threshold(ratio) == page.threshold(float(np.float32(ratio))) == expected
 
 
-def test_a_seeded_sequence_starts_again_in_each_session(backend):
-    assert [int(seed_value(42, run)) for run in range(3)] == SEEDS_OF_42
+@pytest.mark.parametrize(("seed", "expected"), answers("Seeds"))
+def test_a_seeded_sequence_starts_again_in_each_session(backend, page, seed, expected):
+    for definition in (seed_value, page.seed_value):
+        assert [int(definition(seed, run)) for run in range(len(expected))] == expected
     for _ in range(2):
-        session = backend.session(make_model([ops.seed("value", seed=42)], {}, {"value": np.int64}))
-        assert [session.run(None, {})[0].tolist() for _ in range(3)] == SEEDS_OF_42
+        session = backend.session(make_model([ops.seed("value", seed=seed)], {}, {"value": np.int64}))
+        assert [session.run(None, {})[0].tolist() for _ in expected] == expected
 
 
 def test_unseeded_nodes_repeat_in_no_run_and_no_session(backend):
