@@ -1,7 +1,9 @@
 """The typer application, and the one place where errors become messages and exit statuses."""
 
 import importlib
+import io
 import pkgutil
+import signal
 import sys
 from typing import Annotated
 
@@ -35,6 +37,10 @@ def _root(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    # An exception unwinds, and so removes a half-written file.
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         app(arguments, prog_name="onnxdrop")
     except OnnxdropError as error:
@@ -43,3 +49,10 @@ def main(arguments: list[str] | None = None) -> None:
     except MemoryError:
         notice("out of memory. Use a smaller --batch-size, or leave out --keep-samples.", "error")
         sys.exit(1)
+    except (
+        OSError
+    ) as error:  # Files have errors of their own, so this is the terminal, a redirection or a scratch file.
+        notice(f"{error}. Check the free space and the permissions.", "error")
+        sys.exit(1)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
