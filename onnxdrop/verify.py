@@ -84,7 +84,9 @@ def verify(
         _compare(start, after, cases, tolerance)
         return Verification(runtime, len(cases), len(before.proto.graph.output), tolerance)
     way_out = "Leave out --verify" if inputs else "Give real inputs with --input, or leave out --verify"
-    raise ModelError("\n".join(["cannot verify: the original model does not run.", *failures, f"{way_out}."]))
+    raise ModelError(
+        "\n".join(["cannot verify: the original model gives nothing to compare.", *failures, f"{way_out}."])
+    )
 
 
 Runner = Callable[[Feeds], Sequence[Any]]
@@ -156,12 +158,20 @@ def _expected(run: Runner, model: ModelProto, given: Mapping[str, Any]) -> list[
             feeds.update(given)
             try:
                 with np.errstate(all="ignore"):
-                    cases.append((feeds, run(feeds)))
+                    cases.append((feeds, _comparable(run(feeds))))
             except Exception as error:
                 errors.append(error)
         if cases:
             return cases
     raise errors[0]
+
+
+def _comparable(outputs: Sequence[Any]) -> Sequence[Any]:
+    """NaN in every output would agree with almost any model."""
+    arrays = [each for each in outputs if isinstance(each, np.ndarray) and each.dtype.kind == "f" and each.size]
+    if len(arrays) == len(outputs) and all(np.isnan(each).all() for each in arrays):
+        raise ValueError("the outputs hold nothing but NaN")
+    return outputs
 
 
 def _make_up(kind: TypeProto, size: int, flag: bool, generator: np.random.Generator) -> Any:
@@ -181,8 +191,9 @@ def _make_up(kind: TypeProto, size: int, flag: bool, generator: np.random.Genera
     if dtype.kind in "biu":
         # 0 and 1 are valid as nearly any index, count or mask.
         return np.asarray(np.ones(shape) if flag else generator.integers(0, 2, shape) * bool(shape)).astype(dtype)
-    # A scalar may be a ratio.
-    return np.asarray(generator.standard_normal(shape) if shape else generator.uniform(0.1, 0.9)).astype(dtype)
+    # A scalar may be a ratio, and a tensor may go into a logarithm.
+    values = generator.standard_normal(shape) if shape and not flag else generator.uniform(0.1, 0.9, shape)
+    return np.asarray(values).astype(dtype)
 
 
 def _compare(

@@ -57,3 +57,11 @@ def test_a_model_that_made_up_inputs_do_not_suit_needs_real_ones():
     with pytest.raises(ModelError, match=r"(?s)cannot verify.*onnxruntime says.*--input"):
         verify(model, stripped)
     assert verify(model, stripped, inputs={"x": np.ones(7, np.float32)}).runs == 1
+
+
+def test_outputs_that_are_all_nan_prove_nothing():
+    model = load(parse("(float[99] x) => (float y) { a = Log(x) d = Dropout(a) y = ReduceSum<keepdims = 0>(d) }"))
+    stripped = onnxdrop.strip(model).loaded
+    assert verify(model, stripped).runs == 1
+    with pytest.raises(ModelError, match=r"(?s)cannot verify.*nothing but NaN"):
+        verify(model, stripped, inputs={"x": -np.ones(99, np.float32)})

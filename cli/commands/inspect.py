@@ -15,8 +15,15 @@ def command(model: options.Model, json: JsonFlag = False) -> None:
         deleted = set(map(id, found.deleted_by_onnxruntime))
         dropouts = [{**asdict(each), "deleted_by_onnxruntime": id(each) in deleted} for each in found.dropouts]
         say_json(
-            {"model": str(model), "dropouts": dropouts, "training_batch_norms": found.training_batch_norms}
-            | asdict(survey)
+            {
+                "model": str(model),
+                "dropouts": dropouts,
+                "training_batch_norms": found.training_batch_norms,
+                "family": survey.family,
+                "sites": [{"kind": each.kind, "block": each.block, "tensor": each.tensor} for each in survey.sites],
+                "shares": [{"spec": each.spec, "sites": each.sites, "work": each.work} for each in survey.shares],
+                "notices": survey.notices,
+            }
         )
     else:
         say(counted(len(found.dropouts), "dropout"))

@@ -83,7 +83,8 @@ def test_inspect_lists_dropouts_and_sites(cli, digits, mixed):
     dropouts = json.loads(cli("inspect", mixed, "--json").out)["dropouts"]
     assert [each["deleted_by_onnxruntime"] for each in dropouts] == [False, True, False]
     report = json.loads(cli("inspect", digits, "--json").out)
-    assert "head" in {each["kind"] for each in report["sites"]}
+    assert report.keys() == {"model", "dropouts", "training_batch_norms", "family", "sites", "shares", "notices"}
+    assert {"kind": "head", "block": None, "tensor": "dropped2"} in report["sites"]
     assert 0 < next(each["work"] for each in report["shares"] if each["spec"] == "head") < 0.2
 
 
