@@ -1,16 +1,19 @@
 """Peak memory and time of mc-infer on ever longer CSV files, and the speed of its CSV reader and writer.
 
 python -m benchmarks.streaming [--samples 4] [--formats csv npz]
+
+It needs the extra `parquet`.
 """
 
 import argparse
 import itertools
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
+import pyarrow.csv
 
 from benchmarks.timing import print_table, race, run_measured
 from onnxdrop.data import Source, write_results
@@ -48,32 +51,41 @@ def whole_runs(folder: Path, samples: int, suffixes: list[str]) -> Iterator[tupl
 
 
 def parts(folder: Path, count: int = 20_000) -> Iterator[tuple[object, ...]]:
+    """Reading and writing alone, on one thread. The peers hold the whole table, and guess nothing about the file."""
+    pyarrow.set_cpu_count(1)
     path = write_rows(folder / "parts.csv", count)
+    quoted = folder / "quoted.csv"
+    quoted.write_text('"0"' + path.read_text().removeprefix("0"))
     inputs = [InputSpec("x", np.dtype(np.float32), ("batch", 64), 0)]
     values = np.random.default_rng(0).standard_normal((count // 4, 44))
+    names = list(map(str, range(64)))
+    reading = pyarrow.csv.ReadOptions(use_threads=False, column_names=names)
+    floats = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pyarrow.float32()))
+    table = pyarrow.table(list(values.T), names[:44])
 
     def write() -> None:
         with write_results(folder / "ours.csv", {}) as append:
             append({"y": values})
 
-    for job, rows, ours, peer, theirs in (
-        (
-            "read 64 columns",
-            count,
-            lambda: list(Source(path, inputs)),
-            "numpy.loadtxt",
-            lambda: np.loadtxt(path, np.float32, delimiter=","),
-        ),
-        (
-            "write 44 columns",
-            len(values),
-            write,
-            "numpy.savetxt",
-            lambda: np.savetxt(folder / "peer.csv", values, "%.9g", ","),
-        ),
+    def readers(file: Path) -> dict[str, Callable[[], object]]:
+        return {
+            "onnxdrop": lambda: list(Source(file, inputs)),
+            "NumPy": lambda: np.loadtxt(file, np.float32, delimiter=",", quotechar='"'),
+            "Arrow": lambda: pyarrow.csv.read_csv(file, reading, convert_options=floats),
+        }
+
+    writers = {
+        "onnxdrop": write,
+        "NumPy": lambda: np.savetxt(folder / "peer.csv", values, "%.9g", ","),
+        "Arrow": lambda: pyarrow.csv.write_csv(table, folder / "peer.csv"),
+    }
+    for job, rows, runners in (
+        ("read 64 columns", count, readers(path)),
+        ("the same, with quotes", count, readers(quoted)),
+        ("write 44 columns", len(values), writers),
     ):
-        times = race({"ours": ours, "theirs": theirs}, rounds=3)
-        yield job, f"{times['ours'] / rows * 1e6:.1f}", peer, f"{times['theirs'] / rows * 1e6:.1f}"
+        ours, *peers = race(runners, rounds=3).values()
+        yield job, *(f"{seconds / rows * 1e6:.1f}" for seconds in (ours, *peers)), f"{ours / min(peers):.1f}"
 
 
 def main() -> None:
@@ -84,7 +96,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         header = ("Output", "Rows", "Peak MiB", "Peak ratio", "Seconds", "µs a row")
         print_table(header, whole_runs(Path(folder), arguments.samples, arguments.formats))
-        print_table(("CSV job", "µs a row", "Peer", "Peer's µs a row"), parts(Path(folder)))
+        print_table(("CSV job", "µs a row", "NumPy", "Arrow", "Time / best peer's"), parts(Path(folder)))
 
 
 if __name__ == "__main__":

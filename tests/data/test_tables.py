@@ -5,7 +5,7 @@ import json
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from onnxdrop.data import limits
@@ -341,3 +341,30 @@ def test_any_text_is_read_or_refused(tmp_path_factory, content, name):
     except InputError:
         return
     assert rows
+
+
+@given(
+    rows=st.lists(
+        st.lists(
+            st.sampled_from(["1", " 2 ", "-3.5", "4,5", "1.234", "1,234", "1e3", "1_0", "0x1", "", "nan", "#", "1 000"])
+            | st.integers(0, 9).map(str),
+            min_size=2,
+            max_size=4,
+        ),
+        max_size=4,
+    ),
+    delimiter=st.sampled_from(",;|"),
+    decimal=st.sampled_from([None, ".", ","]),
+)
+@settings(max_examples=300)
+def test_numpys_parser_and_the_csv_modules_agree(tmp_path_factory, rows, delimiter, decimal):
+    def read(name):
+        lines = [[name, "b"], ["7", "8"], *rows[:1], ["7", "8"], *(row[:2] for row in rows[1:])]
+        path = put(tmp_path_factory.getbasetemp(), "both.csv", "\r\n".join(map(delimiter.join, lines)))
+        try:
+            return values(open_source(path, [spec("n", 2)], delimiter=delimiter, decimal=decimal, columns="b,a"))
+        except InputError as error:
+            return str(error)
+
+    # One quote anywhere sends the whole file through the csv module.
+    assert read("a") == read('"a"')

@@ -1,4 +1,4 @@
-"""CSV and its relatives. Python's csv module splits the cells; this finds the delimiter, the title and the header."""
+"""CSV and its relatives. Python's csv module and NumPy parse the cells; this finds the delimiter, title and header."""
 
 import csv
 import itertools
@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -75,8 +76,10 @@ def open_delimited(path: Path, context: Context, numeric: bool) -> Table:
     start = records[0][0]
 
     def chunks() -> Iterator[Cells]:
-        rows = itertools.dropwhile(lambda record: record[0] < start, _records(file, dialect))
-        return _chunks(rows, width, step, path, context)
+        unsplit = not dialect.quoted and delimiter in _DELIMITERS[:-1]
+        records = _full_lines(file, delimiter, width) if unsplit else _records(file, dialect)
+        rows = itertools.dropwhile(lambda record: record[0] < start, records)
+        return _chunks(rows, width, step, path, context, delimiter if unsplit else None)
 
     line_length = sum(map(len, head)) // len(head) + 1
     step = max(1, min(CHUNK_CELLS // width, CHUNK_BYTES // line_length))
@@ -139,6 +142,13 @@ def _records(file: TextFile, dialect: _Dialect) -> Iterator[Record]:
             f"{file.path}, line {line}: a quoted cell does not end properly ({cause}). "
             "Close the quote, and double any quote inside the cell."
         ) from None
+
+
+def _full_lines(file: TextFile, delimiter: str, width: int) -> Iterator[tuple[int, list[str] | str]]:
+    """Each line of a file without quoting: as it is where it plainly is a row, and else split."""
+    for number, line in enumerate(file.lines(), 1):
+        is_row = line.count(delimiter) == width - 1 and line[:1].strip() not in ("", delimiter)
+        yield number, line if is_row else line.rstrip("\r\n").split(delimiter)
 
 
 def _guess_delimiter(head: list[str], path: Path, numeric: bool, asked: set[str]) -> str:
@@ -292,12 +302,24 @@ def _counts_up(records: list[Record]) -> bool:
     return len(set(cells)) == len(cells) and all(cell.isdigit() or not is_number(cell) for cell in cells)
 
 
-def _chunks(records: Iterable[Record], width: int, step: int, path: Path, context: Context) -> Iterator[Cells]:
-    rows: list[list[str]] = []
+def _chunks(
+    records: Iterable[tuple[int, list[str] | str]],
+    width: int,
+    step: int,
+    path: Path,
+    context: Context,
+    joint: str | None = None,
+) -> Iterator[Cells]:
+    """With a `joint`, rows are kept as lines with that delimiter, and a record may be such a line already."""
+    rows: list[Any] = []
     lines: list[int] = []
+
+    def chunk() -> Cells:
+        return Cells(rows, done, lines, joint) if joint else Cells(np.array(rows, object), done, lines)
+
     done = blank = reported = first_blank = 0
     for line, cells in records:
-        if len(cells) != width or not cells[0].strip():
+        if isinstance(cells, list) and (len(cells) != width or not cells[0].strip()):
             if not _filled(cells):
                 blank, first_blank = blank + 1, first_blank or line
                 continue
@@ -315,13 +337,13 @@ def _chunks(records: Iterable[Record], width: int, step: int, path: Path, contex
                 f"from line {first_blank} on. Row numbers do not count them.",
                 f"blank lines of {path}",
             )
-        rows.append(cells)
+        rows.append(joint.join(cells) if joint and isinstance(cells, list) else cells)
         lines.append(line)
         if len(rows) == step:
-            yield Cells(np.array(rows, object), done, lines)
+            yield chunk()
             done, rows, lines = done + step, [], []
     if rows:
-        yield Cells(np.array(rows, object), done, lines)
+        yield chunk()
 
 
 def _filled(cells: list[str]) -> int:

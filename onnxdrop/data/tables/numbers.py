@@ -46,17 +46,18 @@ class NumberReader:
 
     def read(self, cells: Cells, columns: list[int], exact: bool = False) -> Array:
         """Finite float64 [rows, columns]. With `exact`, int64 instead where float64 would round whole numbers."""
-        block = cells.values[:, columns]
-        values = self._read_quickly(block)
+        values = self._read_lines(cells, columns)
         if values is None:
-            values = np.empty(block.shape)
-            for (row, at), cell in np.ndenumerate(block):
+            values = self._read_block(cells.values[:, columns])
+        if values is None:
+            values = np.empty((len(cells.values), len(columns)))
+            for (row, at), cell in np.ndenumerate(cells.values[:, columns]):
                 values[row, at] = self._read_one(cell, cells, row, columns[at])
         if exact and np.abs(values).max(initial=0) >= 2**53:
             with contextlib.suppress(ArithmeticError):
-                decimals = [Decimal(self.spell(str(cell)) or "") for cell in block.flat]
+                decimals = [Decimal(self.spell(str(cell)) or "") for cell in cells.values[:, columns].flat]
                 if all(value == int(value) for value in decimals):
-                    return np.array(list(map(int, decimals)), np.int64).reshape(block.shape)
+                    return np.array(list(map(int, decimals)), np.int64).reshape(values.shape)
         return values
 
     def spell(self, cell: str) -> str | None:
@@ -91,7 +92,22 @@ class NumberReader:
                 "Give the decimal mark, as --decimal ',' or --decimal '.'."
             )
 
-    def _read_quickly(self, block: Array) -> Array | None:
+    def _read_lines(self, cells: Cells, columns: list[int]) -> Array | None:
+        """Plain numbers, by NumPy's parser, which makes no object of a cell. None if they need a closer look."""
+        if not isinstance(lines := cells.rows, list):
+            return None
+        # A comma fails to parse, unless it has been settled as the decimal mark. A point would not.
+        if self._decimal != "." and any("." in line for line in lines):
+            return None
+        if self._decimal == "," != cells.delimiter:
+            lines = [line.replace(",", ".") for line in lines]
+        try:
+            values = np.loadtxt(lines, delimiter=cells.delimiter, usecols=columns, comments=None, ndmin=2)
+        except ValueError:
+            return None
+        return values if np.isfinite(values).all() else None
+
+    def _read_block(self, block: Array) -> Array | None:
         try:
             text = "\0".join(block.ravel().tolist())
         except TypeError:

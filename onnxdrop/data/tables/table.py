@@ -1,11 +1,14 @@
 """What the table formats have in common."""
 
+import csv
 import re
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+
+import numpy as np
 
 from onnxdrop.data import limits
 from onnxdrop.data.feed import listing, shorten
@@ -22,14 +25,24 @@ class Cells:
     """Some rows of a table.
 
     Attributes:
-        values: objects, [rows, columns].
+        rows: objects, [rows, columns]; or lines without quotes, which are split only if their cells are asked for.
         first: the number of rows before these.
         lines: the line on which each row starts, if the format has lines.
+        delimiter: splits `rows`, where they are lines.
     """
 
-    values: Array
+    rows: Array | list[str]
     first: int
     lines: Sequence[int] | None = None
+    delimiter: str = ","
+
+    @cached_property
+    def values(self) -> Array:
+        """Objects, [rows, columns]."""
+        if not isinstance(self.rows, list):
+            return self.rows
+        reader = csv.reader(self.rows, delimiter=self.delimiter, quoting=csv.QUOTE_NONE, skipinitialspace=True)
+        return np.array(list(reader), object)
 
 
 @dataclass(frozen=True)
