@@ -30,7 +30,7 @@ def repeated_splits(splits: int) -> None:
 
 
 def sst2(table: Path, rows: int | None) -> None:
-    """With the sites that `calibrate` chooses, on half of the rows; then with every usual site, on all of them."""
+    """With every usual site, on all the rows; then with the cheap sites that `calibrate` chooses on half of them."""
     header, *lines = table.read_text(encoding="utf-8").splitlines()
     shuffled = [lines[index] for index in np.random.default_rng(0).permutation(len(lines))[:rows]]
     model = real_models.distilbert()
@@ -39,9 +39,9 @@ def sst2(table: Path, rows: int | None) -> None:
         first, second, both, fitted = (Path(folder, name) for name in ("a.tsv", "b.tsv", "both.tsv", "fit.json"))
         for path, part in ((first, shuffled[::2]), (second, shuffled[1::2]), (both, shuffled)):
             path.write_text("\n".join([header, *part, ""]), encoding="utf-8")
-        _timed("calibrate", model, first, *reading, "-o", fitted)
-        _timed("evaluate", model, second, *reading, "--calibration", fitted)
         _timed("evaluate", model, both, *reading)
+        _timed("calibrate", model, first, *reading, "--max-cost", 5, "-o", fitted)
+        _timed("evaluate", model, second, *reading, "--calibration", fitted)
 
 
 def _timed(*arguments: object) -> None:

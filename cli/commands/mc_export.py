@@ -35,7 +35,7 @@ def command(
 
     if calibration is None and coverage is not None:
         raise OptionError("--coverage has no effect without --calibration. Add that, or leave it out.")
-    check_destination(output, [calibration])
+    check_destination(output, [model, calibration])
     loaded = model_io.load(model)
     asked: dict[str, Any] = {
         "samples": samples,

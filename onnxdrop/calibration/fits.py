@@ -66,7 +66,7 @@ class RegressorFit:
         return std
 
     def std_limits(self) -> Floats:
-        return np.array(self.usual_std) * (1 + ROUNDING)
+        return np.array([std * (1 + ROUNDING) for std in self.usual_std])
 
     def abstains(self, std: Floats) -> NDArray[np.bool_]:
         # Written so that a NaN abstains.

@@ -136,3 +136,4 @@ def test_what_cannot_be_baked_is_refused(cli, digits, fitted, tmp_path):
         outcome = cli("mc-export", *arguments, "-o", tmp_path / "mc.onnx")
         assert (outcome.status, message in outcome.err, (tmp_path / "mc.onnx").exists()) == (status, True, False)
     assert "reads that file" in cli("mc-export", digits.model, "--calibration", fitted, "-o", fitted).err
+    assert "reads that file" in cli("mc-export", other, "-o", other).err
