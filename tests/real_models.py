@@ -24,6 +24,7 @@ VIT_RATES = {"hidden_dropout_prob": 0.1, "attention_probs_dropout_prob": 0.1}
 _NARROW = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 _TEXT = {**_NARROW, "vocab_size": 64, "bos_token_id": 0, "eos_token_id": 0, "use_cache": False}
 _WIDE = {"intermediate_size": 32}
+_HALVES = {"decoder_layers": 2, "decoder_attention_heads": 2, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32}
 SHRUNKEN_TEXT = {
     "bert": ("BertModel", {**_TEXT, **_WIDE}),
     "gpt2": ("GPT2LMHeadModel", _TEXT),
@@ -31,11 +32,16 @@ SHRUNKEN_TEXT = {
     "t5": ("T5EncoderModel", {**_TEXT, "d_kv": 8, "d_ff": 32, "feed_forward_proj": "gated-gelu"}),
     "llama": ("LlamaForCausalLM", {**_TEXT, **_WIDE, "num_key_value_heads": 1, "attention_dropout": 0.1}),
     "neox": ("GPTNeoXForCausalLM", {**_TEXT, **_WIDE, "attention_dropout": 0.1, "hidden_dropout": 0.1}),
+    "bart": ("BartForConditionalGeneration", {**_TEXT, **_HALVES, "attention_dropout": 0.1, "activation_dropout": 0.1}),
 }
 SHRUNKEN_VISION = {
     "vit": ("ViTForImageClassification", {**_NARROW, **_WIDE, **VIT_RATES, "image_size": 32}),
     "resnet": ("ResNetForImageClassification", {"embedding_size": 8, "hidden_sizes": [16, 32], "depths": [2, 1]}),
     "convnext": ("ConvNextForImageClassification", {"num_stages": 2, "hidden_sizes": [8, 16], "depths": [1, 1]}),
+    "segformer": (
+        "SegformerForImageClassification",
+        {**VIT_RATES, "depths": [1, 1, 1, 1], "hidden_sizes": [4, 4, 10, 8], "drop_path_rate": 0.0},
+    ),
     "swin": (
         "SwinForImageClassification",
         {

@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 import pytest
+from onnx.reference import ReferenceEvaluator
 
 import onnxdrop
 from tests import real_models
@@ -49,3 +50,15 @@ def test_a_stock_runtime_gives_the_native_result(name, tmp_path):
     stripped = onnxdrop.strip(tmp_path / "portable.onnx", force=True).model
     assert not stripped.functions
     assert not any(node.domain.startswith("ai.onnxdrop") for node in stripped.graph.node)
+
+
+@pytest.mark.parametrize("name", ["bert-opset-11", "gpt2-dynamo", "unet", "lstm", "sklearn-mlp"])
+def test_exported_statistics_equal_monte_carlos_without_the_library(name):
+    exported = onnxdrop.mc_export(MODELS[name](), samples=4, seed=3, portable=True).model
+    onnx.checker.check_model(exported, full_check=True)
+    stock = ort.InferenceSession(exported.SerializeToString(), providers=["CPUExecutionProvider"])
+    feeds = {each.name: INPUTS[each.name] for each in stock.get_inputs()}
+    ((output, wanted),) = onnxdrop.MonteCarlo(MODELS[name](), 4, 3).run(feeds).items()
+    for runner in (stock, ReferenceEvaluator(exported)):
+        got = runner.run([f"{output}.mean", f"{output}.std"], feeds)
+        np.testing.assert_allclose(got, [wanted.mean, wanted.std], atol=1e-2 * wanted.std.mean())

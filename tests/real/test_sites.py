@@ -113,6 +113,8 @@ def test_vit():
         ("vit", "dynamo", None, "auto", 7),
         ("llama", "torchscript", None, "attention", 2),
         ("neox", "torchscript", None, "auto", 7),
+        ("bart", "torchscript", None, f"{BLOCKS},hidden", 22),
+        ("segformer", "torchscript", None, "attention,attention-out,hidden,ffn", 16),
     ],
 )
 def test_other_families_and_exporters(family, exporter, opset, spec, count):

@@ -54,8 +54,9 @@ def _is_flat(shape: tuple[int | str | None, ...]) -> bool:
 
 def _skips_norm(findings: Findings, residual: Residual) -> bool:
     """Whether one residual sum is carried to the next as it is."""
-    *_, source = findings.flow.upstream(residual.fork or residual.skip)
-    earlier = findings.flow.producer.get(source)
+    source = residual.fork or residual.skip
+    while (earlier := findings.flow.producer.get(source)) and findings.flow.carries(earlier):
+        source = earlier.inputs[0]
     if earlier is None or earlier not in findings.lineage.residuals:
         return False
     return earlier.op not in operators.FUSED_BIAS or source != earlier.output
