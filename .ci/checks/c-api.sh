@@ -6,8 +6,8 @@ trap 'rm -rf "$work"' EXIT
 
 micromamba create --yes --quiet --no-deps --prefix "$work/official" --channel conda-forge 'onnxruntime-cpp=1.24.2=*cpu'
 compile() {
-    c++ -std=c++17 -fsyntax-only "$@" -I custom_ops -isystem "$work/official/include/onnxruntime/core/session" \
-        tests/native/c_api_check.cc
+    c++ -std=c++17 -fsyntax-only -Wno-ignored-attributes "$@" -I custom_ops \
+        -isystem "$work/official/include/onnxruntime/core/session" tests/native/c_api_check.cc
 }
 compile
 

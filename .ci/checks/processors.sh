@@ -13,7 +13,7 @@ fi
 build() {
     cmake -S custom_ops -B "$work/$1" -G Ninja -DONNXDROP_CUDA=OFF -DONNXDROP_WERROR=ON "${@:3}" > /dev/null
     # shellcheck disable=SC2086
-    ninja -C "$work/$1" $2 | sed '/^\[/d'
+    ninja -C "$work/$1" $2 | sed '/^\[/d; /^ninja: Entering/d'
 }
 build arm "onnxdrop_cpu kernel_check" -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
     -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++

@@ -97,30 +97,10 @@ ONNXDROP_TARGET void part_keys(const int64_t* fields, int64_t count, int64_t sit
   portable_primitives().part_keys(fields + 4 * first, count - first, site, k0 + first, k1 + first);
 }
 
-ONNXDROP_INLINE Blocks counters(const Lanes& lanes, int first) {
-  return {load(lanes.w[0] + first), load(lanes.w[1] + first), load(lanes.w[2] + first), load(lanes.w[3] + first)};
-}
-
-// With one block to a lane nothing is used twice, so the keys of each round can be made as they are needed.
-ONNXDROP_TARGET void draw_once(const Lanes& lanes, int count, uint32_t threshold, uint32_t* words, Backlog backlog) {
-  for (int first = 0; first < count; first += 2 * kLanes) {
-    backlog.advance();
-    const int second = first + kLanes;
-    Blocks blocks[2] = {counters(lanes, first), counters(lanes, second)};
-    Schedule keys[2];
-    expand(keys[0], load(lanes.k[0] + first), load(lanes.k[1] + first));
-    expand(keys[1], load(lanes.k[0] + second), load(lanes.k[1] + second));
-    philox_pair(blocks, keys);
-    store(words + first, kept_bits(blocks[0], splat_threshold(threshold)));
-    store(words + second, kept_bits(blocks[1], splat_threshold(threshold)));
-  }
-}
-
 ONNXDROP_TARGET void draw(const Lanes& lanes, int count, int steps, uint32_t threshold, uint32_t* words,
                           Backlog backlog) {
   const Vector least = splat_threshold(threshold);
   backlog.spread(count / (2 * kLanes) * steps);
-  if (steps == 1) return draw_once(lanes, count, threshold, words, backlog);
   for (int first = 0; first < count; first += 2 * kLanes) {
     Schedule keys[2];
     Opening openings[2];
@@ -128,7 +108,8 @@ ONNXDROP_TARGET void draw(const Lanes& lanes, int count, int steps, uint32_t thr
     for (int half = 0; half < 2; ++half) {
       const int i = first + kLanes * half;
       expand(keys[half], load(lanes.k[0] + i), load(lanes.k[1] + i));
-      openings[half] = open(counters(lanes, i), keys[half]);
+      const Blocks counter{load(lanes.w[0] + i), load(lanes.w[1] + i), load(lanes.w[2] + i), load(lanes.w[3] + i)};
+      openings[half] = open(counter, keys[half]);
     }
     for (int step = 0; step < steps; ++step) {
       backlog.advance();

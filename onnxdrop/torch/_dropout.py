@@ -38,7 +38,7 @@ class Dropout(torch.nn.Module):
         self.shared_axes = tuple(helper.get_node_attr_value(node, schema.SHARED_AXES))
 
     def forward(self, x: torch.Tensor, keys: torch.Tensor | None = None) -> torch.Tensor:
-        """`keys`, int64 [R, 4], fixes the masks of R equal parts of axis 0. Without it, PyTorch's generator draws one."""
+        """`keys`, int64 [R, 4], fixes the masks of R equal parts of axis 0. Otherwise PyTorch draws one key."""
         if x.dtype not in _FLOATS:
             raise InputError(f"Dropout takes float32, float64, float16 or bfloat16, but got {x.dtype}.")
         if keys is not None and keys.dtype != torch.int64:

@@ -8,6 +8,7 @@
 
 namespace ours = onnxdrop::ort;
 using onnxdrop::DType;
+using ours::CustomOp;
 
 // An official type as this project spells it: enumerations are ints, and three structures have other names.
 template <class T>
