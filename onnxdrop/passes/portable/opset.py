@@ -191,12 +191,22 @@ def _scan(edit: _Edit) -> None:
     raise edit.refuse("have a batch axis")
 
 
+def _retired(edit: _Edit) -> None:
+    raise edit.refuse("be written, since it is of an experimental form that was retired")
+
+
+# The onnx package no longer knows these, but onnxruntime runs them up to opset 9.
+_EXPERIMENTAL: Final = (
+    "Affine", "Crop", "DynamicSlice", "GivenTensorFill", "GRUUnit", "ImageScaler", "ParametricSoftplus", "Scale",
+    "ScaledTanh",
+)  # fmt: skip
 _REDUCTIONS: Final = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
 # By operator, the rule that carries a node into each version that changed it.
 _RULES: Final[dict[str, dict[int, Callable[[_Edit], None]]]] = {
     "BatchNormalization": {9: _spatial, 14: _training_mode},
     "Clip": {11: _clip},
     "Dropout": {10: _dropout_mask, 12: _to_inputs("ratio")},
+    "MeanVarianceNormalization": {9: _retired},
     "Pad": {11: _pad},
     "ReduceSum": {13: _to_inputs("axes")},
     "Resize": {11: _resize, 13: _resize_mode},
@@ -209,6 +219,7 @@ _RULES: Final[dict[str, dict[int, Callable[[_Edit], None]]]] = {
     "TopK": {10: _top_k},
     "Unsqueeze": {13: _to_inputs("axes")},
     "Upsample": {9: _to_inputs("scales"), 11: _resize},
+    **{op: {10: _retired} for op in _EXPERIMENTAL},
     **{op: {13: _softmax} for op in _SOFTMAXES},
     **{f"Reduce{name}": {18: _to_inputs("axes")} for name in _REDUCTIONS},
 }

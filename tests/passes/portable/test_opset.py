@@ -125,6 +125,8 @@ def test_every_operator_that_lost_an_attribute_or_was_retired_has_a_rule():
     [
         (6, "y = Relu (x)", "too old"),
         (7, f"{STATISTICS} y = BatchNormalization <spatial = 0> (x, s, s, s, s)", "spatial=0"),
+        (8, "y = ImageScaler <scale = 2.0, bias = [0.0, 0.0, 0.0]> (x)", "retired"),
+        (8, "y = MeanVarianceNormalization <across_channels = 1> (x)", "retired"),
         (9, "t, y = Dropout (x)", "float mask"),
         (10, f"{scales(0.5, 2)} y = Resize (x, s)", "enlarge one axis and shrink another"),
         (10, "h = Shape (x) s = Cast <to = 1> (h) y = Resize (x, s)", "not constant"),
