@@ -158,12 +158,18 @@ class Conversion:
         first = min((reader.outermost for reader in readers), key=lambda node: node.order)
         group = _Group(site.kind, site.rate, number)
         y = self._view.names.fresh(f"{schema.PREFIX}{site.kind}.{number}")
-        node = self._node(
-            Builder(self._view, main, y, first), x, y, group, site.shared_axes, self._variant or "inverted", y
-        )
-        main.declare(node.outputs[0], *self._type(x, x, f"the site {site.tensor!r}"))
+        build = Builder(self._view, main, y, first)
+        grid = [main.find(name) for name in site.quantization or ()]
+        if grid:
+            floats = build.op("DequantizeLinear", x, *grid)
+            element, shape = self._types.element(grid[0]), self._types.shape(x)
+        else:
+            floats, (element, shape) = x, self._type(x, x, f"the site {site.tensor!r}")
+        node = self._node(build, floats, y, group, site.shared_axes, self._variant or "inverted", y)
+        main.declare(node.outputs[0], element, shape)
+        dropped = build.op("QuantizeLinear", node.outputs[0], *grid) if grid else node.outputs[0]
         for reader in readers:
-            redirect(reader, x, node.outputs[0])
+            redirect(reader, x, dropped)
         group.nodes.append((node, main))
         return group
 

@@ -10,7 +10,7 @@ from onnx import ModelProto, TensorProto, helper
 from onnxdrop import schema
 from onnxdrop.errors import ModelError
 from onnxdrop.graph.edits import Builder, bypass, sweep
-from onnxdrop.graph.view import Value, node_protos
+from onnxdrop.graph.view import Value, View, node_protos
 from onnxdrop.passes import wiring
 from onnxdrop.passes.find import Analysis
 from onnxdrop.passes.found import OWN, STANDARD, Found
@@ -39,6 +39,7 @@ def remove(analysis: Analysis, dropouts: Sequence[Found]) -> None:
         if found.mask is not None:
             build.filled_like(found.x, mask_one(found, elements.get(found, TensorProto.UNDEFINED)), found.mask.name)
         discard(analysis, found)
+        _remove_requantization(analysis.view, found.x)
         for node in restorers:
             if node.is_standard("CastLike", "Where", "Identity"):
                 wiring.remove_restorer(analysis.view, node)
@@ -72,6 +73,18 @@ def drop_unused_import(model: ModelProto) -> None:
         for index in reversed(range(len(imports))):
             if imports[index].domain == schema.DOMAIN:
                 del imports[index]
+
+
+def _remove_requantization(view: View, x: Value) -> None:
+    """`enable` puts a dropout on quantised values between two nodes. With nothing between them, they cancel."""
+    source = x.producer if wiring.is_ours(x) else None
+    if source is None or not source.is_standard("DequantizeLinear"):
+        return
+    for node in x.readers:
+        if node.is_standard("QuantizeLinear") and wiring.is_ours(node.outputs[0]):
+            bypass(view, node, node.outputs[0], source.inputs[0])
+            node.scope.remove(node)
+    sweep([x], wiring.is_ours)
 
 
 def _element(analysis: Analysis, found: Found) -> int:

@@ -5,6 +5,8 @@ import pytest
 import onnxdrop
 from onnxdrop import ops
 from onnxdrop.errors import ModelError, OptionError
+from onnxdrop.passes.sites import Site
+from onnxdrop.passes.sites.choose import Choice
 from onnxdrop.reference.dropout import dropout, keep_mask
 from tests.passes.graphs import CONSTANTS, checked, every_node, op_types, parse, run, run_reference
 
@@ -175,6 +177,18 @@ def test_a_new_site_is_declared_rewires_only_its_consumer_and_comes_out_again():
     assert [node.input[0] for node in result.model.graph.node[-3:]] == ["a", site.name, "a"]
     assert onnx.helper.make_tensor_value_info(site.name, 1, ["n", 2]) in result.model.graph.value_info
     assert onnxdrop.strip(result.model, force=True).model == model
+
+
+def test_a_site_on_quantised_values_comes_out_again(monkeypatch):
+    model = parse("""(float[64] x) => (float[64] y) <float s = {0.25}, uint8 z = {8}> {
+        q = QuantizeLinear(x, s, z) y = DequantizeLinear(q, s, z) }""")
+    choice = Choice(
+        sites=(Site("q", ("y",), "head", 0.5, quantization=("s", "z")),), existing=False, existing_rate=None, notices=()
+    )
+    monkeypatch.setattr("onnxdrop.passes.enable.choose_sites", lambda *_: choice)
+    live = enable(model, inputs=["keys"]).model
+    np.testing.assert_array_equal(run(live, x=ONES, keys=KEYS)[0], dropout(ONES, 0.5, KEYS, True))
+    assert onnxdrop.strip(live, force=True).model == model
 
 
 def test_a_site_that_a_subgraph_reads():
