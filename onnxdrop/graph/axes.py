@@ -15,12 +15,13 @@ from onnx import NodeProto
 
 from onnxdrop import schema
 from onnxdrop.graph.facts import Fact, attribute
-from onnxdrop.graph.trace_foreign import MICROSOFT
+from onnxdrop.graph.trace_foreign import MICROSOFT, standard_twin
 
 Carried = dict[int, int] | None
 
 # The input that only says how large the output is.
 SHAPE_OPERAND: Final = {"ConstantOfShape": 0, "Expand": 1, "Reshape": 1, "Resize": 3, "Tile": 1}
+RESHAPES: Final = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
 
 
 class _UnknownError(Exception):
@@ -78,6 +79,9 @@ class _Query:
 
 def carried(node: NodeProto, output: int, axis: int, facts: Mapping[str, Fact], opset: int) -> Carried:
     """The inputs' axes behind one axis of an output, or None if the operator mixes along it, or might."""
+    if twin := standard_twin(node):
+        found = carried(twin.node, output, axis, facts, opset)
+        return None if found is None else {twin.places[i]: at for i, at in found.items()}
     rule = _RULES.get(("" if node.domain in schema.STANDARD_DOMAINS else node.domain, node.op_type))
     try:
         return rule(_Query(node, output, axis, facts, opset)) if rule else None
@@ -151,6 +155,11 @@ def _matmul(q: _Query) -> Carried:
         scalars = all(math.prod(q.shape(index)) == 1 for index in q.given if index in (right - 2, right - 1, 2))
         return {0: len(q.shape(0)) - 2} if scalars or q.node.op_type == "MatMul" else None
     return {1: len(q.shape(1)) - 1} if q.node.op_type == "MatMul" else None
+
+
+def _fused_matmul(q: _Query) -> Carried:
+    leading = q.axis < len(q.out) - 2 and not q.get("transBatchA") and not q.get("transBatchB")
+    return q.broadcast([0, 1]) if leading else None
 
 
 def _gemm(q: _Query) -> Carried:
@@ -281,7 +290,7 @@ _TABLE: list[tuple[str, str, Callable[[_Query], Carried]]] = [
     ("", "DequantizeLinear QuantizeLinear", _quantize),
     ("", "Einsum", _einsum),
     ("", "Expand Tile", _repeat),
-    ("", "Flatten Reshape Squeeze Unsqueeze", _reshape),
+    ("", " ".join(RESHAPES), _reshape),
     ("", "GRU LSTM RNN", _recurrent),
     ("", "Gather", _gather),
     ("", "GatherElements", _gather_elements),
@@ -297,8 +306,10 @@ _TABLE: list[tuple[str, str, Callable[[_Query], Carried]]] = [
     ("", "Trilu", lambda q: q.first_if(q.axis < len(q.out) - 2)),
     ("ai.onnx.ml", "Binarizer Imputer Normalizer Scaler", _all_but_last),
     (MICROSOFT, "Attention", _rows_of(0, 3, most=4)),
-    (MICROSOFT, "BiasGelu FastGelu Gelu QLinearAdd QLinearMul QLinearSigmoid QuickGelu", _elementwise),
+    (MICROSOFT, "BiasGelu FastGelu Gelu QLinearAdd QLinearMul QuickGelu", _elementwise),
     (MICROSOFT, "EmbedLayerNormalization", _rows_of(0, 1, 7, 8, most=9)),
+    (MICROSOFT, "FusedMatMul", _fused_matmul),
+    (MICROSOFT, "MultiHeadAttention", _rows_of(0, 1, 2, 4, 5, most=6)),
     (MICROSOFT, "MatMulNBits", _all_but_last),
     (MICROSOFT, "SkipLayerNormalization SkipSimplifiedLayerNormalization", _layer_norm),
     # Masks are the caller's business: it sets the keys.

@@ -1,6 +1,7 @@
 """Where each tensor holds the input's rows, and whether a stretch of the graph keeps them apart."""
 
 import enum
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Final
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from onnx import NodeProto
 
 from onnxdrop.graph import flow
-from onnxdrop.graph.axes import SHAPE_OPERAND, carried
+from onnxdrop.graph.axes import RESHAPES, SHAPE_OPERAND, carried
 from onnxdrop.graph.facts import UNKNOWN, Fact
 from onnxdrop.graph.trace import Shapes, Tracer
 
@@ -80,8 +81,10 @@ class RowAnalysis:
 
     def obstacle(self, nodes: flow.Nodes, outputs: Iterable[str]) -> NodeProto | None:
         """The first of these nodes that is not shown to treat each row alone, and alike at any batch size."""
-        used = {*outputs, *(name for node in nodes for name in flow.reads(node))}
+        ends = set(outputs)
+        used = ends | {name for node in nodes for name in flow.reads(node)}
         sized: set[str] = set()
+        rounds: dict[str, int] = {}
         for node in nodes:
             roles = {i: self.role(name) for i, name in enumerate(node.input) if name}
             if flow.is_keyed(node):
@@ -97,15 +100,31 @@ class RowAnalysis:
                     continue
                 role = self.role(name)
                 if isinstance(role, Rows):
-                    if carried(node, index, role.axis, self.facts, self.opset) != axes:
+                    rounds[name] = self._rounds(node, index, role, axes, rounds)
+                    if not rounds[name] or sizes - {SHAPE_OPERAND.get(node.op_type)}:
                         return node
-                    if sizes - {SHAPE_OPERAND.get(node.op_type)}:
+                    if rounds[name] > 1 and (name in ends or flow.is_keyed(node)):
                         return node
                 elif role is None or flow.is_keyed(node) or (axes and not flow.is_standard(node, "Shape", "Size")):
                     return node
                 elif sizes and (not flow.is_standard(node, *_MOVES) or sizes != {0} or node.input[0] in sized):
                     sized.add(name)
         return None
+
+    def _rounds(
+        self, node: NodeProto, index: int, role: Rows, axes: Mapping[int, int], known: Mapping[str, int]
+    ) -> int:
+        """How many times an output's axis runs through all the rows, or 0 if the node mixes them.
+
+        That is once, unless an axis before the rows' was merged into it, as when [length, rows] is flattened.
+        """
+        given = {known.get(node.input[i], 1) for i in axes} or {1}
+        if flow.is_standard(node, *RESHAPES) and list(axes) == [0]:
+            old, new = (self.facts[name].sizes or () for name in (node.input[0], node.output[0]))
+            rounds, rest = divmod(math.prod(old[: axes[0]]) * given.pop(), math.prod(new[: role.axis]) or 1)
+            return rounds if rounds and not rest and role.count % rounds == 0 else 0
+        alike = len(given) == 1 and carried(node, index, role.axis, self.facts, self.opset) == axes
+        return given.pop() if alike else 0
 
     def _axis(self, name: str) -> int | None:
         return role.axis if isinstance(role := self.role(name), Rows) else None

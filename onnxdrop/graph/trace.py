@@ -16,7 +16,7 @@ from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto,
 
 from onnxdrop import schema
 from onnxdrop.graph.facts import SMALL, UNKNOWN, Fact, attribute, declared_shape, named_batch_axis
-from onnxdrop.graph.trace_foreign import infer_foreign
+from onnxdrop.graph.trace_foreign import infer_foreign, standard_twin, twin_dtype
 
 RANDOM_OPS = frozenset(
     {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
@@ -26,11 +26,6 @@ _EXAMPLE_SIZES = {False: 32, True: 224}
 _MOST_MEMORIES = 20_000
 
 Shapes = Mapping[str, Sequence[int]]
-
-
-def trace(model: ModelProto, shapes: Shapes | None = None) -> dict[str, Fact]:
-    """A fact for every tensor of the main graph. Inputs missing from `shapes` get an example shape."""
-    return Tracer(model).run({**example_shapes(model), **(shapes or {})})
 
 
 def example_shapes(model: ModelProto, extra: int = 0) -> dict[str, tuple[int, ...]]:
@@ -151,6 +146,9 @@ class Tracer:
         try:
             if (outputs := infer_foreign(node, inputs)) is not None:
                 return outputs
+            if twin := standard_twin(node):
+                floats = [(fact := inputs[at]) and Fact(TensorProto.FLOAT, fact.shape) for at in twin.places]
+                return [Fact(twin_dtype(node, inputs, twin), self._shapes(_positional(twin.node), floats)[0].shape)]
             node = _positional(node)
             outputs = self._shapes(node, inputs)
         except Exception:  # A rule's way of saying that the node does not fit these inputs varies with the rule.

@@ -26,7 +26,7 @@ from onnxdrop.passes.conversion import EnabledSite
 from onnxdrop.runtime.providers import resolve_device
 from onnxdrop.signature import Array
 
-_MOST_PLANS: Final = 512
+_MOST_PLANS: Final = 2048
 _MOST_SESSIONS: Final = 6
 
 

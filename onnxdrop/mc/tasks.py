@@ -9,6 +9,7 @@ from onnx import NodeProto
 
 from onnxdrop.errors import OptionError
 from onnxdrop.graph import flow
+from onnxdrop.graph.axes import RESHAPES
 from onnxdrop.graph.facts import UNKNOWN, Fact, attribute, declared_shape
 from onnxdrop.graph.trace import Tracer, example_shapes
 from onnxdrop.mc.subject import Subject
@@ -16,8 +17,7 @@ from onnxdrop.mc.subject import Subject
 TASKS: Final = ("auto", "classification", "probabilities", "multilabel", "segmentation", "regression", "embedding")
 LOGITS, LOG_PROBABILITIES, PROBABILITIES, VALUES = "logits", "log_probabilities", "probabilities", "values"
 _EMBEDDING = re.compile("embed|hidden_state|pooler", re.IGNORECASE)
-_RESHAPES: Final = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
-_MOVES: Final = ("Cast", "DequantizeLinear", "Identity", "QuantizeLinear", "Transpose", *_RESHAPES)
+_MOVES: Final = ("Cast", "DequantizeLinear", "Identity", "QuantizeLinear", "Transpose", *RESHAPES)
 
 
 @dataclass(frozen=True)
@@ -150,7 +150,7 @@ class _Reader:
                 rank = len(attribute(node, "perm") or self._shape(name))
                 order = list(attribute(node, "perm") or range(rank)[::-1])
                 axis = order.index(axis % rank) - rank if rank else -1
-            elif node is not None and _is(node, *_RESHAPES):
+            elif node is not None and _is(node, *RESHAPES):
                 old, new = self._shape(node.input[0]), self._shape(name)
                 same = [at for at in range(-len(new), 0) if old and new[at] == old[axis]]
                 axis = axis if axis in same else same[-1] if same else -1

@@ -142,6 +142,33 @@ _PLAIN = {
         "folded",
         {},
     ),
+    "tokens and rows merged for a matrix product": (
+        """d = Dropout(x) t = Transpose<perm=[1,0,2]>(d) m = Reshape(t, a) p = Gemm(m, w) r = Reshape(p, b)
+        u = Transpose<perm=[1,0,2]>(r) y = Flatten(u)""",
+        "folded",
+        {"a": ints(-1, 6), "b": ints(4, -1, 3), "w": (6, 3)},
+    ),
+    "a fused dense layer": (
+        """d = Dropout(x) f = Flatten(d) y = com.microsoft.FusedGemm<activation="Tanh", transB=1>(f, w, b)""",
+        "folded",
+        {"w": (3, 24), "b": (3,)},
+    ),
+    "a fused product": (
+        """d = Dropout(x) p = com.microsoft.FusedMatMul<transB=1, alpha=0.5>(d, x) y = Flatten(p)""",
+        "folded",
+        {},
+    ),
+    "fused attention": (
+        """d = Dropout(x) a = com.microsoft.MultiHeadAttention<num_heads=2>(d, x, d) y = Flatten(a)""",
+        "folded",
+        {},
+    ),
+    "quantised operators": (
+        """d = Dropout(x) q = QuantizeLinear(d, s, z) r = com.microsoft.QLinearLeakyRelu(q, s, z, s, z)
+        c = com.microsoft.QLinearConcat<axis=1>(s, z, r, s, z, q, s, z) f = DequantizeLinear(c, s, z) y = Flatten(f)""",
+        "folded",
+        {"s": np.float32(0.05), "z": np.uint8(128)},
+    ),
     "an operator without a rule": (
         """d = Dropout(x) f = Flatten(d) y = MeanVarianceNormalization<axes=[1]>(f)""",
         "batched",
@@ -182,6 +209,26 @@ _MIXING = {
         "d = Dropout(x) r = Reshape(d, a) y = Transpose(r)",
         "batched",
         {"a": ints(6, -1)},
+    ),
+    "columns and rows merged, and split the other way": (
+        "d = Dropout(x) t = Transpose(d) m = Reshape(t, a) h = Tanh(m) y = Reshape(h, b)",
+        "batched",
+        {"a": ints(-1), "b": ints(-1, 6)},
+    ),
+    "columns and rows merged, and added to rows and columns": (
+        "d = Dropout(x) t = Transpose(d) m = Reshape(t, a) n = Reshape(d, a) h = Add(m, n) y = Reshape(h, b)",
+        "batched",
+        {"a": ints(-1), "b": ints(-1, 6)},
+    ),
+    "a fused product between rows": (
+        "d = Dropout(x) p = com.microsoft.FusedMatMul<transB=1>(d, d) y = MatMul(p, d)",
+        "batched",
+        {},
+    ),
+    "a fused dense layer across rows": (
+        """d = Dropout(x) p = com.microsoft.FusedGemm<activation="Tanh", transA=1>(d, d) y = MatMul(d, p)""",
+        "batched",
+        {},
     ),
     "the first row": ("d = Dropout(x) f = Gather(d, a) y = Add(d, f)", "batched", {"a": ints(0)}),
     "the batch size as a value": (

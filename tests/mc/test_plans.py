@@ -252,6 +252,9 @@ STEPS = [
     "{o} = CumSum({i}, one)",
     "{o}s = Shape({i}) {o}f = Reshape({i}, flat) {o}p = MatMul({o}f, w) {o} = Reshape({o}p, {o}s)",
     "{o}t = Transpose<perm=[1,0,2]>({i}) {o}s = Shape({i}) {o} = Reshape({o}t, {o}s)",
+    "{o}t = Transpose<perm=[1,0,2]>({i}) {o}f = Reshape({o}t, flat) {o}s = Shape({i}) {o} = Reshape({o}f, {o}s)",
+    "{o}t = Transpose<perm=[1,0,2]>({i}) {o}f = Reshape({o}t, flat) {o}p = MatMul({o}f, w) {o}s = Shape({o}t) "
+    "{o}r = Reshape({o}p, {o}s) {o} = Transpose<perm=[1,0,2]>({o}r)",
     "{o}g = Gather<axis=1>({i}, first) {o} = Mul({o}g, x)",
     "{o}g = Gather<axis=2>({i}, first) {o} = Add({o}g, {i})",
     "{o}g = Gather<axis=0>({i}, first) {o} = Add({o}g, x)",
