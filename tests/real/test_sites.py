@@ -166,19 +166,23 @@ def test_float16():
 
 
 @pytest.mark.parametrize("family", ["vit", "resnet"])
-def test_static_quantisation(family, tmp_path):
+@pytest.mark.parametrize("form", quantization.QuantFormat)
+def test_static_quantisation(family, form, tmp_path):
     class Reader(quantization.CalibrationDataReader):
         batches = iter([example(ort.InferenceSession(shrunken(family), providers=["CPUExecutionProvider"]))])
 
         def get_next(self):
             return next(self.batches, None)
 
+    path = tmp_path / "quantized.onnx"
     # The quantiser writes beside its input.
     onnx.save(onnx.load(shrunken(family)), tmp_path / "float.onnx")
-    quantization.quantize_static(tmp_path / "float.onnx", tmp_path / "qdq.onnx", Reader())
+    quantization.quantize_static(
+        tmp_path / "float.onnx", path, Reader(), form, activation_type=quantization.QuantType.QUInt8
+    )
     wanted = kinds(shrunken(family))
-    assert kinds(tmp_path / "qdq.onnx") == wanted
-    assert_samples(tmp_path / "qdq.onnx", ",".join(wanted))
+    assert kinds(path) == wanted
+    assert_samples(path, ",".join(wanted))
 
 
 def test_fused_minilm_keeps_all_but_its_attention_sites():

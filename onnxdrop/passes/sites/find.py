@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from onnxdrop.passes.sites import operators
 from onnxdrop.passes.sites.flow import Flow, Node
 from onnxdrop.passes.sites.lineage import Lineage, Residual, Stage, follow, kernel
-from onnxdrop.passes.sites.site import Site
+from onnxdrop.passes.sites.site import DEFAULT_RATE, Site
 from onnxdrop.passes.sites.unseen import Unseen, behind_calls, behind_fusions, behind_reshapes, behind_strangers
 
 
@@ -29,6 +29,7 @@ class _Place:
     consumers: tuple[Node, ...]
     depth: int | None = None
     shared_axes: tuple[int, ...] = ()
+    quantization: tuple[str, str] | None = None
 
 
 def find(flow: Flow) -> Findings:
@@ -54,14 +55,16 @@ def find(flow: Flow) -> Findings:
         if place.kind == "conv" and "c" not in lineage.origins[place.tensor].axes:
             reshaped += 1
             continue
-        floating = _before_quantizer(flow, place)
-        if floating is None:
+        usable = _before_quantizer(flow, place) or _with_quantization(flow, place)
+        if usable is None:
             quantized[place.kind] += 1
             continue
-        key = (place.kind, floating.tensor)
-        consumers = (*(sites[key].consumers if key in sites else ()), *(node.output for node in floating.consumers))
+        key = (place.kind, usable.tensor)
+        consumers = (*(sites[key].consumers if key in sites else ()), *(node.output for node in usable.consumers))
         block = None if place.depth is None else bisect_left(ends, place.depth)
-        sites[key] = Site(floating.tensor, consumers, place.kind, shared_axes=floating.shared_axes, block=block)
+        sites[key] = Site(
+            usable.tensor, consumers, place.kind, DEFAULT_RATE, usable.shared_axes, block, usable.quantization
+        )
     numbers = {
         block: rank for rank, block in enumerate(sorted({s.block for s in sites.values() if s.block is not None}))
     }
@@ -158,7 +161,7 @@ def _activation_end(flow: Flow, lineage: Lineage, start: Node, seen: set[str]) -
             return tensor
         origins = [lineage.origins[name] for name in reader.data]
         # A gated unit multiplies the activation by a second layer's output.
-        paired = reader.op == "Mul" and len(origins) == 2 and origins[0].depth == origins[1].depth
+        paired = reader.op in operators.MULTIPLIES and len(origins) == 2 and origins[0].depth == origins[1].depth
         if not paired and (reader.output not in lineage.base or _leaves_floats(flow, reader)):
             return None if gate and _multiplies(flow, reader) else tensor
         tensor, gate = reader.output, gate and not paired
@@ -172,7 +175,7 @@ def _leaves_floats(flow: Flow, node: Node) -> bool:
 def _multiplies(flow: Flow, node: Node | None) -> bool:
     while node is not None and (flow.carries(node) or node.op == "Expand"):
         node = flow.only_reader(node.output)
-    return node is not None and node.op == "Mul"
+    return node is not None and node.op in operators.MULTIPLIES
 
 
 def _stacked(lineage: Lineage) -> Iterator[_Place]:
@@ -202,6 +205,19 @@ def _before_quantizer(flow: Flow, place: _Place) -> _Place | None:
             return None
         place = replace(place, tensor=node.inputs[0], consumers=(node,))
     return place
+
+
+def _with_quantization(flow: Flow, place: _Place) -> _Place | None:
+    """A place between two integer operators, with the fixed scale and zero point of its values if there are any."""
+    node = flow.producer.get(place.tensor)
+    while node is not None and node.op in operators.KEEP_TYPE:
+        node = flow.producer.get(node.input(0))
+    if node is None or node.op not in operators.SCALES:
+        return None
+    scale, zero = (node.input(operators.SCALES[node.op] + offset) for offset in (0, 1))
+    if any(len(flow.numbers(name) or ()) != 1 for name in (scale, zero)):
+        return None
+    return replace(place, quantization=(scale, zero))
 
 
 def _ancestors(flow: Flow, tensors: Iterable[str]) -> set[str]:

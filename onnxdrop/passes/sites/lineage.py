@@ -182,9 +182,9 @@ def _is_lookup(flow: Flow, node: Node) -> bool:
 def _activates(flow: Flow, node: Node) -> bool:
     if node.op in operators.ACTIVATIONS or node.op == "GemmFastGelu":
         return True
-    if node.op in operators.ZERO_POINTS:
+    if node.op in operators.SCALES:
         # A static quantiser drops a Relu, and sets the zero point to the type's lowest value instead.
-        name = node.input(operators.ZERO_POINTS[node.op])
+        name = node.input(operators.SCALES[node.op] + 1)
         zero = flow.stored(name)
         return zero is not None and flow.numbers(name) == [operators.LOWEST.get(zero.data_type)]
     if node.op in operators.PRODUCTS or node.op in operators.CONVOLUTIONS:
@@ -195,7 +195,8 @@ def _activates(flow: Flow, node: Node) -> bool:
 def _bounds_norm(flow: Flow, node: Node | None) -> bool:
     """Whether the node clamps or quantises a length or a variance. That is a divisor, which must never be dropped."""
     while node is not None and len(node.data) == 1 and node.op not in operators.LAYERS:
-        if node.op in operators.MAGNITUDES or (node.op == "Mul" and node.input(0) == node.input(1)):
+        squares = node.op in operators.MULTIPLIES and node.input(0) == node.input(operators.MULTIPLIES[node.op])
+        if squares or node.op in operators.MAGNITUDES:
             return True
         node = flow.producer.get(node.data[0])
     return False
@@ -224,7 +225,7 @@ def _fork(flow: Flow, tensor: str) -> str | None:
     """The nearest tensor with several readers that `tensor` is a copy or a multiple of."""
     while len(flow.readers[tensor]) < 2:
         node = flow.producer.get(tensor)
-        if node is None or not (flow.carries(node) or (node.op == "Mul" and len(node.data) == 1)):
+        if node is None or not (flow.carries(node) or (node.op in operators.MULTIPLIES and len(node.data) == 1)):
             return None
         tensor = node.data[0]
     return tensor

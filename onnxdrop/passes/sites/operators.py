@@ -30,8 +30,15 @@ NEVER_FLOAT: Final = QUANTIZERS | _names(
     "MatMulInteger ConvInteger QGemm ArgMax ArgMin NonZero Equal Less LessOrEqual Greater GreaterOrEqual "
     "Not And Or Xor IsNaN IsInf ZipMap"
 )
-# Operators whose result is quantised statically, and the position of its zero point.
-ZERO_POINTS: Final = {"QuantizeLinear": 2, "QLinearConv": 7, "QLinearMatMul": 7, "QLinearAdd": 7, "QGemm": 8}
+# Operators whose result is quantised statically, and the position of its scale. The zero point comes next.
+SCALES: Final = {
+    "QLinearConcat": 0,
+    "QuantizeLinear": 1,
+    **dict.fromkeys(_names("QLinearSigmoid QLinearLeakyRelu QLinearSoftmax"), 3),
+    **dict.fromkeys(_names("QLinearAveragePool QLinearGlobalAveragePool"), 3),
+    **dict.fromkeys(_names("QLinearConv QLinearMatMul QLinearAdd QLinearMul"), 6),
+    "QGemm": 7,
+}
 LOWEST: Final[dict[int, int]] = {
     TensorProto.UINT8: 0,
     TensorProto.INT8: -128,
@@ -44,8 +51,10 @@ ACTIVATIONS: Final = GATES | _names(
     "Relu LeakyRelu PRelu ThresholdedRelu Clip Elu Celu Selu Gelu Erf Tanh Softplus Softsign HardSwish Swish Mish "
     "BiasGelu FastGelu QuickGelu BiasSplitGelu QLinearSigmoid QLinearLeakyRelu"
 )
+# Elementwise products, and the position of their second factor.
+MULTIPLIES: Final = {"Mul": 1, "QLinearMul": 3}
 # What an activation is spelled out in.
-ELEMENTWISE: Final = ACTIVATIONS | COPIES | _names("Add Sub Mul Div Pow Neg Exp Log Max Min")
+ELEMENTWISE: Final = ACTIVATIONS | COPIES | _names("Add Sub Mul Div Pow Neg Exp Log Max Min QLinearAdd QLinearMul")
 # The first step towards a length or a variance.
 MAGNITUDES: Final = _names("Pow ReduceL1 ReduceL2 ReduceSumSquare")
 SOFTMAXES: Final = _names("Softmax BiasSoftmax QLinearSoftmax")

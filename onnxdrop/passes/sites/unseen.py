@@ -44,8 +44,8 @@ def behind_fusions(lineage: Lineage, quantized: Counter[str]) -> Iterator[Unseen
     for kind, count in quantized.items():
         yield Unseen(
             (kind,),
-            f"integer operators hide {_sites(count, kind)}: dropout needs a float tensor. To reach them, quantise "
-            "the model dynamically or in the QDQ format.",
+            f"integer operators hide {_sites(count, kind)}: their values have no one fixed scale. To reach them, "
+            "quantise the model dynamically or in the QDQ format.",
         )
 
 

@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from onnx import TensorProto, helper
 
+import onnxdrop
 from onnxdrop.passes.sites import survey_sites
 
 IMAGE = "float[n, 8, 6, 6] x"
@@ -286,12 +287,24 @@ def test_a_relu_folded_into_an_integer_layer_is_seen(build, zero, hidden):
     assert found(build(body, ROWS, **BYTES)) == [*hidden, "head a"]
 
 
-def test_integer_operators_say_what_they_hide(build):
-    layer = "QLinearMatMul ({}, S, ZERO, Q, S, ZERO, S, ZERO)"
-    body = (
-        f"q = QuantizeLinear (x, S, ZERO) h = {layer.format('q')} o = {layer.format('h')} y = DequantizeLinear (o, S)"
-    )
-    survey = survey_sites(build(body, ROWS, **BYTES), False)
+INTEGER_MLP = """q = QuantizeLinear (x, STEP, ZERO) h = QLinearMatMul (q, STEP, ZERO, EYE, ONE, ZERO, {}, ZERO)
+    f = Flatten (h) o = QLinearMatMul (f, STEP, ZERO, EYE, ONE, ZERO, STEP, ZERO)
+    y = DequantizeLinear (o, STEP, ZERO)"""
+GRID = {"STEP": np.float32(0.25), "ONE": np.float32(1), "ZERO": np.uint8(0), "EYE": np.eye(8, dtype=np.uint8)}
+
+
+@pytest.mark.parametrize(("rate", "values"), [(0, {20}), (0.5, {0, 40}), (0.75, {0, 255 / 4})])
+def test_a_site_between_integer_operators_is_quantised_again(build, rate, values):
+    model = build(INTEGER_MLP.format("STEP"), ROWS, "float[n, 8] y", **GRID)
+    assert found(model) == ["hidden h", "head f"]
+    live = onnxdrop.enable(model, rate=rate).model
+    onnx.checker.check_model(live, full_check=True)
+    (y,) = onnxdrop.InferenceSession(live.SerializeToString()).run(None, {"x": np.full((50, 8), 20, np.float32)})
+    assert set(y.flat) == values
+
+
+def test_integer_operators_with_a_computed_scale_say_what_they_hide(build):
+    survey = survey_sites(build(f"s = Abs (STEP) {INTEGER_MLP.format('s')}", ROWS, **GRID), False)
     assert not survey.sites
     assert any("integer operators hide 1 head site" in notice for notice in survey.notices)
 
