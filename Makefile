@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(shell find custom_ops -type f)
+export ORT_DISABLE_TELEMETRY ?= 1
 
 .PHONY: demo test test-real lint gpu-check
 

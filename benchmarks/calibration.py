@@ -12,9 +12,9 @@ import time
 from pathlib import Path
 
 import numpy as np
-from onnxdrop.cli.app import main as run_command
 
 from benchmarks.timing import print_table
+from onnxdrop.cli.app import main as run_command
 from tests import real_models
 from tests.calibration import examples
 

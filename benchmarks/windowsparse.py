@@ -44,8 +44,8 @@ UPDATE = """update (float[D, D] w, float[D] b, float[N, K] x, float[N, K] dy, in
     => (float[D, D] new_w, float[D] new_b) {
     new_w, new_b = ai.onnxdrop.sparse.WindowSparseAccumulate(w, b, x, dy, a, c, scale, dy)
 }"""
-# The matrix is cut into aligned blocks of K columns. Each row of a window lies in two of them, which Gather copies whole,
-# and x is padded with zeros to match. Gathering single elements, or whole rows of the matrix, copies far more.
+# The matrix is cut into aligned blocks of K columns. Each row of a window lies in two of them, which Gather copies
+# whole, and x is padded with zeros to match. Gathering single elements, or whole rows of the matrix, copies far more.
 GATHER = """gather (float[N, K] x, float[M, K] blocks, int64[N] a, int64[N] c, float[D] b) => (float[N, K] y)
     <int64 side = {{{side}}}, int64 across = {{{across}}}, int64 last = {{{last}}}, int64 zero = {{0}},
      int64 one = {{1}}, int64[1] axis1 = {{1}}, int64[1] axis2 = {{2}}, int64[2] pair = {{0, 1}},

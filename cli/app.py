@@ -2,6 +2,7 @@
 
 import importlib
 import io
+import os
 import pkgutil
 import signal
 import sys
@@ -37,6 +38,8 @@ def _root(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    # From 1.29 on, onnxruntime tells its makers about each model that it loads, unless this is set before its import.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     # An exception unwinds, and so removes a half-written file.
@@ -49,9 +52,8 @@ def main(arguments: list[str] | None = None) -> None:
     except MemoryError:
         notice("out of memory. Use a smaller --batch-size, or leave out --keep-samples.", "error")
         sys.exit(1)
-    except (
-        OSError
-    ) as error:  # Files have errors of their own, so this is the terminal, a redirection or a scratch file.
+    except OSError as error:
+        # Files have errors of their own, so this is the terminal, a redirection or a scratch file.
         notice(f"{error}. Check the free space and the permissions.", "error")
         sys.exit(1)
     finally:

@@ -41,3 +41,19 @@ def test_a_full_disk_behind_stdout_is_an_error():
     assert "error: " in done.stderr
     assert "No space left" in done.stderr
     assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize(("given", "expected"), [(None, "1"), ("0", "0")])
+def test_the_runtimes_telemetry_is_off_unless_asked_for(given, expected):
+    script = """
+import os, sys
+os.environ.pop("ORT_DISABLE_TELEMETRY", None)
+os.environ.update({"ORT_DISABLE_TELEMETRY": value for value in sys.argv[1:]})
+from onnxdrop.cli.app import main
+try:
+    main(["--version"])
+finally:
+    print(os.environ["ORT_DISABLE_TELEMETRY"], "onnxruntime" in sys.modules)
+"""
+    done = subprocess.run([sys.executable, "-c", script, *filter(None, [given])], capture_output=True, text=True)
+    assert done.stdout.splitlines()[-1] == f"{expected} False"

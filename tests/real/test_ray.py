@@ -20,6 +20,8 @@ def ray(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch, socket.create_server(("127.0.0.1", 0)) as proxy:
         patch.setenv("HOME", str(home))
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+        # onnxruntime, in each worker, would otherwise upload events to its makers.
+        patch.setenv("ORT_DISABLE_TELEMETRY", "1")
         # Without this, Ray swaps a loopback address for the machine's own.
         patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
         # A request to another host would end at this socket, which answers nothing.
@@ -42,16 +44,18 @@ def ray(tmp_path_factory):
             yield ray
         finally:
             ray.shutdown()
-        assert not select.select([proxy], [], [], 0)[0], "Ray tried to reach another host"
+        if select.select([proxy], [], [], 0)[0]:
+            with proxy.accept()[0] as connection:
+                connection.settimeout(5)
+                pytest.fail(f"the cluster tried to reach another host: {connection.recv(200)!r}")
 
 
 def test_two_workers_give_the_single_process_result(ray):
     sampler = onnxdrop.MonteCarlo(DIGITS, seed=5, threads=1)
     wanted = sampler.run({"x": X})["logits"]
     order = np.random.default_rng(0).permutation(len(X))
-    dataset = ray.data.from_items(
-        [{"row": at, "x": X[at], "name": f"scan {at}"} for at in order], override_num_blocks=8
-    )
+    items = [{"row": at, "x": X[at], "name": f"scan {at}"} for at in order]
+    dataset = ray.data.from_items(items, override_num_blocks=8)
 
     class Traced(onnxdrop.ray.Sampler):
         def __call__(self, batch):
