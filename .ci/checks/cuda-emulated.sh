@@ -21,7 +21,11 @@ sanitized_pytest() {
 emulated() { ONNXDROP_TEST_DEVICE=emulated ONNXDROP_TEST_LIBRARY=$work/cuda/shim/libonnxdrop_shim.so sanitized_pytest "$@"; }
 on_cpu() { ONNXDROP_TEST_DEVICE=cpu ONNXDROP_TEST_LIBRARY=$work/libonnxdrop_cpu.so sanitized_pytest "$@"; }
 
-emulated -p tests.cuda.launch_shapes tests/native &
+{
+    emulated -p tests.cuda.launch_shapes tests/native
+    # On such a processor the best instruction set, which runs below, is a wider one.
+    if grep -qw avx512_vbmi2 /proc/cpuinfo; then ONNXDROP_ISA=avx2 on_cpu tests/native; fi
+} &
 suite=$!
 emulated -m 'real or not real' tests/cuda/test_emulated*.py tests/cuda/test_gpu_check.py
 on_cpu tests/native

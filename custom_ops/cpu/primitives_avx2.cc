@@ -140,7 +140,10 @@ ONNXDROP_INLINE void scale_as(const T* x, T* y, const uint8_t* bits, int count, 
   // A copy, or every store might have changed it.
   const Scaling<Real<T>> scaling = given;
   for (; count >= 32; count -= 32, x += 32, y += 32, bits += 4) {
-    for (size_t i = 0; i < 32; i += 64 / sizeof(T)) fetch_ahead(x + i);
+    for (size_t i = 0; i < 32; i += 64 / sizeof(T)) {
+      fetch_ahead(x + i);
+      fetch_ahead(y + i);
+    }
     uint32_t word;
     std::memcpy(&word, bits, sizeof word);
     ONNXDROP_UNROLL
