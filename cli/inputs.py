@@ -104,7 +104,7 @@ class InputOptions:
     def read_options(self) -> "ReadOptions":
         from onnxdrop.data import ReadOptions
 
-        parsed = {
+        parsed: dict[str, Any] = {
             "columns": tuple(self.columns or ()),
             "image_size": _size(self.image_size),
             "image_mean": _numbers(self.image_mean, "--image-mean"),

@@ -1,6 +1,6 @@
 """Turning labels as people write them into class indices or target values."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -116,7 +116,7 @@ def _classes(cells: NDArray[Any], columns: int, class_names: Sequence[str] | Non
 
 def _by_name(cells: NDArray[Any], names: Sequence[str]) -> Ints:
     """Each cell's class, or -1. An exact match comes first, then one in another letter case, then an equal number."""
-    spellings = (str.strip, lambda text: text.strip().casefold(), _number)
+    spellings: list[Callable[[str], object]] = [str.strip, lambda text: text.strip().casefold(), _number]
     indexes: list[dict[object, list[int]]] = [{} for _ in spellings]
     for position, name in enumerate(names):
         for spell, index in zip(spellings, indexes, strict=True):

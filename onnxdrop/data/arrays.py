@@ -139,7 +139,7 @@ def pick(path: Path, members: Members, specs: Sequence[InputSpec], context: Cont
         (Role.ID, options.id_column, "id_column"),
         (Role.LABEL, options.label_column, "label_column"),
     ):
-        if key in members:
+        if key is not None and key in members:
             keys[role] = key
             context.used.add(option)
     rest = [key for key in members if key not in keys.values()]

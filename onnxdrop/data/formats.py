@@ -85,7 +85,7 @@ def _open_json(path: Path, context: Context, words: bool) -> Stored | Members | 
     value = load_json(path, context)
     if isinstance(value, dict):
         if any(name in value for name in context.input_names) or not (words or context.options.columns):
-            return {key: lambda key=key: arrays.from_json(value[key], f"{key!r} in {path}") for key in value}  # type: ignore[misc]
+            return {key: lambda key=key: arrays.from_json(value[key], f"{key!r} in {path}") for key in value}
         raise InputError(
             f"{path} holds one object, with {listing(list(value))}. Write a list with an item for each row."
         )

@@ -120,7 +120,7 @@ class Source:
     def _sort(self, paths: Sequence[PathLike]) -> tuple[dict[str, list[str]], list[str]]:
         named: dict[str, list[str]] = {}
         unnamed = []
-        for text in map(os.fspath, paths):
+        for text in (os.fspath(path) for path in paths):
             name = max((name for name in self._specs if text.startswith(f"{name}=")), key=len, default=None)
             stem = Path(text).stem
             if name is not None and not os.path.exists(text):

@@ -88,9 +88,9 @@ def sample(dataset: Any, monte_carlo: MonteCarlo, *, workers: int, batch_size: i
     )
 
 
-def _column(values: Any) -> Array:
+def _column(cells: Any) -> Array:
     """Arrow hands nested lists over as vectors of vectors."""
-    values = np.asarray(values)
+    values: Array = np.asarray(cells)
     if values.dtype != object or not len(values) or not isinstance(values[0], np.ndarray | list):
         return values
     rows = [_column(row) for row in values]

@@ -110,7 +110,7 @@ def _prediction(answer: Answer, names: Sequence[str] | None) -> dict[str, Array]
     if answer.task == "multilabel":
         chosen = prediction.reshape(len(prediction), -1)
         return {"prediction": _members(chosen, None)} | ({"label": _members(chosen, names)} if names else {})
-    decided = {name: answer.fields[name] for name in ("prediction", "label") if name in answer.fields}
+    decided: dict[str, Array] = {name: answer.fields[name] for name in ("prediction", "label") if name in answer.fields}
     if prediction.ndim == 1:
         return decided
     return {name: objects([" ".join(map(str, row)) for row in values.tolist()]) for name, values in decided.items()}

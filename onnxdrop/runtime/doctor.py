@@ -7,7 +7,7 @@ import platform
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import metadata
-from typing import Final, Literal
+from typing import Any, Final, Literal
 
 from onnxdrop.runtime import library
 
@@ -116,7 +116,7 @@ def _self_test(name: str, providers: list[str]) -> Check:
     from onnxdrop.runtime.session import InferenceSession
 
     x, keys = np.arange(1, 2001, dtype=np.float32).reshape(2, 1000), np.arange(8, dtype=np.int64).reshape(2, 4)
-    feeds = {"x": x, "ratio": np.array(0.25, np.float32), "keys": keys, "active": np.array(True)}
+    feeds: dict[str, Any] = {"x": x, "ratio": np.array(0.25, np.float32), "keys": keys, "active": np.array(True)}
     *inputs, output = (
         helper.make_tensor_value_info(key, helper.np_dtype_to_tensor_dtype(value.dtype), value.shape)
         for key, value in {**feeds, "y": x}.items()

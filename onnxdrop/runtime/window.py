@@ -15,19 +15,19 @@ from onnxdrop.runtime.session import InferenceSession
 Tensor = NDArray[Any]
 
 
-def forward(x: Tensor, w: Tensor, a: Tensor, c: Tensor, b: Tensor, height: int, threads: int) -> Tensor:
+def forward(x: Tensor, w: Tensor, a: Tensor, c: Tensor, b: Tensor, *, height: int, threads: int) -> Tensor:
     y = np.empty((len(x), height), x.dtype)
     _run(schema.WINDOW_SPARSE, [x, w, a, c, b], [y], threads, **{schema.OUTPUT_WINDOW: height})
     return y
 
 
-def grad(dy: Tensor, w: Tensor, a: Tensor, c: Tensor, width: int, threads: int) -> Tensor:
+def grad(dy: Tensor, w: Tensor, a: Tensor, c: Tensor, *, width: int, threads: int) -> Tensor:
     dx = np.empty((len(dy), width), dy.dtype)
     _run(schema.WINDOW_SPARSE_GRAD, [dy, w, a, c], [dx], threads, **{schema.INPUT_WINDOW: width})
     return dx
 
 
-def accumulate(w: Tensor, b: Tensor, x: Tensor, dy: Tensor, a: Tensor, c: Tensor, threads: int) -> None:
+def accumulate(w: Tensor, b: Tensor, x: Tensor, dy: Tensor, a: Tensor, c: Tensor, *, threads: int) -> None:
     """Add the gradients to `w` and `b`, which must be contiguous, in place."""
     scale = np.ones(1, w.dtype)
     _run(schema.WINDOW_SPARSE_ACCUMULATE, [w, b, x, dy, a, c, scale, scale], [w, b], threads)

@@ -22,7 +22,7 @@ def forward(x: Tensor, w: Tensor, a: Tensor, c: Tensor, b: Tensor, height: int) 
     _check_starts("input_start", a, w.shape[1] - x.shape[1])
     _check_starts("output_start", c, w.shape[0] - height)
     if _is_native(w):
-        return torch.from_numpy(native.forward(*_arrays(x, w, a, c, b), height, torch.get_num_threads()))
+        return torch.from_numpy(native.forward(*_arrays(x, w, a, c, b), height=height, threads=torch.get_num_threads()))
     y = b[_rows(c, height)]
     for part, places in _chunks(a, c, height, x.shape[1], w.shape[1]):
         y[part] = torch.baddbmm(y[part, :, None], w.take(places), x[part, :, None])[:, :, 0]
@@ -32,7 +32,7 @@ def forward(x: Tensor, w: Tensor, a: Tensor, c: Tensor, b: Tensor, height: int) 
 @torch.library.custom_op("onnxdrop::window_sparse_grad", mutates_args=())
 def grad(dy: Tensor, w: Tensor, a: Tensor, c: Tensor, width: int) -> Tensor:
     if _is_native(w):
-        return torch.from_numpy(native.grad(*_arrays(dy, w, a, c), width, torch.get_num_threads()))
+        return torch.from_numpy(native.grad(*_arrays(dy, w, a, c), width=width, threads=torch.get_num_threads()))
     dx = dy.new_empty(len(dy), width)
     for part, places in _chunks(a, c, dy.shape[1], width, w.shape[1]):
         dx[part] = torch.bmm(dy[part, None], w.take(places))[:, 0]
@@ -43,7 +43,7 @@ def grad(dy: Tensor, w: Tensor, a: Tensor, c: Tensor, width: int) -> Tensor:
 def parameter_grads(x: Tensor, dy: Tensor, a: Tensor, c: Tensor, rows: int, columns: int) -> tuple[Tensor, Tensor]:
     if _is_native(x):
         dw, db = x.new_zeros(rows, columns), x.new_zeros(rows)
-        native.accumulate(*_arrays(dw, db, x, dy, a, c), torch.get_num_threads())
+        native.accumulate(*_arrays(dw, db, x, dy, a, c), threads=torch.get_num_threads())
         return dw, db
     wide = torch.promote_types(x.dtype, torch.float32)
     dw, db = x.new_zeros(rows, columns, dtype=wide), x.new_zeros(rows, dtype=wide)

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 
@@ -122,7 +122,7 @@ def _split(lines: Iterable[str], dialect: _Dialect, strict: bool) -> Iterator[Re
         # Spaces after a closing quote are harmless, but strict parsing would stop at them.
         padded = re.compile(f'(?<=[^"{re.escape(dialect.delimiter)} ]") +(?={re.escape(dialect.delimiter)}|\r?$)')
         lines = (padded.sub("", line) if '" ' in line else line for line in lines)
-    quoting = csv.QUOTE_MINIMAL if dialect.quoted else csv.QUOTE_NONE
+    quoting: Final = csv.QUOTE_MINIMAL if dialect.quoted else csv.QUOTE_NONE
     reader = csv.reader(lines, delimiter=dialect.delimiter, quoting=quoting, skipinitialspace=True, strict=strict)
     line = 1
     try:

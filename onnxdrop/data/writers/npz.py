@@ -46,7 +46,7 @@ class _Spool:
                 continue
             for row in block:
                 full = np.full((1, *self.row_shape), filler, self.dtype)
-                full[(0, *map(slice, row.shape))] = row
+                full[0, ...][tuple(slice(size) for size in row.shape)] = row
                 yield full
 
     def close(self) -> None:
