@@ -24,7 +24,7 @@ constexpr int64_t kCopyBytes = 1 << 20;
 template <class T>
 BandKernels<T> band_kernels() {
 #ifdef ONNXDROP_X86
-  if (instruction_set() == InstructionSet::kAvx2) return avx2_band_kernels<T>();
+  if (instruction_set() != InstructionSet::kPortable) return avx2_band_kernels<T>();
 #endif
   return portable_band_kernels<T>();
 }

@@ -51,6 +51,15 @@ def test_every_size_around_the_vector_widths(backend, dtype):
         assert_equal(case.run(backend), case.expected())
 
 
+def test_each_vector_instruction_set_gets_the_vector_kernels(backend):
+    """They fuse a product with its sum, which keeps a bit that the portable kernels round away."""
+    if backend.name not in ("portable", "avx2", "avx512"):
+        pytest.skip("the instruction set is not forced")
+    case = make_case(1, (2, 1), (2, 1))
+    case.w, case.dy = np.float32([[-1], [1 + 2**-12]]), np.float32([[1 + 2**-11, 1 + 2**-12]])
+    assert case.run(backend)[1].item() == (0 if backend.name == "portable" else 2**-24)
+
+
 @each_dtype
 def test_the_thread_count_changes_no_bit(backend, dtype):
     if not backend.on_host:
