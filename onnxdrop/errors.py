@@ -3,6 +3,8 @@
 A message gives the place, what was expected, what came, and the way out.
 """
 
+__all__ = ["InputError", "ModelError", "OnnxdropError", "OptionError", "OutputError", "SetupError"]
+
 
 class OnnxdropError(Exception):
     """Base class of every error that onnxdrop raises on purpose."""
