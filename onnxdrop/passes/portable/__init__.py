@@ -9,7 +9,7 @@ from typing import Final
 
 from onnx import FunctionProto, GraphProto, ModelProto
 
-from onnxdrop import schema
+from onnxdrop import ops, schema
 from onnxdrop.errors import ModelError
 from onnxdrop.graph.view import OWN_DOMAINS, View, standard_opset, subgraphs
 from onnxdrop.passes.portable import dropout, window
@@ -21,6 +21,12 @@ __all__ = ["make_portable", "remove_portable"]
 # Each comes after those that it calls, which onnx.reference relies on.
 _DEFINITIONS: Final = {(each.domain, each.name): each for each in (*dropout.DEFINITIONS, *window.DEFINITIONS)}
 _FUNCTIONS_IR: Final = 8
+# A function cannot serve an omitted attribute, so a node gets the value that the kernels would assume.
+_DEFAULTS: Final = {
+    attribute.name: attribute
+    for node in (ops.dropout("x", "ratio", "keys", "active", "y"), ops.seed("y"))
+    for attribute in node.attribute
+}
 
 
 def make_portable(model: ModelProto) -> list[str]:
@@ -38,11 +44,12 @@ def make_portable(model: ModelProto) -> list[str]:
                 f"the node {node.label!r} is a {node.domain}.{node.op}, which has no portable form. "
                 "Leave out --portable, or take the training step out of the model."
             )
-        if missing := [name for name in definition.attributes if node.attribute(name) is None]:
-            raise ModelError(
-                f"the {node.op} node {node.label!r} lacks the attribute {missing[0]!r}, which its portable form "
-                "needs. Build the node with onnxdrop.ops."
-            )
+        for name in (name for name in definition.attributes if node.attribute(name) is None):
+            if name not in _DEFAULTS:
+                raise ModelError(
+                    f"the {node.op} node {node.label!r} lacks the attribute {name!r}. Build the node with onnxdrop.ops."
+                )
+            node.proto.attribute.append(_DEFAULTS[name])
     needed = _with_helpers((node.domain, node.op) for node in nodes)
     notices = []
     if any(node.is_own(schema.SEED) and node.literal("seed") != -1 for node in nodes):

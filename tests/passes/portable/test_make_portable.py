@@ -121,6 +121,12 @@ def test_external_weights_stay_unread(tmp_path):
     np.testing.assert_allclose(np.unique(y), [0, 2 / 40])
 
 
+def test_omitted_attributes_get_the_defaults_of_the_kernels():
+    model = model_of("y = ai.onnxdrop.Dropout <site = 1> (x, ratio, keys, on)")
+    make_portable(model)
+    assert model.graph.node[-1].attribute == ops.dropout("x", "ratio", "keys", "on", "y", site=1).attribute
+
+
 def test_a_seeded_seed_draws_a_notice():
     model = model_of("y = Relu (x)")
     model.graph.node.append(ops.seed("s", seed=3))
@@ -132,7 +138,7 @@ def test_a_seeded_seed_draws_a_notice():
     ("body", "reason"),
     [
         ("y = ai.onnxdrop.sparse.WindowSparseGrad <input_window = 2> (x, x, keys, keys)", "no portable form"),
-        ("y = ai.onnxdrop.Dropout <site = 1> (x, ratio, keys, on)", "lacks the attribute 'batch_axis'"),
+        ("y = ai.onnxdrop.sparse.WindowSparse (x, x, keys, keys, x)", "lacks the attribute 'output_window'"),
     ],
 )
 def test_a_node_that_no_function_can_serve_is_an_error(body, reason):
