@@ -98,6 +98,6 @@ def assert_close(results, expected):
     for name, result, wanted in zip(("y", "dx", "new_w", "new_b"), results, expected, strict=False):
         assert result.shape == wanted.shape
         unit = np.finfo(np.promote_types(result.dtype, np.float32)).eps
-        size = max(1, float(np.abs(wanted).max(initial=0)))
+        size = max(1, float(np.nanmax(np.abs(wanted), initial=0)))
         rounding = float(np.finfo(result.dtype).eps)
         np.testing.assert_allclose(result.astype(np.float64), wanted, rounding, 16 * unit * size, err_msg=name)

@@ -15,8 +15,8 @@ namespace {
 
 // Multiply-adds that are worth handing to another thread: about 10 microseconds.
 constexpr int64_t kGrain = 1 << 16;
-// The examples of one band that make a part of the forward pass.
-constexpr int64_t kExamplesInPart = 128;
+// The examples of one band that make a part of the forward pass. A larger part shares more weights.
+constexpr int64_t kLeastInPart = 128, kMostInPart = 1024;
 // Splitting a window's columns any finer gives rows too short to stream.
 constexpr int64_t kLeastColumns = 128;
 constexpr int64_t kCopyBytes = 1 << 20;
@@ -69,11 +69,12 @@ void forward(const WindowCall& call, const Executor& executor) {
   const Runs runs(windows);
   const Bands bands(windows, runs.data(), runs.size());
   // A dense output layer has few bands and many examples, so bands are split by example too.
+  const int64_t in_part = std::clamp(windows.batch / task_count(windows, 2), kLeastInPart, kMostInPart);
   std::vector<Band> parts;
   parts.reserve(bands.all().size());
   for (const Band& band : bands.all()) {
     for (int64_t first = 0, last = 0; first < band.count; first = last) {
-      for (int64_t examples = 0; last < band.count && examples < kExamplesInPart;) examples += band.runs[last++]->count;
+      for (int64_t examples = 0; last < band.count && examples < in_part;) examples += band.runs[last++]->count;
       parts.push_back({band.rows, band.runs + first, last - first});
     }
   }

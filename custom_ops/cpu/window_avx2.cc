@@ -5,6 +5,9 @@
 #ifdef ONNXDROP_X86
 #include <immintrin.h>
 
+// Before the pragma, which must not reach the standard library.
+#include <memory>
+
 // ONNXDROP_AVX2 for every function from here to the matching pop, the shared loops and their lambdas included.
 #if defined(__clang__)
 #pragma clang attribute push(ONNXDROP_AVX2, apply_to = function)
@@ -24,13 +27,15 @@ __m256i first_lanes(int64_t count) {
   return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(kEdge + 8 - count));
 }
 
-struct Prefetching {
+struct Common {
+  static constexpr bool kTransposes = true;
+
   ONNXDROP_INLINE static void prefetch(const void* address) {
     _mm_prefetch(static_cast<const char*>(address), _MM_HINT_T0);
   }
 };
 
-struct Floats : Prefetching {
+struct Floats : Common {
   using Vector = __m256;
   static constexpr int kLanes = 8;
 
@@ -74,9 +79,27 @@ struct Floats : Prefetching {
     const Vector low = fours(pairs(v[0], v[1]), pairs(v[2], v[3])), high = fours(pairs(v[4], v[5]), pairs(v[6], v[7]));
     return add(_mm256_blend_ps(low, high, 0xF0), _mm256_permute2f128_ps(low, high, 0x21));
   }
+  ONNXDROP_INLINE static Vector fold(const Vector* v) {
+    return add(add(add(v[0], v[2]), add(v[1], v[3])), add(add(v[4], v[6]), add(v[5], v[7])));
+  }
+  ONNXDROP_INLINE static void transpose(Vector* v) {
+    Vector quads[kLanes];
+    ONNXDROP_UNROLL
+    for (int i = 0; i < kLanes; i += 4) {
+      const Vector low01 = _mm256_unpacklo_ps(v[i], v[i + 1]), low23 = _mm256_unpacklo_ps(v[i + 2], v[i + 3]);
+      const Vector high01 = _mm256_unpackhi_ps(v[i], v[i + 1]), high23 = _mm256_unpackhi_ps(v[i + 2], v[i + 3]);
+      quads[i] = _mm256_shuffle_ps(low01, low23, 0x44), quads[i + 1] = _mm256_shuffle_ps(low01, low23, 0xEE);
+      quads[i + 2] = _mm256_shuffle_ps(high01, high23, 0x44), quads[i + 3] = _mm256_shuffle_ps(high01, high23, 0xEE);
+    }
+    ONNXDROP_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      v[i] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x20);
+      v[i + 4] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x31);
+    }
+  }
 };
 
-struct Doubles : Prefetching {
+struct Doubles : Common {
   using Vector = __m256d;
   static constexpr int kLanes = 4;
 
@@ -99,6 +122,13 @@ struct Doubles : Prefetching {
   ONNXDROP_INLINE static Vector totals(const Vector* v) {
     const Vector low = pairs(v[0], v[1]), high = pairs(v[2], v[3]);
     return add(_mm256_blend_pd(low, high, 0xC), _mm256_permute2f128_pd(low, high, 0x21));
+  }
+  ONNXDROP_INLINE static Vector fold(const Vector* v) { return add(add(v[0], v[1]), add(v[2], v[3])); }
+  ONNXDROP_INLINE static void transpose(Vector* v) {
+    const Vector even01 = _mm256_unpacklo_pd(v[0], v[1]), even23 = _mm256_unpacklo_pd(v[2], v[3]);
+    const Vector odd01 = _mm256_unpackhi_pd(v[0], v[1]), odd23 = _mm256_unpackhi_pd(v[2], v[3]);
+    v[0] = _mm256_permute2f128_pd(even01, even23, 0x20), v[1] = _mm256_permute2f128_pd(odd01, odd23, 0x20);
+    v[2] = _mm256_permute2f128_pd(even01, even23, 0x31), v[3] = _mm256_permute2f128_pd(odd01, odd23, 0x31);
   }
 };
 

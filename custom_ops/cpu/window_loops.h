@@ -7,26 +7,20 @@
 // Everything here has internal linkage, so the linker cannot give one instruction set another's copy.
 #pragma once
 
-#include "cpu/window_bands.h"
-
-#if defined(__GNUC__) && !defined(__SANITIZE_ADDRESS__)
-#define ONNXDROP_UNROLL _Pragma("GCC unroll 8")
-#define ONNXDROP_INLINE __attribute__((always_inline))
-#else
-#define ONNXDROP_UNROLL
-#define ONNXDROP_INLINE
-#endif
+#include "cpu/window_steps.h"
+#include "cpu/window_transposed.h"
 
 namespace onnxdrop::cpu {
 namespace {
 
 // S provides Vector, kLanes, splat, load, store, add, multiply, multiply_add, totals, widen and prefetch. load and
 // store take a count when only the first lanes exist, and load then gives zeros in the others. Lane i of totals(v) is
-// the sum of the lanes of v[i], added in the same order for each i.
+// the sum of the lanes of v[i], added in the same order for each i. kTransposes says whether S also has what
+// TransposedForward needs.
 template <class S, class T>
 class WindowLoops {
  public:
-  static BandKernels<T> table() { return {forward, grad, accumulate, convert<T, R>, convert<R, T>}; }
+  static BandKernels<T> table() { return {forward, grad, accumulate, convert<S, T, R>, convert<S, R, T>}; }
 
  private:
   using R = Real<T>;
@@ -39,21 +33,6 @@ class WindowLoops {
   static constexpr int kPanel = 2 * kLanes;
   using Factors = R[kTallestBand];
   static_assert(kLongestRun <= kTallestBand);
-
-  static int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
-  static int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
-
-  static Span overlap(const Run& run, int64_t height, Span rows) {
-    return {max(run.top, rows.begin), min(run.top + height, rows.end)};
-  }
-
-  // Calls step(i) for each whole vector in `size` elements, and step(i, count) for the rest.
-  template <class Step>
-  ONNXDROP_INLINE static void sweep(int64_t size, Step step) {
-    int64_t i = 0;
-    for (; i + kLanes <= size; i += kLanes) step(i);
-    if (i < size) step(i, size - i);
-  }
 
   // Up to kPanel elements.
   template <class E>
@@ -70,11 +49,6 @@ class WindowLoops {
   template <class E>
   ONNXDROP_INLINE static void store_some(E* to, Vector values, int64_t count) {
     count >= kLanes ? S::store(to, values) : S::store(to, values, count);
-  }
-
-  template <class From, class To>
-  static void convert(const From* from, To* to, int64_t size) {
-    sweep(size, [&](int64_t i, auto... count) { S::store(to + i, S::load(from + i, count...), count...); });
   }
 
   // Calls visit(run, row, count) for the `count` rows that each lone example has in each strip of the band. `weights`
@@ -115,19 +89,6 @@ class WindowLoops {
     }
   }
 
-  // Calls visit(first, size) for parts of `count` rows, where `size` is a constant: kMost or a lower power of two.
-  template <int kSize>
-  struct Rows {
-    static constexpr int value = kSize;
-  };
-  template <int kMost, class Visit>
-  ONNXDROP_INLINE static void in_powers_of_two(int64_t count, Visit visit, int64_t first = 0) {
-    for (; first + kMost <= count; first += kMost) visit(first, Rows<kMost>{});
-    if constexpr (kMost > 1) {
-      if (first < count) in_powers_of_two<kMost / 2>(count, visit, first);
-    }
-  }
-
   // Writes `count` outputs, at most kRows, for each of kExamples examples. `row` is a row of the weights.
   template <int kRows, int kExamples>
   ONNXDROP_INLINE static void dots(const ForwardArgs<T>& args, const Run& run, int64_t first, int64_t row,
@@ -141,7 +102,7 @@ class WindowLoops {
       for (int e = 0; e < kExamples; ++e) sums[e][r] = S::splat(0);
     }
     for (int e = 0; e < kExamples; ++e) x[e] = args.x + run.examples[first + e] * args.shape.width;
-    sweep(args.shape.width, [&](int64_t i, auto... lanes) ONNXDROP_INLINE {
+    sweep<S>(args.shape.width, [&](int64_t i, auto... lanes) ONNXDROP_INLINE {
       Vector inputs[kExamples];
       for (int e = 0; e < kExamples; ++e) inputs[e] = S::load(x[e] + i, lanes...);
       ONNXDROP_UNROLL
@@ -178,6 +139,9 @@ class WindowLoops {
     for (int64_t i = 0; i < band.count; ++i) {
       const Run& run = *band.runs[i];
       if (run.count > 1) forward_product(shared, run, overlap(run, args.shape.height, band.rows));
+    }
+    if constexpr (S::kTransposes) {
+      if (TransposedForward<S, T>::pays(args.shape, band)) return TransposedForward<S, T>::forward(shared, band);
     }
     const T* weights = args.w + band.rows.begin * args.shape.stride;
     for_each_piece(band, args.shape, weights, 0, [&](const Run& run, int64_t row, int64_t count) ONNXDROP_INLINE {
@@ -218,7 +182,7 @@ class WindowLoops {
     const T* b[kTallestBand];
     const int64_t depth = rows.end - rows.begin;
     for (int64_t e = 0; e < run.count; ++e) {
-      convert(args.dy + run.examples[e] * args.shape.height + (rows.begin - run.top), a[e], depth);
+      convert<S>(args.dy + run.examples[e] * args.shape.height + (rows.begin - run.top), a[e], depth);
       c[e] = args.dx + run.examples[e] * args.shape.width + args.columns.begin;
     }
     const T* corner = args.w + rows.begin * args.shape.stride + run.left + args.columns.begin;
@@ -243,7 +207,7 @@ class WindowLoops {
         Vector factors[kRows];
         ONNXDROP_UNROLL
         for (int r = 0; r < kRows; ++r) factors[r] = S::splat(S::widen(dy[first + r]));
-        sweep(width, [&](int64_t i, auto... lanes) ONNXDROP_INLINE {
+        sweep<S>(width, [&](int64_t i, auto... lanes) ONNXDROP_INLINE {
           Vector sum = S::load(dx + i, lanes...);
           ONNXDROP_UNROLL
           for (int r = 0; r < kRows; ++r) sum = S::multiply_add(factors[r], S::load(w + r * stride + i, lanes...), sum);
@@ -280,7 +244,7 @@ class WindowLoops {
       R* b = args.b + (rows.begin - band.rows.begin);
       for (int64_t e = 0; e < run.count; ++e) {
         const T* dy = args.dy + run.examples[e] * height + (rows.begin - run.top);
-        sweep(rows.end - rows.begin, [&](int64_t r, auto... lanes) {
+        sweep<S>(rows.end - rows.begin, [&](int64_t r, auto... lanes) {
           const Vector steps = S::multiply(S::splat(args.scale), S::load(dy + r, lanes...));
           S::store(b + r, S::add(S::load(b + r, lanes...), steps), lanes...);
         });
@@ -295,7 +259,7 @@ class WindowLoops {
         Vector steps[kRows];
         ONNXDROP_UNROLL
         for (int r = 0; r < kRows; ++r) steps[r] = S::splat(args.scale * S::widen(dy[first + r]));
-        sweep(width, [&](int64_t i, auto... lanes) ONNXDROP_INLINE {
+        sweep<S>(width, [&](int64_t i, auto... lanes) ONNXDROP_INLINE {
           // Loads first: where rows are a multiple of 4096 bytes apart, a load waits for the store to the row above.
           const Vector inputs = S::load(x + i, lanes...);
           Vector sums[kRows];

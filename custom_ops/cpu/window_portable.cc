@@ -7,6 +7,7 @@ namespace {
 template <class R>
 struct Portable {
   static constexpr int kLanes = 16 / sizeof(R);
+  static constexpr bool kTransposes = false;
 #ifdef __GNUC__
   typedef R Vector __attribute__((vector_size(16)));
 #else

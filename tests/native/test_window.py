@@ -82,6 +82,17 @@ def test_a_row_does_not_depend_on_the_rest_of_the_batch(backend, dtype):
 
 
 @each_dtype
+@pytest.mark.parametrize("width", [3, 4, 8, 9, 11, 12, 13, 15, 16, 43, 128, 129])
+def test_a_crowded_band_gives_the_bits_of_lone_examples(backend, dtype, width):
+    """The vector kernels transpose such a band. The NaNs are in the copy, and must stay out of other windows."""
+    case = make_case(300, (75, width + 6), (27, width), dtype, seed=width)
+    case.w[0] = case.w[:, -1] = np.nan
+    y = case.run(backend)[0]
+    assert_close([y], case.expected())
+    assert_same_bits(case.take(slice(0, 3)).run(backend)[0], y[:3])
+
+
+@each_dtype
 @pytest.mark.parametrize("pattern", ["scattered", "few"])
 def test_weights_outside_the_windows_play_no_part(backend, dtype, pattern):
     case = make_case(14, (70, 80), (11, 13), dtype, pattern, whole=True)
