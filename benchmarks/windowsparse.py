@@ -30,7 +30,7 @@ SHAPES = ((512, 4096, 32), (4096, 1024, 64), (512, 4096, 128), (128, 8192, 512))
 OURS, LOOP, SPLIT_LOOP = "onnxdrop", "NumPy loop", "NumPy loop, split"
 SCALE = np.array(-1e-3, np.float32)
 # Seconds for the last runner's threads to stop spinning.
-REST = 0.1
+REST = 0.25
 POOL = ThreadPoolExecutor(THREADS - 1)
 
 HEADER = '<ir_version: 8, opset_import: ["" : 18, "ai.onnxdrop.sparse" : 1]>'
@@ -248,7 +248,7 @@ def main() -> None:
         sizes = {"windows": p.x.nbytes * p.side, "distinct": p.distinct_bytes()}
         passes = (lambda p: checked(*forward(p)), lambda p: checked(*grad(p)), update)
         for rows, make in zip(tables.values(), passes, strict=True):
-            seconds = race(make(p), rounds=5, rest=REST)
+            seconds = race(make(p), rounds=9, rest=REST)
             best = min(value for name, value in seconds.items() if not name.startswith(OURS))
             rows.append(
                 {"batch, matrix, window": ", ".join(map(str, shape))}
