@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import onnxdrop
+from tests import manual
 from tests.pipeline.models import DIGIT_ROWS, DIGITS
 
 X = np.loadtxt(DIGIT_ROWS, np.float32, delimiter=",")
@@ -70,3 +71,11 @@ def test_two_workers_give_the_single_process_result(ray):
     assert [row["name"] for row in rows] == [f"scan {at}" for at in range(len(X))]
     for name, values in wanted.fields().items():
         np.testing.assert_allclose([row[f"logits.{name}"] for row in rows], values, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.usefixtures("ray")
+def test_the_example_in_the_manual(cli, capfd, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    manual.run(manual.examples(manual.ROOT / "docs" / "ray.md"), cli)
+    alone = onnxdrop.MonteCarlo(DIGITS, seed=0).run({"x": X})["logits"]
+    assert str(alone.entropy.argmax()) in capfd.readouterr().out.splitlines()

@@ -1,8 +1,6 @@
 import copy
 import io
 import pickle
-import re
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -129,14 +127,6 @@ def test_bad_arguments(capfd):
     with pytest.raises(InputError, match=r"keys must have the shape \[R, 4\]"):
         Dropout()(torch.ones(3), KEYS[0])
     assert capfd.readouterr().err == ""
-
-
-def test_the_examples_of_the_training_page(monkeypatch):
-    monkeypatch.chdir(Path(__file__).parents[2])
-    examples = re.findall(r"```python\n(.*?)```", Path("docs/training.md").read_text(encoding="utf-8"), re.DOTALL)
-    assert examples
-    for example in examples:
-        exec(example, {})
 
 
 class Twice(torch.nn.Module):
