@@ -16,9 +16,10 @@ from onnxdrop.errors import ModelError
 from onnxdrop.graph import flow
 from onnxdrop.graph.facts import declared_shape
 from onnxdrop.graph.notes import declare_dropouts
+from onnxdrop.graph.rows import with_rows
 from onnxdrop.graph.trace import Tracer, example_shapes
 from onnxdrop.mc.export_statistics import Field, Layout, StatisticsWriter
-from onnxdrop.mc.inputs import read_inputs
+from onnxdrop.mc.inputs import fixed_batch, read_inputs
 from onnxdrop.mc.plan import FOLDED, ROWWISE, Plan, make_plan
 from onnxdrop.mc.settings import check_samples, check_seed
 from onnxdrop.mc.subject import Subject, prepare
@@ -110,8 +111,9 @@ def build_export(
     ends = []
     for name, head in heads.items():
         writer = StatisticsWriter(tape, tracer.opsets[""], working[name], samples)
-        layout = _layout(declared[name], head, plan, specs)
-        fields = writer.write(stacks[name], head, layout)
+        layout = _layout(declared[name], head, plan, specs, tracer)
+        stack = _with_row_axis(tape, stacks[name], layout) if layout.squeezed else stacks[name]
+        fields = writer.write(stack, head, layout)
         if amend:
             fields |= amend(writer, layout, fields)
         for key, field in fields.items():
@@ -245,7 +247,7 @@ def _spliced(tape: flow.Tape, shape: str, start: int, stop: int, sizes: list[int
     return tape.op("Concat", *[before][:start], tape.constant(sizes), after, axis=0)
 
 
-def _layout(output: ValueInfoProto, head: Head, plan: Plan, specs: Sequence[InputSpec]) -> Layout:
+def _layout(output: ValueInfoProto, head: Head, plan: Plan, specs: Sequence[InputSpec], tracer: Tracer) -> Layout:
     traced, declared = plan.shapes[output.name], declared_shape(output)
     if traced is None and declared is None:
         raise ModelError(
@@ -256,10 +258,51 @@ def _layout(output: ValueInfoProto, head: Head, plan: Plan, specs: Sequence[Inpu
     rows = plan.rows.get(plan.results[output.name])
     symbols = {spec.shape[spec.row_axis] for spec in specs if spec.shape and spec.row_axis is not None}
     named = (axis for axis, size in enumerate(shape) if isinstance(size, str) and size in symbols)
-    row_axis = rows.axis if rows else next(named, 0)
-    axis = head.class_axis(len(shape), None if head.normalised and not rows else row_axis)
+    row_axis, squeezed = (rows.axis if rows else next(named, 0)), False
+    rowless = head.normalised and not rows
+    if not rows and traced is not None and None not in traced:
+        found, squeezed = _find_rows(output.name, traced, row_axis, specs, tracer)
+        row_axis = row_axis if found is None else found
+        rowless = not squeezed and (rowless or found is None)
+        if squeezed:
+            traced = (*traced[:row_axis], 1, *traced[row_axis:])
+            if len(shape) == len(traced) - 1:
+                shape.insert(row_axis, fixed_batch(specs))
+            elif len(shape) != len(traced):
+                shape = [None] * len(traced)
+    axis = head.class_axis(len(shape), None if rowless else row_axis)
     single = axis is None or (traced if traced and len(traced) == len(shape) else shape)[axis] == 1
-    return Layout(shape, row_axis, axis, single)
+    return Layout(shape, row_axis, axis, single, squeezed)
+
+
+def _find_rows(
+    name: str, one: tuple[int | None, ...], likely: int, specs: Sequence[InputSpec], tracer: Tracer
+) -> tuple[int | None, bool]:
+    """The axis on which MonteCarlo puts an output's rows, if any, and whether `one`, a single row's shape, lacks it."""
+    row_axes = {spec.name: spec.row_axis for spec in specs if spec.row_axis is not None}
+    group = fixed_batch(specs) if row_axes else 1
+    if group == 1:
+        axis = next((axis for axis in (likely, *range(len(one))) if one[axis : axis + 1] == (1,)), None)
+        return axis or 0, axis is None
+    if group:
+        return likely, False
+    examples = example_shapes(tracer.model)
+    few, more = (tracer.run(with_rows(examples, row_axes, count))[name].sizes for count in (2, 3))
+    if few is None or more is None or len(few) != len(more):
+        return likely, False
+    axis = next((axis for axis, sizes in enumerate(zip(few, more, strict=True)) if sizes == (2, 3)), None)
+    if axis is None:
+        return None if few == more else likely, False
+    return axis, len(one) == len(few) - 1
+
+
+def _with_row_axis(tape: flow.Tape, stack: str, layout: Layout) -> str:
+    """The samples with an axis for the rows, whether or not this request's output has one."""
+    shape, after = tape.op("Shape", stack), len(layout.shape) - layout.row_axis - 1
+    sizes = [tape.op("Gather", shape, tape.constant(np.arange(layout.row_axis + 1))), tape.constant([-1])]
+    if after:
+        sizes.append(tape.op("Gather", shape, tape.constant(np.arange(-after, 0))))
+    return tape.op("Reshape", stack, tape.op("Concat", *sizes, axis=0))
 
 
 def _finished(subject: Subject, nodes: list[NodeProto], ends: list[ValueInfoProto], seed: int) -> ModelProto:

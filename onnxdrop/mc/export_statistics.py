@@ -15,12 +15,18 @@ _SUREST: Final = 80
 
 
 class Layout(NamedTuple):
-    """One sample of an output. `single` says that it has one score a row, where a classifier would have its classes."""
+    """One sample of an output.
+
+    Attributes:
+        single: it has one score a row, where a classifier would have its classes.
+        squeezed: the model leaves out the row axis for a single row. `shape` has it all the same.
+    """
 
     shape: Sequence[int | str | None]
     row_axis: int
     class_axis: int | None
     single: bool
+    squeezed: bool
 
 
 class Field(NamedTuple):

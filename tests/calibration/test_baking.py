@@ -68,6 +68,21 @@ def test_a_baked_classifier_gives_what_apply_gives(ending, shape, columns, optio
     assert 0 < result.abstain.mean() < 1
 
 
+@pytest.mark.parametrize("task", ["classification", "regression"])
+@pytest.mark.parametrize(("batch", "shape", "columns"), [("1", "[4]", 4), ("1", "", 1), ("N", "[N]", 1)])
+def test_a_squeezed_output_is_baked_for_a_single_row(batch, shape, columns, task):
+    w = normal(6, columns, seed=2)
+    graph = f"g (float[{batch},6] x) => (float{shape} y) {{ d = Dropout(x) z = MatMul(d, w) y = Squeeze(z) }}"
+    source = model(graph, w=w)
+    calibration = onnxdrop.calibrate(source, {"x": X[:30]}, labels_for(w, task)[:30], task=task, samples=4)
+    session = onnxdrop.InferenceSession(calibration.mc_export(source).model.SerializeToString())
+    expected = calibration.apply(calibration.monte_carlo(source).run({"x": X[:1]})["y"]).fields()
+    for output, value in zip(session.get_outputs(), session.run(None, {"x": X[:1]}), strict=True):
+        wanted = expected[output.name.removeprefix("y.")]
+        assert value.shape == wanted.shape
+        np.testing.assert_allclose(value * 1.0, wanted * 1.0, rtol=1e-4, atol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("ending", "shape", "columns", "opset"),
     [

@@ -69,6 +69,26 @@ def test_every_task_at_every_opset(ending, classes, task, opset):
     assert_matches(classifier(ending, "y", classes, opset=opset), {"x": normal(4, 6)}, task=task)
 
 
+@pytest.mark.parametrize("task", ["classification", "regression", "embedding"])
+@pytest.mark.parametrize(
+    ("batch", "ending", "shape", "columns", "rows"),
+    [
+        ("1", "y = Squeeze(z)", "[4]", 4, [1]),
+        ("1", "y = Squeeze(z)", "", 1, [1]),
+        ("1", "p = Softmax(z) y = Squeeze(p)", "[4]", 4, [1]),
+        ("N", "y = Squeeze(z)", "[N,4]", 4, [1, 3]),
+        ("N", "y = Squeeze(z)", "[4]", 4, [1, 3]),
+        ("N", "y = Squeeze(z)", "[N]", 1, [1, 3]),
+        ("N", "y = ReduceMean<keepdims=0>(z, first)", "[4]", 4, [3]),
+    ],
+)
+def test_an_output_without_its_row_axis_keeps_its_classes(batch, ending, shape, columns, rows, task):
+    graph = f"g (float[{batch},6] x) => (float{shape} y) {{ d = Dropout(x) z = MatMul(d, w) {ending} }}"
+    source = model(graph, w=(6, columns), first=ints(0))
+    for count in rows:
+        assert_matches(source, {"x": normal(count, 6)}, task=task)
+
+
 def test_segmentation_of_any_size():
     source = model(
         "g (float[N,2,H,W] x) => (float[N,3,H,W] logits) { d = Dropout(x) logits = Conv(d, w) }", w=(3, 2, 1, 1)
