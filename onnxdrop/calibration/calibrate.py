@@ -113,7 +113,7 @@ def calibrate(
         sampler = make(samples=samples, sites=sites, rate=rate, **adaptive)
 
     seen = observe(sampler, problem, problem.rows, lambda done: advance(done * left))
-    fit = fits.fit(problem.task, seen.sampled, problem.labels, tuning, held_out)
+    fit = fits.fit(problem.task, seen.sampled, problem.labels, tuning, held_out, seen.plain)
     notices += [*problem.rows.notices, *sampler.notices, *chance_notices(problem, seen.plain)]
     notices += _fit_notices(fit, seen.sampled.take(tuning), problem.labels[tuning])
     notices += _set_notices(fit, seen.sampled, coverage)
@@ -136,7 +136,7 @@ def calibrate(
             search=tuple(trials),
             notices=tuple(dict.fromkeys(notices)),
             monte_carlo=fit,
-            one_pass=fits.fit(problem.task, seen.plain, problem.labels, tuning, held_out),
+            one_pass=fits.fit(problem.task, seen.plain, problem.labels, tuning, held_out, seen.sampled),
             fingerprints=fingerprints.pack(problem.rows.prints),
         )
     )
@@ -210,5 +210,5 @@ def _fit_notices(fit: fits.Fit, tuning: Raw, labels: fits.Labels) -> list[str]:
     errors = int((tuning.center.argmax(axis=1) != labels).sum())
     if errors >= fits.FEW_ERRORS:
         return []
-    effect = "is rough" if errors else "stays at 1"
+    effect = "stays at 1" if fit.temperature == 1 else "is rough"
     return [f"the model is wrong on {errors} of the {len(labels)} tuning rows, so the temperature {effect}."]

@@ -163,7 +163,7 @@ def _measure(
     if method.endswith("calibrated") and record:
         fitted = [record.monte_carlo if sampled else record.one_pass]
     elif method.endswith("calibrated"):
-        folds, fitted = _cross_fit(task, raw, problem.labels, seed)
+        folds, fitted = _cross_fit(task, raw, seen.plain if sampled else seen.sampled, problem.labels, seed)
     parts = [
         scoring.score(task, raw.take(fold), problem.labels[fold], fit, coverage, sampled=sampled)
         for fold, fit in zip(folds, fitted, strict=True)
@@ -186,8 +186,8 @@ def _measure(
     return scored, found
 
 
-def _cross_fit(task: str, raw: Raw, labels: Labels, seed: int) -> tuple[list[fits.Ints], list[Fit]]:
+def _cross_fit(task: str, raw: Raw, rival: Raw, labels: Labels, seed: int) -> tuple[list[fits.Ints], list[Fit]]:
     """Folds, and for each a fit on the other folds' rows. The seed alone sets them, so all methods get the same."""
     folds = np.array_split(np.random.default_rng(seed % 2**64).permutation(len(labels)), FOLDS)
     others = [np.concatenate(folds[:index] + folds[index + 1 :]) for index in range(FOLDS)]
-    return folds, [fits.fit(task, raw, labels, *fits.split(rows, seed)) for rows in others]
+    return folds, [fits.fit(task, raw, labels, *fits.split(rows, seed), rival) for rows in others]

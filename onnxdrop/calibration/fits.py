@@ -96,23 +96,33 @@ def split(rows: Ints, seed: int) -> tuple[Ints, Ints]:
     return shuffled[: len(rows) // 2], shuffled[len(rows) // 2 :]
 
 
-def fit(task: str, raw: Raw, labels: Labels, tuning: Ints, held_out: Ints) -> Fit:
+def fit(task: str, raw: Raw, labels: Labels, tuning: Ints, held_out: Ints, rival: Raw | None = None) -> Fit:
+    """`rival` is the method that `raw` is compared with.
+
+    A method with no wrong tuning row has no temperature of its own, and takes its rival's. Left at 1 beside a fitted
+    one, it would lose the comparison for being right.
+    """
     held = raw.take(held_out)
     if task == "classification":
-        temperature = fit_temperature(raw.center[tuning], labels[tuning])
+        tuned_on = rival if rival is not None and all_right(raw.center[tuning], labels[tuning]) else raw
+        temperature = fit_temperature(tuned_on.center[tuning], labels[tuning])
         return ClassifierFit(
             temperature, Conformal.fit(class_losses(log_softmax(held.center / temperature), labels[held_out]))
         )
     scale, noise = fit_variance(labels[tuning] - raw.center[tuning], raw.spread[tuning])
     std = np.sqrt(scale * held.spread + noise)
     scores = (np.abs(labels[held_out] - held.center) / std).max(axis=1)
-    usual = np.quantile(std, USUAL_SHARE, axis=0, method="higher")
+    # One limit for the row: with one for each target, nearly every row of many targets would pass some limit.
+    typical = np.median(std, axis=0)
+    usual = typical * np.quantile((std / typical).max(axis=1), USUAL_SHARE, method="higher")
     return RegressorFit(tuple(scale.tolist()), tuple(noise.tolist()), tuple(usual.tolist()), Conformal.fit(scores))
 
 
 def tuned_losses(task: str, raw: Raw, labels: Labels) -> Floats:
     """Each row's log loss, under the temperature or variance model that suits these same rows best."""
     if task == "classification":
+        if all_right(raw.center, labels):
+            return np.zeros(len(labels))
         return class_losses(log_softmax(raw.center / fit_temperature(raw.center, labels)), labels)
     scale, noise = fit_variance(labels - raw.center, raw.spread)
     return gaussian_losses(labels - raw.center, np.sqrt(scale * raw.spread + noise))
@@ -129,12 +139,16 @@ def gaussian_losses(errors: Floats, std: Floats) -> Floats:
     return losses
 
 
+def all_right(logits: Floats, labels: Labels) -> bool:
+    return bool((logits[np.arange(len(labels)), labels] == logits.max(axis=1)).all())
+
+
 def fit_temperature(logits: Floats, labels: Labels) -> float:
     """The temperature of least log loss, or 1 when no row is wrong: the loss would then fall all the way to 0."""
+    if all_right(logits, labels):
+        return 1.0
     gaps = logits - logits.max(axis=1, keepdims=True)
     true_gap = gaps[np.arange(len(labels)), labels].mean()
-    if true_gap == 0:
-        return 1.0
     # The loss is convex in the inverse temperature: Newton's method, with bisection when a step leaves the bracket.
     low, high, inverse = 1 / HOTTEST, 1 / COLDEST, 1.0
     for _ in range(100):

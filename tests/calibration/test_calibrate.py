@@ -109,7 +109,7 @@ def test_intervals_widen_with_the_spread_and_hold_for_all_targets_at_once(net):
     inside = (result.lower <= truth[1000:]) & (truth[1000:] <= result.upper)
     assert inside.all(axis=1).mean() == pytest.approx(0.8, abs=0.04)
     assert stats.spearmanr((result.upper - result.lower)[:, 0], result.std[:, 0]).statistic == pytest.approx(1)
-    assert 0.04 < result.abstain.mean() < 0.12
+    assert 0.02 < result.abstain.mean() < 0.08
     assert result.predictive_std[result.abstain].mean() > 1.3 * result.predictive_std[~result.abstain].mean()
 
 

@@ -146,3 +146,13 @@ def test_what_cannot_be_judged_is_refused(digits, calibration, rows, options, er
         onnxdrop.evaluate(
             digits.model, {"x": digits.x[:rows]}, digits.y[:rows], **{"calibration": calibration} | options
         )
+
+
+@pytest.mark.parametrize("cross_fitted", [True, False])
+def test_mc_is_not_called_better_than_a_pass_that_is_always_right(cross_fitted):
+    rng = np.random.default_rng(0)
+    x, w = rng.normal(size=(400, 6)).astype(np.float32), rng.normal(size=(6, 3)) / 4
+    model = build("g (float[N,6] x) => (float[N,3] logits) { d = Dropout(x) logits = MatMul(d, w) }", w=w)
+    y, options = (x @ w).argmax(axis=1), {"samples": 8, "rate": 0.1}
+    calibration = None if cross_fitted else onnxdrop.calibrate(model, {"x": x[:200]}, y[:200], **options)
+    assert onnxdrop.evaluate(model, {"x": x[200:]}, y[200:], calibration=calibration, **options).verdict == "worse"

@@ -116,3 +116,26 @@ def test_every_kind_of_output_gives_the_same_log_probabilities(columns):
     shown = expected[:, -columns:]
     for kind, values in {"logits": logits, "log_probabilities": shown, "probabilities": np.exp(shown)}.items():
         assert log_probabilities(values, kind) == pytest.approx(expected)
+
+
+def test_a_method_with_no_wrong_row_takes_its_rivals_temperature():
+    logits = np.random.default_rng(0).normal(size=(100, 3))
+    labels, tuning, held_out = logits.argmax(axis=1), np.arange(50), np.arange(50, 100)
+    right, erring = (Raw(each, np.zeros((100, 1))) for each in (logits, np.r_[-logits[:1], logits[1:]]))
+
+    def temperature(raw, rival):
+        return fits.fit("classification", raw, labels, tuning, held_out, rival).temperature
+
+    assert temperature(right, erring) == temperature(erring, right) == temperature(erring, None) < 0.5
+    assert temperature(right, right) == 1
+    losses = [fits.tuned_losses("classification", raw, labels).mean() for raw in (right, erring)]
+    assert losses[0] < losses[1]
+
+
+@pytest.mark.parametrize("targets", [1, 40])
+def test_a_regressor_abstains_as_often_for_any_number_of_targets(targets):
+    rng = np.random.default_rng(0)
+    spread = rng.gamma(2, size=(3000, targets)) * rng.uniform(1, 1000, targets)
+    raw, labels = Raw(np.zeros_like(spread), spread), rng.normal(0, np.sqrt(spread))
+    fit = fits.fit("regression", raw, labels, np.arange(1000), np.arange(1000, 2000))
+    assert 0.03 < fit.abstains(fit.std(raw.take(np.arange(2000, 3000)))).mean() < 0.08
