@@ -128,7 +128,7 @@ def array_feed(name: str, arrays: Mapping[str | Role, Stored], specs: Sequence[I
         for parts in zip(*map(column, keys), strict=True):
             yield dict(zip(keys, parts, strict=True))
 
-    return Feed(name, total, tuple(by_name), chunks)
+    return Feed(name, total, tuple(by_name), chunks, Role.ID in arrays)
 
 
 def pick(path: Path, members: Members, specs: Sequence[InputSpec], context: Context) -> dict[str | Role, Stored]:

@@ -35,12 +35,14 @@ class Feed:
         total: the number of rows, or an estimate.
         inputs: the model's inputs that it provides.
         chunks: starts a pass. Given False, it may leave the model's inputs out.
+        has_id_column: its ids come from the id column, rather than from the names of files.
     """
 
     name: str
     total: int
     inputs: tuple[str, ...]
     chunks: Callable[[bool], Iterator[Chunk]]
+    has_id_column: bool = False
 
 
 @dataclass

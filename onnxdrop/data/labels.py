@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
@@ -90,11 +91,24 @@ def read_class_names(source: str | os.PathLike[str]) -> list[str]:
     return names
 
 
+def _by_number(lines: list[str]) -> list[str]:
+    """The names in lines such as "0,cat", if they number the classes from 0. Other lines stay as they are."""
+    matches = (re.fullmatch(r'"?([0-9]{1,9})"?\s*(?:[,;\t]|:\s)(?![0-9]+$)(.+)', line) for line in lines)
+    by_index = {int(match[1]): match[2] for match in matches if match}
+    return [by_index[index] for index in range(len(lines))] if by_index.keys() == set(range(len(lines))) else lines
+
+
+def _unquoted(name: str) -> str:
+    """Spreadsheets and R save a name in double quotes."""
+    match = re.fullmatch(r'"((?:[^"]|"")*)"', name.strip())
+    return match[1].replace('""', '"') if match else name
+
+
 def _names_in(path: Path) -> list[str]:
     context = Context(ReadOptions())
     if path.suffix.lower() != ".json":
         lines = [line.strip() for line in "".join(open_text(path, context).lines()).strip().splitlines()]
-        return [name.strip() for name in lines[0].split(",")] if len(lines) == 1 else lines
+        return [_unquoted(name) for name in (lines[0].split(",") if len(lines) == 1 else _by_number(lines))]
     names = load_json(path, context)
     if isinstance(names, dict):
         by_index = names.get("id2label", names)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from onnxdrop.data import fit, formats, images
 from onnxdrop.data.arrays import Stored, array_feed, pick, random_arrays
-from onnxdrop.data.feed import Chunk, Context, Feed, Regrouper, Role, count, listing, split_by_shape
+from onnxdrop.data.feed import Chunk, Context, Feed, Regrouper, Role, count, listing, shorten, split_by_shape
 from onnxdrop.data.labels import as_labels
 from onnxdrop.data.options import ReadOptions
 from onnxdrop.data.tables.columns import table_feed
@@ -249,6 +249,7 @@ def windows(source: Source, size: int | None, extra_bytes: Callable[[], int] = i
             raise InputError(f"{short} ends after {done + min(counts)} rows, but {long} has more.")
         if not counts[0]:
             break
+        _check_ids(source._feeds, chunks, done)
         window = list(source._split({key: v for chunk in chunks for key, v in chunk.items()}, done, size))
         yield window
         done += counts[0]
@@ -257,6 +258,17 @@ def windows(source: Source, size: int | None, extra_bytes: Callable[[], int] = i
         wanted = size or max(1, min(_GROWTH * wanted, _WINDOW_ROWS, _WINDOW_BYTES * counts[0] // max(1, held)))
     if not done:
         raise InputError(f"{source._feeds[0].name} holds no rows.")
+
+
+def _check_ids(feeds: list[Feed], chunks: list[Chunk], first: int) -> None:
+    """The files of several inputs are paired by position, which is wrong if their id columns differ."""
+    keyed = [(feed.name, chunk[Role.ID]) for feed, chunk in zip(feeds, chunks, strict=True) if feed.has_id_column]
+    for (name, ids), (other, other_ids) in itertools.pairwise(keyed):
+        for row in np.flatnonzero(ids != other_ids)[:1]:
+            raise InputError(
+                f"row {first + row + 1} has the id {shorten(ids[row])} in {name}, but {shorten(other_ids[row])} in "
+                f"{other}. Rows are paired by position: sort the files alike."
+            )
 
 
 def _chain(feeds: list[Feed]) -> Feed:
@@ -272,4 +284,4 @@ def _chain(feeds: list[Feed]) -> Feed:
                 yield chunk
 
     inputs = tuple(dict.fromkeys(name for feed in feeds for name in feed.inputs))
-    return Feed(feeds[0].name, sum(feed.total for feed in feeds), inputs, chunks)
+    return Feed(feeds[0].name, sum(feed.total for feed in feeds), inputs, chunks, feeds[0].has_id_column)

@@ -55,3 +55,20 @@ def test_class_names_from_every_source(tmp_path):
 def test_class_names_with_a_gap(tmp_path, name, content, message):
     with pytest.raises(InputError, match=message):
         read_class_names(put(tmp_path, name, content))
+
+
+@pytest.mark.parametrize(
+    ("content", "names"),
+    [
+        ('"cat"\n"dog, ""big"""\n', ["cat", 'dog, "big"']),
+        ('"cat","dog"\n', ["cat", "dog"]),
+        ('1,"dog, big"\n0,cat\n', ["cat", "dog, big"]),
+        ("0: cat\n1: dog\n", ["cat", "dog"]),
+        ("0 stars\n1 star\n", ["0 stars", "1 star"]),
+        ("0,5\n1,5\n", ["0,5", "1,5"]),
+    ],
+)
+def test_quoted_and_numbered_class_names(tmp_path, content, names):
+    path = tmp_path / "names.csv"
+    path.write_text(content)
+    assert read_class_names(path) == names

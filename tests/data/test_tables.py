@@ -368,3 +368,73 @@ def test_numpys_parser_and_the_csv_modules_agree(tmp_path_factory, rows, delimit
 
     # One quote anywhere sends the whole file through the csv module.
     assert read("a") == read('"a"')
+
+
+TEXTS = [spec("n", dtype=object)]
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "texts"),
+    [
+        ("text\nwarm\nbad\ndull\n10\n", {}, ["warm", "bad", "dull", "10"]),
+        ("body\nwarm\nbad\ndull\n10\n", {"columns": "body"}, ["warm", "bad", "dull", "10"]),
+        ("warm\nbad\ndull\n10\n", {"header": False}, ["warm", "bad", "dull", "10"]),
+        ("text\nwarm; good\nbad; 2\n", {}, ["warm; good", "bad; 2"]),
+        ('"text"\n"warm, good"\n"bad, 2"\n', {}, ["warm, good", "bad, 2"]),
+        ("text\nwarm, good\nbad, 2\n", {"delimiter": "tab"}, ["warm, good", "bad, 2"]),
+        ("warm,,\nbad,neg,ann\ndull,neg,bo\n", {"header": False, "columns": "1"}, ["warm", "bad", "dull"]),
+        ("May's reviews\n\ntext\nwarm\nbad\n", {}, ["warm", "bad"]),
+        ("Reviews\nsku;body\n1;warm\n2;bad\n", {"columns": "2"}, ["warm", "bad"]),
+        ("Reviews\nid,text\n1,warm\n2,bad\n", {"columns": "2"}, ["warm", "bad"]),
+    ],
+)
+def test_no_text_passes_for_a_title(tmp_path, content, options, texts):
+    assert values(open_source(put(tmp_path, "a.csv", content), TEXTS, **options)) == texts
+
+
+def test_texts_under_one_name_are_not_cut_at_their_commas(tmp_path):
+    with pytest.raises(InputError, match=r"row 1 \(line 2\) has 2 cells.* double quotes"):
+        values(open_source(put(tmp_path, "a.csv", "text\nwarm, good\nbad, 2\ndull, 3\n"), TEXTS))
+
+
+@pytest.mark.parametrize("content", ["warm,y\nbad,n\n", "why so,question\nno,answer\nhow so,question\n"])
+def test_a_value_that_looks_like_a_name_makes_no_header(tmp_path, content):
+    with pytest.raises(InputError, match="may be a header or a row"):
+        open_source(put(tmp_path, "a.csv", content), TEXTS, columns="1")
+
+
+@pytest.mark.parametrize("corner", ["", "Name"])
+def test_years_above_named_rows_are_not_run_as_a_row(tmp_path, corner):
+    path = put(tmp_path, "a.csv", f"{corner},2019,2020,2021\nAnn,1,2,3\nBo,4,5,6\n")
+    with pytest.raises(InputError, match="may be a header or a row"):
+        open_source(path, id_column="1")
+    assert values(open_source(path, id_column="1", header=True)) == [[1, 2, 3], [4, 5, 6]]
+
+
+@pytest.mark.parametrize("content", ["0\n0.5\n1.5\n", "0,1\n0.5,2\n1.5,2\n", "0,1,2\n5,6,7\n8,9,1\n"])
+def test_a_first_row_that_may_number_the_columns_is_reported(tmp_path, content):
+    source = open_source(put(tmp_path, "a.csv", content), [spec("n", "width")])
+    assert len(values(source)) == 3
+    assert ["give --header" in notice for notice in source.notices] == [True]
+
+
+@pytest.mark.parametrize(("columns", "row", "told"), [("1:3", [6, 7, 8], True), ("2:4", [6, 7, 8], False)])
+def test_numbers_in_columns_under_a_header_of_numbers(tmp_path, columns, row, told):
+    source = open_source(put(tmp_path, "a.csv", "0,1,2,3\n5,6,7,8\n"), columns=columns, header=True)
+    assert values(source) == [row]
+    assert any("not as a position" in notice for notice in source.notices) == told
+
+
+@pytest.mark.parametrize("columns", ["a:d", "x=a:d", "1:4"])
+def test_a_range_matches_a_later_file_by_name(tmp_path, columns):
+    paths = [put(tmp_path, "a.csv", "a,b,c,d\n1,2,3,4\n"), put(tmp_path, "b.csv", "a,C,b,d\n1,3,2,4\n")]
+    assert values(open_source(paths, [spec("n", 4)], columns=columns)) == [[1, 2, 3, 4]] * 2
+
+
+def test_the_files_of_several_inputs_must_agree_on_their_ids(tmp_path):
+    specs = [spec("n", 1), spec("n", 1, name="z")]
+    first = put(tmp_path, "a.csv", "id,a\nt,0\nu,1\nv,2\n")
+    assert values(open_source([f"x={first}", f"z={first}"], specs, id_column="id")) == [[0], [1], [2]]
+    second = put(tmp_path, "b.csv", "id,b\nt,0\nv,20\nu,10\n")
+    with pytest.raises(InputError, match=r"row 2 has the id 'u' in .*a.csv, but 'v' in .*b.csv"):
+        values(open_source([f"x={first}", f"z={second}"], specs, id_column="id"))

@@ -1,6 +1,7 @@
 """Choosing a table's columns, and turning their cells into a model's inputs."""
 
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -29,6 +30,7 @@ def table_feed(table: Table, specs: Sequence[InputSpec], context: Context, encod
     reserved = {*ids, *labels}
     free = [column for column in range(len(table.names)) if column not in reserved]
     plain, by_input = _selections(table, specs, context)
+    _tell_numbered(table, reserved.union(plain, *by_input.values()), context)
     # A text can be its own id, but an id among numbers is a range that is off by one.
     for role, columns in (("labels", labels), ("ids", () if encoder else ids)):
         if leaked := set(columns) & set(plain).union(*by_input.values()):
@@ -64,7 +66,7 @@ def table_feed(table: Table, specs: Sequence[InputSpec], context: Context, encod
                 if fold(cell).rstrip(":") in _TOTALS:
                     context.notice(f"{table.name} ends in a row called {cell!r}, which is run like any other.")
 
-    return Feed(table.name, table.total, tuple(provided), chunks)
+    return Feed(table.name, table.total, tuple(provided), chunks, bool(ids))
 
 
 def label_cells(table: Table, cells: Cells, columns: list[int], numbers: NumberReader) -> Array:
@@ -96,6 +98,21 @@ def _selections(table: Table, specs: Sequence[InputSpec], context: Context) -> t
     return plain, by_input
 
 
+def _tell_numbered(table: Table, chosen: set[int], context: Context) -> None:
+    """Say so where a number in the options was taken for a column's name, though it is another's position too."""
+    options = context.options
+    selections = [options.columns] if isinstance(options.columns, str) else options.columns
+    asked = ",".join([*selections, options.id_column or "", options.label_column or ""])
+    items = [[end.strip() for end in re.split("[:-]", item) if end.strip()] for item in re.split("[,=]", asked)]
+    names = set(table.names)
+    numbers = {end for ends in items if names.issuperset(ends) for end in ends if re.fullmatch("[0-9]{1,9}", end)}
+    for column in sorted(chosen):
+        name = table.names[column]
+        if name in numbers and int(name) != column + 1 and 1 <= int(name) <= len(table.names):
+            context.notice(f"{table.name}: {name} is taken as the name of column {column + 1}, not as a position.")
+            return
+
+
 def _assign(
     table: Table,
     specs: Sequence[InputSpec],
@@ -105,7 +122,7 @@ def _assign(
     context: Context,
 ) -> dict[str, list[int]]:
     """The columns of each input: those asked for, else the one of its own name, else all that are left."""
-    assigned = dict(by_input)
+    assigned = {name: _in_first_order(table, columns, name, context) for name, columns in by_input.items()}
     required = [spec for spec in specs if not spec.optional and spec.name not in assigned]
     for spec in () if plain else specs:
         column = None if spec.name in assigned else table.find(spec.name)
@@ -119,8 +136,20 @@ def _assign(
         )
     if len(missing) == 1 and (plain or not assigned):
         (spec,) = missing
-        assigned[spec.name] = plain or _as_before(table, _without_unnamed(table, free, spec, context), spec, context)
+        if plain:
+            assigned[spec.name] = _in_first_order(table, plain, spec.name, context)
+        else:
+            assigned[spec.name] = _as_before(table, _without_unnamed(table, free, spec, context), spec, context)
     return assigned
+
+
+def _in_first_order(table: Table, columns: list[int], name: str, context: Context) -> list[int]:
+    """A range may find the first file's columns in another order in a later one. Other names stay as chosen."""
+    by_name = {fold(table.names[column]): column for column in columns}
+    if "" in by_name or len(by_name) < len(columns):
+        return columns
+    before = context.features.setdefault(name, list(by_name))
+    return [by_name[key] for key in before] if by_name.keys() == set(before) else columns
 
 
 def _as_before(table: Table, columns: list[int], spec: InputSpec, context: Context) -> list[int]:

@@ -45,8 +45,9 @@ def open_delimited(path: Path, context: Context, numeric: bool) -> Table:
     file = open_text(path, context)
     head = _head(file)
     hint = re.fullmatch(r'"?sep=(.)"?\s*', head[0], re.IGNORECASE) if head else None
+    lone = not numeric and _names_one_column(head[bool(hint) :], context)
     delimiter = context.options.delimiter or (
-        hint[1] if hint else _guess_delimiter(head, path, numeric, _asked_names(context))
+        hint[1] if hint else _guess_delimiter([] if lone else head, path, numeric, _asked_names(context))
     )
     dialect = _Dialect(delimiter, file.has_quotes and (delimiter != "\t" or _quotes_are_syntax(file)))
     records = [
@@ -58,7 +59,9 @@ def open_delimited(path: Path, context: Context, numeric: bool) -> Table:
         raise InputError(f"{path} holds no rows.")
     width = _usual(len(cells) for _, cells in records)
     check_width(path, width)
-    records = _below_title(records, path, context)
+    # Without a header to end it, a title cannot be told from a text whose other cells are empty.
+    if numeric or not (lone or context.options.header is False):
+        records = _below_title(records, path, context, numeric)
     names: list[str] = []
     if _has_header(records, path, context, numeric):
         names = [" ".join(cell.split()) for cell in records.pop(0)[1]]
@@ -67,7 +70,7 @@ def open_delimited(path: Path, context: Context, numeric: bool) -> Table:
             raise InputError(f"{path} holds a header and no rows. If that line is data, give --no-header.")
         if len(names) == len(records[0][1]) + 1 and names[0] == "#":  # as numpy.savetxt writes it
             del names[0]
-        elif _extent(names) + 1 == _usual(_extent(cells) for _, cells in records) and _counts_up(records):
+        elif not lone and _extent(names) + 1 == _usual(_extent(row) for _, row in records) and _counts_up(records):
             names.insert(0, "")  # R leaves the column of row names out of the header
     width = _extent(names) if names else _usual(_extent(cells) for _, cells in records)
     # A last column that is seldom filled is still a column.
@@ -177,6 +180,18 @@ def _guess_delimiter(head: list[str], path: Path, numeric: bool, asked: set[str]
     return best
 
 
+def _names_one_column(head: list[str], context: Context) -> bool:
+    """Whether the first line is just the name of a column of texts, whose punctuation then delimits nothing."""
+    asked = _asked_names(context)
+    first, *below = [line for line in head if line.strip()][: _TITLE_LINES + 1] or [""]
+    name = fold(first).strip('"')
+    cells = (fold(cell).strip('"') for line in below for cell in re.split(f"[{_DELIMITERS[:-1]}]", line))
+    above_names = any(cell in asked or _USUAL_NAMES.fullmatch(cell) for cell in cells)
+    # Unlike punctuation, a delimiter is on every line and has no space after it.
+    above_cells = any(all(re.search(f"[{mark}][^ ]", line.strip()) for line in below) for mark in _DELIMITERS[:-1])
+    return not above_names and (name in asked or bool(TEXT_NAMES.fullmatch(name) and not above_cells))
+
+
 def _asked_names(context: Context) -> set[str]:
     """The names of columns that the options mention."""
     options = context.options
@@ -200,7 +215,7 @@ def _quotes_are_syntax(file: TextFile) -> bool:
     return True
 
 
-def _below_title(records: list[Record], path: Path, context: Context) -> list[Record]:
+def _below_title(records: list[Record], path: Path, context: Context, numeric: bool) -> list[Record]:
     """Drop the lines above the table: comments, and lines that start with words and fill few of its columns."""
     full = _usual(_filled(cells) for _, cells in records)
 
@@ -212,7 +227,8 @@ def _below_title(records: list[Record], path: Path, context: Context) -> list[Re
         if cells[0].startswith("#") and not any(map(is_number, cells[1:])) and abs(len(cells) - full) > 1:
             return True
         if full == 1:
-            return not any(map(is_number, below)) and is_number(records[-1][1][0]) and index + 2 < len(records)
+            above_numbers = numeric and is_number(records[-1][1][0])
+            return above_numbers and not any(map(is_number, below)) and index + 2 < len(records)
         return len(cells) < full and (len(cells) <= 2 or not any(map(is_number, below)))
 
     skipped = next((index for index in range(len(records) - 1) if not is_title(index)), len(records) - 1)
@@ -223,7 +239,8 @@ def _below_title(records: list[Record], path: Path, context: Context) -> list[Re
         if sparse and (_filled(last) + 1 >= full or any(map(is_number, last))):
             skipped -= 1
     # Whatever stands in words above the names that were asked for is a title too, such as a row of group names.
-    asked = _asked_names(context) or ({"label", "labels"} if full == 1 else set())
+    usual = {"label", "labels"} if numeric else {"text", "sentence"}
+    asked = _asked_names(context) or (usual if full == 1 else set())
     for index, (_, cells) in enumerate(records[skipped : skipped + _TITLE_LINES], skipped):
         if asked & set(map(fold, cells)):
             skipped = index
@@ -251,9 +268,16 @@ def _is_header(records: Sequence[Record], context: Context) -> bool | None:
     if above_numbers:
         return not any(map(is_number, above_numbers)) and not all(map(is_missing, above_numbers))
     repeated = any(cell == cells[0] for cell in first[:1] for cells in body)
-    if not repeated and any(_USUAL_NAMES.fullmatch(fold(cell)) for cell in first):
+    if not repeated and any(_is_usual_name(first, column, body) for column in range(len(first))):
         return True
     return False if repeated else None
+
+
+def _is_usual_name(first: list[str], column: int, body: list[list[str]]) -> bool:
+    """A value can look like a name, as "question" or the "y" of yes do. Then it tends to come again."""
+    name = fold(first[column])
+    below = {fold(cells[column]) for cells in body if column < len(cells)}
+    return bool(_USUAL_NAMES.fullmatch(name)) and name not in below and not (name == "y" and "n" in below)
 
 
 def _has_header(records: list[Record], path: Path, context: Context, numeric: bool) -> bool:
@@ -264,11 +288,31 @@ def _has_header(records: list[Record], path: Path, context: Context, numeric: bo
         context.notice(f"{path}: line {line} counts the columns, so it is the header. If it is data, give --no-header.")
         return True
     found = _is_header(records, context)
-    if (found is None and not numeric) or (not found and _could_be_a_scale(records)):
+    if (found is None and not numeric) or (not found and (_could_be_a_scale(records) or _has_a_corner(records))):
         raise InputError(
             f"line {line} of {path} ({shorten(first[0])}) may be a header or a row. Give --header or --no-header."
         )
+    if not found and _may_number_the_columns(records):
+        context.notice(f"{path}: line {line} is read as data. If it only numbers the columns, give --header.")
     return bool(found) or (found is None and len(records) == 1)
+
+
+def _has_a_corner(records: list[Record]) -> bool:
+    """Whether numbers follow a first cell that could head the row names below it, as in "name,2019,2020"."""
+    first, *body = (cells for _, cells in records[:21])
+    named = all(cells[0].strip() and not is_number(cells[0]) for cells in body)
+    return bool(body) and named and (not first[0].strip() or _is_usual_name(first, 0, body))
+
+
+def _may_number_the_columns(records: list[Record]) -> bool:
+    """Whether the first record is 0, 1, 2..., but too short or too like the rest to be sure of."""
+    first = [cell.strip() for cell in records[0][1]]
+    counts = len(records) > 1 and first == [str(number) for number in range(len(first))]
+    return counts and (len(first) >= 3 or _are_fractional(records[1:]))
+
+
+def _are_fractional(records: list[Record]) -> bool:
+    return all(any("." in cell or "," in cell for cell in cells) for _, cells in records)
 
 
 def _numbers_the_columns(records: list[Record]) -> bool:
@@ -281,7 +325,7 @@ def _numbers_the_columns(records: list[Record]) -> bool:
         return _counts_up(records[1:])
     if len(counted) >= _LEAST_SCALE:
         return str(len(counted)) != records[1][1][0].strip()
-    fractional = all(any("." in cell or "," in cell for cell in cells) for _, cells in records[1:])
+    fractional = _are_fractional(records[1:])
     return len(counted) >= 3 and all(cell.isdigit() or not is_number(cell) for cell in first) and fractional
 
 
@@ -324,9 +368,10 @@ def _chunks(
                 blank, first_blank = blank + 1, first_blank or line
                 continue
             if len(cells) < width or _extent(cells) > width:
+                cure = "Put the cell in double quotes" if width == 1 else "Correct the line"
                 raise InputError(
                     f"{path}, row {done + len(rows) + 1} (line {line}) has {len(cells)} cells, but the table has "
-                    f"{width} columns. Correct the line, or give --delimiter if the file was split wrongly."
+                    f"{width} columns. {cure}, or give --delimiter if the file was split wrongly."
                 )
             cells = cells[:width]
         # Blank lines at the end shift nothing, so they count only once a row follows.

@@ -104,9 +104,10 @@ class Table:
 
     def _one(self, item: str) -> int | None:
         column = self.find(item)
-        if column is None and re.fullmatch(r"[0-9]{1,9}", item) and 1 <= int(item) <= len(self.names):
-            return int(item) - 1
-        return column
+        return self._position(item) if column is None else column
+
+    def _position(self, item: str) -> int | None:
+        return int(item) - 1 if re.fullmatch(r"[0-9]{1,9}", item) and 1 <= int(item) <= len(self.names) else None
 
     def _range(self, item: str) -> Sequence[int]:
         if (column := self._one(item)) is not None:
@@ -115,6 +116,10 @@ class Table:
             start, end = item[: mark.start()].strip(), item[mark.end() :].strip()
             first = self._one(start) if start else 0
             last = self._one(end) if end else len(self.names) - 1
+            # Under a header of numbers, one end may be a name by chance.
+            positions = self._position(start), self._position(end)
+            if None not in positions and None in (self.find(start), self.find(end)):
+                first, last = positions
             if first is not None and last is not None and first <= last and (mark[0] == ":" or (start and end)):
                 return range(first, last + 1)
         raise InputError(
