@@ -65,7 +65,7 @@ def command(
             samples=samples,
             sites=sites,
             rate=rate,
-            task=task,
+            task=options.tasks(task),
             output=output_name,
             tolerance=tolerance,
             min_samples=min_samples,

@@ -1,7 +1,7 @@
 """Fitting a calibration to labelled rows."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
@@ -12,6 +12,7 @@ from onnxdrop import model_io
 from onnxdrop.calibration import fingerprints, fits, search
 from onnxdrop.calibration.calibration import Calibration
 from onnxdrop.calibration.conformal import DEFAULT_COVERAGE, check_coverage
+from onnxdrop.calibration.labels import check_class_names
 from onnxdrop.calibration.observing import (
     Problem,
     Progress,
@@ -19,6 +20,7 @@ from onnxdrop.calibration.observing import (
     idle_notices,
     in_order,
     observe,
+    only_output,
     piece_size,
     pose,
 )
@@ -49,7 +51,7 @@ def calibrate(
     samples: int = 30,
     sites: str | None = None,
     rate: float | None = None,
-    task: str = "auto",
+    task: str | Mapping[str, str] = "auto",
     output: str | None = None,
     tolerance: float | None = None,
     min_samples: int | None = None,
@@ -75,7 +77,7 @@ def calibrate(
 
     The other arguments are MonteCarlo's. `seed` also splits the rows.
     """
-    coverage = check_coverage(coverage)
+    coverage, class_names = check_coverage(coverage), check_class_names(class_names)
     if max_cost is not None and not (isinstance(max_cost, Real) and max_cost >= 1):
         raise OptionError(f"the cost limit counts plain passes, so it must be at least 1, but is {max_cost!r}.")
     if not isinstance(sites, str | None):
@@ -85,7 +87,7 @@ def calibrate(
     notices = idle_notices(tolerance, min_samples)
     min_samples = DEFAULT_MIN_SAMPLES if min_samples is None else min_samples
     adaptive: dict[str, Any] = {"tolerance": tolerance, "min_samples": min_samples}
-    outputs = None if output is None else [output]
+    outputs = only_output(output)
     sampler = make(samples=samples, seed=seed, sites=sites, rate=rate, task=task, outputs=outputs, **adaptive)
     seed = sampler.seed
 
@@ -93,6 +95,7 @@ def calibrate(
     problem = pose(sampler, inputs, labels, read_options, class_names, notices)
     fits.check_rows(problem.rows.count, fits.fewest_rows(coverage), coverage)
     tuning, held_out = fits.split(np.arange(problem.rows.count), seed)
+    task = task if isinstance(task, str) else task.get(problem.output, "auto")
     task = sampler.tasks[problem.output] if task == "auto" else task
     make = functools.partial(make, seed=seed, task=task, outputs=[problem.output])
 

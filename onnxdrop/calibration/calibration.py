@@ -81,10 +81,7 @@ class Calibration:
         """
         fixed = dataclasses.asdict(self._record.sampling) | {"outputs": [self.output]}
         for name, value in asked.items():
-            if (
-                value not in (None, "auto", {self.output: fixed[name]})
-                and (list(value) if name == "outputs" else value) != fixed[name]
-            ):
+            if not self._agrees(name, value, fixed[name]):
                 made = f"without {name}" if fixed[name] is None else f"with {name} {fixed[name]}"
                 raise OptionError(
                     f"the calibration was made {made}, and does not hold for {name} {value}. "
@@ -136,6 +133,11 @@ class Calibration:
         """Calibrate an estimate of `output`. The coverage defaults to the one given to `calibrate`."""
         if isinstance(estimate, CalibratedEstimate):
             raise OptionError("the estimate is already calibrated. Give the one that MonteCarlo.run returned.")
+        if not isinstance(estimate, Estimate):
+            raise OptionError(
+                f"apply takes one Estimate, but got a {type(estimate).__name__}. "
+                f"Give `mc.run(inputs)[{self.output!r}]`."
+            )
         coverage = self._coverage(coverage)
         fit, raw = self._record.monte_carlo, from_estimate(estimate, self.output)
         expected = (check_task(self._record.sampling.task, self.output), self._record.columns)
@@ -164,6 +166,18 @@ class Calibration:
             upper=like_output(raw.center + reach, estimate),
             abstain=fit.abstains(std),
         )
+
+    def _agrees(self, name: str, asked: Any, fixed: Any) -> bool:
+        if asked in (None, "auto", {self.output: fixed}, {self.output: "auto"}):
+            return True
+        if name == "sites" and fixed is not None:
+            from onnxdrop.passes.sites.spec import AUTO, Spec, parse
+
+            # `calibrate` stores `auto` as the kinds that it stood for.
+            wanted, made = parse(asked), parse(fixed)
+            same = wanted == made and list(wanted.patterns) == list(made.patterns)
+            return same or wanted == Spec({AUTO: None}, last=made.last)
+        return bool((list(asked) if name == "outputs" else asked) == fixed)
 
     def _coverage(self, asked: float | None) -> float:
         return self._record.coverage if asked is None else check_coverage(asked)

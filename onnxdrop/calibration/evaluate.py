@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,12 +17,22 @@ from onnxdrop.calibration.conformal import DEFAULT_COVERAGE, check_coverage
 from onnxdrop.calibration.evaluation import Evaluation
 from onnxdrop.calibration.evidence import Evidence, list_doubtful
 from onnxdrop.calibration.fits import Fit, Labels
-from onnxdrop.calibration.observing import Observed, Problem, Progress, chance_notices, idle_notices, observe, pose
+from onnxdrop.calibration.labels import check_class_names
+from onnxdrop.calibration.observing import (
+    Observed,
+    Problem,
+    Progress,
+    chance_notices,
+    idle_notices,
+    observe,
+    only_output,
+    pose,
+)
 from onnxdrop.calibration.outputs import Raw
 from onnxdrop.calibration.rows import Inputs, PathLike, Rows, label_column, open_unlabelled
 from onnxdrop.calibration.stored import Record
 from onnxdrop.data import ReadOptions
-from onnxdrop.errors import InputError
+from onnxdrop.errors import InputError, OptionError
 from onnxdrop.mc.monte_carlo import MonteCarlo
 from onnxdrop.passes.find import has_dropout
 
@@ -40,7 +51,7 @@ def evaluate(
     samples: int | None = None,
     sites: str | None = None,
     rate: float | None = None,
-    task: str = "auto",
+    task: str | Mapping[str, str] = "auto",
     output: str | None = None,
     tolerance: float | None = None,
     min_samples: int | None = None,
@@ -58,9 +69,12 @@ def evaluate(
         ood: rows from outside the model's domain, in any form that `inputs` takes.
     """
     settings: dict[str, Any] = {"task": task, "samples": samples, "sites": sites, "rate": rate}
-    settings |= {"tolerance": tolerance, "min_samples": min_samples, "outputs": None if output is None else [output]}
+    settings |= {"tolerance": tolerance, "min_samples": min_samples, "outputs": only_output(output)}
     if coverage is not None:
         coverage = check_coverage(coverage)
+    if not isinstance(calibration, Calibration | str | os.PathLike | None):
+        raise OptionError(f"calibration must be a Calibration or its file's path, but is {calibration!r:.60}.")
+    class_names = check_class_names(class_names)
     model = model_io.load(model)
     if calibration is None:
         record, coverage = None, coverage or DEFAULT_COVERAGE
@@ -105,8 +119,8 @@ def evaluate(
         rows=rows.count,
         ood_rows=ood_rows,
         coverage=coverage,
-        settings={"samples": sampler.samples, "seed": sampler.seed}
-        | {name: settings[name] for name in ("sites", "rate", "tolerance")},
+        settings={"samples": sampler.samples, "seed": sampler.seed, "sites": settings["sites"]}
+        | {name: None if settings[name] is None else float(settings[name]) for name in ("rate", "tolerance")},
         cross_fitted=record is None,
         metrics=comparisons,
         seconds={"one_pass": seen.plain_seconds, "monte_carlo": seen.sampled_seconds},

@@ -15,7 +15,7 @@ from onnxdrop.calibration.fits import Ints, Labels
 from onnxdrop.calibration.outputs import Raw
 from onnxdrop.calibration.rows import Inputs, PathLike, Piece, Rows, open_labelled
 from onnxdrop.data import ReadOptions
-from onnxdrop.errors import ModelError
+from onnxdrop.errors import ModelError, OptionError
 from onnxdrop.mc.estimate import Estimate, Floats
 from onnxdrop.mc.monte_carlo import MonteCarlo
 
@@ -51,6 +51,13 @@ class Observed:
     sampled_seconds: float
     plain_seconds: float
     convergence: dict[int, float]
+
+
+def only_output(output: str | None) -> list[str] | None:
+    """`output` as MonteCarlo's `outputs`."""
+    if not isinstance(output, str | None):
+        raise OptionError(f"output must be the name of one output, but is {output!r:.60}.")
+    return None if output is None else [output]
 
 
 def choose_output(sampler: MonteCarlo) -> str:

@@ -259,3 +259,44 @@ def test_thresholds_match_mapie(rows):
     assert np.stack([raw.center[new] - reach, raw.center[new] + reach], 1) == pytest.approx(
         peer.predict_interval(x[new])[1]
     )
+
+
+@pytest.mark.parametrize(
+    ("names", "written"),
+    [
+        (np.array(["a", "b", "c"]), ["a", "b", "c"]),
+        ([1, 2, 3], [1, 2, 3]),
+        (np.array([b"a", b"b", b"c"]), ["a", "b", "c"]),
+        ({2: "c", 0: "a", 1: "b"}, ["a", "b", "c"]),
+    ],
+)
+def test_class_names_come_as_libraries_hold_them(net, names, written):
+    model, inputs, labels = net(3, "y = Softmax(logits)", rows=40)
+    options = {"samples": 3, "sites": "head", "rate": np.float32(0.25)}
+    named = onnxdrop.evaluate(model, inputs, np.array(written)[labels], class_names=names, **options)
+    assert named.metrics == onnxdrop.evaluate(model, inputs, labels, **options).metrics
+    assert json.loads(json.dumps(named.to_dict()))["settings"]["rate"] == 0.25
+    onnxdrop.calibrate(model, inputs, np.array(written)[labels], class_names=names, **options)
+
+
+def test_arguments_of_the_wrong_type_are_named(net):
+    model, inputs, labels = net(3, "y = Softmax(logits)", rows=40)
+    wrong = [("class_names", each) for each in ("abc", {"a", "b", "c"}, {"a": 0, "b": 1, "c": 2})] + [("output", ["y"])]
+    for function in (onnxdrop.calibrate, onnxdrop.evaluate):
+        for name, value in wrong:
+            with pytest.raises(OptionError, match=f"{name} must"):
+                function(model, inputs, labels, **{name: value})
+    with pytest.raises(OptionError, match="calibration must"):
+        onnxdrop.evaluate(model, inputs, labels, calibration={})
+    calibration = onnxdrop.calibrate(model, inputs, labels, samples=3)
+    with pytest.raises(OptionError, match="one Estimate"):
+        calibration.apply(calibration.monte_carlo(model).run(inputs))
+
+
+@pytest.mark.parametrize("sites", ["last=1", "auto,last=1", "hidden, head"])
+def test_the_sites_that_made_a_calibration_agree_with_it(net, sites):
+    calibration = onnxdrop.calibrate(*net(3, "y = Softmax(logits)", rows=40), samples=3, sites=sites, rate=0.1)
+    assert calibration.settings(sites=sites) == calibration.settings(sites=sites.split(",")[::-1])
+    for other in ("last=2", "hidden", "auto=0.3"):
+        with pytest.raises(OptionError, match="does not hold for sites"):
+            calibration.settings(sites=other)

@@ -171,3 +171,11 @@ def test_a_regressor_has_a_report_even_without_spread(diabetes, tmp_path, rate):
     page = Page(tmp_path / "r.html")
     assert len(page.charts()) == 4
     assert {cell for line in evaluation.table() for cell in line} <= set(page.texts)
+
+
+@pytest.mark.parametrize("task", ["logits=classification", "logits=auto"])
+def test_the_task_may_name_its_output(cli, digits, tmp_path, task):
+    shared = (digits.model, digits.table, "--labels", digits.labels, "--samples", 3, "--task", task)
+    cli("calibrate", *shared, "-o", path := tmp_path / "fit.json")
+    assert onnxdrop.Calibration.load(path).settings()["task"] == "classification"
+    assert "verdict" in cli("evaluate", *shared, "--calibration", path).out
