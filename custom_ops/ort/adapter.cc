@@ -39,11 +39,25 @@ Shape Attributes::integers(const char* name) const {
     check(api_, api_.KernelInfoGetAttributeArray_int64(info_, name, values.data(), &count));
     return values;
   }
-  // The runtime reads a single integer as an empty list.
-  int64_t single = 0;
-  OrtStatus* const not_single = api_.KernelInfoGetAttribute_int64(info_, name, &single);
-  if (!not_single) reject("the attribute ", name, " must be a list of integers. Build the node with onnxdrop.ops.");
-  api_.ReleaseStatus(not_single);
+  // The runtime reads an attribute of any other type as an empty list.
+  const auto read = [this](OrtStatus* failure) {
+    if (failure) api_.ReleaseStatus(failure);
+    return !failure;
+  };
+  int64_t whole = 0;
+  float real = 0;
+  size_t size = 0;
+  OrtAllocator* allocator = nullptr;
+  OrtValue* tensor = nullptr;
+  check(api_, api_.GetAllocatorWithDefaultOptions(&allocator));
+  if (read(api_.KernelInfoGetAttribute_int64(info_, name, &whole)) ||
+      read(api_.KernelInfoGetAttribute_float(info_, name, &real)) ||
+      read(api_.KernelInfoGetAttribute_string(info_, name, nullptr, &size)) ||
+      (read(api_.KernelInfoGetAttributeArray_float(info_, name, nullptr, &size)) && size > 0) ||
+      read(api_.KernelInfoGetAttribute_tensor(info_, name, allocator, &tensor))) {
+    if (tensor) api_.ReleaseValue(tensor);
+    reject("the attribute ", name, " must be a list of integers. Build the node with onnxdrop.ops.");
+  }
   return values;
 }
 

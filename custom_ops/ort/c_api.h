@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 
+struct OrtAllocator;
 struct OrtCustomOpDomain;
 struct OrtKernelContext;
 struct OrtKernelInfo;
@@ -63,26 +64,32 @@ struct CustomOp {
 };
 
 // F(position, name, result, parameters...), by position.
-#define ONNXDROP_ORT_FUNCTIONS(F)                                                                             \
-  F(0, CreateStatus, OrtStatus*, int, const char*)                                                            \
-  F(2, GetErrorMessage, const char*, const OrtStatus*)                                                        \
-  F(26, CreateCustomOpDomain, OrtStatus*, const char*, OrtCustomOpDomain**)                                   \
-  F(27, CustomOpDomain_Add, OrtStatus*, OrtCustomOpDomain*, const CustomOp*)                                  \
-  F(28, AddCustomOpDomain, OrtStatus*, OrtSessionOptions*, OrtCustomOpDomain*)                                \
-  F(51, GetTensorMutableData, OrtStatus*, OrtValue*, void**)                                                  \
-  F(61, GetDimensionsCount, OrtStatus*, const OrtTensorTypeAndShapeInfo*, size_t*)                            \
-  F(62, GetDimensions, OrtStatus*, const OrtTensorTypeAndShapeInfo*, int64_t*, size_t)                        \
-  F(65, GetTensorTypeAndShape, OrtStatus*, const OrtValue*, OrtTensorTypeAndShapeInfo**)                      \
-  F(86, KernelInfoGetAttribute_int64, OrtStatus*, const OrtKernelInfo*, const char*, int64_t*)                \
-  F(90, KernelContext_GetInput, OrtStatus*, const OrtKernelContext*, size_t, const OrtValue**)                \
-  F(91, KernelContext_GetOutput, OrtStatus*, OrtKernelContext*, size_t, const int64_t*, size_t, OrtValue**)   \
-  F(93, ReleaseStatus, void, OrtStatus*)                                                                      \
-  F(99, ReleaseTensorTypeAndShapeInfo, void, OrtTensorTypeAndShapeInfo*)                                      \
-  F(101, ReleaseCustomOpDomain, void, OrtCustomOpDomain*)                                                     \
-  F(130, AddSessionConfigEntry, OrtStatus*, OrtSessionOptions*, const char*, const char*)                     \
-  F(163, KernelInfoGetAttributeArray_int64, OrtStatus*, const OrtKernelInfo*, const char*, int64_t*, size_t*) \
-  F(193, KernelContext_GetGPUComputeStream, OrtStatus*, const OrtKernelContext*, void**)                      \
-  F(237, HasSessionConfigEntry, OrtStatus*, const OrtSessionOptions*, const char*, int*)                      \
+#define ONNXDROP_ORT_FUNCTIONS(F)                                                                                 \
+  F(0, CreateStatus, OrtStatus*, int, const char*)                                                                \
+  F(2, GetErrorMessage, const char*, const OrtStatus*)                                                            \
+  F(26, CreateCustomOpDomain, OrtStatus*, const char*, OrtCustomOpDomain**)                                       \
+  F(27, CustomOpDomain_Add, OrtStatus*, OrtCustomOpDomain*, const CustomOp*)                                      \
+  F(28, AddCustomOpDomain, OrtStatus*, OrtSessionOptions*, OrtCustomOpDomain*)                                    \
+  F(51, GetTensorMutableData, OrtStatus*, OrtValue*, void**)                                                      \
+  F(61, GetDimensionsCount, OrtStatus*, const OrtTensorTypeAndShapeInfo*, size_t*)                                \
+  F(62, GetDimensions, OrtStatus*, const OrtTensorTypeAndShapeInfo*, int64_t*, size_t)                            \
+  F(65, GetTensorTypeAndShape, OrtStatus*, const OrtValue*, OrtTensorTypeAndShapeInfo**)                          \
+  F(78, GetAllocatorWithDefaultOptions, OrtStatus*, OrtAllocator**)                                               \
+  F(85, KernelInfoGetAttribute_float, OrtStatus*, const OrtKernelInfo*, const char*, float*)                      \
+  F(86, KernelInfoGetAttribute_int64, OrtStatus*, const OrtKernelInfo*, const char*, int64_t*)                    \
+  F(87, KernelInfoGetAttribute_string, OrtStatus*, const OrtKernelInfo*, const char*, char*, size_t*)             \
+  F(90, KernelContext_GetInput, OrtStatus*, const OrtKernelContext*, size_t, const OrtValue**)                    \
+  F(91, KernelContext_GetOutput, OrtStatus*, OrtKernelContext*, size_t, const int64_t*, size_t, OrtValue**)       \
+  F(93, ReleaseStatus, void, OrtStatus*)                                                                          \
+  F(96, ReleaseValue, void, OrtValue*)                                                                            \
+  F(99, ReleaseTensorTypeAndShapeInfo, void, OrtTensorTypeAndShapeInfo*)                                          \
+  F(101, ReleaseCustomOpDomain, void, OrtCustomOpDomain*)                                                         \
+  F(130, AddSessionConfigEntry, OrtStatus*, OrtSessionOptions*, const char*, const char*)                         \
+  F(162, KernelInfoGetAttributeArray_float, OrtStatus*, const OrtKernelInfo*, const char*, float*, size_t*)       \
+  F(163, KernelInfoGetAttributeArray_int64, OrtStatus*, const OrtKernelInfo*, const char*, int64_t*, size_t*)     \
+  F(193, KernelContext_GetGPUComputeStream, OrtStatus*, const OrtKernelContext*, void**)                          \
+  F(236, KernelInfoGetAttribute_tensor, OrtStatus*, const OrtKernelInfo*, const char*, OrtAllocator*, OrtValue**) \
+  F(237, HasSessionConfigEntry, OrtStatus*, const OrtSessionOptions*, const char*, int*)                          \
   F(274, KernelContext_ParallelFor, OrtStatus*, const OrtKernelContext*, void (*)(void*, size_t), size_t, size_t, void*)
 
 // The runtime's table of functions: `api.CreateStatus(...)` calls the one at CreateStatus's position.

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from onnx import helper
+from onnx import TensorProto, helper
 
 from onnxdrop import ops, schema
 from onnxdrop.errors import InputError
@@ -82,7 +82,10 @@ def test_a_scalar_that_is_none(backend, name, size):
         ({"variant": 3}, "variant must be 0 (inverted), 1 (classic) or 2 (alpha), but is 3."),
         ({"variant": "alpha"}, "the attribute variant must be an integer."),
         ({"site": 1.5}, "the attribute site must be an integer."),
-        ({"shared_axes": 1}, "the attribute shared_axes must be a list of integers."),
+        *(
+            ({"shared_axes": value}, "the attribute shared_axes must be a list of integers.")
+            for value in (1, 1.0, [1.0], "1", helper.make_tensor("axes", TensorProto.INT64, [1], [1]))
+        ),
     ],
 )
 def test_a_bad_attribute_fails_at_load(backend, attributes, message):
