@@ -1,5 +1,6 @@
 """Dropout for PyTorch whose backward pass recomputes the mask."""
 
+import contextlib
 import functools
 import numbers
 from collections.abc import Sequence
@@ -82,13 +83,15 @@ def _dropout(
     if x.numel():
         ratio, switch = _scalars(p, active, x.device)
         inputs = [x.contiguous(), ratio, keys.to(x.device).contiguous(), switch]
-        run_node(
-            _node(gradient, variant, tuple(shared_axes)),
-            [_buffer(tensor) for tensor in inputs],
-            [_buffer(y)],
-            threads=torch.get_num_threads(),
-            stream=torch.cuda.current_stream(x.device).cuda_stream if x.is_cuda else 0,
-        )
+        # onnxruntime makes the tensor's GPU the current one, and does not go back.
+        with torch.cuda.device(x.device) if x.is_cuda else contextlib.nullcontext():
+            run_node(
+                _node(gradient, variant, tuple(shared_axes)),
+                [_buffer(tensor) for tensor in inputs],
+                [_buffer(y)],
+                threads=torch.get_num_threads(),
+                stream=torch.cuda.current_stream(x.device).cuda_stream if x.is_cuda else 0,
+            )
     return y
 
 
