@@ -82,10 +82,12 @@ def test_a_row_does_not_depend_on_the_rest_of_the_batch(backend, dtype):
 
 
 @each_dtype
-@pytest.mark.parametrize("width", [3, 4, 8, 9, 11, 12, 13, 15, 16, 43, 128, 129])
-def test_a_crowded_band_gives_the_bits_of_lone_examples(backend, dtype, width):
+@pytest.mark.parametrize(
+    ("rows", "width"), [*((75, width) for width in (3, 4, 8, 9, 11, 12, 13, 15, 16, 128, 129)), (129, 43), (577, 21)]
+)
+def test_a_crowded_band_gives_the_bits_of_lone_examples(backend, dtype, rows, width):
     """The vector kernels transpose such a band. The NaNs are in the copy, and must stay out of other windows."""
-    case = make_case(300, (75, width + 6), (27, width), dtype, seed=width)
+    case = make_case(300, (rows, width + 6), (27, width), dtype, seed=width)
     case.w[0] = case.w[:, -1] = np.nan
     y = case.run(backend)[0]
     assert_close([y], case.expected())
