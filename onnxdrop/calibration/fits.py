@@ -99,13 +99,14 @@ def split(rows: Ints, seed: int) -> tuple[Ints, Ints]:
 def fit(task: str, raw: Raw, labels: Labels, tuning: Ints, held_out: Ints, rival: Raw | None = None) -> Fit:
     """`rival` is the method that `raw` is compared with.
 
-    A method with no wrong tuning row has no temperature of its own, and takes its rival's. Left at 1 beside a fitted
-    one, it would lose the comparison for being right.
+    A method with no wrong tuning row has no temperature of its own, and takes its rival's if that is under 1. Left at
+    1 beside a sharpened rival, it would lose the comparison for being right.
     """
     held = raw.take(held_out)
     if task == "classification":
-        tuned_on = rival if rival is not None and all_right(raw.center[tuning], labels[tuning]) else raw
-        temperature = fit_temperature(tuned_on.center[tuning], labels[tuning])
+        temperature = fit_temperature(raw.center[tuning], labels[tuning])
+        if rival is not None and all_right(raw.center[tuning], labels[tuning]):
+            temperature = min(temperature, fit_temperature(rival.center[tuning], labels[tuning]))
         return ClassifierFit(
             temperature, Conformal.fit(class_losses(log_softmax(held.center / temperature), labels[held_out]))
         )

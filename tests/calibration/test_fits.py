@@ -127,7 +127,7 @@ def test_a_method_with_no_wrong_row_takes_its_rivals_temperature():
         return fits.fit("classification", raw, labels, tuning, held_out, rival).temperature
 
     assert temperature(right, erring) == temperature(erring, right) == temperature(erring, None) < 0.5
-    assert temperature(right, right) == 1
+    assert temperature(right, right) == temperature(right, Raw(-logits, right.spread)) == 1
     losses = [fits.tuned_losses("classification", raw, labels).mean() for raw in (right, erring)]
     assert losses[0] < losses[1]
 
