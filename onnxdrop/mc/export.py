@@ -260,11 +260,11 @@ def _layout(output: ValueInfoProto, head: Head, plan: Plan, specs: Sequence[Inpu
     named = (axis for axis, size in enumerate(shape) if isinstance(size, str) and size in symbols)
     row_axis, squeezed = (rows.axis if rows else next(named, 0)), False
     rowless = head.normalised and not rows
-    if not rows and traced is not None and None not in traced:
+    if not rows:
         found, squeezed = _find_rows(output.name, traced, row_axis, specs, tracer)
         row_axis = row_axis if found is None else found
         rowless = not squeezed and (rowless or found is None)
-        if squeezed:
+        if squeezed and traced is not None:
             traced = (*traced[:row_axis], 1, *traced[row_axis:])
             if len(shape) == len(traced) - 1:
                 shape.insert(row_axis, fixed_batch(specs))
@@ -276,24 +276,25 @@ def _layout(output: ValueInfoProto, head: Head, plan: Plan, specs: Sequence[Inpu
 
 
 def _find_rows(
-    name: str, one: tuple[int | None, ...], likely: int, specs: Sequence[InputSpec], tracer: Tracer
+    name: str, one: tuple[int | None, ...] | None, likely: int, specs: Sequence[InputSpec], tracer: Tracer
 ) -> tuple[int | None, bool]:
     """The axis on which MonteCarlo puts an output's rows, if any, and whether `one`, a single row's shape, lacks it."""
     row_axes = {spec.name: spec.row_axis for spec in specs if spec.row_axis is not None}
     group = fixed_batch(specs) if row_axes else 1
-    if group == 1:
-        axis = next((axis for axis in (likely, *range(len(one))) if one[axis : axis + 1] == (1,)), None)
-        return axis or 0, axis is None
-    if group:
-        return likely, False
     examples = example_shapes(tracer.model)
+    if group:
+        sizes = tracer.run(examples)[name].sizes
+        if sizes is None:
+            return likely, False
+        axis = next((axis for axis in (likely, *range(len(sizes))) if sizes[axis : axis + 1] == (group,)), None)
+        return (0, True) if axis is None and group == 1 and one is not None else (axis, False)
     few, more = (tracer.run(with_rows(examples, row_axes, count))[name].sizes for count in (2, 3))
     if few is None or more is None or len(few) != len(more):
         return likely, False
-    axis = next((axis for axis, sizes in enumerate(zip(few, more, strict=True)) if sizes == (2, 3)), None)
+    axis = next((axis for axis, pair in enumerate(zip(few, more, strict=True)) if pair == (2, 3)), None)
     if axis is None:
         return None if few == more else likely, False
-    return axis, len(one) == len(few) - 1
+    return axis, one is not None and len(one) == len(few) - 1
 
 
 def _with_row_axis(tape: flow.Tape, stack: str, layout: Layout) -> str:

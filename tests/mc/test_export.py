@@ -76,6 +76,7 @@ def test_every_task_at_every_opset(ending, classes, task, opset):
         ("1", "y = Squeeze(z)", "[4]", 4, [1]),
         ("1", "y = Squeeze(z)", "", 1, [1]),
         ("1", "p = Softmax(z) y = Squeeze(p)", "[4]", 4, [1]),
+        ("3", "y = ReduceMean<keepdims=0>(z, first)", "[4]", 4, [3]),
         ("N", "y = Squeeze(z)", "[N,4]", 4, [1, 3]),
         ("N", "y = Squeeze(z)", "[4]", 4, [1, 3]),
         ("N", "y = Squeeze(z)", "[N]", 1, [1, 3]),
@@ -87,6 +88,11 @@ def test_an_output_without_its_row_axis_keeps_its_classes(batch, ending, shape, 
     source = model(graph, w=(6, columns), first=ints(0))
     for count in rows:
         assert_matches(source, {"x": normal(count, 6)}, task=task)
+
+
+def test_a_model_of_one_vector_keeps_its_classes():
+    source = model("g (float[6] x) => (float[3] logits) { d = Dropout(x) logits = MatMul(d, w) }", w=(6, 3))
+    assert_matches(source, {"x": normal(6)})
 
 
 def test_segmentation_of_any_size():
