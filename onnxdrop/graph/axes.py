@@ -14,7 +14,7 @@ from typing import Any, Final
 from onnx import NodeProto
 
 from onnxdrop import schema
-from onnxdrop.graph.facts import Fact, attribute
+from onnxdrop.graph.facts import UNKNOWN, Fact, attribute
 from onnxdrop.graph.trace_foreign import MICROSOFT, standard_twin
 
 Carried = dict[int, int] | None
@@ -80,6 +80,10 @@ class _Query:
 def carried(node: NodeProto, output: int, axis: int, facts: Mapping[str, Fact], opset: int) -> Carried:
     """The inputs' axes behind one axis of an output, or None if the operator mixes along it, or might."""
     if twin := standard_twin(node):
+        # The twin knows nothing of the other inputs, such as QGemm's scale for each column.
+        others = [name for i, name in enumerate(node.input) if name and i not in twin.places]
+        if any(facts.get(name, UNKNOWN).size != 1 for name in others) and (node.op_type, axis) != ("QGemm", 0):
+            return None
         found = carried(twin.node, output, axis, facts, opset)
         return None if found is None else {twin.places[i]: at for i, at in found.items()}
     rule = _RULES.get(("" if node.domain in schema.STANDARD_DOMAINS else node.domain, node.op_type))

@@ -107,8 +107,11 @@ class RowAnalysis:
                         return node
                 elif role is None or flow.is_keyed(node) or (axes and not flow.is_standard(node, "Shape", "Size")):
                     return node
-                elif sizes and (not flow.is_standard(node, *_MOVES) or sizes != {0} or node.input[0] in sized):
-                    sized.add(name)
+                elif sizes:
+                    moved = flow.is_standard(node, *_MOVES) and sizes == {0} and node.input[0] not in sized
+                    # Values that are unknown look equal in every trace.
+                    if not moved or self.facts[name].value is None:
+                        sized.add(name)
         return None
 
     def _rounds(

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 import numpy as np
-from onnx import NodeProto
+from onnx import NodeProto, TensorProto
 
 from onnxdrop import schema
 from onnxdrop.graph import flow
@@ -57,6 +57,8 @@ def _plan(
     demands: dict[str, set[_Pick | None]] = defaultdict(set, {name: {None} for name in outputs})
     picks, wants = {}, {}
     varying = flow.downstream(nodes, analysis.inputs)
+    # onnxruntime fuses these weights into their reader, which then rounds otherwise. A cut would lie in between.
+    quantised = {node.output[0] for node in nodes if flow.is_standard(node, "DequantizeLinear")} - varying
     for position in reversed(range(len(nodes))):
         node = nodes[position]
         if flow.is_standard(node, "Shape"):
@@ -65,6 +67,8 @@ def _plan(
         demand = demands[node.output[0]]
         if len(demand) == 1 and (pick := next(iter(demand))) and not any(node.output[1:]):
             wanted = _through(node, pick, analysis)
+            if any(node.input[index] in quantised for index in wanted):
+                wanted = {}
             if wanted:
                 picks[node.output[0]], wants[position] = pick, wanted
         if not wanted and varying.isdisjoint(node.input[1:]) and (pick := _selection(node, analysis)):
@@ -107,8 +111,11 @@ def _through(node: NodeProto, pick: _Pick, analysis: RowAnalysis) -> dict[int, _
     facts = analysis.facts
     sources = carried(node, 0, axis, facts, analysis.opset) or {}
     out = facts[node.output[0]].sizes or ()
-    if any((facts[node.input[i]].sizes or ())[at] != out[axis] for i, at in sources.items()):
-        return {}
+    for i, at in sources.items():
+        source = facts[node.input[i]]
+        # Gather takes none of the types that came after bfloat16: 8-bit floats, and those of under 8 bits.
+        if source.sizes is None or source.sizes[at] != out[axis] or source.dtype > TensorProto.BFLOAT16:
+            return {}
     if flow.is_keyed(node):
         # A draw follows from its coordinates, and axes before the last three count as one.
         shared = axis in [each % len(out) for each in attribute(node, schema.SHARED_AXES, [])]
@@ -121,6 +128,8 @@ def _through(node: NodeProto, pick: _Pick, analysis: RowAnalysis) -> dict[int, _
             return {}
     elif node.op_type in SHAPE_OPERAND:
         return {}
-    elif flow.is_standard(node, "Squeeze") and not any(node.input[1:]) and not node.attribute:
-        return {}  # It would remove the narrowed axis too.
+    elif flow.is_standard(node, "Squeeze"):
+        axes = _fixed(node.input[1], analysis) if any(node.input[1:]) else attribute(node, "axes")
+        if not axes:
+            return {}  # It would remove the narrowed axis too.
     return {i: (at, index) for i, at in sources.items()}

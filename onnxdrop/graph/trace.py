@@ -24,6 +24,8 @@ RANDOM_OPS = frozenset(
 # Stands for a size that the model leaves open. Convolutional nets often need a multiple of 32.
 _EXAMPLE_SIZES = {False: 32, True: 224}
 _MOST_MEMORIES = 20_000
+# From this opset on, ONNX's inference leaves out a window that starts in the padding, as onnxruntime does in all.
+_POOLS, _POOL_OPSET = ("AveragePool", "LpPool", "MaxPool"), 22
 
 Shapes = Mapping[str, Sequence[int]]
 
@@ -150,7 +152,12 @@ class Tracer:
                 floats = [(fact := inputs[at]) and Fact(TensorProto.FLOAT, fact.shape) for at in twin.places]
                 return [Fact(twin_dtype(node, inputs, twin), self._shapes(_positional(twin.node), floats)[0].shape)]
             node = _positional(node)
+            # onnxruntime reads an empty list of axes as no list.
+            if node.op_type == "Squeeze" and not node.domain and inputs[1:] and (inputs[1] or UNKNOWN).size == 0:
+                del node.input[1:], inputs[1:]
             outputs = self._shapes(node, inputs)
+            if node.op_type in ("Resize", "Upsample") and not node.domain:
+                outputs = [_scaled(node, inputs) or outputs[0]]
         except Exception:  # A rule's way of saying that the node does not fit these inputs varies with the rule.
             return []
         if node.domain != "" or node.op_type in RANDOM_OPS:
@@ -170,8 +177,11 @@ class Tracer:
 
     def _shapes(self, node: NodeProto, inputs: list[Fact | None]) -> list[Fact]:
         named = {name: fact for name, fact in zip(node.input, inputs, strict=True) if fact}
+        opset = self.opsets[node.domain]
+        if node.op_type in _POOLS and attribute(node, "ceil_mode"):
+            opset = max(opset, _POOL_OPSET)
         types = onnx.shape_inference.infer_node_outputs(
-            onnx.defs.get_schema(node.op_type, self.opsets[node.domain], node.domain),
+            onnx.defs.get_schema(node.op_type, opset, node.domain),
             node,
             {name: helper.make_tensor_type_proto(fact.dtype, fact.shape) for name, fact in named.items()},
             {name: numpy_helper.from_array(fact.value) for name, fact in named.items() if fact.value is not None},
@@ -194,6 +204,18 @@ class Tracer:
         except Exception:  # As above.
             return []
         return [Fact.of_array(np.asarray(value)) for value in values]
+
+
+def _scaled(node: NodeProto, inputs: list[Fact | None]) -> Fact | None:
+    """The result of resizing by scales. onnxruntime multiplies in float32, where 10 * 0.7 is 7; ONNX makes it 6."""
+    data, given = inputs[0] or UNKNOWN, inputs[min(len(inputs) - 1, 2)] or UNKNOWN
+    scales = given.value if len(inputs) > 1 else attribute(node, "scales")
+    if data.sizes is None or scales is None or len(scales) == 0:
+        return None
+    sizes = list(data.sizes)
+    for axis, scale in zip(attribute(node, "axes", range(len(sizes))), scales, strict=True):
+        sizes[axis] = int(np.float32(scale) * np.float32(sizes[axis]))
+    return Fact(data.dtype, tuple(sizes))
 
 
 def _domain(name: str) -> str:

@@ -22,6 +22,10 @@ from onnxdrop.signature import Array
 _LIGHT_BYTES: Final = 1 << 21
 
 
+class MistracedError(Exception):
+    """The runtime's sizes are not those on which a plan rests."""
+
+
 class Sessions:
     """Makes sessions for parts of one model. Inputs of most shapes have the same two graphs, and so share them."""
 
@@ -60,7 +64,7 @@ class Engine:
         self._on_cuda = sessions.device.name == "cuda"
         base = sessions.model.proto
         given = {value.name: _opened(value, fed[value.name]) for value in base.graph.input if value.name in fed}
-        computed = [name for name in plan.frontier if name not in given and name not in plan.per_row]
+        computed = [name for name in plan.frontier if name not in given]
         types = {name: value.type for name, value in given.items()}
         self._prefix = None
         if computed:
@@ -82,6 +86,10 @@ class Engine:
             if fact.shape is not None and not proto.tensor_type.HasField("shape"):
                 proto = helper.make_tensor_type_proto(proto.tensor_type.elem_type, [None] * len(fact.shape))
             inputs.append(helper.make_value_info(self._names[name], proto))
+            # onnxruntime infers some sizes otherwise than it computes them, and would refuse its own result.
+            for dim, size in zip(inputs[-1].type.tensor_type.shape.dim, fact.shape or (), strict=False):
+                if size is not None and dim.HasField("dim_value") and dim.dim_value != size:
+                    dim.ClearField("dim_value")
             if rows is not None:
                 if rows.count not in self._places:
                     places = self._places[rows.count] = tape.name("places")
@@ -97,15 +105,35 @@ class Engine:
     def _suffix_alone(self) -> Runner:
         return self._load_suffix(alone=True)
 
-    def share(self, feeds: Mapping[str, Array]) -> dict[str, Any]:
-        """Run the prefix, and return what the suffix needs of it."""
+    def share(self, feeds: Mapping[str, Array], count: int) -> dict[str, Any]:
+        """Run the prefix on `count` rows, and return what the suffix needs of it."""
         values: dict[str, Any] = dict(feeds)
         if self._prefix is not None and self._bindable:
             sizes = [name for name, fact in self.plan.frontier.items() if fact.value is not None]
             values.update(self._prefix.run_on_device(feeds, on_host=sizes))
         elif self._prefix is not None:
             values.update(self._prefix.run(feeds))
+        if self.plan.kind == FOLDED:
+            self._check(values, count)
         return {alias: values[name] for name, alias in self._names.items() if name not in self.plan.per_row}
+
+    def _check(self, values: Mapping[str, Any], count: int) -> None:
+        """Folding cuts the frontier, and writes its sizes, as they were traced."""
+        for name in self.plan.frontier:
+            value = values[name]
+            if rows := self.plan.rows.get(name):
+                shape = value.shape if isinstance(value, np.ndarray) else value.shape()
+                if list(shape[rows.axis : rows.axis + 1]) != [rows.count * count]:
+                    raise MistracedError(f"{name!r} does not have the shape that was traced")
+            elif name in self.plan.per_row:
+                sizes = value if isinstance(value, np.ndarray) else value.numpy()
+                if not np.array_equal(sizes, self._sizes(name, count)):
+                    raise MistracedError(f"{name!r} does not hold the sizes that were traced")
+
+    def _sizes(self, name: str, count: int) -> Array:
+        one = self.plan.frontier[name].value
+        assert one is not None
+        return np.asarray(one + self.plan.per_row[name] * (count - 1), one.dtype)
 
     def sample(
         self,
@@ -123,10 +151,8 @@ class Engine:
         if rows is not None:
             for count, name in self._places.items():
                 feeds[name] = rows if count == 1 else (rows[:, None] * count + np.arange(count)).reshape(-1)
-            for name, step in self.plan.per_row.items():
-                one = self.plan.frontier[name].value
-                assert one is not None
-                feeds[name] = np.asarray(one + step * (len(rows) - 1), one.dtype)
+            for name in self.plan.per_row:
+                feeds[name] = self._sizes(name, len(rows))
         values = (self._suffix_alone if alone else self._suffix).run(feeds)
         return {name: values[result] for name, result in self.plan.results.items()}
 

@@ -3,9 +3,9 @@
 import secrets
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Final
+from typing import Any, Final, TypeVar
 
 from numpy.typing import ArrayLike
 
@@ -14,7 +14,7 @@ from onnxdrop.errors import OptionError
 from onnxdrop.graph.facts import declared_shape
 from onnxdrop.graph.rows import with_rows
 from onnxdrop.graph.trace import Tracer, example_shapes
-from onnxdrop.mc.engine import Engine, Sessions
+from onnxdrop.mc.engine import Engine, MistracedError, Sessions
 from onnxdrop.mc.estimate import Estimate
 from onnxdrop.mc.inputs import check_feeds, check_row_ids, read_inputs
 from onnxdrop.mc.plan import Plan, make_plan
@@ -28,6 +28,8 @@ from onnxdrop.signature import Array
 
 _MOST_PLANS: Final = 2048
 _MOST_SESSIONS: Final = 6
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -163,11 +165,12 @@ class MonteCarlo:
             row_ids: an integer for each row, 0 to N-1 by default. Give each batch or shard of a data set its own.
             progress: called with the number of rows done since its last call, which can be a fraction.
         """
-        return self._run(inputs, row_ids).estimates(self._schedule, bool(keep_samples), progress or float)
+        keep, tell = bool(keep_samples), progress or float
+        return self._do(inputs, row_ids, lambda run: run.estimates(self._schedule, keep, tell))
 
     def run_plain(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
         """One pass with dropout off, as the model runs in deployment."""
-        return self._run(inputs, None).plain()
+        return self._do(inputs, None, Run.plain)
 
     def __getstate__(self) -> dict[str, Any]:
         made = ("_tracer", "_sessions", "_engines", "_latest", "_lock")
@@ -184,21 +187,29 @@ class MonteCarlo:
         self._latest: Plan | None = None
         self._lock = threading.Lock()
 
-    def _plan(self, shapes: Mapping[str, tuple[int, ...]]) -> Plan:
+    def _plan(self, shapes: Mapping[str, tuple[int, ...] | None]) -> Plan:
         return make_plan(self._subject, self._tracer, self.inputs, shapes)
 
-    def _run(self, inputs: Mapping[str, ArrayLike], row_ids: ArrayLike | None) -> Run:
+    def _do(self, inputs: Mapping[str, ArrayLike], row_ids: ArrayLike | None, work: Callable[[Run], _T]) -> _T:
         feeds, count = check_feeds(self.inputs, inputs)
         batch = Batch(feeds, self._row_axes, check_row_ids(row_ids, count))
-        shapes = with_rows({name: value.shape for name, value in feeds.items()}, self._row_axes, 1)
+        try:
+            return work(self._run(batch))
+        except MistracedError as error:
+            return work(self._run(batch, str(error)))
+
+    def _run(self, batch: Batch, mistraced: str | None = None) -> Run:
+        """With `mistraced`, the plan for these shapes gives way to one that assumes nothing about them."""
+        shapes = with_rows({name: value.shape for name, value in batch.feeds.items()}, self._row_axes, 1)
         key = tuple(shapes.items())
         with self._lock:
-            if key not in self._engines:
+            if mistraced or key not in self._engines:
                 if len(self._engines) >= _MOST_PLANS or len(self._sessions) >= _MOST_SESSIONS:
                     self._sessions = Sessions(self._subject.model, self._device, self._threads)
                     self._engines.clear()
-                fed = {name: self._row_axes.get(name) for name in feeds}
-                self._engines[key] = Engine(self._plan(shapes), self._sessions, fed)
+                fed = {name: self._row_axes.get(name) for name in shapes}
+                plan = replace(self._plan(dict.fromkeys(shapes)), reason=mistraced) if mistraced else self._plan(shapes)
+                self._engines[key] = Engine(plan, self._sessions, fed)
             engine = self._engines[key]
         self._latest = engine.plan
         run = Run(engine, batch, self._heads, self._hints)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Final
 
@@ -36,6 +36,19 @@ class Batch:
         axes = self.row_axes
         return {name: np.take(value, rows, axes[name]) if name in axes else value for name, value in self.feeds.items()}
 
+    def varied(self) -> "Batch":
+        """Itself if its rows differ. Or else its first row is changed: floats are scaled, and the rest is rotated."""
+        rows = {
+            name: np.moveaxis(self.feeds[name], axis, 0) for name, axis in self.row_axes.items() if name in self.feeds
+        }
+        if any((value != value[:1]).any() for value in rows.values()):
+            return self
+        feeds = dict(self.feeds)
+        for name, value in rows.items():
+            first = value[:1] / 2 + 0.25 if value.dtype.kind == "f" else np.roll(value[:1], 1)
+            feeds[name] = np.ascontiguousarray(np.moveaxis(np.concatenate([first, value[1:]]), 0, self.row_axes[name]))
+        return replace(self, feeds=feeds)
+
 
 class Run:
     """Samples one batch."""
@@ -49,7 +62,7 @@ class Run:
         if self._plan.kind == ROWWISE and self._plan.group is None and self._count > 1 and self._rows_are_independent():
             self._group = 1
         self.masks_follow_batch = self._plan.kind == ROWWISE and self._group > 1
-        self.padded = self._count % self._group != 0 and self._plan.kind != FOLDED
+        self.padded = self._count % self._group != 0
 
     def plain(self) -> dict[str, Array]:
         """One pass with dropout off."""
@@ -110,12 +123,12 @@ class Run:
         """The rows that go through the prefix together, and what it makes of them."""
         everything = np.arange(self._count)
         if self._group == self._count:
-            yield everything, self._engine.share(self._batch.feeds)
+            yield everything, self._engine.share(self._batch.feeds, self._count)
             return
         for start in range(0, self._count, self._group):
             members = everything[start : start + self._group]
             # A short last group is filled up with its own rows again.
-            yield members, self._engine.share(self._batch.take(np.resize(members, self._group)))
+            yield members, self._engine.share(self._batch.take(np.resize(members, self._group)), self._group)
 
     def _draw(
         self,
@@ -169,22 +182,24 @@ class Run:
             place = self._plan.rows.get(result)
             likely = [place.axis if place else self._hints.get(name, 0), *range(len(shape))]
             axis = next((axis for axis in likely if shape[axis : axis + 1] == (rows,)), 0 if rows == 1 else None)
+        if self._plan.kind == FOLDED:
+            return axis
         # A Softmax across the rows makes one distribution of them all.
         return None if head.normalised and axis == len(shape) + head.axis and rows > 1 else axis
 
     def _rows_are_independent(self) -> bool:
-        """With dropout off, whether each row gives alone what it gives in the batch."""
-        self._group = self._count
-        together = self.plain()
-        if None in self._axes.values():
-            return False
+        """With dropout off, whether each row gives alone what it gives in the batch. Equal rows would hide a mean."""
+        given, self._batch = self._batch, self._batch.varied()
         try:
+            together = self.plain()
+            if None in self._axes.values():
+                return False
             self._group = 1
             alone = self.plain()
         except (ModelError, ValueError):
             return False
         finally:
-            self._group = self._count
+            self._batch, self._group = given, self._count
         return all(_close(alone[name], value) for name, value in together.items())
 
 

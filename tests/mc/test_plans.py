@@ -7,9 +7,11 @@ import onnxruntime
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from onnx import TensorProto, helper, numpy_helper
 
 from onnxdrop import MonteCarlo
 from onnxdrop.errors import ModelError
+from onnxdrop.graph import trace
 from onnxdrop.mc.plan import Plan
 from tests.mc.graphs import INDEPENDENT, MIXING, classifier, ints, model, normal, row_by_row, whole_batch
 
@@ -170,8 +172,11 @@ def test_a_fixed_batch_of_one_never_sees_another_row(nodes, plan):
     assert mc.report.plan == plan
 
 
-def test_a_fixed_batch_that_mixes_rows_runs_in_groups_and_says_when_it_pads():
-    source = model("g (float[2,6] x) => (float[2,6] y) { d = Dropout(x) m = ReduceMax(d) y = Sub(d, m) }")
+@pytest.mark.parametrize(
+    "nodes", ["d = Dropout(x) m = ReduceMax(d) y = Sub(d, m)", "m = ReduceMean(x) c = Sub(x, m) y = Dropout(c)"]
+)
+def test_a_fixed_batch_that_mixes_rows_runs_in_groups_and_says_when_it_pads(nodes):
+    source = model(f"g (float[2,6] x) => (float[2,6] y) {{ {nodes} }}")
     x = normal(5, 6)
     mc = MonteCarlo(source, samples=3, task="regression")
     assert_same({"y": sampled(mc, {"x": x[:4]})["y"][:, :2]}, whole_batch(source, {"x": x[:2]}, 3))
@@ -187,7 +192,8 @@ def test_dropout_on_a_weight_gives_every_row_the_same_network():
     assert_same(sampled(mc, feeds, row_ids=np.arange(6) + 9), row_by_row(source, feeds, 4, ids=[0] * 6))
 
 
-def test_hidden_dropout_between_mixed_rows_is_sampled_whole_with_a_notice():
+@pytest.mark.parametrize("x", [normal(4, 6), normal(1, 6).repeat(4, 0)], ids=["different rows", "equal rows"])
+def test_hidden_dropout_between_mixed_rows_is_sampled_whole_with_a_notice(x):
     source = model(
         """g (float[N,6] x, bool c) => (float[N,6] y) {
             d = If(c) <then_branch = t () => (float[N,6] a) { a = Dropout(x) },
@@ -198,7 +204,7 @@ def test_hidden_dropout_between_mixed_rows_is_sampled_whole_with_a_notice():
         zero=ints(0),
     )
     mc = MonteCarlo(source, samples=6)
-    samples = sampled(mc, {"x": normal(4, 6), "c": True})["y"]
+    samples = sampled(mc, {"x": x, "c": True})["y"]
     np.testing.assert_allclose(samples.mean(axis=1), 0, atol=1e-6)
     assert samples.std(axis=0).min() > 0
     assert any("depend on the batch" in notice for notice in mc.notices)
@@ -234,6 +240,90 @@ def test_an_output_whose_shape_is_random_is_an_error():
     source = model("g (float[N,60] x) => (float[?,?] y) { d = Dropout(x) i = NonZero(d) y = Cast<to=1>(i) }")
     with pytest.raises(ModelError, match="fixed shape"):
         MonteCarlo(source).run({"x": normal(1, 60)})
+
+
+def test_equal_rows_that_are_independent_still_get_their_own_masks():
+    source, feeds = INDEPENDENT["dropout in a loop"][0], {"x": normal(1, 4, 6).repeat(3, 0)}
+    assert_same(sampled(MonteCarlo(source, samples=4), feeds), row_by_row(source, feeds, 4))
+
+
+def test_a_batch_size_that_is_picked_at_run_time_is_not_that_of_the_folded_batch():
+    source = model(
+        """g (float[N,6] x, int64 i) => (float[N,6] y) {
+            d = Dropout(x) e = Add(d, x) s = Shape(e) n = Gather(s, i) f = Cast<to=1>(n) y = Div(e, f)
+        }"""
+    )
+    feeds = {"x": normal(3, 6), "i": np.array(0)}
+    assert_same(sampled(MonteCarlo(source, samples=4), feeds), whole_batch(source, feeds, 4))
+
+
+def test_a_softmax_over_rows_that_no_dropout_feeds():
+    source = model("g (float[N,6] x) => (float[N,6] y, float[N,6] p) { y = Dropout(x) p = Softmax<axis=0>(x) }")
+    feeds = {"x": normal(3, 6)}
+    estimate = MonteCarlo(source, samples=4).run(feeds)["p"]
+    np.testing.assert_allclose(estimate.mean, whole_batch(source, feeds, 1)["p"][0], rtol=1e-5)
+
+
+# ONNX's inference gives each of these another length than onnxruntime does.
+MISINFERRED = [
+    "p = MaxPool<kernel_shape=[2], strides=[2], pads=[0,1], ceil_mode=1>(x)",
+    "p = AveragePool<kernel_shape=[1], strides=[2], ceil_mode=1>(x)",
+    'p = Resize(x, "", scales)',
+    'p = Resize<axes=[2]>(x, "", scale)',
+]
+SIZE_READERS = [
+    's = Shape(p) d = Dropout(x) y = Resize(d, "", "", s)',
+    "t = Transpose<perm=[0,2,1]>(p) m = Reshape(t, pairs) d = Dropout(m) n = Shape<end=1>(x) "
+    "s = Concat<axis=0>(n, pairs) y = Reshape(d, s)",
+]
+
+
+def misinferred(maker, reader, length="L"):
+    text = f"g (float[N,2,{length}] x) => (float[N,?,?] y) {{ {maker} {reader} }}"
+    return model(text, scales=np.float32([1, 1, 0.7]), scale=np.float32([1.3]), pairs=ints(-1, 2))
+
+
+@pytest.mark.parametrize("maker", MISINFERRED)
+@pytest.mark.parametrize("reader", SIZE_READERS)
+@pytest.mark.parametrize("length", ["L", "10"])
+def test_sizes_are_those_that_the_runtime_computes(maker, reader, length):
+    source, feeds = misinferred(maker, reader, length), {"x": normal(3, 2, 10)}
+    mc = MonteCarlo(source, samples=4)
+    assert_same(sampled(mc, feeds), row_by_row(source, feeds, 4))
+
+
+@pytest.mark.parametrize("reader", SIZE_READERS)
+def test_a_plan_that_rests_on_a_wrong_size_is_given_up(monkeypatch, reader):
+    source, feeds = misinferred(MISINFERRED[2], reader), {"x": normal(3, 2, 10)}
+    assert_same(sampled(mc := MonteCarlo(source, samples=4), feeds), row_by_row(source, feeds, 4))
+    assert mc.report.plan == "folded"
+    monkeypatch.setattr(trace, "_scaled", lambda *_: None)
+    assert_same(sampled(mc := MonteCarlo(source, samples=4), feeds), row_by_row(source, feeds, 4))
+    assert (mc.report.plan, mc.report.reason[-6:]) == ("row by row", "traced")
+
+
+def packed(dtype):
+    return numpy_helper.to_array(helper.make_tensor("w", dtype, (6, 4), np.arange(24) % 7))
+
+
+UNCUTTABLE = {
+    "a scale for each column": (
+        "f = Flatten(d) q = QuantizeLinear(f, s, z) o = com.microsoft.QGemm(q, s, z, w, ws, wz)",
+        {"z": np.uint8(128), "w": np.ones((24, 2), np.int8), "ws": np.float32([1, 2]), "wz": np.zeros(2, np.int8)},
+    ),
+    "4-bit weights": ("v = DequantizeLinear(w, s) o = MatMul(d, v)", {"w": packed(TensorProto.INT4)}),
+    "8-bit floats": ("v = Cast<to=1>(w) o = MatMul(d, v)", {"w": packed(TensorProto.FLOAT8E4M3FN)}),
+    "a squeeze of no axes": ("o = Squeeze(d, none)", {"none": ints()}),
+    "an unknown size": ("u = Compress<axis=2>(x, all) o = Concat<axis=1>(d, u)", {"all": np.ones(6, bool)}),
+}
+
+
+@pytest.mark.parametrize("name", UNCUTTABLE)
+def test_a_selection_stops_at_what_cannot_be_cut(name):
+    nodes, weights = UNCUTTABLE[name]
+    text = f"g (float[N,4,6] x) => (float[] y) {{ d = Dropout(x) {nodes} y = Gather<axis=-1>(o, i) }}"
+    source, feeds = model(text, 21, s=np.float32(0.05), i=np.int64(1), **weights), {"x": normal(3, 4, 6)}
+    assert_same(sampled(MonteCarlo(source, samples=4), feeds), whole_batch(source, feeds, 4))
 
 
 # Each keeps the shape [N, 4, 4], so that any of them can follow any other.
