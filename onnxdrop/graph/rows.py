@@ -79,6 +79,17 @@ class RowAnalysis:
                         found.add(name)
         return found
 
+    def pinned(self) -> set[str]:
+        """The tensors that look shared but may hold rows, as a Reshape before them spells the batch size out."""
+        pins = [
+            node.output[0]
+            for node in self._nodes
+            if flow.is_standard(node, "Reshape")
+            and self.role(node.output[0]) is Whole.SHARED
+            and not isinstance(self.role(node.input[0]), Whole)
+        ]
+        return {name for name in flow.downstream(self._nodes, pins) if self.role(name) is Whole.SHARED}
+
     def obstacle(self, nodes: flow.Nodes, outputs: Iterable[str]) -> NodeProto | None:
         """The first of these nodes that is not shown to treat each row alone, and alike at any batch size."""
         ends = set(outputs)

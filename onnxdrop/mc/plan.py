@@ -97,17 +97,18 @@ def make_plan(
 
     steps = {name: analysis.per_row(name) for name in frontier if analysis.role(name) is Whole.SIZES}
     reason = _against_folding(subject, analysis, suffix, results, [name for name in steps if steps[name] is None])
+    pinned = analysis.pinned() if (group or 1) > 1 else set()
     if reason is None:
         kind, reason = FOLDED, "every node after a dropout treats each row alone"
         if group and analysis.obstacle(nodes, ends) is None:
             group, reason = None, f"every node treats each row alone, so the fixed batch size of {group} was lifted"
-    elif group != 1 and _sites_are_located(subject, analysis, suffix):
+    elif group != 1 and _sites_are_located(subject, analysis, suffix, pinned):
         kind = BATCHED
     else:
         kind = ROWWISE
     if kind != ROWWISE:
         suffix = _keyed_by_row(flow.Tape(tracer.model, nodes, "keys"), suffix, analysis)
-    roles = {name: analysis.role(name) for name in (*frontier, *ends)}
+    roles = {name: analysis.role(name) for name in (*frontier, *ends) if name not in pinned}
     facts = analysis.traces[0]
 
     def size(name: str) -> int:
@@ -167,12 +168,12 @@ def _against_folding(
     return None
 
 
-def _sites_are_located(subject: Subject, analysis: RowAnalysis, suffix: flow.Nodes) -> bool:
+def _sites_are_located(subject: Subject, analysis: RowAnalysis, suffix: flow.Nodes, pinned: set[str]) -> bool:
     """Whether each dropout's input holds the rows in their order, or holds no rows at all, as a weight does."""
     ordered = analysis.ordered()
     roles = {node.input[0]: analysis.role(node.input[0]) for node in suffix if flow.is_keyed(node)}
     located = (role is Whole.SHARED or (isinstance(role, Rows) and name in ordered) for name, role in roles.items())
-    return not subject.hidden_sites and all(located)
+    return not subject.hidden_sites and all(located) and pinned.isdisjoint(roles)
 
 
 def _site_axis(node: NodeProto, analysis: RowAnalysis) -> int | None:

@@ -185,6 +185,18 @@ def test_a_fixed_batch_that_mixes_rows_runs_in_groups_and_says_when_it_pads(node
     assert "filled up" in mc.notices[0]
 
 
+def test_rows_behind_a_reshape_that_cannot_be_freed_are_still_rows():
+    source = model(
+        "g (float[2,4,6] x) => (float[2,24] y) { t = Transpose<perm=[1,0,2]>(x) r = Reshape(t, a) y = Dropout(r) }",
+        a=ints(2, 24),
+    )
+    mc = MonteCarlo(source, samples=3)
+    samples = sampled(mc, {"x": np.ones((4, 4, 6), np.float32)})["y"]
+    assert samples.shape == (3, 4, 24)
+    assert not np.array_equal(samples[:, :2], samples[:, 2:])
+    assert any("depend on the batch" in notice for notice in mc.notices)
+
+
 def test_dropout_on_a_weight_gives_every_row_the_same_network():
     source = model("g (float[N,6] x) => (float[N,3] y) { d = Dropout(w) y = MatMul(x, d) }", w=(6, 3))
     feeds = {"x": normal(6, 6)}
