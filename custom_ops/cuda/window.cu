@@ -105,8 +105,9 @@ __global__ void __launch_bounds__(kMaxThreads) window_grad(WindowCall call, Divi
 // A warp for each tile of the weights. It looks through the starts 32 at a time, sums the examples that reach its tile
 // in the batch's order, and then adds to the elements that they touched. The last tile of each row of tiles is the
 // bias: one column, whose input is 1 for every example.
+// Unless told that one block is enough for a multiprocessor, ptxas spills the sums on sm_120.
 template <class T>
-__global__ void __launch_bounds__(kMaxThreads) window_accumulate(WindowCall call, Divisor<uint64_t> tiles_across) {
+__global__ void __launch_bounds__(kMaxThreads, 1) window_accumulate(WindowCall call, Divisor<uint64_t> tiles_across) {
   const Windows& windows = call.windows;
   const int lane = threadIdx.x % kWarp;
   const Real<T> scale = read_scale<T>(call);
