@@ -156,7 +156,8 @@ def _matmul(q: _Query) -> Carried:
         return q.broadcast([0, right])
     if from_end == 2:
         # A zero point can be given for each row of the left operand.
-        scalars = all(math.prod(q.shape(index)) == 1 for index in q.given if index in (right - 2, right - 1, 2))
+        of_left = (1, 2) if right == 3 else (2,)
+        scalars = all(math.prod(q.shape(index)) == 1 for index in q.given if index in of_left)
         return {0: len(q.shape(0)) - 2} if scalars or q.node.op_type == "MatMul" else None
     return {1: len(q.shape(1)) - 1} if q.node.op_type == "MatMul" else None
 

@@ -132,13 +132,16 @@ class _Reader:
         return None
 
     def channels(self, path: _Path, shape: tuple[int | str | None, ...]) -> int:
-        """The classes' axis of an output that no Softmax marks: a convolution's channels, or else by its rank."""
+        """The classes' axis of an output that no Softmax marks: a convolution's or a dense layer's, or else by rank."""
         name, node = path[-1]
         if node is not None and _is(node, "Add") and len(node.input) == 2:
             node = self._makers.get(node.input[0])
         rank = len(self._shape(name))
         if _is(node, "Conv", "ConvTranspose") or (rank > 3 and not _is(node, "MatMul")):
             return self._moved(path, 1)
+        before, after = (sorted(str(size) for size in each if size != 1) for each in (self._shape(name), shape))
+        if _is(node, "Gemm", "MatMul") and rank > 1 and before == after:
+            return self._moved(path, -1)
         return -1 if rank or len(shape) < 4 else 1 - len(shape)
 
     def _moved(self, path: _Path, axis: int) -> int:

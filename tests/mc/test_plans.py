@@ -38,6 +38,15 @@ def test_independent_rows_get_the_masks_that_they_get_alone(name, rows):
     assert not any("depend on the batch" in notice for notice in mc.notices)
 
 
+def test_an_integer_product_folds():
+    text = """g (float[N,6] x) => (float[N,3] y) {
+        d = Dropout(x) q = QuantizeLinear(d, step, zero) i = MatMulInteger(q, w, zero) y = Cast<to=1>(i) }"""
+    source = model(text, step=np.float32(0.05), zero=np.uint8(128), w=np.arange(18, dtype=np.uint8).reshape(6, 3))
+    mc, feeds = MonteCarlo(source, samples=5), {"x": normal(4, 6)}
+    assert_same(sampled(mc, feeds), row_by_row(source, feeds, 5))
+    assert mc.report.plan == "folded", mc.report.reason
+
+
 @pytest.mark.parametrize("name", MIXING)
 @pytest.mark.parametrize("rows", [3, 6])
 def test_a_graph_that_mixes_rows_is_not_fooled_into_mixing_samples(name, rows):

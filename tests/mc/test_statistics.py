@@ -137,6 +137,16 @@ def test_classes_before_rows():
     assert_distribution(estimate, estimate.samples.astype(np.float64), 0)
 
 
+@pytest.mark.parametrize("shape", [(-1, 4, 1, 1), (-1, 4, 1), (-1, 1, 4)])
+def test_a_dense_layer_keeps_its_classes_among_axes_of_one(shape):
+    text = "g (float[N,6] x) => (float[N,?,?{}] logits) {{ d = Dropout(x) z = MatMul(d, w) logits = Reshape(z, s) }}"
+    estimate = run(model(text.format(",?" * (len(shape) - 3)), w=(6, 4), s=np.array(shape, np.int64)))
+    assert (estimate.task, estimate.class_axis) == ("classification", shape.index(4))
+    assert_distribution(
+        estimate, special.softmax(estimate.samples.astype(np.float64), shape.index(4) + 1), shape.index(4)
+    )
+
+
 def test_a_pooled_convolution_is_a_classifier():
     text = "g (float[N,2,3,3] x) => (float[N,2,1,1] y) { d = Dropout(x) p = GlobalAveragePool(d) y = Softmax(p) }"
     estimate = run(model(text, opset=9), {"x": normal(2, 2, 3, 3)})
