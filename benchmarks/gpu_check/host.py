@@ -77,7 +77,7 @@ class _Api:
         del self.objects[handle]
         return 0
 
-    ReleaseTensorTypeAndShapeInfo = ReleaseCustomOpDomain = ReleaseStatus
+    ReleaseTensorTypeAndShapeInfo = ReleaseCustomOpDomain = ReleaseValue = ReleaseStatus
 
     def HasSessionConfigEntry(self, options: int, key: int, out: int) -> int:
         return _store(out, 0, c_int)
@@ -104,6 +104,18 @@ class _Api:
         if not isinstance(values, Sequence):
             return self._failure("No attribute")
         return _store_integers(out, values) if out else _store(count, len(values))
+
+    # Nodes here have integer attributes alone.
+    def KernelInfoGetAttribute_float(self, node: int, name: int, out: int) -> int:
+        return self._failure("No attribute")
+
+    def KernelInfoGetAttribute_string(self, node: int, name: int, first: int, second: int) -> int:
+        return self._failure("No attribute")
+
+    KernelInfoGetAttributeArray_float = KernelInfoGetAttribute_tensor = KernelInfoGetAttribute_string
+
+    def GetAllocatorWithDefaultOptions(self, out: int) -> int:
+        return _store(out, 0)
 
     def KernelContext_GetInput(self, context: int, index: int, out: int) -> int:
         return _store(out, self.objects[context]["inputs"][index])
