@@ -17,8 +17,8 @@ DIGITS = Path(__file__).parents[2] / "models" / "digits.onnx"
 IMAGE = {"pixel_values": np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32)}
 OURS, PLAIN, LOOP = "onnxdrop", "one plain pass", "onnxruntime loop"
 SPLIT = "onnxruntime, split and tiled by hand"
-# Time for one contestant's spinning threads to go to sleep before the next starts.
-REST = 0.1
+# Time for one contestant's spinning threads to go to sleep before the next starts. Two pools spin for over 0.1 s.
+REST = 0.3
 
 
 def vgg() -> None:
