@@ -12,7 +12,7 @@ from onnxdrop.data.arrays import from_json
 from onnxdrop.data.feed import Chunk, Context, Feed, Role, listing, objects, shorten, stack
 from onnxdrop.data.options import KEYS
 from onnxdrop.data.tables.numbers import NumberReader, is_missing, is_number
-from onnxdrop.data.tables.table import TEXT_NAMES, Cells, Table, fold
+from onnxdrop.data.tables.table import TEXT_NAMES, Cells, Table, fold, mentioned_columns
 from onnxdrop.data.text import Encoder
 from onnxdrop.errors import InputError
 from onnxdrop.signature import Array, InputSpec, cast, takes_text
@@ -100,9 +100,7 @@ def _selections(table: Table, specs: Sequence[InputSpec], context: Context) -> t
 
 def _tell_numbered(table: Table, chosen: set[int], context: Context) -> None:
     """Say so where a number in the options was taken for a column's name, though it is another's position too."""
-    options = context.options
-    selections = [options.columns] if isinstance(options.columns, str) else options.columns
-    asked = ",".join([*selections, options.id_column or "", options.label_column or ""])
+    asked = mentioned_columns(context.options)
     items = [[end.strip() for end in re.split("[:-]", item) if end.strip()] for item in re.split("[,=]", asked)]
     names = set(table.names)
     numbers = {end for ends in items if names.issuperset(ends) for end in ends if re.fullmatch("[0-9]{1,9}", end)}

@@ -12,6 +12,7 @@ import numpy as np
 
 from onnxdrop.data import limits
 from onnxdrop.data.feed import listing, shorten
+from onnxdrop.data.options import ReadOptions
 from onnxdrop.errors import InputError
 from onnxdrop.signature import Array
 
@@ -131,6 +132,12 @@ class Table:
 def check_width(path: Path, columns: int) -> None:
     if columns > limits.COLUMNS:
         raise InputError(f"{path} has over {limits.COLUMNS:,} columns, which is the limit. Use .npy.")
+
+
+def mentioned_columns(options: ReadOptions) -> str:
+    """Every option that names columns, joined by commas."""
+    selections = [options.columns] if isinstance(options.columns, str) else options.columns
+    return ",".join([*selections, options.id_column or "", options.label_column or ""])
 
 
 def fold(name: str) -> str:

@@ -1,0 +1,168 @@
+"""Which of a delimited file's first records are a title, which is the header, and where the data starts."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from onnxdrop.data.feed import Context, shorten
+from onnxdrop.data.tables.numbers import is_missing, is_number
+from onnxdrop.data.tables.table import TEXT_NAMES, fold, mentioned_columns
+from onnxdrop.errors import InputError
+
+TITLE_LINES = 6
+# Fewer numbers than this fall into even steps by chance.
+_LEAST_SCALE = 8
+USUAL_NAMES = re.compile(rf"{TEXT_NAMES.pattern}|(question|label|class|category|target|name|truth|id|y)s?\d?")
+
+# The line on which a record starts, and its cells.
+Record = tuple[int, list[str]]
+
+
+def asked_names(context: Context) -> set[str]:
+    """The names of columns that the options mention."""
+    asked = re.split("[,:=]", mentioned_columns(context.options))
+    return {fold(name) for name in asked if not re.fullmatch(r"[\d\s-]*", name)}
+
+
+def below_title(records: list[Record], path: Path, context: Context, numeric: bool) -> list[Record]:
+    """Drop the lines above the table: comments, and lines that start with words and fill few of its columns."""
+    full = usual_size(filled(cells) for _, cells in records)
+
+    def is_title(index: int) -> bool:
+        cells = [cell.strip() for cell in records[index][1] if cell.strip()]
+        below = records[index + 1][1]
+        if is_number(cells[0]) or is_missing(cells[0]):
+            return False
+        if cells[0].startswith("#") and not any(map(is_number, cells[1:])) and abs(len(cells) - full) > 1:
+            return True
+        if full == 1:
+            above_numbers = numeric and is_number(records[-1][1][0])
+            return above_numbers and not any(map(is_number, below)) and index + 2 < len(records)
+        return len(cells) < full and (len(cells) <= 2 or not any(map(is_number, below)))
+
+    skipped = next((index for index in range(len(records) - 1) if not is_title(index)), len(records) - 1)
+    # A sparse line right above the data may be the header, or a first row with holes, and must then stay.
+    if skipped and not _is_header(records[skipped:], context):
+        last = records[skipped - 1][1]
+        sparse = filled(last) > 1 or not last[0].strip()
+        if sparse and (filled(last) + 1 >= full or any(map(is_number, last))):
+            skipped -= 1
+    # Whatever stands in words above the names that were asked for is a title too, such as a row of group names.
+    usual = {"label", "labels"} if numeric else {"text", "sentence"}
+    asked = asked_names(context) or (usual if full == 1 else set())
+    for index, (_, cells) in enumerate(records[skipped : skipped + TITLE_LINES], skipped):
+        if asked & set(map(fold, cells)):
+            skipped = index
+            break
+        if any(map(is_number, cells)):
+            break
+    if skipped:
+        lines = f"line {records[0][0]}" if skipped == 1 else f"lines {records[0][0]} to {records[skipped][0] - 1}"
+        title = " ".join(cell for cell in records[0][1] if cell.strip())
+        context.notice(f"{path}: skipped {lines} as a title ({shorten(title)}).")
+    return records[skipped:]
+
+
+def _is_header(records: Sequence[Record], context: Context) -> bool | None:
+    """Whether the first record names the columns, or None where every column holds text."""
+    first = records[0][1]
+    if asked_names(context) & set(map(fold, first)):
+        return True
+    body = [cells for _, cells in records[1:21]]
+    above_numbers = [
+        cell
+        for column, cell in enumerate(first)
+        if 2 * sum(column < len(cells) and is_number(cells[column]) for cells in body) > len(body)
+    ] or [cell for cell in first if is_number(cell)]
+    if above_numbers:
+        return not any(map(is_number, above_numbers)) and not all(map(is_missing, above_numbers))
+    repeated = any(cell == cells[0] for cell in first[:1] for cells in body)
+    if not repeated and any(_is_usual_name(first, column, body) for column in range(len(first))):
+        return True
+    return False if repeated else None
+
+
+def _is_usual_name(first: list[str], column: int, body: list[list[str]]) -> bool:
+    """A value can look like a name, as "question" or the "y" of yes do. Then it tends to come again."""
+    name = fold(first[column])
+    below = {fold(cells[column]) for cells in body if column < len(cells)}
+    return bool(USUAL_NAMES.fullmatch(name)) and name not in below and not (name == "y" and "n" in below)
+
+
+def has_header(records: list[Record], path: Path, context: Context, numeric: bool) -> bool:
+    if context.options.header is not None:
+        return context.options.header
+    line, first = records[0]
+    if _numbers_the_columns(records):
+        context.notice(f"{path}: line {line} counts the columns, so it is the header. If it is data, give --no-header.")
+        return True
+    found = _is_header(records, context)
+    if (found is None and not numeric) or (not found and (_could_be_a_scale(records) or _has_a_corner(records))):
+        raise InputError(
+            f"line {line} of {path} ({shorten(first[0])}) may be a header or a row. Give --header or --no-header."
+        )
+    if not found and _may_number_the_columns(records):
+        context.notice(f"{path}: line {line} is read as data. If it only numbers the columns, give --header.")
+    return bool(found) or (found is None and len(records) == 1)
+
+
+def _has_a_corner(records: list[Record]) -> bool:
+    """Whether numbers follow a first cell that could head the row names below it, as in "name,2019,2020"."""
+    first, *body = (cells for _, cells in records[:21])
+    named = all(cells[0].strip() and not is_number(cells[0]) for cells in body)
+    return bool(body) and named and (not first[0].strip() or _is_usual_name(first, 0, body))
+
+
+def _may_number_the_columns(records: list[Record]) -> bool:
+    """Whether the first record is 0, 1, 2..., but too short or too like the rest to be sure of."""
+    first = [cell.strip() for cell in records[0][1]]
+    counts = len(records) > 1 and first == [str(number) for number in range(len(first))]
+    return counts and (len(first) >= 3 or _are_fractional(records[1:]))
+
+
+def _are_fractional(records: list[Record]) -> bool:
+    return all(any("." in cell or "," in cell for cell in cells) for _, cells in records)
+
+
+def _numbers_the_columns(records: list[Record]) -> bool:
+    """Whether the first record is 0, 1, 2..., as pandas writes for unnamed columns, and unlike the rest."""
+    first = [cell.strip() for cell in records[0][1]]
+    counted = [cell for cell in first if cell.isdigit()]
+    if len(records) < 2 or not counted or counted != [str(number) for number in range(len(counted))]:
+        return False
+    if first[0] == "" and len(counted) == len(first) - 1:
+        return counts_up(records[1:])
+    if len(counted) >= _LEAST_SCALE:
+        return str(len(counted)) != records[1][1][0].strip()
+    fractional = _are_fractional(records[1:])
+    return len(counted) >= 3 and all(cell.isdigit() or not is_number(cell) for cell in first) and fractional
+
+
+def _could_be_a_scale(records: list[Record]) -> bool:
+    """Whether only the first record rises in even steps, as a header of years or wavelengths does."""
+
+    def rises_evenly(cells: list[str]) -> bool:
+        numbers = [float(cell.replace(",", ".")) for cell in cells if re.fullmatch(r"\s*\d{1,9}([.,]\d+)?\s*", cell)]
+        steps = np.diff(numbers)
+        return len(numbers) >= max(_LEAST_SCALE, len(cells) // 2) and steps[0] > 0 and np.allclose(steps, steps[0])
+
+    return len(records) > 1 and rises_evenly(records[0][1]) and not rises_evenly(records[1][1])
+
+
+def counts_up(records: list[Record]) -> bool:
+    """Whether the first column could name the rows."""
+    cells = [cells[0].strip() for _, cells in records]
+    return len(set(cells)) == len(cells) and all(cell.isdigit() or not is_number(cell) for cell in cells)
+
+
+def filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def usual_size(sizes: Iterable[int]) -> int:
+    """The most common size, and of equally common ones the largest."""
+    counts = Counter(sizes)
+    return max(counts, key=lambda size: (counts[size], size), default=0)
