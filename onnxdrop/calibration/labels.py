@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnxdrop.calibration.fits import Ints, Labels
+from onnxdrop.data.labels import in_index_order
 from onnxdrop.errors import InputError, OptionError
 from onnxdrop.mc.estimate import Floats
 
@@ -17,10 +18,8 @@ def check_class_names(names: object) -> list[str] | None:
     """As text, from a list, an array such as scikit-learn's `classes_`, or a mapping such as `id2label`."""
     if names is None:
         return None
-    if isinstance(names, Mapping):
-        by_index = {str(index): name for index, name in names.items()}
-        if by_index.keys() == set(map(str, range(len(names)))):
-            names = [by_index[str(index)] for index in range(len(names))]
+    if isinstance(names, Mapping) and (ordered := in_index_order(names)) is not None:
+        names = ordered
     listed = np.asarray(names, object)
     if listed.ndim != 1:
         raise OptionError(f"class_names must list the classes in the model's order, but is {names!r:.60}.")

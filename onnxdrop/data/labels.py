@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -91,11 +91,18 @@ def read_class_names(source: str | os.PathLike[str]) -> list[str]:
     return names
 
 
+def in_index_order(names: Mapping[Any, Any]) -> list[Any] | None:
+    """The values of a mapping such as `id2label`, or None unless its keys count from 0, as numbers or as text."""
+    by_index = {str(index): name for index, name in names.items()}
+    indices = list(map(str, range(len(names))))
+    return [by_index[index] for index in indices] if by_index.keys() == set(indices) else None
+
+
 def _by_number(lines: list[str]) -> list[str]:
     """The names in lines such as "0,cat", if they number the classes from 0. Other lines stay as they are."""
     matches = (re.fullmatch(r'"?([0-9]{1,9})"?\s*(?:[,;\t]|:\s)(?![0-9]+$)(.+)', line) for line in lines)
-    by_index = {int(match[1]): match[2] for match in matches if match}
-    return [by_index[index] for index in range(len(lines))] if by_index.keys() == set(range(len(lines))) else lines
+    names = in_index_order({int(match[1]): match[2] for match in matches if match})
+    return names if names and len(names) == len(lines) else lines
 
 
 def _unquoted(name: str) -> str:
@@ -112,9 +119,7 @@ def _names_in(path: Path) -> list[str]:
     names = load_json(path, context)
     if isinstance(names, dict):
         by_index = names.get("id2label", names)
-        if not isinstance(by_index, dict) or set(by_index) != set(map(str, range(len(by_index)))):
-            raise InputError(f"{path} should hold a list of names, or an id2label that numbers them from 0.")
-        names = [by_index[str(index)] for index in range(len(by_index))]
+        names = in_index_order(by_index) if isinstance(by_index, dict) else None
     if not isinstance(names, list) or not all(isinstance(name, str | int) for name in names):
         raise InputError(f"{path} should hold a list of names, or an id2label that numbers them from 0.")
     return [str(name).encode(errors="replace").decode() for name in names]
