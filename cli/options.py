@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from onnxdrop.errors import OptionError
+
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx file.", show_default=False, readable=False)]
 
 Output = Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The file to write.", readable=False)]
@@ -52,6 +54,12 @@ Portable = Annotated[
         "--portable", help="Also define the custom operators in standard ONNX, so that any runtime runs them."
     ),
 ]
+
+
+def check_needed(flag: str, given: object, needed: str, present: object) -> None:
+    """Refuse a flag that was given without the one that it needs."""
+    if given is not None and present is None:
+        raise OptionError(f"{flag} has no effect without {needed}. Add that, or leave it out.")
 
 
 def tasks(text: str) -> str | dict[str, str]:

@@ -5,8 +5,6 @@ from typing import Annotated, Any
 
 import typer
 
-from onnxdrop.errors import OptionError
-
 from .. import options
 from ..calibrating import CalibrationFile, Coverage, FittedSamples, check_destination
 from ..console import JsonFlag, notice, say, say_json
@@ -33,8 +31,7 @@ def command(
     from onnxdrop.calibration.calibration import Calibration
     from onnxdrop.mc.export import mc_export
 
-    if calibration is None and coverage is not None:
-        raise OptionError("--coverage has no effect without --calibration. Add that, or leave it out.")
+    options.check_needed("--coverage", coverage, "--calibration", calibration)
     check_destination(output, [model, calibration])
     loaded = model_io.load(model)
     asked: dict[str, Any] = {

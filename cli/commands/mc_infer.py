@@ -88,13 +88,9 @@ def command(
     """Predict with dropout on, many times over, and report each row's uncertainty."""
     if random_input == bool(inputs):
         raise OptionError("give either INPUT, such as a .csv or .npy file, or --random-input for a first look.")
-    for flag, given, needed, present in (
-        ("--coverage", coverage, "--calibration", calibration),
-        ("--top-by", top_by, "--top", top),
-        ("--min-samples", min_samples, "--tolerance", calibration if tolerance is None else tolerance),
-    ):
-        if given is not None and present is None:
-            raise OptionError(f"{flag} has no effect without {needed}. Add that, or leave it out.")
+    options.check_needed("--coverage", coverage, "--calibration", calibration)
+    options.check_needed("--top-by", top_by, "--top", top)
+    options.check_needed("--min-samples", min_samples, "--tolerance", calibration if tolerance is None else tolerance)
     if batch_size is not None and batch_size < 1:
         raise OptionError(f"--batch-size must be at least 1, but is {batch_size}.")
 
