@@ -15,7 +15,7 @@ import torch
 from onnx import NodeProto, helper
 
 import onnxdrop
-from benchmarks.timing import print_table, race
+from benchmarks.timing import REST, print_table, race
 from onnxdrop import ops
 from onnxdrop.reference import dropout as reference
 from onnxdrop.runtime.doctor import diagnose
@@ -122,7 +122,7 @@ def forward(case: Case) -> Sequence[str]:
     if y.size <= 2**20:
         expected = reference.dropout(feeds["x"], RATIO, feeds["keys"], True, shared_axes=case.shared_axes)
         np.testing.assert_array_equal(y, expected)
-    seconds = race(runners, rounds=5 if y.size > 2**20 else 9, rest=0.05 if case.threads > 1 else 0)
+    seconds = race(runners, rounds=5 if y.size > 2**20 else 9, rest=REST if case.threads > 1 else 0)
     ours = seconds["ours"]
     gains = [f"{seconds[peer] / ours:.1f}x" if peer in seconds else "" for peer in ("onnxruntime", "torch")]
     return str(case), microseconds(ours), *gains, f"{ours / seconds['neg']:.2f}x"

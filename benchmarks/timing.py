@@ -6,6 +6,9 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+# Seconds for one contestant's spinning threads to go to sleep before the next starts. Two pools spin for over 0.1 s.
+REST = 0.3
+
 # A child inherits its parent's peak memory, so a small process stands between the benchmark and the command.
 _METER = """
 import resource, subprocess, sys, time

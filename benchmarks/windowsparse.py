@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 
 import onnxdrop
-from benchmarks.timing import print_table, race
+from benchmarks.timing import REST, print_table, race
 from onnxdrop.reference import window
 
 Array = NDArray[Any]
@@ -29,8 +29,6 @@ THREADS = 2
 SHAPES = ((512, 4096, 32), (4096, 1024, 64), (512, 4096, 128), (128, 8192, 512))
 OURS, LOOP, SPLIT_LOOP = "onnxdrop", "NumPy loop", "NumPy loop, split"
 SCALE = np.array(-1e-3, np.float32)
-# Seconds for the last runner's threads to stop spinning.
-REST = 0.25
 POOL = ThreadPoolExecutor(THREADS - 1)
 
 HEADER = '<ir_version: 8, opset_import: ["" : 18, "ai.onnxdrop.sparse" : 1]>'

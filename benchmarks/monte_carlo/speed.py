@@ -10,15 +10,13 @@ import onnx
 
 import onnxdrop
 from benchmarks.monte_carlo import peers
-from benchmarks.timing import print_table, race
+from benchmarks.timing import REST, print_table, race
 from tests import real_models
 
 DIGITS = Path(__file__).parents[2] / "models" / "digits.onnx"
 IMAGE = {"pixel_values": np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32)}
 OURS, PLAIN, LOOP = "onnxdrop", "one plain pass", "onnxruntime loop"
 SPLIT = "onnxruntime, split and tiled by hand"
-# Time for one contestant's spinning threads to go to sleep before the next starts. Two pools spin for over 0.1 s.
-REST = 0.3
 
 
 def vgg() -> None:
