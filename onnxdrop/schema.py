@@ -1,9 +1,11 @@
 """Names of domains, operators, attributes and tensors. Stored models hold them, so they never change."""
 
+import enum
 from typing import Final
 
 DOMAIN: Final = "ai.onnxdrop"
 SPARSE_DOMAIN: Final = "ai.onnxdrop.sparse"
+MC_DOMAIN: Final = "ai.onnxdrop.mc"
 DOMAIN_VERSION: Final = 1
 STANDARD_DOMAINS: Final = ("", "ai.onnx")
 
@@ -27,6 +29,32 @@ WINDOW_SPARSE_GRAD: Final = "WindowSparseGrad"
 WINDOW_SPARSE_ACCUMULATE: Final = "WindowSparseAccumulate"
 INPUT_WINDOW: Final = "input_window"
 OUTPUT_WINDOW: Final = "output_window"
+
+ACCUMULATE: Final = "Accumulate"
+STATISTICS: Final = "Statistics"
+# The outputs of Statistics.
+STATISTICS_FIELDS: Final = (
+    *("mean", "variance", "std", "stderr"),
+    *("probs", "probs_stderr", "entropy", "mutual_information", "angular_spread"),
+)
+
+
+class Reading(enum.IntEnum):
+    """The reducer's attribute `reading`: what the samples hold along the axis of the classes."""
+
+    VALUES = 0
+    DIRECTIONS = 1
+    LOGITS = 2
+    PROBABILITIES = 3
+    INDEPENDENT_LOGITS = 4
+    INDEPENDENT_PROBABILITIES = 5
+    INDEPENDENT_LOG_PROBABILITIES = 6
+
+    @property
+    def is_independent(self) -> bool:
+        """Each value is the chance of a yes or no of its own."""
+        return self >= Reading.INDEPENDENT_LOGITS
+
 
 # Every tensor and node that a pass adds starts with this, so that it can be found and taken out again.
 PREFIX: Final = "onnxdrop."
