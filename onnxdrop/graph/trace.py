@@ -30,10 +30,10 @@ _POOLS, _POOL_OPSET = ("AveragePool", "LpPool", "MaxPool"), 22
 Shapes = Mapping[str, Sequence[int]]
 
 
-def example_shapes(model: ModelProto, extra: int = 0) -> dict[str, tuple[int, ...]]:
+def example_shapes(model: ModelProto, extra: int = 0, rows: int = 1) -> dict[str, tuple[int, ...]]:
     """A likely shape for each required input of known rank: a short sequence or a usual image, plus `extra`.
 
-    There is one row, on the axis that is named like a batch or else on the first.
+    `rows` is the size of the axis that is named like a batch, or else of the first, if that is open.
     """
     weights = {tensor.name for tensor in model.graph.initializer}
     shapes = {}
@@ -42,7 +42,7 @@ def example_shapes(model: ModelProto, extra: int = 0) -> dict[str, tuple[int, ..
         if value.name not in weights and shape is not None:
             batch = named_batch_axis(shape) or 0
             shapes[value.name] = tuple(
-                size if isinstance(size, int) else 1 if axis == batch else _EXAMPLE_SIZES[len(shape) == 4] + extra
+                size if isinstance(size, int) else rows if axis == batch else _EXAMPLE_SIZES[len(shape) == 4] + extra
                 for axis, size in enumerate(shape)
             )
     return shapes
@@ -57,7 +57,7 @@ class Tracer:
         self._functions = {
             (function.domain, function.name, function.overload): function
             for function in model.functions
-            if function.domain not in (schema.DOMAIN, schema.SPARSE_DOMAIN)
+            if function.domain not in (schema.DOMAIN, schema.SPARSE_DOMAIN, schema.MC_DOMAIN)
         }
         for function in self._functions.values():
             self.opsets = {**{_domain(entry.domain): entry.version for entry in function.opset_import}, **self.opsets}

@@ -28,7 +28,7 @@ from onnxdrop import schema
 from onnxdrop.errors import ModelError
 from onnxdrop.graph.names import Names
 
-OWN_DOMAINS: Final = (schema.DOMAIN, schema.SPARSE_DOMAIN)
+OWN_DOMAINS: Final = (schema.DOMAIN, schema.SPARSE_DOMAIN, schema.MC_DOMAIN)
 _TRAINING_DOMAIN: Final = "ai.onnx.preview.training"
 
 

@@ -4,15 +4,15 @@ A runtime that has the native library registered ignores the functions. Only the
 need are stored. The opset and the IR version are raised when a function needs it, and never lowered.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Final
 
-from onnx import FunctionProto, GraphProto, ModelProto
+from onnx import FunctionProto, GraphProto, ModelProto, helper
 
 from onnxdrop import ops, schema
 from onnxdrop.errors import ModelError
 from onnxdrop.graph.view import OWN_DOMAINS, View, standard_opset, subgraphs
-from onnxdrop.passes.portable import dropout, window
+from onnxdrop.passes.portable import dropout, reducer, window
 from onnxdrop.passes.portable.definition import Definition
 from onnxdrop.passes.portable.opset import raise_opset
 
@@ -26,7 +26,7 @@ _DEFAULTS: Final = {
     attribute.name: attribute
     for node in (ops.dropout("x", "ratio", "keys", "active", "y"), ops.seed("y"))
     for attribute in node.attribute
-}
+} | {name: helper.make_attribute(name, 0) for name in reducer.ATTRIBUTES}
 
 
 def make_portable(model: ModelProto) -> list[str]:
@@ -37,8 +37,9 @@ def make_portable(model: ModelProto) -> list[str]:
     """
     view = View(model)
     nodes = [node for node in view.nodes() if node.domain in OWN_DOMAINS]
+    definitions = _DEFINITIONS | {(each.domain, each.name): each for each in reducer.definitions(nodes)}
     for node in nodes:
-        definition = _DEFINITIONS.get((node.domain, node.op))
+        definition = definitions.get((node.domain, node.op))
         if definition is None:
             raise ModelError(
                 f"the node {node.label!r} is a {node.domain}.{node.op}, which has no portable form. "
@@ -50,7 +51,7 @@ def make_portable(model: ModelProto) -> list[str]:
                     f"the {node.op} node {node.label!r} lacks the attribute {name!r}. Build the node with onnxdrop.ops."
                 )
             node.proto.attribute.append(_DEFAULTS[name])
-    needed = _with_helpers((node.domain, node.op) for node in nodes)
+    needed = _with_helpers(((node.domain, node.op) for node in nodes), definitions)
     notices = []
     if any(node.is_own(schema.SEED) and node.literal("seed") != -1 for node in nodes):
         notices.append("without the native library, a Seed node ignores its seed attribute and draws a random value.")
@@ -75,15 +76,17 @@ def remove_portable(model: ModelProto) -> None:
     """Drop, in place, the functions of the custom operators that no node uses any more."""
     if any(function.domain in OWN_DOMAINS for function in model.functions):
         used = {(node.domain, node.op) for node in View(model).nodes()}
-        _keep_functions(model, used | {(each.domain, each.name) for each in _with_helpers(used)})
+        _keep_functions(model, used | {(each.domain, each.name) for each in _with_helpers(used, _DEFINITIONS)})
 
 
-def _with_helpers(operators: Iterable[tuple[str, str]]) -> list[Definition]:
+def _with_helpers(
+    operators: Iterable[tuple[str, str]], definitions: Mapping[tuple[str, str], Definition]
+) -> list[Definition]:
     wanted = set(operators)
-    for key, definition in reversed(_DEFINITIONS.items()):
+    for key, definition in reversed(list(definitions.items())):
         if key in wanted:
             wanted |= definition.calls
-    return [definition for key, definition in _DEFINITIONS.items() if key in wanted]
+    return [definition for key, definition in definitions.items() if key in wanted]
 
 
 def _keep_functions(model: ModelProto, kept: set[tuple[str, str]]) -> None:

@@ -5,8 +5,9 @@ from typing import Final
 from onnx import TensorProto
 
 from onnxdrop import schema
+from onnxdrop.graph.view import OWN_DOMAINS
 
-DOMAINS: Final = (*schema.STANDARD_DOMAINS, "ai.onnx.ml", "com.microsoft", schema.DOMAIN, schema.SPARSE_DOMAIN)
+DOMAINS: Final = (*schema.STANDARD_DOMAINS, "ai.onnx.ml", "com.microsoft", *OWN_DOMAINS)
 FLOATS: Final = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 
 
