@@ -37,7 +37,7 @@ if(MSVC)
   target_compile_definitions(onnxdrop_options INTERFACE _CRT_SECURE_NO_WARNINGS)
 else()
   target_compile_options(onnxdrop_options INTERFACE
-    "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow;-ffp-contract=off;-fno-trapping-math>")
+    "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow;-ffp-contract=off;-fno-trapping-math;-fno-math-errno>")
 endif()
 
 # Everything that the libraries have in common. Each compiles the registration table for itself.

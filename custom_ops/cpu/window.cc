@@ -2,12 +2,10 @@
 #include "cpu/window.h"
 
 #include <algorithm>
-#include <atomic>
 #include <memory>
-#include <stdexcept>
-#include <thread>
 
 #include "cpu/instruction_set.h"
+#include "cpu/tasks.h"
 #include "cpu/window_plan.h"
 
 namespace onnxdrop::cpu {
@@ -29,34 +27,14 @@ BandKernels<T> band_kernels() {
   return portable_band_kernels<T>();
 }
 
-// The runtime does not say how many threads it has, so the machine's count stands in.
-int64_t task_count(const Windows& windows, int64_t tasks_per_thread) {
-  static const int64_t threads = std::max(1u, std::thread::hardware_concurrency());
-  const double work = static_cast<double>(windows.batch) * windows.height * windows.width;
-  return static_cast<int64_t>(std::clamp(work / kGrain, 1.0, static_cast<double>(threads * tasks_per_thread)));
-}
-
-// Part `index` of `size` things, among `parts` nearly equal ones.
-Span share(int64_t size, int64_t parts, int64_t index) { return {size * index / parts, size * (index + 1) / parts}; }
-
-// Unlike parallel_for's, this body may run out of memory.
-template <class Body>
-void run_tasks(const Executor& executor, int64_t count, Body body) {
-  std::atomic<bool> failed{false};
-  executor.parallel_for(count, [&](int64_t index) {
-    try {
-      body(index);
-    } catch (const std::bad_alloc&) {
-      failed = true;
-    }
-  });
-  if (failed) throw std::runtime_error("WindowSparse ran out of memory. Use a smaller batch.");
+double grains(const Windows& windows) {
+  return static_cast<double>(windows.batch) * windows.height * windows.width / kGrain;
 }
 
 template <class Body>
 void for_each_band(const Executor& executor, const Windows& windows, const std::vector<Band>& bands, Body body) {
   const auto size = static_cast<int64_t>(bands.size());
-  const int64_t tasks = std::min(size, task_count(windows, 16));
+  const int64_t tasks = std::min(size, task_count(grains(windows), 16));
   run_tasks(executor, tasks, [&](int64_t task) {
     const Span mine = share(size, tasks, task);
     for (int64_t i = mine.begin; i < mine.end; ++i) body(bands[i]);
@@ -69,7 +47,7 @@ void forward(const WindowCall& call, const Executor& executor) {
   const Runs runs(windows);
   const Bands bands(windows, runs.data(), runs.size());
   // A dense output layer has few bands and many examples, so bands are split by example too.
-  const int64_t in_part = std::clamp(windows.batch / task_count(windows, 2), kLeastInPart, kMostInPart);
+  const int64_t in_part = std::clamp(windows.batch / task_count(grains(windows), 2), kLeastInPart, kMostInPart);
   std::vector<Band> parts;
   parts.reserve(bands.all().size());
   for (const Band& band : bands.all()) {
@@ -93,7 +71,7 @@ template <class T>
 void grad(const WindowCall& call, const Executor& executor) {
   const Windows& windows = call.windows;
   const Runs runs(windows);
-  const int64_t tasks = task_count(windows, 2), groups = std::min(tasks, runs.size());
+  const int64_t tasks = task_count(grains(windows), 2), groups = std::min(tasks, runs.size());
   const int64_t slices = std::clamp<int64_t>(windows.width / kLeastColumns, 1, tasks / groups);
 
   constexpr bool kWidened = !std::is_same_v<T, Real<T>>;

@@ -2,12 +2,9 @@
 #pragma once
 
 #include "core/dtype.h"
+#include "cpu/span.h"
 
 namespace onnxdrop::cpu {
-
-struct Span {
-  int64_t begin, end;
-};
 
 // One example alone, or several that have the same window and are computed as a matrix product.
 struct Run {

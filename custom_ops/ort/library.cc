@@ -6,8 +6,10 @@
 
 #include "cpu/dropout.h"
 #include "cpu/instruction_set.h"
+#include "cpu/reducer.h"
 #include "cpu/window.h"
 #include "ort/dropout.h"
+#include "ort/reducer.h"
 #include "ort/window.h"
 
 #if defined(ONNXDROP_WITH_CUDA) || defined(ONNXDROP_CUDA_SHIM)
@@ -33,6 +35,7 @@ void add_operators(Registry& registry) {
   const Device host{"CPUExecutionProvider", true};
   add_dropout_operators(registry, host, cpu::dropout_kernels());
   add_window_operators(registry, host, cpu::window_kernels());
+  add_reducer_operators(registry, host, cpu::reducer_kernels());
 #endif
 #ifdef ONNXDROP_HAS_CUDA_KERNELS
   add_dropout_operators(registry, gpu, cuda::dropout_kernels());

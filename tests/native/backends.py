@@ -32,7 +32,8 @@ def make_model(nodes, inputs, outputs, **graph_fields):
         [helper.make_tensor_value_info(name, onnx_type(dtype), None) for name, dtype in tensors.items()]
         for tensors in (inputs, outputs)
     )
-    opsets = [helper.make_opsetid("", 18), *(helper.make_opsetid(d, 1) for d in (schema.DOMAIN, schema.SPARSE_DOMAIN))]
+    domains = (schema.DOMAIN, schema.SPARSE_DOMAIN, schema.MC_DOMAIN)
+    opsets = [helper.make_opsetid("", 18), *(helper.make_opsetid(domain, 1) for domain in domains)]
     return helper.make_model(
         helper.make_graph(nodes, "test", *declared, **graph_fields), opset_imports=opsets, ir_version=8
     )
