@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import numpy as np
@@ -38,6 +39,15 @@ def test_pairs_are_padded_to_a_fixed_length_and_truncation_is_reported(tmp_path)
     assert {name: values(source, name) for name in wanted} == dict(wanted)
     assert len(wanted) == 3
     assert ["truncated 1 text to 12 tokens, the first in row 2" in notice for notice in source.notices] == [True]
+
+
+@pytest.mark.parametrize("name", [real_models.DISTILBERT, real_models.GPT2])
+@pytest.mark.parametrize("length", [12, 21])
+def test_pairs_are_cut_as_transformers_cuts_them(tmp_path, name, length):
+    pairs = list(itertools.product(TEXTS, repeat=2))
+    path = put(tmp_path, "a.jsonl", "\n".join(json.dumps({"q": q, "a": a}) for q, a in pairs))
+    wanted = AutoTokenizer.from_pretrained(name)(pairs, truncation=True, max_length=length)["input_ids"]
+    assert values(open_source(path, TOKENS, tokenizer=name, columns="q,a", max_length=length), "input_ids") == wanted
 
 
 @pytest.mark.parametrize(("words", "ids"), [("paris hilton", [2, 5, 3]), ("paris Paris", [2, 6, 3])])
