@@ -4,6 +4,7 @@ import ctypes
 import importlib
 import os
 import platform
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import metadata
@@ -11,7 +12,6 @@ from typing import Any, Final, Literal
 
 from onnxdrop.runtime import library
 
-_OLDEST_RUNTIME: Final = (1, 20)
 _PACKAGES: Final = ("numpy", "onnx", "onnx_graphsurgeon", "onnxruntime")
 
 
@@ -49,10 +49,21 @@ def _package(name: str) -> Check:
         return Check(name, "problem", f"cannot be imported: {error}", reinstall)
     if len(builds) > 1:
         return Check(name, "problem", f"{version}, but {' and '.join(builds)} have overwritten each other", reinstall)
-    if name == "onnxruntime" and tuple(map(int, version.split(".")[:2])) < _OLDEST_RUNTIME:
-        oldest = ".".join(map(str, _OLDEST_RUNTIME))
+    if (oldest := _floor(name)) and _numbers(version) < _numbers(oldest):
         return Check(name, "problem", f"{version}, older than {oldest}", f"Run `pip install --upgrade {wanted}`.")
     return Check(name, "ok", f"{version} ({builds[0]})" if builds else version)
+
+
+def _floor(name: str) -> str | None:
+    """The oldest version that onnxdrop's own requirements allow."""
+    for requirement in metadata.requires("onnxdrop") or ():
+        if (match := re.match(r"([\w-]+)>=([\d.]+)", requirement)) and match[1].replace("-", "_") == name:
+            return match[2]
+    return None
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)]
 
 
 def _runtime_builds() -> list[str]:

@@ -55,9 +55,13 @@ def test_two_runtimes_in_one_folder(cli, tmp_path, monkeypatch):
     assert "addon" not in fix
 
 
-def test_an_old_runtime(cli, monkeypatch):
-    monkeypatch.setattr(onnxruntime, "__version__", "1.9.0")
-    assert "--upgrade" in only_problem(cli("doctor", "--json"), "onnxruntime")["fix"]
+@pytest.mark.parametrize(
+    ("name", "version"),
+    [("onnxruntime", "1.9.0"), ("onnxruntime", "1.20.1"), ("onnx", "1.21.0rc1"), ("onnx_graphsurgeon", "0.6.0")],
+)
+def test_an_old_package(cli, monkeypatch, name, version):
+    monkeypatch.setattr(f"{name}.__version__", version)
+    assert "--upgrade" in only_problem(cli("doctor", "--json"), name)["fix"]
 
 
 @pytest.mark.parametrize(("exists", "found"), [(False, "not built"), (True, "cannot be loaded")])
