@@ -1,30 +1,22 @@
-"""The public surface as lines of text. `python -m tests.surface` writes them.
+"""The public surface as lines of text. Programs depend on each line, so the pin only grows.
 
-Programs depend on each line of a release, so the files in public_surface/ may gain lines, and never lose one.
+In public_surface/, a release's folder is frozen by a checksum. `python -m tests.surface` appends what is new to added/.
 """
 
 import dataclasses
 import functools
 import importlib
 import inspect
+import sys
 from pathlib import Path
 
+import numpy as np
 import typer.main
 
+import onnxdrop
+
 PINNED = Path(__file__).parent / "public_surface"
-# Callers get these as results, and never name or build them.
-RESULTS = {
-    "onnxdrop.calibration.calibration": ["CalibratedEstimate"],
-    "onnxdrop.calibration.comparison": ["Comparison", "Figure"],
-    "onnxdrop.mc.export": ["ExportReport"],
-    "onnxdrop.mc.monte_carlo": ["RunReport"],
-    "onnxdrop.passes.conversion": ["EnabledSite"],
-    "onnxdrop.passes.enable": ["EnableReport"],
-    "onnxdrop.passes.found": ["DropoutInfo"],
-    "onnxdrop.passes.result": ["Result"],
-    "onnxdrop.passes.strip": ["StripReport"],
-    "onnxdrop.signature": ["InputSpec"],
-}
+DIGITS = Path(__file__).parents[1] / "models" / "digits.onnx"
 NOT_BUILT_BY_CALLERS = ("Batch", "Calibration", "Estimate", "Evaluation", "Fragment")
 
 
@@ -40,7 +32,9 @@ def parameters(name, function):
 def members(name, kind):
     if dataclasses.is_dataclass(kind):
         yield from (f"{name}.{field.name}" for field in dataclasses.fields(kind) if not field.name.startswith("_"))
-    for key, value in vars(kind).items():
+    # A member may move to a base class of ours. Those of other packages' classes are not ours to keep.
+    ours = [each for each in reversed(kind.__mro__) if each.__module__.partition(".")[0] == "onnxdrop"]
+    for key, value in {key: value for each in ours for key, value in vars(each).items()}.items():
         if key.startswith("_"):
             continue
         if isinstance(value, property | functools.cached_property):
@@ -63,6 +57,28 @@ def module(name):
             yield from members(full, value)
 
 
+def results():
+    """An example of each thing that callers get and never name or build, wherever its class lives."""
+    x = np.loadtxt(DIGITS.with_suffix(".csv"), np.float32, delimiter=",")[:60]
+    labels = np.loadtxt(DIGITS.with_name("digits-labels.csv"), np.int64)[:60]
+    mc, stripped, enabled = onnxdrop.MonteCarlo(DIGITS), onnxdrop.strip(DIGITS), onnxdrop.enable(DIGITS)
+    estimate = mc.run({"x": x})["logits"]
+    comparison = onnxdrop.evaluate(DIGITS, {"x": x}, labels).metrics["log_loss"]
+    return {
+        "CalibratedEstimate": onnxdrop.calibrate(DIGITS, {"x": x}, labels).apply(estimate),
+        "Comparison": comparison,
+        "Figure": comparison.difference,
+        "ExportReport": onnxdrop.mc_export(DIGITS).report,
+        "RunReport": mc.report,
+        "EnabledSite": enabled.report.sites[0],
+        "EnableReport": enabled.report,
+        "DropoutInfo": stripped.report.removed[0],
+        "Result": stripped,
+        "StripReport": stripped.report,
+        "InputSpec": mc.inputs[0],
+    }
+
+
 def commands():
     from onnxdrop.cli.app import app
 
@@ -76,9 +92,8 @@ def base():
     """All that needs no extra."""
     for name in ("onnxdrop", "onnxdrop.errors", "onnxdrop.data", "onnxdrop.ops"):
         yield from module(name)
-    for home, names in RESULTS.items():
-        for name in names:
-            yield from members(name, getattr(importlib.import_module(home), name))
+    for name, example in results().items():
+        yield from members(name, type(example))
     yield from commands()
 
 
@@ -87,6 +102,19 @@ def extras():
         yield from module(name)
 
 
+def pinned(part, folder=PINNED):
+    """The lines of every release, and those added since."""
+    return {line for path in folder.glob(f"*/{part.__name__}.txt") for line in path.read_text().splitlines()}
+
+
+def pin(part, folder=PINNED):
+    """Append the new lines, and return the pinned ones that the code has lost."""
+    known, found = pinned(part, folder), dict.fromkeys(part())
+    with (folder / "added" / f"{part.__name__}.txt").open("a") as file:
+        file.writelines(f"{line}\n" for line in found if line not in known)
+    return sorted(known - found.keys())
+
+
 if __name__ == "__main__":
-    for part in (base, extras):
-        (PINNED / f"{part.__name__}.txt").write_text("".join(f"{line}\n" for line in part()))
+    if lost := pin(base) + pin(extras):
+        sys.exit("\n".join(["These are pinned, and must be restored in the code:", *lost]))
