@@ -1,0 +1,164 @@
+"""Release f1d8852 wrote the files in f1d8852/, and commands.json there says how. They are never regenerated.
+
+Only the command and the public API appear here, as in a user's program. A new key, column or output is no change.
+"""
+
+import csv
+import hashlib
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+
+import onnxdrop
+
+RELEASE = Path(__file__).parent / "f1d8852"
+CHECKSUM = "8bdaf5c8e660ca3ba09f60dafc11f081c96b14d49075f166bbaef9f0fcb47186"
+COMMANDS = json.loads((RELEASE / "commands.json").read_text())
+# An .npz beside a model holds what it was fed, under in/, and what it gave, under out/.
+RUNS = [
+    f"{folder}/{path.name}" for folder in ("enabled", "exports") for path in sorted(RELEASE.glob(f"{folder}/*.npz"))
+]
+# Float32 rounding. The absolute part is for differences of numbers near 1, such as mutual information.
+RTOL, ATOL = 1e-4, 2e-6
+# These must be there, but hold the version, times or prose.
+FREE = {"onnxdrop", "seconds", "summary", "notices"}
+
+
+def written(*folders):
+    names = [name for name in COMMANDS if name.startswith(folders)]
+    return [pytest.param(name, marks=[pytest.mark.real] if name.endswith(".parquet") else []) for name in names]
+
+
+def model_of(run):
+    return f"{run.partition('.')[0]}.onnx"
+
+
+@pytest.fixture
+def repeat(cli, tmp_path, monkeypatch):
+    """Run the command that wrote a file, and return the new file."""
+    monkeypatch.chdir(shutil.copytree(RELEASE, tmp_path / "copy"))
+
+    def run(name):
+        Path(name).unlink()
+        outcome = cli(*COMMANDS[name].split())
+        assert outcome.status == 0, outcome.err
+        if "--json" in COMMANDS[name]:
+            Path(name).write_text(outcome.out, encoding="utf-8")
+        return Path(name)
+
+    return run
+
+
+def read(path):
+    if path.suffix == ".npz":
+        with np.load(path) as file:
+            return {name: json.loads(str(file[name])) if name == "metadata" else file[name] for name in file}
+    if path.suffix == ".parquet":
+        import pyarrow.parquet
+
+        table = pyarrow.parquet.read_table(path)
+        return {
+            "metadata": json.loads(table.schema.metadata[b"onnxdrop"]),
+            "types": {field.name: str(field.type) for field in table.schema},
+            "rows": table.to_pylist(),
+        }
+    text = path.read_text(encoding="utf-8")
+    if path.suffix == ".json":
+        return json.loads(text)
+    if path.suffix == ".jsonl":
+        return [json.loads(line) for line in text.splitlines()]
+    rows = csv.DictReader(text.splitlines(), delimiter={".csv": ",", ".tsv": "\t"}[path.suffix])
+    return [{name: read_cell(cell) for name, cell in row.items()} for row in rows]
+
+
+def read_cell(text):
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
+
+
+def assert_holds(new, old, place=""):
+    """All of `old` is in `new`."""
+    if isinstance(old, dict):
+        assert not old.keys() - new.keys(), place
+        for key in old.keys() - FREE:
+            assert_holds(new[key], old[key], f"{place}/{key}")
+    elif isinstance(old, list):
+        assert len(new) == len(old), place
+        for at, item in enumerate(old):
+            assert_holds(new[at], item, f"{place}/{at}")
+    elif isinstance(old, np.ndarray) and old.dtype.kind == "f":
+        np.testing.assert_allclose(new, old, RTOL, ATOL, err_msg=place, strict=True)
+    elif isinstance(old, np.ndarray):
+        np.testing.assert_array_equal(new, old, err_msg=place, strict=True)
+    elif isinstance(old, float):
+        assert new == pytest.approx(old, rel=RTOL, abs=ATOL), place
+    else:
+        assert (new, isinstance(new, bool)) == (old, isinstance(old, bool)), place
+
+
+def open_session(model):
+    """A portable file must need no library."""
+    if "portable" in model.name:
+        return onnxruntime.InferenceSession(str(model), providers=["CPUExecutionProvider"])
+    return onnxdrop.InferenceSession(str(model))
+
+
+def assert_runs_as_stored(model, run):
+    stored, session = read(RELEASE / run), open_session(model)
+    feeds = {name.removeprefix("in/"): stored.pop(name) for name in list(stored) if name.startswith("in/")}
+    names = [f"out/{output.name}" for output in session.get_outputs()]
+    assert_holds(dict(zip(names, session.run(None, feeds), strict=True)), stored)
+
+
+def test_the_files_are_as_they_were_written():
+    files = {path.relative_to(RELEASE).as_posix(): path for path in RELEASE.rglob("[!.]*.*")}
+    sums = "".join(f"{hashlib.sha256(files[name].read_bytes()).hexdigest()} {name}\n" for name in sorted(files))
+    assert hashlib.sha256(sums.encode()).hexdigest() == CHECKSUM, "restore the files from git"
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_a_stored_model_gives_its_outputs(run):
+    assert_runs_as_stored(RELEASE / model_of(run), run)
+
+
+# A calibrated export may key a row's masks by its content. The release's went by its place in the request.
+@pytest.mark.parametrize("run", [run for run in RUNS if "calibrated" not in run])
+def test_a_model_that_is_written_again_gives_the_same_outputs(run, repeat):
+    assert_runs_as_stored(repeat(model_of(run)), run)
+
+
+@pytest.mark.parametrize("kind", ["native", "portable"])
+def test_a_stored_model_without_keys_draws_new_masks(kind):
+    session, feeds = open_session(RELEASE / f"enabled/{kind}-unkeyed.onnx"), {"x": np.load(RELEASE / "labelled.npy")}
+    assert not np.array_equal(session.run(None, feeds)[0], session.run(None, feeds)[0])
+
+
+@pytest.mark.parametrize("name", written("results/", "calibrations/", "evaluations/"))
+def test_a_command_gives_what_it_gave(name, repeat):
+    assert_holds(read(repeat(name)), read(RELEASE / name))
+
+
+@pytest.mark.parametrize("name", ["classifier", "one-logit", "regressor"])
+def test_a_stored_calibration_gives_its_estimates_for_numbered_rows(name):
+    calibration = onnxdrop.Calibration.load(RELEASE / f"calibrations/{name}.json")
+    mc = calibration.monte_carlo(RELEASE / f"{name}.onnx", seed=6)
+    estimates = mc.run({"x": np.load(RELEASE / "rows.npy")}, row_ids=np.array([7, 0, 2**33, 3, 1000, 41]))
+    calibrated = calibration.apply(estimates[calibration.output], coverage=0.8)
+    assert_holds(calibrated.fields(), read(RELEASE / f"estimates/{name}.npz"))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"rows": [{}]}, {"rows": []}, {"rows": [{"p": 0.5002}]}, {"flag": 1}, {"a": np.ones(2, "f4")}, {"a": np.ones(1)}],
+)
+def test_the_comparison_finds_a_change(change):
+    old = {"rows": [{"p": 0.5}], "flag": True, "a": np.ones(2)}
+    assert_holds(old | {"rows": [{"p": 0.500001, "new": 0}]}, old)
+    with pytest.raises(AssertionError):
+        assert_holds(old | change, old)
