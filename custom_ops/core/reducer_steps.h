@@ -1,7 +1,7 @@
 // The reducer's arithmetic, for one number on a device and for a vector of them on the host.
 //
-// M gives the type Vector, which has the operators of a number, and these functions of it: splat, multiply_add, abs,
-// sqrt, acos, log, log1p, at_least and at_most, which pass on a NaN in their first argument, and exp, from
+// M gives the type Vector, which has the operators of a number, and these functions of it: splat, select, multiply_add,
+// abs, sqrt, acos, log, log1p, at_least and at_most, which pass on a NaN in their first argument, and exp, from
 // kLowestExponent, where it is 0, up to 1.
 // This file holds only templates of M, so it may be compiled for any instruction set.
 #pragma once
@@ -17,7 +17,7 @@ struct ReducerSteps {
 
   // An infinite logit counts as kHuge.
   static constexpr double kHuge = 1e300, kTiny = kWide ? 1e-300 : 1e-37;
-  static constexpr double kSlack = 0.05;
+  static constexpr double kSlack = 0.05, kLargestFloat = 0x1.fffffep127;
   static constexpr double kLowestGap = M::kLowestExponent;
 
   ONNXDROP_HD static V one() { return M::splat(1); }
@@ -27,7 +27,7 @@ struct ReducerSteps {
     return M::at_most(M::at_least(x, M::splat(low)), M::splat(high));
   }
   // Equal infinities are 0 apart.
-  ONNXDROP_HD static V difference(V a, V b) { return a == b ? V{} : a - b; }
+  ONNXDROP_HD static V difference(V a, V b) { return M::select(a == b, V{}, a - b); }
   ONNXDROP_HD static V surprise(V p) { return -p * M::log(M::at_least(p, M::splat(kTiny))); }
   ONNXDROP_HD static V binary_entropy(V p) { return M::abs(surprise(p) + surprise(one() - p)); }
   ONNXDROP_HD static V stray(V p) { return M::at_least(-p, p - one()); }
@@ -52,10 +52,10 @@ struct ReducerSteps {
     if (reading == Reading::kIndependentLogits) {
       const V size = M::at_most(M::abs(x), M::splat(-kLowestGap));
       const V odds = M::exp(-size), likelier = one() / (one() + odds), rarer = odds * likelier;
-      return {x < V{} ? rarer : likelier, M::multiply_add(size, rarer, M::log1p(odds))};
+      return {M::select(x < V{}, rarer, likelier), M::multiply_add(size, rarer, M::log1p(odds))};
     }
     if (reading == Reading::kIndependentLogProbabilities) x = M::exp(clip(x, kLowestGap, 1));
-    if (checked) x = stray(x) > M::splat(kSlack) ? not_a_number() : x;
+    if (checked) x = M::select(stray(x) > M::splat(kSlack), not_a_number(), x);
     const V p = clip(x, 0, 1);
     return {p, binary_entropy(p)};
   }
@@ -65,26 +65,28 @@ struct ReducerSteps {
     V a, b, c;
   };
 
-  ONNXDROP_HD static V logit(V x) {
-    if constexpr (kWide) x = clip(x, -kHuge, kHuge);
-    return x;
+  // Whether the largest logit is so far out that gap() is not just a subtraction.
+  ONNXDROP_HD static auto is_extreme(V top) { return M::abs(top) > M::splat(kWide ? kHuge / 2 : kLargestFloat); }
+  ONNXDROP_HD static V gap(V x, V top) {
+    if constexpr (kWide) x = clip(x, -kHuge, kHuge), top = clip(top, -kHuge, kHuge);
+    return difference(x, top);
   }
 
-  // The term of one class in a joint reading, not yet scaled. `top` is the logit() of the largest value.
-  ONNXDROP_HD static V read_joint(Reading reading, V x, V top, Totals& totals) {
+  // The term of one class in a joint reading, not yet scaled. For logits, x is the gap to the largest.
+  ONNXDROP_HD static V read_joint(Reading reading, V x, Totals& totals) {
     if (reading == Reading::kLogits) {
-      // The largest powers, which are 1, are counted apart. In one sum with them, a small entropy would be lost.
-      x = logit(x);
-      const V gap = M::at_least(difference(x, top), M::splat(kLowestGap)), power = M::exp(gap);
-      totals.a += x == top ? one() : V{};
-      totals.b += x == top ? V{} : power;
-      totals.c = M::multiply_add(gap, power, totals.c);
+      // The largest power, which ends as 1, is kept apart. In one sum with it, a small entropy would be lost.
+      x = M::at_least(x, M::splat(kLowestGap));
+      const V power = M::exp(x);
+      totals.b += M::at_most(power, totals.a);
+      totals.a = M::at_least(totals.a, power);
+      totals.c = M::multiply_add(x, power, totals.c);
       return power;
     }
     if (reading == Reading::kProbabilities) {
       const V p = clip(x, 0, 1);
       totals.a += clip(x, -1, 2);  // Any value beyond is a stray, and opposite infinities must not make a NaN.
-      totals.b += stray(x) > M::splat(kSlack) ? one() : V{};
+      totals.b += M::select(stray(x) > M::splat(kSlack), one(), V{});
       totals.c += surprise(p);
       return p;
     }
@@ -100,11 +102,11 @@ struct ReducerSteps {
     }
     if (reading == Reading::kProbabilities) {
       V scale = one();
-      if (checked) scale = M::abs(totals.a - one()) + totals.b > M::splat(kSlack) ? not_a_number() : one();
+      if (checked) scale = M::select(M::abs(totals.a - one()) + totals.b > M::splat(kSlack), not_a_number(), one());
       return {scale, M::abs(totals.c) * scale};
     }
     const V norm = M::sqrt(totals.a);
-    return {one() / M::at_least(norm, M::splat(kTiny)), norm == V{} ? V{} : one()};
+    return {one() / M::at_least(norm, M::splat(kTiny)), M::select(norm == V{}, V{}, one())};
   }
 
   // A number of samples, with the reciprocals that every class needs.
@@ -118,7 +120,7 @@ struct ReducerSteps {
   ONNXDROP_HD static Count count(V samples) { return {samples, one() / (samples - one()), one() / M::sqrt(samples)}; }
 
   ONNXDROP_HD static V information(V entropy, V mean_entropy, V spread) {
-    return M::at_most(M::at_least(entropy - mean_entropy, V{}), entropy) * (spread == V{} ? V{} : one());
+    return M::at_most(M::at_least(entropy - mean_entropy, V{}), entropy) * M::select(spread == V{}, V{}, one());
   }
 
   // Writes the statistics of one class, and adds to the totals of a joint reading. `at.sum(plane)` reads this class's
@@ -129,7 +131,7 @@ struct ReducerSteps {
     const V shift = at.sum(r.shift()), first = at.sum(r.first()), second = at.sum(r.second());
     const V moved = first / count.samples, variance = count.variance(first, moved, second);
     const V deviation = M::sqrt(variance);
-    at.write(call.mean, M::abs(shift) == infinity() ? shift : shift + moved);
+    at.write(call.mean, M::select(M::abs(shift) == infinity(), shift, shift + moved));
     at.write(call.variance, variance);
     at.write(call.deviation, deviation);
     at.write(call.error, deviation * count.per_root);
@@ -160,7 +162,7 @@ struct ReducerSteps {
   ONNXDROP_HD static void describe_place(const StatisticsCall& call, const At& at, const Totals& totals) {
     const V scores = at.sum(call.reduction.scores());
     if (call.reduction.reading == Reading::kDirections) {
-      at.write(call.angle, scores == V{} ? V{} : M::acos(M::at_most(M::sqrt(totals.a) / scores, one())));
+      at.write(call.angle, M::select(scores == V{}, V{}, M::acos(M::at_most(M::sqrt(totals.a) / scores, one()))));
       return;
     }
     const V entropy = M::abs(totals.a);

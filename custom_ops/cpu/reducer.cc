@@ -19,7 +19,7 @@ constexpr int64_t kRowCost = 8;
 // The classes in a tile of one place. Statistics sums over each such tile first, so this fixes its rounding.
 constexpr int64_t kLongestTile = 1024;
 // Working memory in doubles: on the stack, for a tile that should stay in the cache, and for all threads together.
-constexpr int64_t kSmallMemory = 1 << 12, kTileMemory = 1 << 15, kSharedMemory = 1 << 18;
+constexpr int64_t kSmallMemory = 1 << 12, kTileMemory = 1 << 16, kSharedMemory = 1 << 18;
 // The samples that a tile of several places takes at a time, at most.
 constexpr int64_t kLongestRound = 16;
 // With fewer groups than this, threads share the samples and classes of each.

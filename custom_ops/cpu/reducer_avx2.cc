@@ -47,6 +47,10 @@ struct Floats {
   // Where either is NaN, these instructions give their second operand.
   static Vector at_least(Vector x, Vector low) { return _mm256_max_ps(low, x); }
   static Vector at_most(Vector x, Vector high) { return _mm256_min_ps(high, x); }
+  template <class Mask>
+  static bool any(Mask mask) {
+    return _mm256_movemask_ps(reinterpret_cast<__m256>(mask)) != 0;
+  }
 
   static Vector load(const float* from) { return _mm256_loadu_ps(from); }
   static Vector load(const float* from, int64_t count) { return _mm256_maskload_ps(from, first_lanes(count)); }

@@ -113,7 +113,7 @@ class ReducerLoops {
     sweep(strip.size, [&](int64_t i, int64_t lanes) {
       typename Steps::Moments sums{strip.read(r.shift(), i, lanes), strip.read(r.first(), i, lanes),
                                    strip.read(r.second(), i, lanes)};
-      if (strip.starts) sums.shift = strip.count(i, lanes) == V{} ? D::load(x[0] + i) : sums.shift;
+      if (strip.starts) sums.shift = D::select(strip.count(i, lanes) == V{}, D::load(x[0] + i), sums.shift);
       if (D::any(D::abs(sums.shift) == Steps::infinity())) {
         for (int64_t s = 0; s < x.rows; ++s) sums.add(D::load(x[s] + i));
       } else {
@@ -150,13 +150,13 @@ class ReducerLoops {
       if (r.has_squares) {
         V squares = strip.read(r.squares(), i, lanes);
         for (int64_t s = 0; s < terms.rows; ++s) {
-          const V p = D::load(terms[s] + i) * scale(s, i);
-          sum += p;
+          const V term = D::load(terms[s] + i), factor = scale(s, i), p = term * factor;
+          sum = D::multiply_add(term, factor, sum);
           squares = D::multiply_add(p, p, squares);
         }
         strip.write(r.squares(), i, squares, lanes);
       } else {
-        for (int64_t s = 0; s < terms.rows; ++s) sum += D::load(terms[s] + i) * scale(s, i);
+        for (int64_t s = 0; s < terms.rows; ++s) sum = D::multiply_add(D::load(terms[s] + i), scale(s, i), sum);
       }
       strip.write(r.terms(), i, sum, lanes);
     });
@@ -191,14 +191,18 @@ class ReducerLoops {
     using Narrow = ReducerSteps<M>;
     alignas(64) R a[kWidestTile], b[kWidestTile], c[kWidestTile];
     for (int64_t i = 0; i < size; i += M::kLanes) {
-      auto top = -Narrow::infinity();
+      auto top = M::splat(0);
       if constexpr (kReading == Reading::kLogits) {
+        top = -Narrow::infinity();
         for (int64_t row = 0; row < x.rows; ++row) top = M::at_least(top, M::load(x[row] + i));
-        top = Narrow::logit(top);
+        if (M::any(Narrow::is_extreme(top))) {
+          for (int64_t row = 0; row < x.rows; ++row) M::store(x[row] + i, Narrow::gap(M::load(x[row] + i), top));
+          top = M::splat(0);
+        }
       }
       typename Narrow::Totals totals{};
       for (int64_t row = 0; row < x.rows; ++row) {
-        M::store(x[row] + i, Narrow::read_joint(kReading, M::load(x[row] + i), top, totals));
+        M::store(x[row] + i, Narrow::read_joint(kReading, M::load(x[row] + i) - top, totals));
       }
       M::store(a + i, totals.a), M::store(b + i, totals.b), M::store(c + i, totals.c);
     }
@@ -258,14 +262,19 @@ class ReducerLoops {
           const V next = D::load(x[first + s] + i);
           top = D::at_least(top, lanes == kLanes ? next : D::splice(lanes, next, top));
         });
-        tops[s] = D::largest(Steps::logit(top));
+        tops[s] = D::largest(top);
+        if (top = D::splat(tops[s]); D::any(Steps::is_extreme(top))) {
+          double* row = x[first + s];
+          for (int64_t i = 0; i < size; i += kLanes) D::store(row + i, Steps::gap(D::load(row + i), top));
+          tops[s] = 0;
+        }
       }
       for (int64_t s = 0; s < rows; ++s) {
         double* row = x[first + s];
         Totals totals{};
         sweep(size, [&](int64_t i, int64_t lanes) {
           const Totals old = totals;
-          D::store(row + i, Steps::read_joint(kReading, D::load(row + i), D::splat(tops[s]), totals));
+          D::store(row + i, Steps::read_joint(kReading, D::load(row + i) - D::splat(tops[s]), totals));
           if (lanes == kLanes) return;
           totals = {D::splice(lanes, totals.a, old.a), D::splice(lanes, totals.b, old.b),
                     D::splice(lanes, totals.c, old.c)};

@@ -13,7 +13,7 @@ struct Tile {
 };
 
 // Rows of working memory are padded to a multiple of this many elements, so that they hold whole vectors.
-constexpr int64_t kPadding = 8;
+constexpr int64_t kPadding = 16;
 inline int64_t padded(int64_t size) { return ceil_div(size, kPadding) * kPadding; }
 
 // Some samples of a group that has one place, between reading them and adding them.
@@ -47,7 +47,7 @@ struct TileKernels {
 };
 
 // The most places in a tile.
-constexpr int64_t kWidestTile = 256;
+constexpr int64_t kWidestTile = 512;
 
 // For `round` samples at a time: each has a row for every class, and one of scales. A cache line between the samples
 // keeps them from competing for one set of the cache.
