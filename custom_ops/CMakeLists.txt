@@ -29,7 +29,8 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_COMPILE_WARNING_AS_ERROR ${ONNXDROP_WERROR})
 
-# What every target is compiled with. A fused multiply-add would round once where the definition rounds twice.
+# What every target is compiled with. A fused multiply-add would round once where the definition rounds twice, and
+# a square root that may set errno is not vectorised.
 add_library(onnxdrop_options INTERFACE)
 target_include_directories(onnxdrop_options INTERFACE ${PROJECT_SOURCE_DIR})
 if(MSVC)
@@ -62,7 +63,7 @@ install(TARGETS onnxdrop_cpu LIBRARY DESTINATION onnxdrop/lib)
 
 add_subdirectory(cuda)
 
-# The dropout kernels as a program, for processors that can only be emulated.
+# The dropout and reducer kernels as a program, for processors that can only be emulated.
 set(kernel_check ${PROJECT_SOURCE_DIR}/../tests/native/kernel_check.cc)
 if(EXISTS ${kernel_check})
   add_executable(kernel_check EXCLUDE_FROM_ALL ${kernel_check})

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import onnxdrop
 
-from . import dropout, speed, window
+from . import dropout, reducer, speed, window
 from .compare import MismatchError
 from .device import Device, UnavailableError
 from .direct import CupyDevice, TorchDevice, cuda_torch
@@ -16,11 +16,12 @@ Check = tuple[str, Callable[[Device], None]]
 
 
 def checks() -> Iterator[Check]:
-    for case in (*dropout.cases(), *window.cases()):
+    for case in (*dropout.cases(), *window.cases(), *reducer.cases()):
         yield str(case), case.check
     yield "graph replay", dropout.check_replay
     yield "Seed", dropout.check_seed
     yield "graph replay of WindowSparse", window.check_replay
+    yield "graph replay of Accumulate", reducer.check_replay
 
 
 def count_failures(device: Device, chosen: Iterable[Check]) -> int:
@@ -102,6 +103,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         out_of_memory = (MemoryError, torch.cuda.OutOfMemoryError) if torch else (MemoryError,)
         try:
             speed.report(list(speed.measure(device, options.megabytes << 20, torch)))
+            speed.report_reducer(list(speed.measure_reducer(device, options.megabytes << 20)))
         except out_of_memory:
             print(f"error: tensors of {options.megabytes} MB do not fit. Lower --megabytes.", file=sys.stderr)
             return 1

@@ -8,7 +8,10 @@ import numpy as np
 
 from benchmarks.timing import print_table, race
 from onnxdrop import schema
+from onnxdrop.reference.reducer import accumulate, statistics
+from onnxdrop.schema import Reading
 
+from . import reducer
 from .device import Device, Node, Run
 from .dropout import FLOAT_TYPES, ON, random_keys
 
@@ -22,6 +25,15 @@ WORKLOADS = {
     "channels": ((256, 14, 14), (2, 3)),
 }
 OPERATORS = (schema.DROPOUT, schema.DROPOUT_GRAD, schema.DROPOUT_APPLY)
+
+SAMPLES = 30
+# The reading, and the classes and places of one group.
+REDUCTIONS = {
+    "logits of 1000 classes": (Reading.LOGITS, 1000, 1),
+    "logits of a 21-class map": (Reading.LOGITS, 21, 128 * 128),
+    "independent logits": (Reading.INDEPENDENT_LOGITS, 1000, 1),
+    "values": (Reading.VALUES, 1000, 1),
+}
 
 
 class Timing(NamedTuple):
@@ -89,3 +101,40 @@ def report(timings: list[Timing]) -> None:
     )
     shares = [timing.seconds["copy"] / timing.seconds[op_type] for timing in timings for op_type in OPERATORS]
     print(f"{sum(share >= TARGET for share in shares)} of {len(shares)} reach the target of {TARGET:.0%}.")
+
+
+def measure_reducer(device: Device, nbytes: int) -> Iterator[Timing]:
+    """The samples take `nbytes`, or a little less."""
+    count = nbytes // 4
+    source = device.upload(np.resize(np.random.default_rng(0).standard_normal(1 << 20, np.float32), count))
+    target = device.allocate(nbytes)
+    for workload, (reading, classes, most_places) in REDUCTIONS.items():
+        places = min(most_places, count // (SAMPLES * classes))
+        groups = count // (SAMPLES * classes * places)
+        x = source.view(np.float32, (SAMPLES, groups, classes, places))
+        one_place = accumulate(np.zeros((0, 1, classes, 1)), reducer.NO_SUMS, reading)
+        sums, *outputs = (
+            # One element more, so that an empty output has an address.
+            device.upload(np.zeros((groups, array.shape[1], places)), skipped_elements=int(array.size == 0))
+            for array in (one_place, *statistics(one_place, reading))
+        )
+        runs = {
+            "copy": device.copier(x, target.view(x.dtype, x.shape)),
+            schema.ACCUMULATE: device.bind(reducer.node(schema.ACCUMULATE, reading), [x, sums], [sums], graph=True),
+            schema.STATISTICS: device.bind(reducer.node(schema.STATISTICS, reading), [sums], outputs, graph=True),
+        }
+        for run in runs.values():
+            run()
+        yield Timing(workload, x.dtype.name, x.nbytes, race(runs))
+
+
+def report_reducer(timings: list[Timing]) -> None:
+    print(f"\nThe reducer on {SAMPLES} samples, beside a copy of them:\n")
+    columns = ("copy", schema.ACCUMULATE, schema.STATISTICS)
+    print_table(
+        ["Samples", "Type", "MB", *(f"{column.capitalize()}, ms" for column in columns)],
+        (
+            [workload, dtype, f"{nbytes / 2**20:.0f}", *(f"{seconds[column] * 1e3:.3f}" for column in columns)]
+            for workload, dtype, nbytes, seconds in timings
+        ),
+    )

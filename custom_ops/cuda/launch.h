@@ -8,6 +8,8 @@
 #include <stdexcept>
 #include <string>
 
+#include "core/host_device.h"
+
 namespace onnxdrop::cuda {
 
 constexpr unsigned kMaxThreads = 256;
@@ -23,6 +25,8 @@ struct LaunchShape {
 };
 
 inline LaunchShape launch_shape;
+
+inline uint64_t blocks_for(int64_t threads) { return ceil_div(threads, launch_shape.threads); }
 
 inline void check(cudaError_t error, const char* action) {
   if (error == cudaSuccess) return;

@@ -8,15 +8,10 @@
 namespace onnxdrop::cuda {
 namespace {
 
-constexpr int kWarp = 32;
-constexpr unsigned kAllLanes = ~0u;
 // The outputs that one warp of the forward pass computes.
 constexpr int kDotRows = 8;
 // An update's tile has this many rows, and a column for each lane.
 constexpr int kTileRows = 16;
-
-__device__ int64_t first_thread() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
-__device__ int64_t thread_count() { return int64_t{gridDim.x} * blockDim.x; }
 
 template <class T>
 __device__ T not_a_number() {
@@ -161,8 +156,6 @@ __global__ void __launch_bounds__(kMaxThreads, 1) window_accumulate(WindowCall c
     }
   }
 }
-
-uint64_t blocks_for(int64_t threads) { return ceil_div(threads, launch_shape.threads); }
 
 void forward(const WindowCall& call, const Executor& executor) {
   const int64_t strips = ceil_div(call.windows.height, kDotRows);

@@ -15,6 +15,7 @@
 #if defined(ONNXDROP_WITH_CUDA) || defined(ONNXDROP_CUDA_SHIM)
 #define ONNXDROP_HAS_CUDA_KERNELS
 #include "cuda/dropout.h"
+#include "cuda/reducer.h"
 #include "cuda/window.h"
 #endif
 
@@ -40,6 +41,7 @@ void add_operators(Registry& registry) {
 #ifdef ONNXDROP_HAS_CUDA_KERNELS
   add_dropout_operators(registry, gpu, cuda::dropout_kernels());
   add_window_operators(registry, gpu, cuda::window_kernels());
+  add_reducer_operators(registry, gpu, cuda::reducer_kernels());
 #endif
 }
 

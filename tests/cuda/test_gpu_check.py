@@ -73,6 +73,7 @@ def test_the_whole_command_through_onnxruntime(shim, monkeypatch, capsys):
     assert " 0 failed" in out
     assert "| hidden states | float32 | 2 | 100% | 100% | 50% | 1.000 | not measured |" in out
     assert "24 of 36 reach the target of 90%" in out
+    assert "| logits of a 21-class map | float32 | 1 | 1.000 | 1.000 | 1.000 |" in out
 
 
 def test_too_little_memory_for_the_timings_is_an_error(monkeypatch, capsys):
