@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# The library builds for Arm. Under QEMU, the dropout kernels give the same bits on Arm and on older x86-64 processors.
+# The library builds for Arm. Under QEMU, the dropout kernels give the same bits on Arm and on older x86-64 processors,
+# and the reducer is right on each.
 set -euo pipefail
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT

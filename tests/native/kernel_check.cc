@@ -1,6 +1,7 @@
 // The CPU kernels without onnxruntime or Python, so that they can run on an emulated processor. They must give the
 // published vectors, and the bits of a plain loop over custom_ops/core. Prints the instruction set and a digest of
-// every result, which must be the same on any processor.
+// every result, which must be the same on any processor. The reducer need only be close to a plain softmax.
+#include <cmath>
 #include <cstdio>
 #include <cstdlib>
 #include <vector>
@@ -8,6 +9,7 @@
 #include "core/philox.h"
 #include "cpu/dropout.h"
 #include "cpu/instruction_set.h"
+#include "cpu/reducer.h"
 
 namespace onnxdrop {
 namespace {
@@ -63,6 +65,41 @@ void check_dropout(DropoutCall call) {
   }
 }
 
+template <class T>
+void check_reducer(DType dtype, int64_t places) {
+  constexpr int64_t kSamples = 3, kClasses = 21;
+  const Reduction r{Reading::kLogits, false, 1, kClasses, places};
+  const int64_t size = r.sample_size();
+  std::vector<T> x(kSamples * size);
+  for (size_t i = 0; i < x.size(); ++i) x[i] = narrow<T>(static_cast<Real<T>>(i * i % 101) / 7);
+  std::vector<double> sums(r.sums_size()), mean(size), probs(size), entropy(places), other(size);
+  cpu::reducer_kernels().accumulate({r, dtype, false, kSamples, x.data(), nullptr, sums.data()}, {});
+  double* unread = other.data();
+  cpu::reducer_kernels().statistics(
+      {r, sums.data(), mean.data(), unread, unread, unread, probs.data(), nullptr, entropy.data(), unread, nullptr},
+      {});
+
+  const double tolerance = r.allows_float32(dtype) ? 2e-6 : 1e-12;
+  for (int64_t place = 0; place < places; ++place) {
+    const auto value = [&](int64_t s, int64_t c) -> double { return widen(x[s * size + c * places + place]); };
+    double totals[kSamples] = {}, surprise = 0;
+    for (int64_t s = 0; s < kSamples; ++s) {
+      for (int64_t c = 0; c < kClasses; ++c) totals[s] += std::exp(value(s, c));
+    }
+    for (int64_t c = 0; c < kClasses; ++c) {
+      double average = 0, p = 0;
+      for (int64_t s = 0; s < kSamples; ++s) {
+        average += value(s, c) / kSamples;
+        p += std::exp(value(s, c)) / totals[s] / kSamples;
+      }
+      require(std::abs(mean[c * places + place] - average) < 1e-12, "the reducer's mean");
+      require(std::abs(probs[c * places + place] / p - 1) < tolerance, "the reducer's probabilities");
+      surprise -= p * std::log(p);
+    }
+    require(std::abs(entropy[place] / surprise - 1) < tolerance, "the reducer's entropy");
+  }
+}
+
 void check_all() {
   check_philox({0, 0, 0, 0}, {0, 0}, {0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8});
   check_philox({~0u, ~0u, ~0u, ~0u}, {~0u, ~0u}, {0x408F276D, 0x41C83B0E, 0xA20BC7C6, 0x6D5451FD});
@@ -81,6 +118,11 @@ void check_all() {
                                &ratio, keys.data(), nullptr, &active, nullptr};
         with_float_type(dtype, [&](auto type) { check_dropout<decltype(type)>(call); });
       }
+    }
+  }
+  for (const DType dtype : {DType::kFloat32, DType::kFloat64, DType::kFloat16, DType::kBFloat16}) {
+    for (const int64_t places : {1, 37}) {
+      with_float_type(dtype, [&](auto type) { check_reducer<decltype(type)>(dtype, places); });
     }
   }
   std::printf("%s %016llx\n", cpu::name_of(cpu::instruction_set()), static_cast<unsigned long long>(digest));
