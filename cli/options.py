@@ -45,8 +45,30 @@ Device = Annotated[str, typer.Option("--device", metavar="cpu|cuda|auto", help="
 
 Outputs = Annotated[
     list[str] | None,
-    typer.Option("--outputs", metavar="NAMES", help="A comma list of the outputs to compute. By default, all floats."),
+    typer.Option(
+        "--outputs", metavar="NAMES", help="A comma list of outputs or inner tensors. By default, all floats."
+    ),
 ]
+
+Rows = Annotated[
+    str | None,
+    typer.Option(
+        "--rows",
+        metavar="AXIS|none",
+        help="The input's axis of rows, from 0, or none if the whole input is one row. By default it is found.",
+    ),
+]
+
+RowKeys = Annotated[
+    str | None,
+    typer.Option(
+        "--row-keys",
+        metavar="position|content",
+        help="What a row's masks follow from. By default its position, or with a calibration its content.",
+    ),
+]
+
+SharedMasks = Annotated[bool, typer.Option("--shared-masks", help="Give all rows of a sample one mask.")]
 
 Portable = Annotated[
     bool,
@@ -67,6 +89,10 @@ def tasks(text: str) -> str | dict[str, str]:
     if "=" not in text:
         return text
     return {name.strip(): task.strip() for name, _, task in (item.rpartition("=") for item in text.split(","))}
+
+
+def axis(text: str | None) -> int | str | None:
+    return int(text) if text and text.isascii() and text.isdigit() and len(text) < 9 else text
 
 
 def output_names(lists: list[str] | None, known: list[str]) -> list[str] | None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from .console import say, say_table
 
 if TYPE_CHECKING:
-    from onnxdrop.mc.monte_carlo import MonteCarlo
+    from onnxdrop.engine.monte_carlo import MonteCarlo
     from onnxdrop.pipeline.job import Totals
     from onnxdrop.pipeline.listing import Shortlist
 

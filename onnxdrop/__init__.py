@@ -10,15 +10,15 @@ from onnxdrop.errors import OnnxdropError
 
 _HOMES = {
     "Calibration": "onnxdrop.calibration.calibration",
-    "Estimate": "onnxdrop.mc.estimate",
-    "Evaluation": "onnxdrop.calibration.evaluation",
+    "Estimate": "onnxdrop.engine.estimate",
+    "Evaluation": "onnxdrop.evaluation.evaluation",
     "InferenceSession": "onnxdrop.runtime.session",
-    "MonteCarlo": "onnxdrop.mc.monte_carlo",
+    "MonteCarlo": "onnxdrop.engine.monte_carlo",
     "calibrate": "onnxdrop.calibration.calibrate",
     "enable": "onnxdrop.passes.enable",
-    "evaluate": "onnxdrop.calibration.evaluate",
+    "evaluate": "onnxdrop.evaluation.evaluate",
     "get_library_path": "onnxdrop.runtime.library",
-    "mc_export": "onnxdrop.mc.export",
+    "mc_export": "onnxdrop.engine.export",
     "strip": "onnxdrop.passes.strip",
 }
 

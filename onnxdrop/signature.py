@@ -1,6 +1,6 @@
 """What a model expects as input: the meeting point of readers and samplers."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,3 +70,17 @@ def cast(values: Array, spec: InputSpec) -> tuple[Array, Shape | None]:
         else:
             lost = (converted.astype(values.dtype) != values) | ((converted < 0) != (values < 0))
     return converted, tuple(map(int, np.argwhere(lost)[0])) if lost.any() else None
+
+
+def made_up(spec: InputSpec, shape: Sequence[int], generator: np.random.Generator) -> Array:
+    """Normal floats, and 0 or 1 elsewhere, which is valid as any index. Masks are all ones."""
+    if "mask" in spec.name.lower():
+        values: Array = np.ones(shape)
+    else:
+        values = generator.standard_normal(shape) if is_float(spec.dtype) else generator.integers(0, 2, shape)
+    return np.asarray(values, str if takes_text(spec) else None).astype(spec.dtype)
+
+
+def take_rows(feeds: Mapping[str, Array], specs: Sequence[InputSpec], rows: Array) -> dict[str, Array]:
+    axes = {spec.name: spec.row_axis for spec in specs}
+    return {name: value if axes[name] is None else value.take(rows, axes[name]) for name, value in feeds.items()}

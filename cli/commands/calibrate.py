@@ -43,6 +43,9 @@ def command(
     min_samples: MinSamples = None,
     class_names: ClassNames = None,
     seed: SplitSeed = 0,
+    rows: options.Rows = None,
+    row_keys: options.RowKeys = None,
+    shared_masks: options.SharedMasks = False,
     threads: options.Threads = None,
     device: options.Device = "cpu",
     json: JsonFlag = False,
@@ -72,6 +75,9 @@ def command(
             class_names=None if class_names is None else read_class_names(class_names),
             read_options=reading.read_options(),
             seed=seed,
+            rows=options.axis(rows),
+            row_keys=row_keys,
+            shared_masks=shared_masks,
             threads=threads,
             device=device,
             progress=lambda share: advance(100 * share),
@@ -88,7 +94,8 @@ def command(
 
 
 def _describe(record: "Record") -> None:
-    from onnxdrop.calibration.fits import ClassifierFit
+    from onnxdrop.calibration.classifier import ClassifierFit
+    from onnxdrop.calibration.regressor import RegressorFit
 
     if record.search:
         trials = [
@@ -107,7 +114,7 @@ def _describe(record: "Record") -> None:
     say(f"{record.output}: {sampling.samples} samples; sites {sampling.sites}{rate}")
     if isinstance(fit, ClassifierFit):
         fitted = f"temperature {fit.temperature:.3g}"
-    elif record.columns == 1:
+    elif isinstance(fit, RegressorFit) and record.columns == 1:
         fitted = f"variance = {fit.scale[0]:.4g} x sampled variance + {fit.noise[0]:.4g}"
     else:
         fitted = f"a variance scale and a noise term for each of {record.columns} targets"

@@ -51,16 +51,19 @@ def command(
     min_samples: MinSamples = None,
     class_names: ClassNames = None,
     seed: SplitSeed = 0,
+    rows: options.Rows = None,
+    row_keys: options.RowKeys = None,
+    shared_masks: options.SharedMasks = False,
     threads: options.Threads = None,
     device: options.Device = "cpu",
     json: JsonFlag = False,
     reading: InputOptions,
 ) -> None:
     """Judge MC dropout against one plain pass, on labelled rows."""
-    from onnxdrop.calibration.charts import require_matplotlib
-    from onnxdrop.calibration.evaluate import evaluate
-    from onnxdrop.calibration.evaluation import heading
     from onnxdrop.data import read_class_names
+    from onnxdrop.evaluation.charts import require_matplotlib
+    from onnxdrop.evaluation.evaluate import evaluate
+    from onnxdrop.evaluation.evaluation import heading
 
     if report is not None:
         check_destination(report, [model, labels, calibration, class_names, *(inputs or ()), *(ood or ())])
@@ -83,6 +86,9 @@ def command(
             class_names=None if class_names is None else read_class_names(class_names),
             read_options=reading.read_options(),
             seed=seed,
+            rows=options.axis(rows),
+            row_keys=row_keys,
+            shared_masks=shared_masks,
             threads=threads,
             device=device,
             progress=lambda share: advance(100 * share),

@@ -21,6 +21,9 @@ def command(
     rate: options.Rate = None,
     task: Task = "auto",
     outputs: options.Outputs = None,
+    rows: options.Rows = None,
+    row_keys: options.RowKeys = None,
+    shared_masks: options.SharedMasks = False,
     calibration: CalibrationFile = None,
     coverage: Coverage = None,
     portable: options.Portable = False,
@@ -29,7 +32,8 @@ def command(
     """Write one model whose outputs are the Monte Carlo statistics."""
     from onnxdrop import model_io
     from onnxdrop.calibration.calibration import Calibration
-    from onnxdrop.mc.export import mc_export
+    from onnxdrop.engine.export import build_export
+    from onnxdrop.engine.settings import Settings
 
     options.check_needed("--coverage", coverage, "--calibration", calibration)
     check_destination(output, [model, calibration])
@@ -40,14 +44,15 @@ def command(
         "rate": rate,
         "task": options.tasks(task),
         "outputs": options.output_names(outputs, [value.name for value in loaded.proto.graph.output]),
+        "rows": options.axis(rows),
+        "shared_masks": shared_masks,
     }
     if calibration is None:
-        given = {name: value for name, value in asked.items() if value is not None}
-        result = mc_export(loaded, seed=seed, portable=portable, **given)
+        result = build_export(loaded, Settings.of(seed=seed, row_keys=row_keys, **asked), portable)
     else:
         fitted = Calibration.load(calibration)
         fitted.settings(**asked)
-        result = fitted.mc_export(loaded, coverage=coverage, seed=seed, portable=portable)
+        result = fitted.mc_export(loaded, coverage=coverage, seed=seed, portable=portable, row_keys=row_keys)
     result.save(output)
     report = result.report
     for text in report.notices:

@@ -72,6 +72,9 @@ def command(
     tolerance: Tolerance = None,
     min_samples: MinSamples = None,
     outputs: options.Outputs = None,
+    rows: options.Rows = None,
+    row_keys: options.RowKeys = None,
+    shared_masks: options.SharedMasks = False,
     calibration: CalibrationFile = None,
     coverage: Coverage = None,
     class_names: ClassNames = None,
@@ -95,14 +98,13 @@ def command(
         raise OptionError(f"--batch-size must be at least 1, but is {batch_size}.")
 
     from onnxdrop import model_io
-    from onnxdrop.calibration.calibration import Calibration, record_of
+    from onnxdrop.calibration.calibration import Calibration, record_of, settle
     from onnxdrop.data import Source, read_class_names
     from onnxdrop.data.writers.results import DELIMITERS, FORMAT, check_suffix
-    from onnxdrop.mc.monte_carlo import MonteCarlo
+    from onnxdrop.engine.monte_carlo import device_of, sampler_for
     from onnxdrop.pipeline.job import run_job
     from onnxdrop.pipeline.listing import Shortlist
     from onnxdrop.pipeline.stream import Runner
-    from onnxdrop.pipeline.summary import varying_outputs
 
     suffix = output and check_suffix(output)
     if keep_samples and (suffix in DELIMITERS or not (output or as_json)):
@@ -111,8 +113,7 @@ def command(
         _protect(output, [model, calibration, class_names, reading.tokenizer, reading.preprocessor, *(inputs or ())])
 
     loaded = model_io.load(model)
-    settings: dict[str, Any] = {
-        "samples": samples,
+    asked: dict[str, Any] = {
         "sites": sites,
         "rate": rate,
         "task": options.tasks(task),
@@ -123,10 +124,12 @@ def command(
     fitted = Calibration.load(calibration) if calibration else None
     if fitted:
         fitted.check(loaded.sha256(), coverage)
-        settings = fitted.settings(**settings)
-    settings = {name: value for name, value in settings.items() if value is not None}
+    settings = settle(
+        fitted, numbered=True, samples=samples, seed=seed, threads=threads, device=device, rows=options.axis(rows),
+        row_keys=row_keys, shared_masks=shared_masks, **asked,
+    )  # fmt: skip
     names = read_class_names(class_names) if class_names else None
-    sampler = MonteCarlo(loaded, seed=seed, threads=threads, device=device, **settings)
+    sampler = sampler_for(loaded, settings)
     source = Source.random(sampler.inputs, seed=sampler.seed) if random_input else reading.open(inputs, sampler.inputs)
     runner = Runner(sampler, class_names=names, keep_samples=keep_samples, calibration=fitted, coverage=coverage)
     metadata = {
@@ -136,8 +139,13 @@ def command(
         "seed": sampler.seed,
         "samples": sampler.samples,
         "tasks": dict(sampler.tasks),
-        "settings": {name: value for name, value in settings.items() if name != "samples"}
-        | {"device": sampler.report.device}
+        "settings": {
+            name: getattr(settings, name)
+            for name in asked
+            if (fitted.settings() if fitted else asked)[name] is not None
+        }
+        | settings.about_rows()
+        | {"device": device_of(sampler)}
         | ({"batch_size": batch_size} if batch_size else {})
         | reading.given(),
     }
@@ -170,7 +178,7 @@ def command(
                 metadata=metadata,
                 shortlist=shortlist,
                 list_in_full=as_json,
-                varying=varying_outputs(loaded.proto, sampler.inputs, sampler.outputs),
+                model=loaded.proto,
                 overlays=overlays,
                 batch_size=batch_size,
                 progress=stack.enter_context(progress_bar(source.total, "sampling")),

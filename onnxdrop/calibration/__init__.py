@@ -1,1 +1,1 @@
-"""Fitting Monte Carlo uncertainty to labelled rows, and judging it against one plain pass."""
+"""Fitting uncertainty to labelled rows, and the file that holds the fit."""

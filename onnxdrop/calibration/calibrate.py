@@ -1,9 +1,8 @@
 """Fitting a calibration to labelled rows."""
 
-import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from numbers import Real
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,33 +11,22 @@ from onnxdrop import model_io
 from onnxdrop.calibration import fingerprints, fits, search
 from onnxdrop.calibration.calibration import Calibration
 from onnxdrop.calibration.conformal import DEFAULT_COVERAGE, check_coverage
+from onnxdrop.calibration.examples import Inputs, PathLike
 from onnxdrop.calibration.labels import check_class_names
-from onnxdrop.calibration.observing import (
-    Problem,
-    Progress,
-    chance_notices,
-    idle_notices,
-    in_order,
-    observe,
-    only_output,
-    piece_size,
-    pose,
-)
-from onnxdrop.calibration.outputs import Raw, from_estimate
-from onnxdrop.calibration.rows import Inputs, PathLike
+from onnxdrop.calibration.observing import Progress, idle_notices, load_problem, observe, only_output
 from onnxdrop.calibration.search import Placement
 from onnxdrop.calibration.stored import Record, Sampling, Trial
 from onnxdrop.data import ReadOptions
+from onnxdrop.engine.estimate import Floats
+from onnxdrop.engine.keys import content_of
+from onnxdrop.engine.monte_carlo import sampler_for
+from onnxdrop.engine.settings import CONTENT, Settings
 from onnxdrop.errors import OptionError
-from onnxdrop.mc.estimate import Floats
-from onnxdrop.mc.monte_carlo import MonteCarlo
 from onnxdrop.passes.find import has_dropout
 from onnxdrop.passes.sites import choose_sites, survey_sites
 
 # What one trial of the search moves the progress by, as a share of the work that is left.
 TRIAL_SHARE = 0.08
-DEFAULT_MIN_SAMPLES = 6
-FEW_EMPTY = 0.02
 
 
 def calibrate(
@@ -61,6 +49,9 @@ def calibrate(
     threads: int | None = None,
     device: str = "cpu",
     progress: Progress | None = None,
+    rows: int | str | None = None,
+    row_keys: str | None = None,
+    shared_masks: bool = False,
 ) -> Calibration:
     """Fit MC dropout's uncertainty to rows that the model was not trained on.
 
@@ -83,64 +74,68 @@ def calibrate(
     if not isinstance(sites, str | None):
         raise OptionError(f"sites must be one string, such as 'ffn=0.1,head', but is {sites!r}.")
     loaded = model_io.load(model)
-    make = functools.partial(MonteCarlo, loaded, threads=threads, device=device)
     notices = idle_notices(tolerance, min_samples)
-    min_samples = DEFAULT_MIN_SAMPLES if min_samples is None else min_samples
-    adaptive: dict[str, Any] = {"tolerance": tolerance, "min_samples": min_samples}
-    outputs = only_output(output)
-    sampler = make(samples=samples, seed=seed, sites=sites, rate=rate, task=task, outputs=outputs, **adaptive)
-    seed = sampler.seed
+    settings = Settings.of(
+        samples=samples, seed=seed, sites=sites, rate=rate, task=task, outputs=only_output(output), tolerance=tolerance,
+        min_samples=min_samples, rows=rows, row_keys=row_keys, shared_masks=shared_masks, threads=threads, device=device,
+    )  # fmt: skip
+    sampler = sampler_for(loaded, settings)
 
     sites, candidates, dearer = _open_choices(loaded, sites, rate, samples, max_cost, notices)
-    problem = pose(sampler, inputs, labels, read_options, class_names, notices)
-    fits.check_rows(problem.rows.count, fits.fewest_rows(coverage), coverage)
-    tuning, held_out = fits.split(np.arange(problem.rows.count), seed)
+    problem = load_problem(sampler, inputs, labels, read_options, class_names, notices)
+    examples, truth = problem.examples, problem.labels
+    fits.check_rows(examples.count, fits.fewest_rows(coverage), coverage)
+    tuning, held_out = fits.split(np.arange(examples.count), settings.seed)
     task = task if isinstance(task, str) else task.get(problem.output, "auto")
     task = sampler.tasks[problem.output] if task == "auto" else task
-    make = functools.partial(make, seed=seed, task=task, outputs=[problem.output])
+    settings = replace(settings, task=task, outputs=[problem.output])
 
     advance, left = progress or (lambda _: None), 1.0
     trials: list[Trial] = []
     if candidates:
         del sampler  # Its sessions hold a copy of the weights.
+        few = np.sort(tuning[: search.MOST_ROWS])
 
         def losses_of(sites: str, rate: float) -> Floats:
             nonlocal left
             share, left = left * TRIAL_SHARE, left * (1 - TRIAL_SHARE)
-            trial = make(samples=min(samples, search.MOST_SAMPLES), sites=sites, rate=rate)
-            return _tuned_losses(trial, problem, tuning[: search.MOST_ROWS], lambda done: advance(done * share))
+            brief = replace(settings, samples=min(samples, search.MOST_SAMPLES), sites=sites, rate=rate, tolerance=None)
+            seen = observe(sampler_for(loaded, brief), problem, examples, lambda done: advance(done * share), only=few)
+            return problem.fit.tuned_losses(seen.sampled, truth[few])
 
         best, trials = search.search(candidates, rate, losses_of)
         trials += [Trial(each.sites, trials[0].rate, each.passes, None) for each in dearer]
         sites, rate = best.sites, best.rate
-        sampler = make(samples=samples, sites=sites, rate=rate, **adaptive)
+        sampler = sampler_for(loaded, replace(settings, sites=sites, rate=rate))
 
-    seen = observe(sampler, problem, problem.rows, lambda done: advance(done * left))
-    fit = fits.fit(problem.task, seen.sampled, problem.labels, tuning, held_out, seen.plain)
-    notices += [*problem.rows.notices, *sampler.notices, *chance_notices(problem, seen.plain)]
-    notices += _fit_notices(fit, seen.sampled.take(tuning), problem.labels[tuning])
-    notices += _set_notices(fit, seen.sampled, coverage)
+    seen = observe(sampler, problem, examples, lambda done: advance(done * left))
+    fit = problem.fit.fit(seen.sampled, truth, tuning, held_out, seen.plain)
+    notices += [*examples.source.notices, *sampler.notices, *problem.warnings(seen.plain)]
+    notices += fit.notices(seen.sampled, truth, tuning, coverage)
     return Calibration(
         Record(
             model_hash=sampler.model_hash,
             output=problem.output,
             columns=problem.columns,
-            rows=problem.rows.count,
-            seed=seed,
+            rows=examples.count,
+            seed=settings.seed,
             coverage=coverage,
             sampling=Sampling(
                 task=task,
-                samples=int(samples),
+                samples=settings.samples,
                 sites=sites,
                 rate=None if rate is None else float(rate),
                 tolerance=None if tolerance is None else float(tolerance),
-                min_samples=int(min_samples),
+                min_samples=settings.min_samples,
+                rows=settings.rows,
+                shared_masks=bool(shared_masks) or None,
             ),
             search=tuple(trials),
             notices=tuple(dict.fromkeys(notices)),
             monte_carlo=fit,
-            one_pass=fits.fit(problem.task, seen.plain, problem.labels, tuning, held_out, seen.sampled),
-            fingerprints=fingerprints.pack(problem.rows.prints),
+            one_pass=problem.fit.fit(seen.plain, truth, tuning, held_out, seen.sampled),
+            fingerprints=fingerprints.pack(examples.prints),
+            row_keys=row_keys or (CONTENT if content_of(sampler.inputs) and not shared_masks else None),
         )
     )
 
@@ -181,37 +176,3 @@ def _spelled_out(model: model_io.Model, sites: str) -> str:
     chosen = choose_sites(model.proto, sites, None, False).sites
     explicit = ",".join([*dict.fromkeys(site.kind for site in chosen), *limits])
     return explicit if choose_sites(model.proto, explicit, None, False).sites == chosen else sites
-
-
-def _tuned_losses(sampler: MonteCarlo, problem: Problem, rows: fits.Ints, progress: Callable[[float], None]) -> Floats:
-    parts, positions = [], []
-    for piece in problem.rows.pieces(piece_size(sampler, problem), rows):
-        estimates = sampler.run(piece.inputs, row_ids=piece.rows, progress=lambda done: progress(done / len(rows)))
-        parts.append(from_estimate(estimates[problem.output], problem.output))
-        positions.append(piece.rows)
-    return fits.tuned_losses(problem.task, in_order(parts, positions, problem.output), problem.labels[np.sort(rows)])
-
-
-def _set_notices(fit: fits.Fit, raw: Raw, coverage: float) -> list[str]:
-    """An empty set for a row that the model is nearly sure of looks like a fault, unless it is announced."""
-    if isinstance(fit, fits.RegressorFit):
-        return []
-    empty = float(np.mean(~fit.sets(fit.log_probs(raw), coverage).any(axis=1)))
-    if empty < FEW_EMPTY:
-        return []
-    return [
-        f"at a coverage of {coverage:g}, {empty:.0%} of the rows get an empty set, and abstain. "
-        "For sets of several classes, ask for a coverage above the model's accuracy."
-    ]
-
-
-def _fit_notices(fit: fits.Fit, tuning: Raw, labels: fits.Labels) -> list[str]:
-    if isinstance(fit, fits.RegressorFit):
-        if any(fit.scale):
-            return []
-        return ["the samples' spread does not predict the errors, so all rows get intervals of one width."]
-    errors = int((tuning.center.argmax(axis=1) != labels).sum())
-    if errors >= fits.FEW_ERRORS:
-        return []
-    effect = "stays at 1" if fit.temperature == 1 else "is rough"
-    return [f"the model is wrong on {errors} of the {len(labels)} tuning rows, so the temperature {effect}."]

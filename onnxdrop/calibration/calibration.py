@@ -1,10 +1,10 @@
 """A fitted calibration: the settings that it holds for, and how it applies to an estimate."""
 
 import dataclasses
-import functools
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,17 +12,21 @@ from numpy.typing import NDArray
 from onnxdrop import model_io
 from onnxdrop.calibration import stored
 from onnxdrop.calibration.conformal import check_coverage
-from onnxdrop.calibration.fits import ClassifierFit
-from onnxdrop.calibration.outputs import check_task, from_estimate, like_output
+from onnxdrop.calibration.tables import from_estimate
+from onnxdrop.engine.estimate import BY_ROW, Estimate, Floats, placed, rows_first
+from onnxdrop.engine.export import ExportReport, build_export
+from onnxdrop.engine.monte_carlo import MonteCarlo, sampler_for
+from onnxdrop.engine.settings import Settings
 from onnxdrop.errors import InputError, OptionError
-from onnxdrop.mc.estimate import Estimate, Floats
+from onnxdrop.graph.flow import Tape
+from onnxdrop.passes.result import Result
+from onnxdrop.passes.sites.spec import AUTO, Spec, parse
+from onnxdrop.tasks import TASKS
 
-if TYPE_CHECKING:
-    from onnxdrop.mc.export import ExportReport
-    from onnxdrop.mc.monte_carlo import MonteCarlo
-    from onnxdrop.passes.result import Result
-
-_FIELDS = ("prediction_set", "predictive_std", "lower", "upper", "abstain")
+# The options that a calibration leaves to its caller.
+_FREE = ("seed", "threads", "device", "row_keys")
+# The sampled field whose shape each calibrated one has.
+_LIKE = {"probs": "mean", "entropy": "entropy", "predictive_std": "mean", "lower": "mean", "upper": "mean"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,17 +42,11 @@ class CalibratedEstimate(Estimate):
     """
 
     coverage: float
-    abstain: NDArray[np.bool_]
     prediction_set: NDArray[np.bool_] | None = None
     predictive_std: Floats | None = None
     lower: Floats | None = None
     upper: Floats | None = None
-
-    def fields(self) -> dict[str, NDArray[Any]]:
-        return super().fields() | {name: value for name in _FIELDS if (value := getattr(self, name)) is not None}
-
-    def row_axis_of(self, field: str) -> int | None:
-        return 0 if field in ("prediction_set", "abstain") else super().row_axis_of(field)
+    abstain: NDArray[np.bool_]
 
 
 class Calibration:
@@ -87,36 +85,56 @@ class Calibration:
                     f"the calibration was made {made}, and does not hold for {name} {value}. "
                     "Leave that option out, or calibrate again with it."
                 )
-        return fixed
+        return {name: value for name, value in fixed.items() if name not in stored.LATER or value is not None}
 
     def monte_carlo(
-        self, model: model_io.Source, *, seed: int | None = 0, threads: int | None = None, device: str = "cpu"
-    ) -> "MonteCarlo":
-        """A sampler with the calibrated settings. Any model but the calibrated one is refused."""
-        from onnxdrop.mc.monte_carlo import MonteCarlo
+        self,
+        model: model_io.Source,
+        *,
+        seed: int | None = 0,
+        threads: int | None = None,
+        device: str = "cpu",
+        row_keys: str | None = None,
+    ) -> MonteCarlo:
+        """A sampler with the calibrated settings. Any model but the calibrated one is refused.
 
+        Without `row_ids`, its rows are keyed by their content: or else all one-row calls would share one error.
+        """
         loaded = model_io.load(model)
         self.check(loaded.sha256())
-        return MonteCarlo(loaded, seed=seed, threads=threads, device=device, **self.settings())
+        return sampler_for(loaded, settle(self, seed=seed, threads=threads, device=device, row_keys=row_keys))
 
     def mc_export(
-        self, model: model_io.Source, *, coverage: float | None = None, seed: int = 0, portable: bool = False
-    ) -> "Result[ExportReport]":
+        self,
+        model: model_io.Source,
+        *,
+        coverage: float | None = None,
+        seed: int = 0,
+        portable: bool = False,
+        row_keys: str | None = None,
+    ) -> Result[ExportReport]:
         """As `onnxdrop.mc_export`, with the calibrated settings, and with outputs that are what `apply` gives."""
-        from onnxdrop.calibration.baking import calibrated_fields
-        from onnxdrop.mc.export import build_export
-
-        loaded, fixed, coverage = model_io.load(model), self._record.sampling, self._coverage(coverage)
+        loaded, settings = model_io.load(model), settle(self, seed=seed, row_keys=row_keys)
+        fit, coverage = self._record.monte_carlo, self._coverage(coverage)
         self.check(loaded.sha256(), coverage)
-        if fixed.tolerance is not None:
+        if settings.tolerance is not None:
             raise OptionError(
-                f"the calibration was made with a tolerance of {fixed.tolerance:g}, but an exported model always draws "
-                "every sample. Calibrate again without --tolerance."
+                f"the calibration was made with a tolerance of {settings.tolerance:g}, but an exported model always "
+                "draws every sample. Calibrate again without --tolerance."
             )
-        amend = functools.partial(calibrated_fields, self._record, coverage)
-        built = build_export(
-            loaded, fixed.samples, seed, fixed.sites, fixed.rate, fixed.task, [self.output], portable, amend
-        )
+
+        def amend(tape: Tape, fields: Mapping[str, str], single: bool) -> dict[str, str]:
+            # 0 keeps the number of rows, so that a row of any other length is an error.
+            center = tape.reshape(fields[fit.reads[0]], 0, 1 if single else self._record.columns)
+            given = {"center": center, "spread": tape.reshape(fields[fit.reads[1]], 0, -1)}
+            given |= {name: tape.constant(value, np.float64) for name, value in fit.parameters(coverage).items()}
+            return {
+                name: table if name in BY_ROW else tape.op("Reshape", table, tape.op("Shape", fields[_LIKE[name]]))
+                for name, table in fit.write(tape, given, single).items()
+                if name in (*_LIKE, *BY_ROW)
+            }
+
+        built = build_export(loaded, settings, portable, amend)
         built.report = dataclasses.replace(built.report, coverage=coverage)
         return built
 
@@ -140,39 +158,28 @@ class Calibration:
             )
         coverage = self._coverage(coverage)
         fit, raw = self._record.monte_carlo, from_estimate(estimate, self.output)
-        expected = (check_task(self._record.sampling.task, self.output), self._record.columns)
-        if (estimate.task, raw.center.shape[1]) != expected:
+        columns = TASKS[estimate.task].class_count(raw.center.shape[1]) or raw.center.shape[1]
+        if (estimate.task, columns) != (fit.task, self._record.columns):
             raise InputError(
-                f"the calibration is for {expected[0]} with {expected[1]} values a row, but the estimate is for "
-                f"{estimate.task} with {raw.center.shape[1]}. Give the estimate of output {self.output!r}."
+                f"the calibration is for {fit.task} with {self._record.columns} values a row, but the estimate is for "
+                f"{estimate.task} with {columns}. Give the estimate of output {self.output!r}."
             )
         self._check_samples(estimate)
-        fields = {field.name: getattr(estimate, field.name) for field in dataclasses.fields(estimate)}
-        if isinstance(fit, ClassifierFit):
-            assert estimate.entropy is not None
-            log_probs = fit.log_probs(raw)
-            probs, sets = np.exp(log_probs), fit.sets(log_probs, coverage)
-            fields["probs"] = like_output(probs if probs.size == estimate.mean.size else probs[:, 1:], estimate)
-            fields["probs_stderr"] = None
-            fields["entropy"] = -(probs * log_probs).sum(axis=1).reshape(estimate.entropy.shape)
-            return CalibratedEstimate(**fields, coverage=coverage, prediction_set=sets, abstain=fit.abstains(sets))
-        std = fit.std(raw)
-        reach = fit.conformal.threshold(coverage) * std
-        return CalibratedEstimate(
-            **fields,
-            coverage=coverage,
-            predictive_std=like_output(std, estimate),
-            lower=like_output(raw.center - reach, estimate),
-            upper=like_output(raw.center + reach, estimate),
-            abstain=fit.abstains(std),
-        )
+        sampled = rows_first(estimate)
+        found = {
+            name: table if name in BY_ROW else table.reshape(sampled[_LIKE[name]].shape)
+            for name, table in fit.apply(raw, coverage).items()
+            if name in (*_LIKE, *BY_ROW)
+        }
+        fields: dict[str, Any] = {**vars(estimate), "probs_stderr": None, "coverage": coverage, **found}
+        return placed(CalibratedEstimate(**fields), found)
 
     def _agrees(self, name: str, asked: Any, fixed: Any) -> bool:
+        if asked is False:
+            return name == "shared_masks"
         if asked in (None, "auto", {self.output: fixed}, {self.output: "auto"}):
             return True
         if name == "sites" and fixed is not None:
-            from onnxdrop.passes.sites.spec import AUTO, Spec, parse
-
             # `calibrate` stores `auto` as the kinds that it stood for.
             wanted, made = parse(asked), parse(fixed)
             same = wanted == made and list(wanted.patterns) == list(made.patterns)
@@ -190,6 +197,23 @@ class Calibration:
                 f"the calibration holds for {fixed.samples} samples, but the estimate has a row of {count}. "
                 "Sample with `calibration.monte_carlo(model)`, which has the calibrated settings."
             )
+
+
+def settle(calibration: Calibration | None, *, numbered: bool = False, **asked: Any) -> Settings:
+    """The settings for a caller's options, None where it has none. `numbered` is for a command that reads files."""
+    if calibration is None:
+        return Settings.of(**asked)
+    record, free = calibration._record, {name: asked.pop(name, None) for name in _FREE}
+    if numbered:
+        free["row_keys"] = free["row_keys"] or record.row_keys
+    if record.sampling.shared_masks:
+        if free["seed"] not in (None, record.seed):
+            raise OptionError(
+                f"the calibration was made with shared masks, so it holds only for those of its seed, {record.seed}. "
+                "Give that seed, or calibrate again."
+            )
+        free["seed"] = record.seed
+    return Settings.of(**calibration.settings(**asked), **free, calibrated=True)
 
 
 def record_of(calibration: Calibration) -> stored.Record:

@@ -8,8 +8,8 @@ from typing import Self
 
 import numpy as np
 
+from onnxdrop.engine.estimate import Floats
 from onnxdrop.errors import InputError, OptionError
-from onnxdrop.mc.estimate import Floats
 
 DEFAULT_COVERAGE = 0.9
 MOST_SCORES = 1000

@@ -22,6 +22,9 @@ def of_rows(inputs: Mapping[str, NDArray[Any]], specs: Sequence[InputSpec]) -> N
         for spec in specs
         if spec.row_axis is not None and spec.name in inputs
     }
+    arrays = arrays or {
+        spec.name: _canonical(inputs[spec.name], spec.dtype)[None] for spec in specs if spec.name in inputs
+    }
     mask = arrays.get("attention_mask")
     prints = []
     for row in range(len(next(iter(arrays.values())))):

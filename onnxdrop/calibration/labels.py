@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from onnxdrop.calibration.fits import Ints, Labels
 from onnxdrop.data.labels import in_index_order
+from onnxdrop.engine.estimate import Floats
 from onnxdrop.errors import InputError, OptionError
-from onnxdrop.mc.estimate import Floats
 
 LARGEST_TARGET = 1e100
 
@@ -27,9 +27,9 @@ def check_class_names(names: object) -> list[str] | None:
 
 
 def encode(
-    labels: NDArray[Any], rows: int, task: str, columns: int, class_names: Sequence[str] | None, notices: list[str]
+    labels: NDArray[Any], rows: int, classes: bool, columns: int, class_names: Sequence[str] | None, notices: list[str]
 ) -> Labels:
-    """Check the labels of `rows` rows against an output with `columns` classes or targets."""
+    """Check the labels of `rows` rows against an output with `columns` `classes`, or else targets."""
     labels = np.atleast_1d(labels)
     if len(labels) != rows:
         # The ends show a title or a total that was taken for a label.
@@ -43,7 +43,7 @@ def encode(
             np.char.decode(labels, errors="replace") if labels.dtype.kind == "S" else labels.astype(str)
         )
     table = labels.reshape(rows, -1)
-    if task == "regression":
+    if not classes:
         if class_names is not None:
             notices.append("the class names have no effect on a regression.")
         return _targets(table, columns)

@@ -1,30 +1,25 @@
 """Running the model over the rows, with dropout and without, and keeping what the fits and metrics need."""
 
 import time
-import timeit
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from onnxdrop.calibration import labels as label_forms
-from onnxdrop.calibration import outputs
-from onnxdrop.calibration.fits import Ints, Labels
-from onnxdrop.calibration.outputs import Raw
-from onnxdrop.calibration.rows import Inputs, PathLike, Piece, Rows, open_labelled
-from onnxdrop.data import ReadOptions
-from onnxdrop.errors import ModelError, OptionError
-from onnxdrop.mc.estimate import Estimate, Floats
-from onnxdrop.mc.monte_carlo import MonteCarlo
+from onnxdrop.calibration.classifier import ClassifierFit, of_labels, scores
+from onnxdrop.calibration.examples import Examples, Inputs, PathLike, open_labelled
+from onnxdrop.calibration.fits import Fit, Ints, Labels, Raw
+from onnxdrop.calibration.tables import centers, fit_for, from_estimate
+from onnxdrop.data import Batch, ReadOptions
+from onnxdrop.engine.estimate import Estimate, Floats, rows_first
+from onnxdrop.engine.monte_carlo import MonteCarlo, task_of
+from onnxdrop.errors import InputError, ModelError, OptionError
+from onnxdrop.pipeline.rows import Rows
+from onnxdrop.tasks import Task
 
 Progress = Callable[[float], None]
-
-# Bounds the rows in a piece, so that its kept samples stay small.
-MOST_SAMPLED_VALUES = 2**22
-# A whole run that is this brief is timed again: one stall would swamp it.
-BRIEF_SECONDS = 0.1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,13 +27,23 @@ class Problem:
     """One output of a model, and labelled rows that fit it. `columns` counts its classes or targets."""
 
     output: str
-    task: str
+    fit: type[Fit]
     columns: int
-    rows: Rows
+    examples: Examples
     labels: Labels
 
+    @property
+    def classes(self) -> bool:
+        return self.fit is ClassifierFit
 
-@dataclass(frozen=True, kw_only=True)
+    def warnings(self, plain: Raw) -> list[str]:
+        """Labels that are shifted or named in another order look like a model that knows nothing."""
+        finding = self.fit.against_chance(plain, self.labels)
+        advice = "Check that the labels match the rows, and the model's classes or units."
+        return [f"the model {finding}. {advice}"] if finding else []
+
+
+@dataclass(frozen=True)
 class Observed:
     """Both kinds of prediction, in the rows' order, and the seconds that each took.
 
@@ -48,8 +53,7 @@ class Observed:
 
     sampled: Raw
     plain: Raw
-    sampled_seconds: float
-    plain_seconds: float
+    seconds: Floats
     convergence: dict[int, float]
 
 
@@ -60,16 +64,7 @@ def only_output(output: str | None) -> list[str] | None:
     return None if output is None else [output]
 
 
-def choose_output(sampler: MonteCarlo) -> str:
-    """The only output, or else the only one that is a classifier's."""
-    classifiers = [name for name in sampler.outputs if sampler.tasks[name] == "classification"]
-    for names in (list(sampler.outputs), classifiers):
-        if len(names) == 1:
-            return names[0]
-    raise ModelError(f"the model has the outputs {list(sampler.outputs)}. Name the labelled one with --output-name.")
-
-
-def pose(
+def load_problem(
     sampler: MonteCarlo,
     inputs: Inputs,
     labels: ArrayLike | PathLike,
@@ -77,105 +72,89 @@ def pose(
     class_names: Sequence[str] | None,
     notices: list[str],
 ) -> Problem:
-    """Read and check everything, at the cost of sampling one row."""
-    output = choose_output(sampler)
-    task = outputs.check_task(sampler.tasks[output], output)
-    rows, written = open_labelled(inputs, labels, sampler.inputs, options, notices)
-    first = next(rows.pieces(1))
-    columns = outputs.from_estimate(sampler.run(first.inputs)[output], output).center.shape[1]
-    encoded = label_forms.encode(written, rows.count, task, columns, class_names, notices)
-    return Problem(output=output, task=task, columns=columns, rows=rows, labels=encoded)
+    """Read and check everything, for the only output or the only classifier's, at the cost of the first batch."""
+    names = [name for name in sampler.outputs if len(sampler.outputs) == 1 or sampler.tasks[name] == ClassifierFit.task]
+    if len(names) != 1:
+        raise ModelError(
+            f"the model has the outputs {list(sampler.outputs)}. Name the labelled one with --output-name."
+        )
+    output, fit = names[0], fit_for(sampler.tasks[names[0]], names[0])
+    examples, written = open_labelled(inputs, labels, sampler.inputs, options, notices)
+    first = next(Rows(sampler, notices).windows(examples.source))[0]
+    columns = from_estimate(sampler.run(first.inputs)[output], output).center.shape[1]
+    columns = task_of(sampler, output).class_count(columns) or columns
+    encoded = label_forms.encode(written, examples.count, fit is ClassifierFit, columns, class_names, notices)
+    return Problem(output=output, fit=fit, columns=columns, examples=examples, labels=encoded)
 
 
 def observe(
-    sampler: MonteCarlo, problem: Problem, rows: Rows, progress: Progress, *, converge: bool = False
+    sampler: MonteCarlo,
+    problem: Problem,
+    examples: Examples,
+    progress: Progress,
+    *,
+    converge: bool = False,
+    only: Ints | None = None,
 ) -> Observed:
-    """`progress` gets the share of `rows` done since its last call. `converge` needs the problem's own rows."""
-    output, kind = problem.output, sampler.output_kind(problem.output)
-    counts = _sample_counts(sampler.samples) if converge else []
-    positions, sampled, plain, seconds, totals = [], [], [], np.zeros(2), np.zeros(len(counts))
-    # Sessions are built on first use, which is no part of what a row costs.
-    first = next(rows.pieces(1))
-    sampler.run(first.inputs)
-    sampler.run_plain(first.inputs)
-    for piece in rows.pieces(piece_size(sampler, problem)):
-        start = time.perf_counter()
-        estimate = sampler.run(
-            piece.inputs, row_ids=piece.rows, keep_samples=converge, progress=lambda done: progress(done / rows.count)
-        )[output]
-        middle = time.perf_counter()
-        one_pass = sampler.run_plain(piece.inputs)[output]
-        seconds += (middle - start, time.perf_counter() - middle)
-        if converge and len(piece.rows) == rows.count and seconds.sum() < BRIEF_SECONDS:
-            seconds = np.array([_least_seconds(run, piece) for run in (sampler.run, sampler.run_plain)])
-        positions.append(piece.rows)
-        sampled.append(outputs.from_estimate(estimate, output))
-        plain.append(outputs.from_pass(outputs.as_table(one_pass, estimate.row_axis, output), problem.task, kind))
-        if converge:
-            totals += _running_losses(estimate, problem, kind, piece.rows, counts).sum(axis=1)
-    means = totals / rows.count if problem.task == "classification" else np.sqrt(totals / rows.count)
-    return Observed(
-        sampled=in_order(sampled, positions, output),
-        plain=in_order(plain, positions, output),
-        sampled_seconds=float(seconds[0]),
-        plain_seconds=float(seconds[1]),
-        convergence=dict(zip(counts, means.tolist(), strict=True)),
+    """For all rows, or just the samples of those at the positions `only`. `converge` needs the problem's own rows.
+
+    `progress` gets the share of the rows done since its last call.
+    """
+    output, task, count = (
+        problem.output,
+        task_of(sampler, problem.output),
+        examples.count if only is None else len(only),
     )
+    counts = sorted({round(each) for each in np.geomspace(1, sampler.samples, 16).tolist()}) if converge else []
+    positions, sampled, plain, seconds, totals, held = [], [], [], np.zeros(2), np.zeros(len(counts)), 0
+
+    def batches() -> Iterator[Batch]:
+        nonlocal held
+        for window in Rows(sampler, []).windows(examples.source, held=lambda: held, only=only):
+            held = 8 * problem.columns * (sampler.samples if converge else 8) * sum(len(each.rows) for each in window)
+            yield from window
+
+    for batch in batches():
+        start = time.perf_counter()
+        estimate = sampler.run(batch.inputs, batch.rows, converge, lambda done: progress(done / count))[output]
+        middle = time.perf_counter()
+        positions.append(batch.rows)
+        sampled.append(raw := from_estimate(estimate, output))
+        if only is None:
+            values = sampler.run_plain(batch.inputs)[output]
+            seconds += (middle - start, time.perf_counter() - middle)
+            values = values if estimate.row_axis is None else np.moveaxis(values, estimate.row_axis, 0)
+            plain.append(Raw(centers(values.reshape(raw.center.shape), task), np.zeros_like(raw.spread)))
+        if converge:
+            totals += _running_losses(estimate, problem, task, batch.rows, counts)
+    rows = np.concatenate(positions)
+    order = np.argsort(rows) if only is None else np.argsort(rows)[np.isin(np.sort(rows), only)]
+    joined = [_joined(parts, rows, output).take(order) for parts in (sampled, plain or sampled)]
+    means = totals / count if problem.classes else np.sqrt(totals / count)
+    return Observed(joined[0], joined[1], seconds, dict(zip(counts, means.tolist(), strict=True)))
 
 
-def _least_seconds(run: Callable[[Any], object], piece: Piece) -> float:
-    return min(timeit.repeat(lambda: run(piece.inputs), number=1, repeat=3))
-
-
-def piece_size(sampler: MonteCarlo, problem: Problem) -> int:
-    return max(MOST_SAMPLED_VALUES // (sampler.samples * problem.columns), 1)
-
-
-def in_order(parts: Sequence[Raw], positions: Sequence[Ints], output: str) -> Raw:
-    """Join the pieces' predictions by rising position. NaN and infinity are refused."""
+def _joined(parts: Sequence[Raw], rows: Ints, output: str) -> Raw:
     if len({part.center.shape[1] for part in parts}) > 1:
         raise ModelError(f"the size of output {output!r} differs between rows, so it cannot be calibrated.")
-    joined = Raw(*(np.concatenate(field) for field in zip(*parts, strict=True)))
-    rows = np.concatenate(positions)
-    outputs.check_finite(joined, rows, output)
-    return joined.take(np.argsort(rows))
+    raw = Raw(*(np.concatenate(field) for field in zip(*parts, strict=True)))
+    if len(bad := rows[~(np.isfinite(raw.center).all(axis=1) & np.isfinite(raw.spread).all(axis=1))]):
+        raise InputError(
+            f"output {output!r} is NaN or infinite on {len(bad)} of {len(rows)} rows, first on row {bad.min()} "
+            "(counting from 0). Check the inputs of those rows, or leave them out."
+        )
+    return raw
 
 
-def _sample_counts(samples: int) -> list[int]:
-    return sorted({round(count) for count in np.geomspace(1, samples, 16).tolist()})
-
-
-def _running_losses(estimate: Estimate, problem: Problem, kind: str, rows: Ints, counts: Sequence[int]) -> Floats:
-    """[counts, rows]: the log loss or squared error of the mean of each row's first samples."""
-    assert estimate.samples is not None
-    values = np.stack([outputs.as_table(sample, estimate.row_axis, problem.output) for sample in estimate.samples])
-    labels = problem.labels[rows]
-    if problem.task == "classification":
-        log_probs = outputs.log_probabilities(np.nan_to_num(values), kind)
-        values = np.exp(log_probs[:, np.arange(len(rows)), labels])[..., None]
-    used = np.minimum(np.array(counts)[:, None], estimate.samples_used)
-    means = np.take_along_axis(values.cumsum(axis=0), used[..., None] - 1, axis=0) / used[..., None]
-    losses: Floats = (
-        -np.log(means[..., 0]) if problem.task == "classification" else ((means - labels) ** 2).mean(axis=2)
-    )
-    return losses
+def _running_losses(estimate: Estimate, problem: Problem, task: Task, rows: Ints, counts: Sequence[int]) -> Floats:
+    """For each count, the rows' total log loss or squared error, with the mean of so many samples."""
+    kept, labels = rows_first(estimate)["samples"], problem.labels[rows]
+    sums = centers(np.nan_to_num(kept.reshape(*kept.shape[:2], -1)), task).cumsum(axis=1)
+    means = (of_labels(sums, used - 1) / used[:, None] for used in np.minimum.outer(counts, estimate.samples_used))
+    if problem.classes:
+        return np.array([of_labels(scores(Raw(mean, mean)), labels).sum() for mean in means])
+    return np.array([((mean - labels) ** 2).mean(axis=1).sum() for mean in means])
 
 
 def idle_notices(tolerance: float | None, min_samples: int | None) -> list[str]:
     return ["--min-samples has no effect without --tolerance."] if tolerance is None and min_samples else []
-
-
-def chance_notices(problem: Problem, plain: Raw) -> list[str]:
-    """Labels that are shifted or named in another order look like a model that knows nothing."""
-    if problem.task == "classification":
-        predicted = plain.center.argmax(axis=1)
-        shares = [np.bincount(each, minlength=problem.columns) / len(each) for each in (predicted, problem.labels)]
-        chance, accuracy = float(shares[0] @ shares[1]), float(np.mean(predicted == problem.labels))
-        if accuracy >= chance + 2 * np.sqrt(chance * (1 - chance) / len(predicted)):
-            return []
-        finding = f"gets {accuracy:.0%} of the rows right, where chance gets {chance:.0%}"
-    elif np.mean((problem.labels - plain.center) ** 2) <= problem.labels.var(axis=0).mean():
-        return []
-    else:
-        finding = "predicts the labels worse than their mean does"
-    return [f"the model {finding}. Check that the labels match the rows, and the model's classes or units."]

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from onnxdrop.calibration.stored import Trial
+from onnxdrop.engine.estimate import Floats
 from onnxdrop.errors import ModelError
-from onnxdrop.mc.estimate import Floats
 from onnxdrop.passes.sites import Share
 
 MOST_ROWS = 256

@@ -11,14 +11,20 @@ from dataclasses import dataclass
 from typing import Any
 
 from onnxdrop.atomic import replacing
+from onnxdrop.calibration.classifier import COLDEST, HOTTEST, ClassifierFit
 from onnxdrop.calibration.conformal import MOST_SCORES, Conformal
-from onnxdrop.calibration.fits import COLDEST, HOTTEST, ClassifierFit, Fit, RegressorFit
+from onnxdrop.calibration.fits import Fit
+from onnxdrop.calibration.regressor import RegressorFit
+from onnxdrop.calibration.tables import FITS
+from onnxdrop.engine.settings import CONTENT, NO_ROWS, POSITION
 from onnxdrop.errors import InputError
 
 FORMAT = "onnxdrop-calibration"
 VERSION = 1
 LARGEST_FILE = 64 * 2**20
 FINGERPRINT_BYTES = 6
+# The members that a file may lack. They are written only where they are set.
+LATER = ("rows", "shared_masks", "row_keys")
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,8 @@ class Sampling:
     rate: float | None
     tolerance: float | None
     min_samples: int
+    rows: int | str | None = None
+    shared_masks: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -52,6 +60,7 @@ class Record:
         rows: how many labelled rows there were, for tuning and held out.
         one_pass: the baseline, fitted on the same rows as `monte_carlo`.
         fingerprints: short hashes of the rows' inputs, end to end.
+        row_keys: how the commands key the rows of a file. Without it, by their position.
     """
 
     model_hash: str
@@ -66,10 +75,20 @@ class Record:
     monte_carlo: Fit
     one_pass: Fit
     fingerprints: bytes
+    row_keys: str | None = None
+
+    def members(self) -> dict[str, Any]:
+        """As the file holds them: a fit's long list of scores comes last."""
+
+        def written(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+            pairs.sort(key=lambda pair: pair[0] == "conformal")
+            return {key: value for key, value in pairs if key not in LATER or value is not None}
+
+        return dataclasses.asdict(self, dict_factory=written)
 
     def summary(self) -> dict[str, Any]:
         """The members of the file, without the two long lists."""
-        members = dataclasses.asdict(self)
+        members = self.members()
         del members["fingerprints"]
         for fit in ("monte_carlo", "one_pass"):
             del members[fit]["conformal"]["scores"]
@@ -77,7 +96,7 @@ class Record:
 
 
 def save(record: Record, path: str | os.PathLike[str]) -> None:
-    document = {"format": FORMAT, "version": VERSION, **dataclasses.asdict(record)}
+    document = {"format": FORMAT, "version": VERSION, **record.members()}
     document["fingerprints"] = base64.b64encode(record.fingerprints).decode()
     lines = (f"  {json.dumps(key)}: {json.dumps(value, allow_nan=False)}" for key, value in document.items())
     with replacing(path) as temporary:
@@ -162,20 +181,25 @@ class _Fields:
             raise _DamageError(f"{self.place}{key} should hold {length} numbers, but holds {len(values)}")
         return tuple(map(float, values))
 
+    def later(self, key: str, *choices: object) -> Any:
+        expected = f"such as {json.dumps(choices[0])}"
+        return self.get(key, expected, lambda value: value in choices) if key in self.members else None
+
     def optional(self, key: str, read: Callable[[str], Any]) -> Any:
         return None if self.get(key, "", lambda _: True) is None else read(key)
 
 
 def _record(fields: _Fields) -> Record:
     part = fields.part("sampling")
-    tasks = ("classification", "probabilities", "regression")
     sampling = Sampling(
-        task=part.get("task", " or ".join(tasks), lambda value: value in tasks),
+        task=part.get("task", " or ".join(FITS), lambda value: value in list(FITS)),
         samples=part.count("samples"),
         sites=part.optional("sites", part.text),
         rate=part.optional("rate", part.rate),
         tolerance=part.optional("tolerance", part.number),
         min_samples=part.count("min_samples"),
+        rows=part.later("rows", NO_ROWS, *range(64)),
+        shared_masks=part.later("shared_masks", True),
     )
     try:
         fingerprints = base64.b64decode(fields.text("fingerprints").encode(errors="replace"), validate=True)
@@ -206,6 +230,7 @@ def _record(fields: _Fields) -> Record:
         monte_carlo=_fit(fields.part("monte_carlo"), sampling.task, columns),
         one_pass=_fit(fields.part("one_pass"), sampling.task, columns),
         fingerprints=fingerprints,
+        row_keys=fields.later("row_keys", POSITION, CONTENT),
     )
 
 
@@ -215,8 +240,8 @@ def _fit(fields: _Fields, task: str, columns: int) -> Fit:
     conformal = Conformal(rows, part.numbers("scores", min(rows, MOST_SCORES)))
     if list(conformal.scores) != sorted(conformal.scores):
         raise _DamageError(f"{part.place}scores is not in rising order")
-    if task == "regression":
+    if FITS[task] is RegressorFit:
         noise = fields.numbers("noise", columns, positive=True)
-        return RegressorFit(fields.numbers("scale", columns), noise, fields.numbers("usual_std", columns), conformal)
+        return RegressorFit(conformal, fields.numbers("scale", columns), noise, fields.numbers("usual_std", columns))
     expected = f"between {COLDEST} and {HOTTEST}"
-    return ClassifierFit(fields.number("temperature", expected, lambda value: COLDEST <= value <= HOTTEST), conformal)
+    return ClassifierFit(conformal, fields.number("temperature", expected, lambda value: COLDEST <= value <= HOTTEST))

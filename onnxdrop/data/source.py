@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnxdrop.data import fit, formats, images
-from onnxdrop.data.arrays import Stored, array_feed, pick, random_arrays
+from onnxdrop.data.arrays import Stored, array_feed, in_memory, pick, random_arrays
 from onnxdrop.data.feed import Chunk, Context, Feed, Regrouper, Role, count, listing, shorten, split_by_shape
 from onnxdrop.data.labels import as_labels
 from onnxdrop.data.options import ReadOptions
@@ -229,6 +229,16 @@ class Source:
         }
         ids, texts = (part[role].tolist() if role in part else None for role in (Role.ID, Role.TEXT))
         return Batch(inputs=inputs | self._shared, rows=rows, ids=ids, texts=texts, labels=part.get(Role.LABEL))
+
+
+def in_arrays(arrays: Mapping[str, Array], inputs: Sequence[InputSpec], name: str = "the input") -> Source:
+    """Rows that are in memory already."""
+    source = Source.__new__(Source)
+    source._start(inputs, ReadOptions())
+    feed = source._from_arrays(name, {key: in_memory(values, name) for key, values in arrays.items()})
+    source._feeds += [feed] if feed else []
+    source._finish()
+    return source
 
 
 def windows(source: Source, size: int | None, extra_bytes: Callable[[], int] = int) -> Iterator[list[Batch]]:

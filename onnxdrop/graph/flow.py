@@ -1,17 +1,17 @@
 """Data flow over a plain list of nodes, for analyses that build new graphs and leave their source alone."""
 
 import graphlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from onnxdrop import schema
 from onnxdrop.errors import ModelError
 from onnxdrop.graph.names import Names
-from onnxdrop.graph.view import subgraphs
+from onnxdrop.graph.view import standard_opset, subgraphs
 
 Nodes = Sequence[NodeProto]
 
@@ -93,6 +93,16 @@ def rewired(node: NodeProto, inputs: dict[int, str], outputs: Sequence[str] | No
     return copy
 
 
+def renamed(node: NodeProto, names: Mapping[str, str]) -> NodeProto:
+    """A copy that reads other tensors, in its subgraphs too."""
+    copy = rewired(node, {index: names[name] for index, name in enumerate(node.input) if name in names})
+    for _, graph in subgraphs(copy.attribute):
+        own = set(_defined(graph))
+        for inner in graph.node:
+            inner.CopyFrom(renamed(inner, {old: new for old, new in names.items() if old not in own}))
+    return copy
+
+
 def assemble(
     base: ModelProto, nodes: Nodes, inputs: Sequence[ValueInfoProto], outputs: Sequence[ValueInfoProto]
 ) -> ModelProto:
@@ -118,6 +128,7 @@ class Tape:
 
     def __init__(self, base: ModelProto, others: Nodes, stem: str) -> None:
         self.nodes: list[NodeProto] = []
+        self._opset = standard_opset(base)
         self._stem = f"{schema.PREFIX}{stem}."
 
         def in_use() -> Iterator[str]:
@@ -142,6 +153,47 @@ class Tape:
     def size(self, tensor: str, axis: int) -> str:
         """The size of one axis, shaped [1]."""
         return self.op("Gather", self.op("Shape", tensor), self.constant([axis]))
+
+    def reshape(self, tensor: str, *sizes: str | int) -> str:
+        """Each of `sizes` is a number, or a vector of them."""
+        if not any(isinstance(size, str) for size in sizes):
+            return self.op("Reshape", tensor, self.constant(sizes))
+        parts = [size if isinstance(size, str) else self.constant([size]) for size in sizes]
+        return self.op("Reshape", tensor, self.op("Concat", *parts, axis=0))
+
+    def moveaxis(self, tensor: str, rank: int, source: int, target: int) -> str:
+        order = [axis for axis in range(rank) if axis != source]
+        order.insert(target, source)
+        return tensor if source == target else self.op("Transpose", tensor, perm=order)
+
+    def reduce(self, op_type: str, tensor: str, axis: int, keep: bool = False) -> str:
+        if self._opset >= (13 if op_type == "ReduceSum" else 18):
+            return self.op(op_type, tensor, self.constant([axis]), keepdims=int(keep))
+        return self.op(op_type, tensor, axes=[axis], keepdims=int(keep))
+
+    def count_to(self, vector: str) -> str:
+        """0, 1, ... up to, but without, the one entry of `vector`."""
+        return self.op("Range", self.constant(0), self.op("Gather", vector, self.constant(0)), self.constant(1))
+
+    def loop(
+        self, trips: str, carried: Mapping[str, int], stacked: Sequence[int], body: Callable[..., Sequence[str]]
+    ) -> list[str]:
+        """A Loop of the nodes that `body(trip, *values)` writes. It returns the new values, then those to stack.
+
+        `trips` is shaped [1]. `carried` gives each first value's element type, and `stacked` the others'.
+        """
+        start, info = len(self.nodes), helper.make_tensor_value_info
+        trip, going, *values = (self.name("carried") for _ in range(2 + len(carried)))
+        inputs = [info(trip, TensorProto.INT64, []), info(going, TensorProto.BOOL, [])]
+        inputs += [info(name, dtype, None) for name, dtype in zip(values, carried.values(), strict=True)]
+        ends = zip([going, *body(trip, *values)], [TensorProto.BOOL, *carried.values(), *stacked], strict=True)
+        outputs = [info(self.op("Identity", name), dtype, None) for name, dtype in ends]
+        graph = helper.make_graph(self.nodes[start:], self.name("body"), inputs, outputs)
+        del self.nodes[start:]
+        limits = [self.op("Gather", trips, self.constant(0)), self.constant(True, np.bool_)]
+        results = [self.name("Loop") for _ in outputs[1:]]
+        self.nodes.append(helper.make_node("Loop", [*limits, *carried], results, body=graph))
+        return results
 
     def replace_entry(self, vector: str, place: ArrayLike, entry: str, output: str | None = None) -> str:
         """An int64 vector with `entry` where the booleans of `place` are true."""

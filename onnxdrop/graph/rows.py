@@ -2,14 +2,16 @@
 
 import enum
 import math
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Final
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import NodeProto
+from onnx import NodeProto, TensorProto
 
+from onnxdrop import schema
 from onnxdrop.graph import flow
 from onnxdrop.graph.axes import RESHAPES, SHAPE_OPERAND, carried
 from onnxdrop.graph.facts import UNKNOWN, Fact
@@ -23,6 +25,9 @@ MOST_ROWS: Final = 4096
 DYNAMIC_QUANTISERS: Final = ("DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM")
 # These pass sizes on without computing with them, so a result that is equal in every trace is free of the batch size.
 _MOVES: Final = ("Shape", "Size", "Gather", "Slice", "Split")
+# Along the rows' axis, these mix by their nature, even where some input happens not to show it.
+_POOLING: Final = re.compile("Reduce.*|(Log)?Softmax|CumSum|GRU|LSTM|RNN")
+FLOATS: Final = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 
 
 @dataclass(frozen=True)
@@ -89,6 +94,26 @@ class RowAnalysis:
             and not isinstance(self.role(node.input[0]), Whole)
         ]
         return {name for name in flow.downstream(self._nodes, pins) if self.role(name) is Whole.SHARED}
+
+    def pooling(self) -> dict[str, NodeProto]:
+        """The tensors that depend on a node which is certain to compute one row's floats from others, and that node."""
+        found: dict[str, NodeProto] = {}
+        for node in self._nodes:
+            cause = next((found[name] for name in flow.reads(node) if name in found), None)
+            if not cause and node.domain in schema.STANDARD_DOMAINS and _POOLING.fullmatch(node.op_type):
+                index = next(index for index, name in enumerate(node.output) if name)
+                axis, shape = self._axis(node.input[0]), self.facts[node.output[index]].sizes
+                if axis is not None and shape is not None and self.facts[node.input[0]].dtype in FLOATS:
+                    sources = (carried(node, index, at, self.facts, self.opset) or {} for at in range(len(shape)))
+                    cause = node if all(each.get(0) != axis for each in sources) else None
+            if cause and not flow.is_standard(node, "Shape", "Size"):
+                found.update(dict.fromkeys(node.output, cause))
+        return found
+
+    def keeps_apart(self, outputs: Sequence[str]) -> bool:
+        """Whether it is proved that each output has one entry for each row, computed from that row alone."""
+        placed = all(isinstance(role, Rows) and role.count == 1 for role in map(self.role, outputs))
+        return placed and self.obstacle(self._nodes, outputs) is None
 
     def obstacle(self, nodes: flow.Nodes, outputs: Iterable[str]) -> NodeProto | None:
         """The first of these nodes that is not shown to treat each row alone, and alike at any batch size."""

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxdrop.data.feed import listing
+from onnxdrop.engine.estimate import Estimate, rows_first
 from onnxdrop.errors import InputError
-from onnxdrop.mc.estimate import Estimate
 from onnxdrop.signature import Array
+from onnxdrop.tasks import TASKS, Task
 
 
 @dataclass(frozen=True)
@@ -21,47 +22,29 @@ class Answer:
         class_axis: in `fields`. None for a one-logit head, and for what is not a classifier.
     """
 
-    task: str
+    task: type[Task]
     fields: dict[str, Array]
     row_axes: dict[str, int]
     class_axis: int | None
 
 
-def make_answer(estimate: Estimate, class_names: Sequence[str] | None) -> Answer:
-    """An output without a row axis must come from a single row, whose answer it then is."""
-    fields, row_axes = {}, {}
-    for name, values in estimate.fields().items():
-        axis = estimate.row_axis_of(name)
-        fields[name] = np.asarray(values)[None] if axis is None else np.moveaxis(values, axis, 0)
-        row_axes[name] = int(name == "samples") if axis is None else axis
-    axis = estimate.class_axis
+def make_answer(estimate: Estimate, class_names: Sequence[str] | None, rows: int) -> Answer:
+    """An output without a row axis is the answer of each of the `rows`."""
+    task, fields, axis = TASKS[estimate.task], rows_first(estimate), estimate.class_axis
+    fields = {name: np.broadcast_to(values[:rows], (rows, *values.shape[1:])) for name, values in fields.items()}
+    row_axes = {name: int(name == "samples") if (at := estimate.row_axis_of(name)) is None else at for name in fields}
     if axis is not None:
-        axis %= estimate.mean.ndim
         axis += estimate.row_axis is None or axis < estimate.row_axis
-    if "probs" not in fields:
-        return Answer(estimate.task, fields, row_axes, None)
-
-    probs = fields["probs"]
-    if estimate.task == "multilabel":
-        axis = axis or probs.ndim - 1 or None
-        decided = {"prediction": probs > 0.5}
-    elif axis is None or probs.shape[axis] == 1:
-        probs, axis = probs if axis is None else probs.squeeze(axis), None
-        decided = {"prediction": (probs > 0.5).astype(np.int64), "confidence": np.maximum(probs, 1 - probs)}
-    else:
-        decided = {"prediction": probs.argmax(axis).astype(np.int64), "confidence": probs.max(axis)}
-    if class_names and "confidence" in decided and decided["prediction"].ndim <= 2:
-        decided["label"] = np.array(class_names, object)[decided["prediction"]]
-    row_axes |= dict.fromkeys(decided, row_axes["entropy"])
-    return Answer(estimate.task, decided | fields, row_axes, axis)
+    decided = task.decode(fields, axis, class_names)
+    row_axes |= dict.fromkeys(decided, row_axes.get("entropy", 0))
+    axis = None if axis is None or (task.exclusive and fields["mean"].shape[axis] == 1) else axis
+    return Answer(task, decided | fields, row_axes, axis)
 
 
 def class_count(estimate: Estimate) -> int | None:
-    """How many names an output can take."""
-    if estimate.probs is None:
-        return None
-    size = 1 if estimate.class_axis is None else estimate.probs.shape[estimate.class_axis]
-    return size if estimate.task == "multilabel" else max(size, 2)
+    return TASKS[estimate.task].class_count(
+        1 if estimate.class_axis is None else estimate.mean.shape[estimate.class_axis]
+    )
 
 
 def named_outputs(estimates: dict[str, Estimate], class_names: Sequence[str]) -> set[str]:

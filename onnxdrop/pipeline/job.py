@@ -1,16 +1,18 @@
 """One whole run: every row of a source, into a result file, overlays and a shortlist."""
 
 import contextlib
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+from onnx import ModelProto
 
 from onnxdrop.data import Source, write_results
 from onnxdrop.data.writers.results import DELIMITERS, check_suffix
 from onnxdrop.pipeline.listing import Shortlist
 from onnxdrop.pipeline.maps import write_maps
 from onnxdrop.pipeline.stream import Runner
-from onnxdrop.pipeline.summary import Summary
+from onnxdrop.pipeline.summary import Summary, varying_outputs
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ def run_job(
     metadata: Mapping[str, object],
     shortlist: Shortlist,
     list_in_full: bool,
-    varying: Collection[str],
+    model: ModelProto,
     overlays: Path | None,
     batch_size: int | None,
     progress: Callable[[float], None],
@@ -44,13 +46,16 @@ def run_job(
     """`list_in_full` gives the shortlist every field of its rows, rather than what fits a terminal."""
     suffix = output and check_suffix(output)
     names: dict[str, Sequence[str]] = {}
+    varying: set[str] = set()
     summary = Summary(varying, names)
     row_axes: dict[str, int] = {}
     rows = samples = pictures = 0
     abstained = None
     with write_results(output, metadata, row_axes) if output else contextlib.nullcontext() as write:
         for block in runner.stream(source, batch_size, progress):
-            names |= runner.names_by_output
+            if not rows:
+                names |= runner.names_by_output
+                varying |= varying_outputs(model, runner.sampler.inputs, runner.sampler.report.row_axes)
             row_axes |= block.row_axes()
             if not shortlist.is_complete:
                 brief = summary.columns(block, brief=True)

@@ -6,13 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxdrop.calibration.calibration import Calibration
 from onnxdrop.data import Batch, fit
 from onnxdrop.data.feed import Chunk, is_ragged, join, listing, objects, split_by_shape
+from onnxdrop.engine.monte_carlo import MonteCarlo
 from onnxdrop.errors import InputError, OptionError
 from onnxdrop.extras import require
-from onnxdrop.mc.monte_carlo import MonteCarlo
-from onnxdrop.pipeline.stream import Runner
+from onnxdrop.pipeline.stream import Calibration, Runner
 from onnxdrop.signature import Array, InputSpec
 
 
@@ -58,8 +57,8 @@ class Sampler:
             positions = np.arange(len(ids))[chosen]
             for rows in [slice(at, at + 1) for at in range(len(positions))] if alone else [slice(None)]:
                 inputs = {spec.name: _fitted(part[spec.name][rows], spec) for spec in specs}
-                blocks = self._runner.run(Batch(inputs=inputs, rows=ids[positions[rows]].astype(np.int64)))
-                results += [block.columns() for block in blocks]
+                batches = self._runner.rows.cut(Batch(inputs=inputs, rows=ids[positions[rows]].astype(np.int64)))
+                results += [self._runner.run(each).columns() for each in batches]
                 places.append(positions[rows])
         order = np.argsort(np.concatenate(places))
         added = {name: join([result[name] for result in results])[order] for name in results[0] if name != "row"}

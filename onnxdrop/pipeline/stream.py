@@ -3,16 +3,17 @@
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
-from onnxdrop.calibration.calibration import Calibration
 from onnxdrop.data import Batch, Source
 from onnxdrop.data.feed import objects
-from onnxdrop.data.source import windows
+from onnxdrop.engine.estimate import Estimate
+from onnxdrop.engine.monte_carlo import MonteCarlo
 from onnxdrop.errors import ModelError
-from onnxdrop.mc.monte_carlo import MonteCarlo
 from onnxdrop.pipeline.answers import Answer, make_answer, named_outputs
+from onnxdrop.pipeline.rows import Rows
 from onnxdrop.signature import Array
 
 
@@ -48,6 +49,15 @@ class Block:
         }
 
 
+class Calibration(Protocol):
+    """What the pipeline uses of `onnxdrop.Calibration`."""
+
+    @property
+    def output(self) -> str: ...
+    def check(self, model_hash: str, coverage: float | None = None) -> None: ...
+    def apply(self, estimate: Estimate, *, coverage: float | None = None) -> Estimate: ...
+
+
 class Runner:
     """A sampler, with all else that decides a row's results."""
 
@@ -69,35 +79,21 @@ class Runner:
         self._keep_samples = keep_samples
         self._calibration = calibration
         self._coverage = coverage
-        self._alone = sampler.couples_rows
-        if self._alone:
-            self._notice("the model quantises each batch as a whole, so rows run one at a time to stay independent.")
+        self.rows = Rows(sampler, self.notices)
 
     def stream(
         self, source: Source, batch_size: int | None = None, progress: Callable[[float], None] | None = None
     ) -> Iterator[Block]:
         held = 0
-
-        def held_bytes() -> int:
-            return held
-
-        for window in windows(source, batch_size, held_bytes):
-            blocks = [block for batch in window for block in self.run(batch, progress)]
+        for window in self.rows.windows(source, batch_size, lambda: held):  # noqa: B023
+            blocks = [self.run(batch, progress) for batch in window]
             held = sum(values.nbytes for block in blocks for values in block.columns().values())
             yield from in_order(blocks)
 
-    def run(self, batch: Batch, progress: Callable[[float], None] | None = None) -> list[Block]:
-        if self._alone and len(batch.rows) > 1:
-            return [block for row in range(len(batch.rows)) for block in self.run(self._row(batch, row), progress)]
+    def run(self, batch: Batch, progress: Callable[[float], None] | None = None) -> Block:
+        """For a batch that `rows` gave. Rows that have one result between them become one row."""
         estimates = self.sampler.run(batch.inputs, batch.rows, keep_samples=self._keep_samples, progress=progress)
-        if whole := [name for name, estimate in estimates.items() if estimate.row_axis is None]:
-            if any(spec.row_axis is not None for spec in self.sampler.inputs):
-                self._notice(
-                    f"output {whole[0]!r} has no axis of rows, so rows run one at a time. --outputs can omit it."
-                )
-            self._alone = True
-            if len(batch.rows) > 1:
-                return self.run(batch)
+        count = 1 if all(estimate.row_axis is None for estimate in estimates.values()) else len(batch.rows)
         if self._calibration is not None:
             output = self._calibration.output
             if output not in estimates:
@@ -105,32 +101,15 @@ class Runner:
             estimates[output] = self._calibration.apply(estimates[output], coverage=self._coverage)
         if self._class_names:
             self.names_by_output = dict.fromkeys(named_outputs(estimates, self._class_names), self._class_names)
-        answers = {name: make_answer(estimate, self.names_by_output.get(name)) for name, estimate in estimates.items()}
+        answers = {name: make_answer(each, self.names_by_output.get(name), count) for name, each in estimates.items()}
         for name, estimate in estimates.items():
-            if not np.isfinite(estimate.mean).all():
-                self._notice(f"output {name!r} is NaN or infinite for some rows. Check their input.")
-        keys = {"id": batch.ids, "text": batch.texts}
+            text = f"output {name!r} is NaN or infinite for some rows. Check their input."
+            if text not in self.notices and not np.isfinite(estimate.mean).all():
+                self.notices.append(text)
+        keys = {name: objects(cells[:count]) for name, cells in (("id", batch.ids), ("text", batch.texts)) if cells}
         pictures = (batch.inputs.get(spec.name) for spec in self.sampler.inputs if spec.row_axis == 0)
-        return [
-            Block(
-                {"row": batch.rows} | {name: objects(cells) for name, cells in keys.items() if cells is not None},
-                answers,
-                next((values for values in pictures if values is not None and values.ndim == 4), None),
-            )
-        ]
-
-    def _row(self, batch: Batch, row: int) -> Batch:
-        axes = {spec.name: spec.row_axis for spec in self.sampler.inputs}
-        inputs = {
-            name: values if (axis := axes[name]) is None else values.take([row], axis)
-            for name, values in batch.inputs.items()
-        }
-        ids, texts = (cells and cells[row : row + 1] for cells in (batch.ids, batch.texts))
-        return Batch(inputs=inputs, rows=batch.rows[row : row + 1], ids=ids, texts=texts)
-
-    def _notice(self, text: str) -> None:
-        if text not in self.notices:
-            self.notices.append(text)
+        picture = next((values for values in pictures if values is not None and values.ndim == 4), None)
+        return Block({"row": batch.rows[:count]} | keys, answers, picture)
 
 
 def in_order(blocks: list[Block]) -> Iterator[Block]:

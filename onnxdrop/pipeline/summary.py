@@ -1,14 +1,15 @@
 """Results as a flat table, with the same columns for every row, whatever the shape of the outputs."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 import onnx
 
 from onnxdrop.data.feed import objects
+from onnxdrop.graph.facts import declared_shape
 from onnxdrop.pipeline.answers import Answer
 from onnxdrop.pipeline.stream import Block
-from onnxdrop.signature import Array, InputSpec
+from onnxdrop.signature import Array, InputSpec, Pattern
 
 # An output with more values than this is summarised rather than spelled out.
 _NARROW = 32
@@ -76,7 +77,7 @@ class Summary:
         if brief:
             return flat
         if narrow:
-            per_class = ("entropy", "mutual_information") if answer.task == "multilabel" else ()
+            per_class = ("entropy", "mutual_information") if not answer.task.exclusive else ()
             for field in filter(fields.__contains__, ("probs", *per_class, "mean", "std", "stderr")):
                 spell_out(field)
         else:
@@ -86,28 +87,22 @@ class Summary:
         return flat
 
 
-def varying_outputs(model: onnx.ModelProto, inputs: Sequence[InputSpec], outputs: Iterable[str]) -> set[str]:
+def varying_outputs(model: onnx.ModelProto, inputs: Sequence[InputSpec], axes: Mapping[str, int | None]) -> set[str]:
     """The outputs whose size may differ from row to row, since an input's may and theirs is not declared."""
 
-    def free_axes(shape: Iterable[object]) -> int:
-        return sum(not isinstance(size, int) for size in shape)
+    def is_fixed(name: str, shape: Pattern | None) -> bool:
+        return shape is not None and all(isinstance(n, int) or axis == axes.get(name) for axis, n in enumerate(shape))
 
-    if all(spec.shape is not None and free_axes(spec.shape) <= (spec.row_axis is not None) for spec in inputs):
+    if all(is_fixed(spec.name, spec.shape) for spec in inputs):
         return set()
-    fixed = {
-        value.name
-        for value in model.graph.output
-        if value.type.tensor_type.HasField("shape")
-        and free_axes(dim.dim_value or None for dim in value.type.tensor_type.shape.dim[1:]) == 0
-    }
-    return set(outputs) - fixed
+    return set(axes) - {value.name for value in model.graph.output if is_fixed(value.name, declared_shape(value))}
 
 
 def _prediction(answer: Answer, names: Sequence[str] | None) -> dict[str, Array]:
     prediction = answer.fields.get("prediction")
     if prediction is None or prediction.ndim > 2:
         return {}
-    if answer.task == "multilabel":
+    if not answer.task.exclusive:
         chosen = prediction.reshape(len(prediction), -1)
         return {"prediction": _members(chosen, None)} | ({"label": _members(chosen, names)} if names else {})
     decided: dict[str, Array] = {name: answer.fields[name] for name in ("prediction", "label") if name in answer.fields}

@@ -50,7 +50,7 @@ def accumulate(x: NDArray[Any], sums: Floats, reading: int = 0, squares: int = 0
         # Around the first sample, the variance stays exact beside a large mean.
         plane["shift"][...] = np.where(plane["count"] == 0, sample, plane["shift"])
         moved = np.where(sample == plane["shift"], 0, sample - plane["shift"])
-        terms = {"count": 1, "first": moved, "second": moved * moved}
+        terms: dict[str, Any] = {"count": 1, "first": moved, "second": moved * moved}
         if reading == Reading.DIRECTIONS:
             norm = np.sqrt((sample * sample).sum(axis=1, keepdims=True))
             terms |= {"unit": sample / np.maximum(norm, TINY), "directed": norm != 0}

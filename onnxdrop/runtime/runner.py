@@ -1,7 +1,7 @@
 """A session for the library's own use: quiet, with onnxdrop's errors, and polite to the session that runs after it."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import onnxruntime
@@ -51,13 +51,14 @@ class Runner:
         """As the runtime infers them. It does not tell a scalar from an unknown rank, so neither has a shape."""
         return {value.name: _parse(value.type, value.shape or None) for value in self._session.get_outputs()}
 
-    def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
-        """`feeds` may hold more than the graph reads, and may hold results of `run_on_device`."""
+    def run(self, feeds: Mapping[str, Any], outputs: Sequence[str] = ()) -> dict[str, Any]:
+        """`feeds` may hold more than the graph reads, and results of `run_on_device`. By default, every output."""
+        outputs = outputs or self._outputs
         try:
-            values = self._session.run(self._outputs, {name: feeds[name] for name in self._inputs})
+            values = self._session.run(outputs, {name: feeds[name] for name in self._inputs})
         except Exception as error:
             raise _failure(error) from error
-        return dict(zip(self._outputs, values, strict=True))
+        return dict(zip(outputs, values, strict=True))
 
     def run_on_device(self, feeds: Mapping[str, Any], on_host: Collection[str]) -> dict[str, Any]:
         """As `run`, but the results stay on the device, apart from those named in `on_host`."""

@@ -1,6 +1,8 @@
 """onnxruntime's session, with the operator library registered."""
 
+import ctypes
 import os
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +10,18 @@ import onnxruntime
 
 from onnxdrop.runtime import library
 from onnxdrop.runtime.providers import CPU, CUDA, require_cuda_provider
+
+_SESSIONS: "weakref.WeakSet[InferenceSession]" = weakref.WeakSet()
+
+
+def _abandon_sessions() -> None:
+    """A forked child has none of a session's threads, and freeing the session would wait for them for ever."""
+    for session in _SESSIONS:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_abandon_sessions)
 
 
 class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
@@ -35,6 +49,7 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
             kwargs.setdefault("enable_fallback", False)
         library.register(options, "cuda" if on_cuda else None)
         super().__init__(path_or_bytes, options, providers, provider_options, **kwargs)
+        _SESSIONS.add(self)
         if on_cuda:
             self.disable_fallback()
             require_cuda_provider(self.get_providers())

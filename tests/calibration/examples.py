@@ -8,6 +8,9 @@ import onnx
 import onnx.parser
 
 import onnxdrop
+from onnxdrop.calibration.fits import Raw
+from onnxdrop.calibration.tables import centers
+from onnxdrop.tasks.classes import Classification
 
 MODELS = Path(__file__).parents[2] / "models"
 
@@ -58,3 +61,7 @@ def coverages(data, asked, seed, **options):
     if estimate.task == "classification":
         return [result.prediction_set[np.arange(len(truth)), truth].mean() for result in results]
     return [np.mean((result.lower[:, 0] <= truth) & (truth <= result.upper[:, 0])) for result in results]
+
+
+def one_pass(logits):
+    return Raw(centers(logits, Classification("logits")), np.zeros((len(logits), 1)))

@@ -7,7 +7,7 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 import onnxdrop
-from onnxdrop.mc.plan import Plan
+from onnxdrop.engine.plan import Plan
 from tests.mc.graphs import ints, model, normal
 
 ROWS = 120
@@ -33,7 +33,7 @@ def labels_for(w, task):
 
 
 def assert_baked(source, labels, task, coverage=None, portable=False):
-    calibration = onnxdrop.calibrate(source, {"x": X}, labels, task=task, rate=0.1, samples=4)
+    calibration = onnxdrop.calibrate(source, {"x": X}, labels, task=task, rate=0.1, samples=4, row_keys="content")
     exported = calibration.mc_export(source, coverage=coverage, portable=portable).model
     onnx.checker.check_model(exported, full_check=True)
     session = (onnxruntime if portable else onnxdrop).InferenceSession(exported.SerializeToString())

@@ -232,9 +232,11 @@ def test_thresholds_match_mapie(rows):
     from mapie.regression import SplitConformalRegressor
     from sklearn.linear_model import LinearRegression, LogisticRegression
 
-    from onnxdrop.calibration import fits
+    from onnxdrop.calibration.classifier import ClassifierFit, of_labels, scores
     from onnxdrop.calibration.conformal import Conformal
-    from onnxdrop.calibration.outputs import from_pass
+    from onnxdrop.calibration.fits import Raw
+    from onnxdrop.calibration.regressor import RegressorFit
+    from tests.calibration.examples import one_pass
 
     rng = np.random.default_rng(rows)
     x = rng.normal(size=(rows + 600, 4))
@@ -243,22 +245,21 @@ def test_thresholds_match_mapie(rows):
     levels = [0.5, 0.75, 0.9]
 
     classifier = LogisticRegression().fit(x[train], classes[train])
-    raw = from_pass(classifier.decision_function(x), "classification", "logits")
-    fit = fits.ClassifierFit(1.0, Conformal.fit(fits.class_losses(raw.center[held], classes[held])))
+    raw = one_pass(classifier.decision_function(x))
+    fit = ClassifierFit(Conformal.fit(of_labels(scores(raw)[held], classes[held])), 1.0)
     peer = SplitConformalClassifier(classifier, levels, "lac").conformalize(x[held], classes[held])
-    sets = np.stack([fit.sets(fit.log_probs(raw.take(new)), level) for level in levels], axis=-1)
+    sets = np.stack([fit.apply(raw.take(new), level)["prediction_set"] for level in levels], axis=-1)
     assert (sets == peer.predict_set(x[new])[1]).all()
     thresholds = peer._mapie_classifier.quantiles_
     assert [-np.expm1(-fit.conformal.threshold(level)) for level in levels] == pytest.approx(thresholds)
 
     regressor = LinearRegression().fit(x[train], targets[train])
-    raw = from_pass(regressor.predict(x)[:, None], "regression", "values")
-    fit = fits.fit("regression", raw, targets[:, None], train, held)
+    raw = Raw(regressor.predict(x)[:, None], np.zeros((len(x), 1)))
+    fit = RegressorFit.fit(raw, targets[:, None], train, held)
     peer = SplitConformalRegressor(regressor, levels, "absolute").conformalize(x[held], targets[held])
-    reach = fit.std(raw.take(new)) * [fit.conformal.threshold(level) for level in levels]
-    assert np.stack([raw.center[new] - reach, raw.center[new] + reach], 1) == pytest.approx(
-        peer.predict_interval(x[new])[1]
-    )
+    found = [fit.apply(raw.take(new), level) for level in levels]
+    ends = np.stack([np.hstack([each["lower"], each["upper"]]) for each in found], axis=-1)
+    assert ends == pytest.approx(peer.predict_interval(x[new])[1])
 
 
 @pytest.mark.parametrize(

@@ -26,14 +26,14 @@ PETS = ["Cat", "dog", "guinea pig"]
 )
 def test_classes_come_as_numbers_or_names(labels, names, notice):
     notices = []
-    assert encode(np.asarray(labels), 3, "classification", 3, names, notices).tolist() == [2, 0, 1]
+    assert encode(np.asarray(labels), 3, True, 3, names, notices).tolist() == [2, 0, 1]
     assert [notice in each for each in notices] == ([True] if notice else [])
 
 
 @pytest.mark.parametrize("labels", [[True, False], ["TRUE", "false"], [1, 0]])
 @pytest.mark.parametrize("names", [None, ["no", "yes"]])
 def test_two_classes_may_be_truth_values(labels, names):
-    assert encode(np.array(labels), 2, "classification", 2, names, []).tolist() == [1, 0]
+    assert encode(np.array(labels), 2, True, 2, names, []).tolist() == [1, 0]
 
 
 @pytest.mark.parametrize(
@@ -55,11 +55,11 @@ def test_two_classes_may_be_truth_values(labels, names):
 )
 def test_bad_classes_are_refused(labels, names, message):
     with pytest.raises(InputError, match=message):
-        encode(np.array(labels), 3, "classification", 3, names, [])
+        encode(np.array(labels), 3, True, 3, names, [])
 
 
 def test_targets_come_as_numbers_or_text():
-    assert encode(np.array(["1.5", " -2e3"]), 2, "regression", 1, None, []).tolist() == [[1.5], [-2000]]
+    assert encode(np.array(["1.5", " -2e3"]), 2, False, 1, None, []).tolist() == [[1.5], [-2000]]
 
 
 @pytest.mark.parametrize(
@@ -68,4 +68,4 @@ def test_targets_come_as_numbers_or_text():
 )
 def test_bad_targets_are_refused(labels, message):
     with pytest.raises(InputError, match=message):
-        encode(np.array(labels), 2, "regression", 1, None, [])
+        encode(np.array(labels), 2, False, 1, None, [])

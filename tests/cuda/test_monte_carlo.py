@@ -5,7 +5,7 @@ import onnxruntime
 import pytest
 
 from onnxdrop import MonteCarlo
-from onnxdrop.mc import monte_carlo
+from onnxdrop.engine import monte_carlo
 from onnxdrop.runtime.providers import CPU, Device
 from tests.mc.graphs import INDEPENDENT, MIXING, normal
 

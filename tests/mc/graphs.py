@@ -174,6 +174,12 @@ _PLAIN = {
         "batched",
         {},
     ),
+    "dynamic quantisation": (
+        """d = Dropout(x) q, s, z = DynamicQuantizeLinear(d) e = DequantizeLinear(q, s, z)
+        f = Flatten(e) y = Dropout(f)""",
+        "batched",
+        {},
+    ),
     "rows interleaved at the dropout": (
         """t = Transpose<perm=[1,0,2]>(x) m = Reshape(t, a) d = Dropout(m) r = Reshape(d, b)
         u = Transpose<perm=[1,0,2]>(r) y = Flatten(u)""",
@@ -254,11 +260,6 @@ _MIXING = {
     ),
     "rows shifted by padding": ("d = Dropout(x) y = Pad(d, a)", "batched", {"a": ints(1, 0, -1, 0)}),
     "a triangle": ("d = Dropout(x) y = Trilu(d)", "batched", {}),
-    "dynamic quantisation": (
-        "d = Dropout(x) q, s, z = DynamicQuantizeLinear(d) e = DequantizeLinear(q, s, z) y = Dropout(e)",
-        "batched",
-        {},
-    ),
 }
 
 # name -> (model, plan)

@@ -1,4 +1,5 @@
 import json
+import sys
 
 import numpy as np
 import onnx
@@ -7,9 +8,10 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 import onnxdrop
+from benchmarks.timing import run_measured
 from onnxdrop import MonteCarlo, mc_export
+from onnxdrop.engine.plan import Plan
 from onnxdrop.errors import ModelError
-from onnxdrop.mc.plan import Plan
 from tests.mc.graphs import INDEPENDENT, MIXING, classifier, ints, model, normal
 
 
@@ -35,8 +37,10 @@ def assert_matches(source, feeds, portable=False, samples=6, seed=3, **options):
 @pytest.mark.parametrize("name", INDEPENDENT)
 def test_every_plan_exports(name):
     source, plan = INDEPENDENT[name]
-    assert_matches(source, {"x": normal(1 if plan == "row by row" else 3, 4, 6)})
-    assert any("one row" in notice for notice in mc_export(source).report.notices) == (plan == "row by row")
+    assert_matches(source, {"x": normal(3, 4, 6)})
+    report = mc_export(source, task="regression").report
+    alone = name == "dynamic quantisation"
+    assert (report.plan, report.rows, len(report.notices)) == (plan, "alone" if alone else "independent", alone)
 
 
 @pytest.mark.parametrize("name", MIXING)
@@ -44,12 +48,23 @@ def test_graphs_that_mix_rows_export(name):
     assert_matches(MIXING[name][0], {"x": normal(3, 6)})
 
 
-@pytest.mark.parametrize(("capacity", "loops"), [(1, 1), (4, 1), (6, 0)])
+@pytest.mark.parametrize("capacity", [1, 8, 12])
 @pytest.mark.parametrize("name", ["heads merged into the batch", "reshape to a computed shape", "the first token"])
-def test_any_number_of_samples_at_a_time(monkeypatch, name, capacity, loops):
+def test_any_number_of_samples_at_a_time(monkeypatch, name, capacity):
     monkeypatch.setattr(Plan, "capacity", lambda *_: capacity)
-    exported = assert_matches(INDEPENDENT[name][0], {"x": normal(2, 4, 6)})
-    assert sum(node.op_type == "Loop" for node in exported.graph.node) == loops
+    assert_matches(INDEPENDENT[name][0], {"x": normal(2, 4, 6)})
+
+
+def test_an_export_s_memory_does_not_grow_with_the_samples(tmp_path):
+    source = model("g (float[N,8,H,W] x) => (float[N,8,H,W] logits) { logits = Dropout(x) }")
+    script = """import sys, numpy, onnxdrop
+onnxdrop.InferenceSession(sys.argv[1]).run(None, {"x": numpy.ones((2, 8, 128, 128), "f")})"""
+    peaks = []
+    for samples in (30, 300):
+        mc_export(source, samples=samples).save(tmp_path / "mc.onnx")
+        peaks.append(run_measured([sys.executable, "-c", script, tmp_path / "mc.onnx"])[1])
+    # The samples of the second are 300 MB.
+    assert peaks[1] < peaks[0] + 30e6
 
 
 @pytest.mark.parametrize("opset", [9, 11, 13, 18])

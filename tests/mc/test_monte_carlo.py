@@ -10,8 +10,8 @@ from scipy import special, stats
 
 import onnxdrop
 from onnxdrop import MonteCarlo, model_io
+from onnxdrop.engine.plan import Plan
 from onnxdrop.errors import InputError, ModelError, OptionError, SetupError
-from onnxdrop.mc.plan import Plan
 from onnxdrop.runtime.providers import Device, cuda_problem
 from onnxdrop.runtime.runner import Runner
 from tests.mc.graphs import INDEPENDENT, MIXING, classifier, ints, model, normal
@@ -105,7 +105,7 @@ def test_lengths_share_their_sessions(monkeypatch):
     mc = MonteCarlo(model(text, i=np.int64(0)))
     for length in range(2, 12):
         mc.run({"x": normal(2, length, 6)})
-    assert len(made) == 2
+    assert len(made) == 3
 
 
 def test_memory_does_not_grow_with_the_samples():

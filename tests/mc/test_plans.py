@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
 
 from onnxdrop import MonteCarlo
-from onnxdrop.errors import ModelError
+from onnxdrop.engine.plan import Plan
+from onnxdrop.errors import InputError, ModelError
 from onnxdrop.graph import trace
-from onnxdrop.mc.plan import Plan
 from tests.mc.graphs import INDEPENDENT, MIXING, classifier, ints, model, normal, row_by_row, whole_batch
 
 
@@ -103,7 +103,7 @@ def test_the_prefix_runs_once_and_its_weights_are_in_one_session(monkeypatch):
     mc = MonteCarlo(classifier(), samples=30)
     mc.run({"x": normal(3, 6)})
     mc.run({"x": normal(9, 6)})
-    assert (len(calls), len(set(calls))) == (4, 2)
+    assert (len(calls), len(set(calls))) == (6, 3)
     assert (mc.report.shared_nodes, mc.report.sampled_nodes) == (1, 2)
 
 
@@ -246,8 +246,11 @@ def test_an_output_of_the_whole_batch_has_no_row_axis():
     estimate = MonteCarlo(source, samples=4).run(feeds, keep_samples=True)["y"]
     assert (estimate.row_axis, estimate.samples_used.tolist()) == (None, [4] * 6)
     assert_same({"y": estimate.samples}, whole_batch(source, feeds, 4))
-    with pytest.raises(ModelError, match="only defined for the 3 rows"):
+    with pytest.raises(InputError, match=r"expects float32 \[3, 6\]"):
         MonteCarlo(model(text.format(3), zero=ints(0))).run(feeds)
+    both = "g (float[3,6] x) => (float[6] y, float[3,6] d) { d = Dropout(x) y = ReduceSum<keepdims=0>(d, zero) }"
+    with pytest.raises(ModelError, match="only defined for the 3 rows"):
+        MonteCarlo(model(both, zero=ints(0))).run(feeds)
 
 
 def test_other_noise_is_drawn_for_each_sample():

@@ -8,8 +8,6 @@ from scipy import special, stats
 
 from onnxdrop import MonteCarlo
 from onnxdrop.errors import ModelError, OptionError
-from onnxdrop.mc.statistics import Statistics
-from onnxdrop.mc.tasks import Head
 from tests.mc.graphs import classifier, ints, model, normal
 
 FEEDS = {"x": normal(4, 6)}
@@ -19,11 +17,16 @@ def run(source, feeds=FEEDS, **options):
     return next(iter(MonteCarlo(source, **options).run(feeds, keep_samples=True).values()))
 
 
-def of(values, head):
-    statistics = Statistics("y", head, values, 0, values.shape[1], 0, False)
-    for start in range(0, len(values), 3):
-        statistics.add(slice(None), start, values[start : start + 3])
-    return statistics.estimate(values.shape[1])
+def of(values, task):
+    """The estimate of a model whose samples are drawn from the rows of `values`."""
+    kind = "double" if values.dtype == np.float64 else "float"
+    source = model(
+        f"""g (float[N,{len(values)}] x) => ({kind}[N,?] y) {{
+            d = Dropout(x) i = ArgMax<axis=1, keepdims=0>(d) y = Gather(table, i) }}""",
+        table=values,
+    )
+    feeds = {"x": np.tile(np.arange(len(values), 0, -1, dtype=np.float32), (2, 1))}
+    return run(source, feeds, task=task, rate=0.6, samples=40)
 
 
 def assert_distribution(estimate, probs, axis):
@@ -46,8 +49,10 @@ def test_moments():
 
 
 def test_a_small_spread_survives_a_large_mean():
-    values = 1e9 + np.random.default_rng(0).standard_normal((20, 2, 3)) * 1e-3
-    np.testing.assert_allclose(of(values, Head("regression")).variance, values.var(axis=0, ddof=1), rtol=1e-6)
+    values = 1e9 + np.random.default_rng(0).standard_normal((20, 3)) * 1e-3
+    estimate = of(values, "regression")
+    assert estimate.variance.min() > 1e-8
+    np.testing.assert_allclose(estimate.variance, estimate.samples.var(axis=0, ddof=1), rtol=1e-6)
 
 
 @pytest.mark.parametrize("classes", [5, 40])
@@ -157,8 +162,12 @@ def test_a_pooled_convolution_is_a_classifier():
 def test_angular_spread():
     angle = 0.3
     pair = np.array([[np.cos(angle), np.sin(angle)], [5 * np.cos(angle), -5 * np.sin(angle)]])
-    values = np.stack([pair, np.zeros((2, 2))], axis=1)
-    np.testing.assert_allclose(of(values, Head("embedding")).angular_spread, [angle, 0])
+    estimate = of(pair, "embedding")
+    share = (estimate.samples[..., 1] > 0).mean(axis=0)
+    length = np.hypot(np.cos(angle), (2 * share - 1) * np.sin(angle))
+    np.testing.assert_allclose(estimate.angular_spread, np.arccos(length))
+    assert estimate.angular_spread.min() > 0.2
+    assert of(0 * pair, "embedding").angular_spread.tolist() == [0, 0]
     assert run(classifier("embedding = Identity(z)", "embedding")).angular_spread.shape == (4,)
 
 
@@ -171,7 +180,7 @@ EXTREMES = st.sampled_from([0.0, 1e-30, -3.0, 80.0, -800.0, 3e38, -3e38, np.inf,
     st.sampled_from(["classification", "multilabel"]),
 )
 def test_uncertainty_is_never_nan_or_negative(values, classes, task):
-    estimate = of(np.array(values, np.float32).reshape(-1, 1, classes), Head(task, "logits"))
+    estimate = of(np.array(values, np.float32).reshape(-1, classes), task)
     assert ((estimate.probs >= 0) & (estimate.probs <= 1)).all()
     assert ((estimate.mutual_information >= 0) & (estimate.mutual_information <= estimate.entropy)).all()
     assert not np.signbit(estimate.entropy).any()

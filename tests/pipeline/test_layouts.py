@@ -169,7 +169,7 @@ def test_dynamic_quantisation_does_not_tie_rows_together(infer, tmp_path, rows):
               d = Dropout(f, r) logits = MatMul(d, w)"""
     model = save_model(tmp_path, "(float[n, 3] x) => (float[n, 2] logits)", body, w=(3, 2))
     alone = estimates(model, {"x": X[7:8]}, [7])["logits"].mean[0]
-    assert np.abs(estimates(model)["logits"].mean[7] - alone).max() > 1e-4
+    close(estimates(model)["logits"].mean[7], alone)
     for batching in ((), ("--batch-size", 20)):
         close(infer(model, rows, "--json", *batching)["rows"][7]["logits.mean"], alone)
     sharded = onnxdrop.ray.Sampler(onnxdrop.MonteCarlo(model, 8, 3))({"row": np.arange(20), "x": X})

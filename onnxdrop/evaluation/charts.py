@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnxdrop.calibration import metrics
-from onnxdrop.calibration.comparison import BASELINE, CANDIDATE, METHODS
-from onnxdrop.calibration.evidence import Evidence
+from onnxdrop.evaluation import metrics
+from onnxdrop.evaluation.comparison import BASELINE, CANDIDATE, METHODS
+from onnxdrop.evaluation.evidence import Evidence
 from onnxdrop.extras import require
 
 BLUE, ORANGE, GREY = "#0072b2", "#d55e00", "#777777"
@@ -56,7 +56,7 @@ def _style(method: str) -> dict[str, Any]:
 
 def _reliability(axes: Any, evidence: Evidence) -> str:
     axes.plot([0, 1], [0, 1], color=GREY, linewidth=0.7)
-    if evidence.task == "regression":
+    if not evidence.classes:
         for method, scored in evidence.scored.items():
             if scored.within is not None:
                 axes.plot(metrics.LEVELS, scored.within.mean(axis=0), marker="o", markersize=3, **_style(method))
@@ -85,15 +85,15 @@ def _risk(axes: Any, evidence: Evidence) -> str:
         curve = metrics.risk_curve(evidence.scored[method].ranking, evidence.scored[method].risk)
         shown = np.unique(np.linspace(0, len(curve) - 1, MOST_POINTS).astype(int))
         axes.plot((shown + 1) / len(curve), curve[shown], **_style(method))
-    risk = "error rate" if evidence.task == "classification" else "mean squared error"
+    risk = "error rate" if evidence.classes else "mean squared error"
     axes.set(xlabel="share of rows answered, most certain first", ylabel=risk, xlim=(0, 1))
     axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
     return "The risk that is left when the least certain rows are set aside. Lower is better."
 
 
 def _spread(axes: Any, evidence: Evidence) -> str:
-    classes = evidence.task == "classification"
-    wrong = evidence.scored[CANDIDATE].wrong(evidence.task)
+    classes = evidence.classes
+    wrong = evidence.scored[CANDIDATE].wrong()
     # Mutual information spans many decades, and is often 0 to rounding.
     spread = np.maximum(evidence.spread, 1e-9) if classes else evidence.spread
     edges = 10 ** np.histogram_bin_edges(np.log10(spread), 24) if classes else np.histogram_bin_edges(spread, 24)

@@ -2,18 +2,18 @@
 
 import dataclasses
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from onnxdrop.calibration import fingerprints
-from onnxdrop.calibration.fits import Ints
 from onnxdrop.data import ReadOptions, Source, read_labels
 from onnxdrop.data.formats import split_key
-from onnxdrop.errors import InputError, ModelError
-from onnxdrop.mc.inputs import check_feeds
+from onnxdrop.data.source import in_arrays
+from onnxdrop.engine.inputs import check_feeds
+from onnxdrop.errors import InputError
 from onnxdrop.signature import InputSpec
 
 PathLike = str | os.PathLike[str]
@@ -24,14 +24,7 @@ LONGEST_CAPTION = 300
 _FILE_SUFFIXES = (".csv", ".tsv", ".txt", ".npy", ".npz", ".json", ".jsonl", ".parquet", ".gz")
 
 
-class Piece(NamedTuple):
-    """Some rows' inputs, and their positions among all rows."""
-
-    inputs: dict[str, NDArray[Any]]
-    rows: Ints
-
-
-class Rows:
+class Examples:
     """Opening reads every row once, so that bad input is refused before any sampling.
 
     Attributes:
@@ -40,50 +33,27 @@ class Rows:
     """
 
     def __init__(self, inputs: Inputs, specs: Sequence[InputSpec], options: ReadOptions | None) -> None:
-        self._axes = {spec.name: spec.row_axis for spec in specs if spec.row_axis is not None}
-        if not self._axes:
-            raise ModelError("no input of the model has an axis of rows. Export it with a batch axis.")
-        self.captions: dict[int, str] = {}
-        self.source: Source | None = None
         if isinstance(inputs, Mapping):
-            feeds, count = check_feeds(specs, inputs)
-            self._whole = Piece(feeds, np.arange(count))
-            positions, prints = [self._whole.rows], [fingerprints.of_rows(self._whole.inputs, specs)]
-        elif not _are_paths(inputs):
+            batched = any(spec.row_axis is not None for spec in specs)
+            arrays = check_feeds(specs, inputs)[0] if batched else {name: np.asarray(v) for name, v in inputs.items()}
+            self.source = in_arrays(arrays, specs)
+        elif _are_paths(inputs):
+            self.source = Source(inputs, specs, options or ReadOptions())
+        else:
             raise InputError(
                 f"inputs must map names to arrays, or name files, but is a {type(inputs).__name__}. "
                 f"The model's inputs are {[spec.name for spec in specs]}."
             )
-        else:
-            self.source = Source(inputs, specs, options or ReadOptions())
-            positions, prints = [], []
-            for batch in self.source:
-                positions.append(batch.rows)
-                prints.append(fingerprints.of_rows(batch.inputs, specs))
-                if columns := [column for column in (batch.ids, batch.texts) if column is not None]:
-                    for row, *cells in zip(batch.rows.tolist(), *columns, strict=True):
-                        self.captions[row] = _shortened(": ".join(cells))
+        self.captions: dict[int, str] = {}
+        positions, prints = [], []
+        for batch in self.source:
+            positions.append(batch.rows)
+            prints.append(fingerprints.of_rows(batch.inputs, specs))
+            if columns := [column for column in (batch.ids, batch.texts) if column is not None]:
+                for row, *cells in zip(batch.rows.tolist(), *columns, strict=True):
+                    self.captions[row] = _shortened(": ".join(cells))
         self.count = sum(map(len, positions))
-        if not self.count:
-            raise InputError("the input has no rows. Give labelled rows that the model was not trained on.")
         self.prints = np.concatenate(prints)[np.argsort(np.concatenate(positions))]
-
-    @property
-    def notices(self) -> list[str]:
-        return self.source.notices if self.source else []
-
-    def pieces(self, most: int, only: Ints | None = None) -> Iterator[Piece]:
-        """Every row, or those at the positions `only`, in pieces of at most `most` rows and in no fixed order."""
-        batches = (Piece(batch.inputs, batch.rows) for batch in self.source) if self.source else [self._whole]
-        for batch in batches:
-            chosen = np.arange(len(batch.rows)) if only is None else np.flatnonzero(np.isin(batch.rows, only))
-            for start in range(0, len(chosen), most):
-                part = chosen[start : start + most]
-                inputs = {
-                    name: array.take(part, axis=self._axes[name]) if name in self._axes else array
-                    for name, array in batch.inputs.items()
-                }
-                yield Piece(inputs, batch.rows[part])
 
 
 def _are_paths(inputs: object) -> bool:
@@ -116,23 +86,22 @@ def open_labelled(
     specs: Sequence[InputSpec],
     options: ReadOptions | None,
     notices: list[str],
-) -> tuple[Rows, NDArray[Any]]:
+) -> tuple[Examples, NDArray[Any]]:
     """The rows, and their labels as they were written."""
     if (column := label_column(labels, inputs)) is not None:
-        rows = Rows(inputs, specs, dataclasses.replace(options or ReadOptions(), label_column=column))
-        assert rows.source is not None
+        rows = Examples(inputs, specs, dataclasses.replace(options or ReadOptions(), label_column=column))
         return rows, rows.source.labels()
     found = read_labels(labels, notices) if isinstance(labels, str | os.PathLike) else _array(labels)
-    return Rows(inputs, specs, options), found
+    return Examples(inputs, specs, options), found
 
 
 def open_unlabelled(
     inputs: Inputs, column: str | None, specs: Sequence[InputSpec], options: ReadOptions | None
-) -> Rows:
+) -> Examples:
     """Rows that are read like the labelled ones, and may or may not have their column of labels."""
     if column is not None and not isinstance(inputs, Mapping):
         try:
-            return Rows(inputs, specs, dataclasses.replace(options or ReadOptions(), label_column=column))
+            return Examples(inputs, specs, dataclasses.replace(options or ReadOptions(), label_column=column))
         except InputError:
             pass
-    return Rows(inputs, specs, options)
+    return Examples(inputs, specs, options)

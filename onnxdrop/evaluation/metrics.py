@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnxdrop.calibration.fits import Ints
-from onnxdrop.mc.estimate import Floats
+from onnxdrop.engine.estimate import Floats
 
 Metric = Callable[[Ints], Floats]
 

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxdrop.calibration.fits import Labels
-from onnxdrop.calibration.outputs import Raw
-from onnxdrop.calibration.scoring import Scored
-from onnxdrop.mc.estimate import Floats
+from onnxdrop.calibration.fits import Labels, Raw
+from onnxdrop.engine.estimate import Floats
+from onnxdrop.evaluation.scoring import Scored
 
 MOST_LISTED = 20
 
@@ -24,7 +23,7 @@ class Evidence:
         doubtful: a table of the most uncertain rows, with the header first.
     """
 
-    task: str
+    classes: bool
     scored: Mapping[str, Scored]
     spread: Floats
     convergence: Mapping[int, float]
@@ -32,19 +31,17 @@ class Evidence:
 
 
 def list_doubtful(
-    task: str, raw: Raw, scored: Scored, labels: Labels, captions: Mapping[int, str], class_names: Sequence[str] | None
+    raw: Raw, scored: Scored, labels: Labels, captions: Mapping[int, str], class_names: Sequence[str] | None
 ) -> list[list[str]]:
     """The rows that calibrated MC is least sure of. Its spread breaks ties."""
-    classes = task == "classification"
+    classes = scored.classes
     header = ["label", "predicted", "confidence", "set size"] if classes else ["label", "predicted", "std", "width"]
     lines = [["row", *(["input"] if captions else []), *header, "covered"]]
     assert scored.size is not None
     assert scored.covered is not None
     for row in np.lexsort((-raw.spread.mean(axis=1), -scored.uncertainty))[:MOST_LISTED].tolist():
         if classes:
-            cells = [
-                class_names[each] if class_names else str(each) for each in (labels[row], raw.center[row].argmax())
-            ]
+            cells = [class_names[each] if class_names else str(each) for each in (labels[row], scored.predicted[row])]
             cells += [f"{1 - scored.uncertainty[row]:.3f}", str(scored.size[row])]
         else:
             cells = [_few(labels[row]), _few(raw.center[row])]

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Final
 
 from onnx import NodeProto
@@ -12,76 +11,64 @@ from onnxdrop.graph import flow
 from onnxdrop.graph.axes import RESHAPES
 from onnxdrop.graph.facts import UNKNOWN, Fact, attribute, declared_shape
 from onnxdrop.graph.trace import Tracer, example_shapes
-from onnxdrop.mc.subject import Subject
+from onnxdrop.tasks import TASKS
+from onnxdrop.tasks.classes import Classification, Segmentation
+from onnxdrop.tasks.embeddings import Embedding
+from onnxdrop.tasks.labels import Multilabel
+from onnxdrop.tasks.values import LOG_PROBABILITIES, LOGITS, PROBABILITIES, Regression, Task
 
-TASKS: Final = ("auto", "classification", "probabilities", "multilabel", "segmentation", "regression", "embedding")
-LOGITS, LOG_PROBABILITIES, PROBABILITIES, VALUES = "logits", "log_probabilities", "probabilities", "values"
+# What a caller may ask for. "probabilities" is classification, of an output that already holds them.
+CHOICES: Final[dict[str, type[Task]]] = {**TASKS, PROBABILITIES: Classification}
 _EMBEDDING = re.compile("embed|hidden_state|pooler", re.IGNORECASE)
 _MOVES: Final = ("Cast", "DequantizeLinear", "Identity", "QuantizeLinear", "Transpose", *RESHAPES)
 
 
-@dataclass(frozen=True)
-class Head:
-    """The meaning of one output.
-
-    Attributes:
-        axis: the classes' axis, counted from the end.
-        normalised: the graph itself makes the classes sum to 1 along that axis.
-    """
-
-    task: str
-    kind: str = VALUES
-    axis: int = -1
-    normalised: bool = False
-
-    def class_axis(self, rank: int, row_axis: int | None) -> int | None:
-        """The axis of the classes, or of an embedding's features. A one-logit head shaped [rows] has none."""
-        axis = self.axis + rank
-        return axis if self.task != "regression" and axis >= 0 and axis != row_axis else None
-
-
-def read_heads(subject: Subject, tracer: Tracer, task: str | Mapping[str, str]) -> tuple[dict[str, Head], list[str]]:
-    """A head for each output, and notices about what had to be assumed."""
-    asked = dict(task) if isinstance(task, Mapping) else dict.fromkeys(subject.outputs, task)
+def read_tasks(
+    tracer: Tracer, argmax_inputs: frozenset[str], task: str | Mapping[str, str]
+) -> tuple[dict[str, Task], list[str]]:
+    """A task for each output, and notices about what had to be assumed."""
+    outputs = [value.name for value in tracer.model.graph.output]
+    asked = dict(task) if isinstance(task, Mapping) else dict.fromkeys(outputs, task)
     for name, value in asked.items():
-        if name not in subject.outputs:
-            raise OptionError(f"task names the output {name!r}, but the outputs are {list(subject.outputs)}.")
-        if value not in TASKS:
-            raise OptionError(f"task must be one of {', '.join(TASKS)}, but is {value!r}.")
+        if name not in outputs:
+            raise OptionError(f"task names the output {name!r}, but the outputs are {outputs}.")
+        if value not in ("auto", *CHOICES):
+            raise OptionError(f"task must be one of auto, {', '.join(CHOICES)}, but is {value!r}.")
     graph = tracer.model.graph
     reader = _Reader(graph.node, tracer.run(example_shapes(tracer.model)), tracer.opsets.get("", 1))
-    heads, notices = {}, []
+    tasks: dict[str, Task] = {}
+    notices = []
     for value in graph.output:
-        name, chosen = value.name, asked.get(value.name, "auto")
+        name, wish = value.name, asked.get(value.name, "auto")
         shape = reader.facts.get(name, UNKNOWN).shape or declared_shape(value) or ()
         path = reader.path(name)
         ending = reader.ending(path)
         kind, axis, independent = ending or (LOGITS, reader.channels(path, shape), False)
         many = not shape or (len(shape) > 1 and shape[axis] != 1)
-        if chosen == "auto":
-            if ending or "logit" in name.lower() or not subject.argmax_inputs.isdisjoint(each for each, _ in path):
-                spatial = len(shape) > 3 and any(size != 1 for size in (*shape[1:axis], *shape[axis:][1:]))
-                chosen = "multilabel" if independent and many else "segmentation" if spatial else "classification"
-            elif _EMBEDDING.search(name) or _is(path[-1][1], "LpNormalization"):
-                chosen = "embedding"
-            else:
-                chosen = "regression"
-                notices.append(
-                    f"nothing in the graph says that {name!r} holds class scores, so it is treated as regression. "
-                    "For probabilities and entropy, give --task classification."
-                )
-        if chosen in ("regression", "embedding"):
-            heads[name] = Head(chosen)
-            continue
-        if independent and many and chosen != "multilabel":
+        if wish in CHOICES:
+            chosen = CHOICES[wish]
+        elif ending or "logit" in name.lower() or not argmax_inputs.isdisjoint(each for each, _ in path):
+            spatial = len(shape) > 3 and any(size != 1 for size in (*shape[1:axis], *shape[axis:][1:]))
+            chosen = Multilabel if independent and many else Segmentation if spatial else Classification
+        elif _EMBEDDING.search(name) or _is(path[-1][1], "LpNormalization"):
+            chosen = Embedding
+        else:
+            chosen = Regression
+            notices.append(
+                f"nothing in the graph says that {name!r} holds class scores, so it is treated as regression. "
+                "For probabilities and entropy, give --task classification."
+            )
+        if chosen in (Regression, Embedding):
+            tasks[name] = chosen()
+        elif independent and many and chosen.exclusive:
             raise OptionError(
-                f"{name!r} comes from a Sigmoid, so its classes do not exclude each other, as {chosen} needs. "
+                f"{name!r} comes from a Sigmoid, so its classes do not exclude each other, as {wish} needs. "
                 "Give --task multilabel."
             )
-        if chosen == "probabilities":
-            chosen, kind = "classification", PROBABILITIES if kind == LOGITS else kind
-        heads[name] = Head(chosen, kind, axis, normalised=ending is not None and not independent)
-    return heads, notices
+        else:
+            kind = PROBABILITIES if (wish, kind) == (PROBABILITIES, LOGITS) else kind
+            tasks[name] = chosen(kind, axis, normalised=ending is not None and not independent)
+    return tasks, notices
 
 
 def _is(node: NodeProto | None, *op_types: str) -> bool:

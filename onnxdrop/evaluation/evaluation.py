@@ -5,8 +5,8 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
-from onnxdrop.calibration.comparison import METHODS, TITLES, Comparison
-from onnxdrop.calibration.evidence import Evidence
+from onnxdrop.evaluation.comparison import METHODS, TITLES, Comparison
+from onnxdrop.evaluation.evidence import Evidence
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +55,7 @@ class Evaluation:
 
     def save_report(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained HTML page. It needs the extra `plot`."""
-        from onnxdrop.calibration.report import write_report
+        from onnxdrop.evaluation.report import write_report
 
         write_report(path, self._evidence, heading(self), self.summary, self.table(), self.warnings, self.notices)
 

@@ -1,5 +1,6 @@
 """The model under study: dropout switched on, functions inlined, and only the outputs that have statistics."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Final
@@ -8,17 +9,17 @@ import onnx.inliner
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from onnxdrop import model_io, schema
+from onnxdrop.engine.settings import Settings
 from onnxdrop.errors import ModelError, OptionError
 from onnxdrop.graph import flow
 from onnxdrop.graph.facts import declared_shape
-from onnxdrop.graph.rows import DYNAMIC_QUANTISERS
-from onnxdrop.graph.trace import RANDOM_OPS
-from onnxdrop.graph.view import View, standard_opset
+from onnxdrop.graph.rows import DYNAMIC_QUANTISERS, FLOATS
+from onnxdrop.graph.trace import RANDOM_OPS, Tracer, example_shapes
+from onnxdrop.graph.view import OWN_DOMAINS, View, standard_opset
 from onnxdrop.passes.conversion import EnabledSite
 from onnxdrop.passes.enable import enable
 from onnxdrop.passes.portable.opset import raise_opset
 
-_FLOATS: Final = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _SHAPE_KEEPING: Final = ("Cast", "Identity", "LayerNormalization", "Relu")
 
 
@@ -43,21 +44,29 @@ class Subject:
     argmax_inputs: frozenset[str]
     notices: tuple[str, ...]
 
+    def with_results(self) -> tuple[list[NodeProto], dict[str, str]]:
+        """The nodes, and one more for each output, so that even one that no dropout feeds is sampled."""
+        graph = self.model.proto.graph
+        tape = flow.Tape(self.model.proto, graph.node, "result")
+        tape.nodes.extend(graph.node)
+        results = {}
+        for value in graph.output:
+            # onnxruntime cannot hand bfloat16 to NumPy.
+            if value.type.tensor_type.elem_type == TensorProto.BFLOAT16:
+                results[value.name] = tape.op("Cast", value.name, to=TensorProto.FLOAT)
+            else:
+                results[value.name] = tape.op("Identity", value.name)
+        return tape.nodes, results
 
-def prepare(
-    model: model_io.Source,
-    sites: str | Sequence[str] | None,
-    rate: float | None,
-    outputs: Sequence[str] | None,
-    least_opset: int = 0,
-) -> Subject:
+
+def prepare(model: model_io.Source, settings: Settings, least_opset: int = 0) -> Subject:
     model = model_io.load(model)
     if any(value.name == schema.SEED_INPUT for value in model.proto.graph.input):
         raise ModelError(
             "mc-export wrote this model, so its outputs are statistics already. Run it in onnxruntime as it is, or "
             "give the original model."
         )
-    enabled = enable(model, sites=sites, rate=rate, inputs=("keys", "active"))
+    enabled = enable(model, sites=settings.sites, rate=settings.rate, inputs=("keys", "active"))
     notices = list(enabled.report.notices)
     proto = _inlined(enabled.loaded.proto)
     if (opset := standard_opset(proto)) < least_opset:
@@ -65,7 +74,7 @@ def prepare(
     graph = proto.graph
     nodes = _without_zipmap(proto, flow.in_order(graph.node))
     argmax_inputs = frozenset(node.input[0] for node in nodes if flow.is_standard(node, "ArgMax"))
-    chosen = _choose_outputs(proto, outputs, notices)
+    chosen = _choose_outputs(proto, nodes, settings.outputs, notices)
     nodes = flow.needed(_shapes_before_dropout(nodes), chosen)
 
     called = _called_nodes(proto, nodes)
@@ -104,13 +113,20 @@ def _inlined(source: ModelProto) -> ModelProto:
     proto = ModelProto()
     proto.CopyFrom(source)
     del proto.functions[:]
-    proto.functions.extend(f for f in source.functions if f.domain not in (schema.DOMAIN, schema.SPARSE_DOMAIN))
-    if not proto.functions:
-        return proto
-    try:
-        return onnx.inliner.inline_local_functions(proto)
-    except (onnx.checker.ValidationError, RuntimeError, ValueError):
-        return proto
+    proto.functions.extend(f for f in source.functions if f.domain not in OWN_DOMAINS)
+    # The inliner ignores the defaults of attributes, so each call spells them out: first the outermost calls.
+    with contextlib.suppress(onnx.checker.ValidationError, RuntimeError, ValueError):
+        for _ in source.functions:
+            inner = {(node.domain, node.op_type) for each in proto.functions for node in flow.nested(each.node)}
+            outermost = {(f.domain, f.name, f.overload): f for f in proto.functions if (f.domain, f.name) not in inner}
+            if not outermost:
+                break
+            for node in flow.nested(proto.graph.node):
+                if function := outermost.get((node.domain, node.op_type, node.overload)):
+                    given = {each.name for each in node.attribute}
+                    node.attribute.extend(each for each in function.attribute_proto if each.name not in given)
+            proto = onnx.inliner.inline_selected_functions(proto, [key[:2] for key in outermost])
+    return proto
 
 
 def _called_nodes(proto: ModelProto, nodes: flow.Nodes) -> list[NodeProto]:
@@ -139,21 +155,31 @@ def _without_zipmap(proto: ModelProto, nodes: list[NodeProto]) -> list[NodeProto
     return nodes
 
 
-def _choose_outputs(proto: ModelProto, asked: Sequence[str] | None, notices: list[str]) -> tuple[str, ...]:
+def _choose_outputs(
+    proto: ModelProto, nodes: flow.Nodes, asked: Sequence[str] | None, notices: list[str]
+) -> tuple[str, ...]:
+    """An inner tensor that is asked for becomes an output."""
     names = list(dict.fromkeys(value.name for value in proto.graph.output))
-    floats = list(dict.fromkeys(v.name for v in proto.graph.output if v.type.tensor_type.elem_type in _FLOATS))
+    if inner := {name for node in nodes for name in node.output if name in (asked or ()) and name not in names}:
+        facts = Tracer(proto).run(example_shapes(proto), nodes)
+        proto.graph.output.extend(
+            helper.make_tensor_value_info(name, facts[name].dtype or TensorProto.FLOAT, None) for name in inner
+        )
+    floats = list(dict.fromkeys(v.name for v in proto.graph.output if v.type.tensor_type.elem_type in FLOATS))
     if not floats:
         raise ModelError(
             f"statistics need a float output, but the model returns only {_listed(names)}. "
-            "Export it with its logits or scores as an output."
+            "Export it with its logits or scores as an output, or name that tensor with --outputs."
         )
     if asked is None:
         if skipped := [name for name in names if name not in floats]:
             notices.append(f"no statistics for {_listed(skipped)}: only float tensors have them.")
         return tuple(floats)
-    asked = [asked] if isinstance(asked, str) else list(asked)
     if not asked or not set(asked) <= set(floats):
-        raise OptionError(f"outputs must be among the model's float outputs, {_listed(floats)}, but are {asked}.")
+        raise OptionError(
+            f"outputs must be the model's float outputs, {_listed([name for name in names if name in floats])}, or "
+            f"float tensors of its main graph, but are {list(asked)}."
+        )
     return tuple(dict.fromkeys(asked))
 
 

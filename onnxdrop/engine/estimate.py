@@ -1,26 +1,15 @@
 """What a Monte Carlo run knows about one output."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable
+from dataclasses import dataclass, fields, replace
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
-
-_FIELDS = (
-    "mean",
-    "variance",
-    "std",
-    "stderr",
-    "samples_used",
-    "probs",
-    "probs_stderr",
-    "entropy",
-    "mutual_information",
-    "angular_spread",
-    "samples",
-)
+# The fields that have their rows first, whatever the output's axes.
+BY_ROW = ("samples_used", "prediction_set", "abstain")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,11 +48,11 @@ class Estimate:
 
     def fields(self) -> dict[str, NDArray[Any]]:
         """The arrays that are present, by name."""
-        return {name: value for name in _FIELDS if (value := getattr(self, name)) is not None}
+        return {each.name: value for each in fields(self) if isinstance(value := getattr(self, each.name), np.ndarray)}
 
     def row_axis_of(self, field: str) -> int | None:
         """The axis of one field that runs over the input rows."""
-        if field == "samples_used":
+        if field in BY_ROW:
             return 0
         if self.row_axis is None:
             return None
@@ -73,3 +62,24 @@ class Estimate:
         if reduced and self.class_axis is not None and self.class_axis < self.row_axis:
             return self.row_axis - 1
         return self.row_axis
+
+
+_E = TypeVar("_E", bound=Estimate)
+
+
+def rows_first(estimate: Estimate) -> dict[str, NDArray[Any]]:
+    """The fields as the engine holds them. An output without a row axis is one row."""
+    return {
+        name: values[None] if (axis := estimate.row_axis_of(name)) is None else np.moveaxis(values, axis, 0)
+        for name, values in estimate.fields().items()
+    }
+
+
+def placed(estimate: _E, names: Iterable[str]) -> _E:
+    """The inverse, for those fields of `estimate` that still have their rows first."""
+    moved: dict[str, Any] = {}
+    for name in names:
+        values, axis = getattr(estimate, name), estimate.row_axis_of(name)
+        if axis != 0:
+            moved[name] = values[0, ...] if axis is None else np.moveaxis(values, 0, axis)
+    return replace(estimate, **moved) if moved else estimate

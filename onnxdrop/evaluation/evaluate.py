@@ -4,40 +4,33 @@ import dataclasses
 import math
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from onnxdrop import model_io
-from onnxdrop.calibration import fingerprints, fits, metrics, scoring
-from onnxdrop.calibration.calibration import Calibration, record_of
-from onnxdrop.calibration.comparison import CANDIDATE, METHODS, compare, verdict
+from onnxdrop.calibration import fingerprints, fits
+from onnxdrop.calibration.calibration import Calibration, record_of, settle
+from onnxdrop.calibration.classifier import FEW_ERRORS
 from onnxdrop.calibration.conformal import DEFAULT_COVERAGE, check_coverage
-from onnxdrop.calibration.evaluation import Evaluation
-from onnxdrop.calibration.evidence import Evidence, list_doubtful
-from onnxdrop.calibration.fits import Fit, Labels
+from onnxdrop.calibration.examples import Examples, Inputs, PathLike, label_column, open_unlabelled
+from onnxdrop.calibration.fits import Fit, Raw
 from onnxdrop.calibration.labels import check_class_names
-from onnxdrop.calibration.observing import (
-    Observed,
-    Problem,
-    Progress,
-    chance_notices,
-    idle_notices,
-    observe,
-    only_output,
-    pose,
-)
-from onnxdrop.calibration.outputs import Raw
-from onnxdrop.calibration.rows import Inputs, PathLike, Rows, label_column, open_unlabelled
+from onnxdrop.calibration.observing import Observed, Problem, Progress, idle_notices, load_problem, observe, only_output
 from onnxdrop.calibration.stored import Record
 from onnxdrop.data import ReadOptions
+from onnxdrop.engine.monte_carlo import sampler_for
 from onnxdrop.errors import InputError, OptionError
-from onnxdrop.mc.monte_carlo import MonteCarlo
+from onnxdrop.evaluation import metrics, scoring
+from onnxdrop.evaluation.comparison import CANDIDATE, METHODS, compare, verdict
+from onnxdrop.evaluation.evaluation import Evaluation
+from onnxdrop.evaluation.evidence import Evidence, list_doubtful
 from onnxdrop.passes.find import has_dropout
 
 FOLDS = 5
 FEWEST_ROWS = 10
+# A whole run that is this brief is timed again: one stall would swamp it.
+BRIEF_SECONDS = 0.1
 
 
 def evaluate(
@@ -61,6 +54,9 @@ def evaluate(
     threads: int | None = None,
     device: str = "cpu",
     progress: Progress | None = None,
+    rows: int | str | None = None,
+    row_keys: str | None = None,
+    shared_masks: bool = False,
 ) -> Evaluation:
     """Measure MC dropout and one plain pass on labelled rows, and say which is better.
 
@@ -68,81 +64,87 @@ def evaluate(
         calibration: fixes the sampling settings, and holds both methods' fits. Without it, they are cross-fitted.
         ood: rows from outside the model's domain, in any form that `inputs` takes.
     """
-    settings: dict[str, Any] = {"task": task, "samples": samples, "sites": sites, "rate": rate}
-    settings |= {"tolerance": tolerance, "min_samples": min_samples, "outputs": only_output(output)}
     if coverage is not None:
         coverage = check_coverage(coverage)
     if not isinstance(calibration, Calibration | str | os.PathLike | None):
         raise OptionError(f"calibration must be a Calibration or its file's path, but is {calibration!r:.60}.")
     class_names = check_class_names(class_names)
     model = model_io.load(model)
-    if calibration is None:
-        record, coverage = None, coverage or DEFAULT_COVERAGE
-        given = {name: value for name, value in settings.items() if value is not None}
-        sampler = MonteCarlo(model, seed=seed, threads=threads, device=device, **given)
-        settings["sites"] = sites or ("existing" if has_dropout(model) else "auto")
-    else:
-        calibration = calibration if isinstance(calibration, Calibration) else Calibration.load(calibration)
-        record, settings = record_of(calibration), calibration.settings(**settings)
-        coverage = coverage or record.coverage
-        sampler = calibration.monte_carlo(model, seed=seed, threads=threads, device=device)
-        calibration.check(sampler.model_hash, coverage)
+    if calibration is not None and not isinstance(calibration, Calibration):
+        calibration = Calibration.load(calibration)
+    settings = settle(
+        calibration, numbered=True, samples=samples, seed=seed, sites=sites, rate=rate, task=task,
+        outputs=only_output(output), tolerance=tolerance, min_samples=min_samples, rows=rows, row_keys=row_keys,
+        shared_masks=shared_masks, threads=threads, device=device,
+    )  # fmt: skip
+    record = record_of(calibration) if calibration else None
+    coverage = coverage or (record.coverage if record else DEFAULT_COVERAGE)
+    if calibration:
+        calibration.check(model.sha256(), coverage)
+    sampler = sampler_for(model, settings)
 
-    notices = idle_notices(settings["tolerance"], min_samples)
-    problem = pose(sampler, inputs, labels, read_options, class_names, notices)
-    rows = problem.rows
+    notices = idle_notices(settings.tolerance, min_samples)
+    problem = load_problem(sampler, inputs, labels, read_options, class_names, notices)
+    examples, count = problem.examples, problem.examples.count
     _check_size(problem, record, coverage)
     strangers = (
         None if ood is None else open_unlabelled(ood, label_column(labels, inputs), sampler.inputs, read_options)
     )
     ood_rows = strangers.count if strangers else 0
-    share = rows.count / (rows.count + ood_rows)
+    share = count / (count + ood_rows)
     advance = progress or (lambda _: None)
-    seen = observe(sampler, problem, rows, lambda done: advance(done * share), converge=True)
+    seen = observe(sampler, problem, examples, lambda done: advance(done * share), converge=True)
+    seconds = seen.seconds
+    for _ in range(3 if seconds.sum() < BRIEF_SECONDS else 0):
+        seconds = np.minimum(seconds, observe(sampler, problem, examples, lambda _: None).seconds)
     unseen = observe(sampler, problem, strangers, lambda done: advance(done * (1 - share))) if strangers else None
 
     scored, measures = {}, {}
     for method in METHODS:
         scored[method], measures[method] = _measure(method, problem, seen, unseen, record, coverage, sampler.seed)
-    comparisons = compare(measures, rows.count, ood_rows, sampler.seed)
-    word, summary = verdict(problem.task, comparisons, seen.sampled_seconds / seen.plain_seconds)
+    comparisons = compare(measures, count, ood_rows, sampler.seed)
+    word, summary = verdict(problem.classes, comparisons, seconds[0] / seconds[1])
 
-    notices += [*rows.notices, *(strangers.notices if strangers else ()), *sampler.notices]
-    if problem.task == "classification" and (errors := int(scored[CANDIDATE].risk.sum())) < fits.FEW_ERRORS:
+    notices += [*examples.source.notices, *(strangers.source.notices if strangers else ()), *sampler.notices]
+    if problem.classes and (errors := int(scored[CANDIDATE].risk.sum())) < FEW_ERRORS:
         notices.append(f"the model is wrong on {errors} of the rows, too few for reliable intervals. Give more rows.")
     spread = seen.sampled.spread.mean(axis=1)
+    used = {"samples": sampler.samples, "seed": sampler.seed}
+    numbers = {"rate": settings.rate, "tolerance": settings.tolerance}
     return Evaluation(
         verdict=word,
         summary=summary,
-        task=problem.task,
+        task=problem.fit.task,
         output=problem.output,
-        rows=rows.count,
+        rows=count,
         ood_rows=ood_rows,
         coverage=coverage,
-        settings={"samples": sampler.samples, "seed": sampler.seed, "sites": settings["sites"]}
-        | {name: None if settings[name] is None else float(settings[name]) for name in ("rate", "tolerance")},
+        settings=used
+        | {"sites": settings.sites or ("existing" if has_dropout(model) else "auto")}
+        | {name: value and float(value) for name, value in numbers.items()}
+        | settings.about_rows(),
         cross_fitted=record is None,
         metrics=comparisons,
-        seconds={"one_pass": seen.plain_seconds, "monte_carlo": seen.sampled_seconds},
-        warnings=(*_reuse_warnings(rows, record), *chance_notices(problem, seen.plain)),
+        seconds={"one_pass": float(seconds[1]), "monte_carlo": float(seconds[0])},
+        warnings=(*_reuse_warnings(examples, record), *problem.warnings(seen.plain)),
         notices=tuple(dict.fromkeys(notices)),
         _evidence=Evidence(
-            task=problem.task,
+            classes=problem.classes,
             scored=scored,
-            spread=spread if problem.task == "classification" else np.sqrt(spread),
+            spread=spread if problem.classes else np.sqrt(spread),
             convergence=seen.convergence,
-            doubtful=list_doubtful(
-                problem.task, seen.sampled, scored[CANDIDATE], problem.labels, rows.captions, class_names
-            ),
+            doubtful=list_doubtful(seen.sampled, scored[CANDIDATE], problem.labels, examples.captions, class_names),
         ),
     )
 
 
 def _check_size(problem: Problem, record: Record | None, coverage: float) -> None:
     if record is None:
-        fits.check_rows(problem.rows.count, math.ceil(fits.fewest_rows(coverage) * FOLDS / (FOLDS - 1)), coverage)
-    elif problem.rows.count < FEWEST_ROWS:
-        raise InputError(f"{problem.rows.count} labelled rows are too few to evaluate on. Give at least {FEWEST_ROWS}.")
+        fits.check_rows(problem.examples.count, math.ceil(fits.fewest_rows(coverage) * FOLDS / (FOLDS - 1)), coverage)
+    elif problem.examples.count < FEWEST_ROWS:
+        raise InputError(
+            f"{problem.examples.count} labelled rows are too few to evaluate on. Give at least {FEWEST_ROWS}."
+        )
     elif problem.columns != record.columns:
         raise InputError(
             f"the calibration is for {record.columns} values a row, but these inputs give {problem.columns}. "
@@ -150,7 +152,7 @@ def _check_size(problem: Problem, record: Record | None, coverage: float) -> Non
         )
 
 
-def _reuse_warnings(rows: Rows, record: Record | None) -> list[str]:
+def _reuse_warnings(rows: Examples, record: Record | None) -> list[str]:
     reused, exact = fingerprints.count_reused(rows.prints, record.fingerprints) if record else (0, True)
     if not reused:
         return []
@@ -170,38 +172,38 @@ def _measure(
     seed: int,
 ) -> tuple[scoring.Scored, dict[str, metrics.Metric]]:
     """Score one method. Out-of-distribution rows take the folds' fits in turn."""
-    task, sampled = problem.task, method.startswith("monte_carlo")
+    classes, sampled = problem.classes, method.startswith("monte_carlo")
     raw = seen.sampled if sampled else seen.plain
-    folds: list[fits.Ints] = [np.arange(problem.rows.count)]
+    folds: list[fits.Ints] = [np.arange(problem.examples.count)]
     fitted: Sequence[Fit | None] = [None]
     if method.endswith("calibrated") and record:
         fitted = [record.monte_carlo if sampled else record.one_pass]
     elif method.endswith("calibrated"):
-        folds, fitted = _cross_fit(task, raw, seen.plain if sampled else seen.sampled, problem.labels, seed)
+        folds, fitted = _cross_fit(problem, raw, seen.plain if sampled else seen.sampled, seed)
     parts = [
-        scoring.score(task, raw.take(fold), problem.labels[fold], fit, coverage, sampled=sampled)
+        scoring.score(classes, raw.take(fold), problem.labels[fold], fit, coverage, sampled=sampled)
         for fold, fit in zip(folds, fitted, strict=True)
     ]
-    rows = problem.rows.count
+    rows = problem.examples.count
     if unseen:
         strange = unseen.sampled if sampled else unseen.plain
         raw = Raw(np.concatenate([raw.center, strange.center]), np.concatenate([raw.spread, strange.spread]))
     fit_of_row = np.arange(len(raw.center)) % len(fitted)
     for index, fold in enumerate(folds):
         fit_of_row[fold] = index
-    ranking = scoring.ranks(task, raw, fitted, fit_of_row)
+    ranking = scoring.ranks(classes, raw, fitted, fit_of_row, coverage)
     scored = dataclasses.replace(scoring.gather(parts, folds), ranking=ranking[:rows])
-    found = scoring.metrics_of(task, scored)
+    found = scoring.metrics_of(scored)
     if unseen:
         outside = np.arange(len(ranking)) >= rows
         found["ood_auroc"] = metrics.auroc(ranking, outside)
-        if method == "monte_carlo" and task == "classification":
+        if method == "monte_carlo" and classes:
             found["ood_auroc_mutual_information"] = metrics.auroc(raw.spread[:, 0], outside)
     return scored, found
 
 
-def _cross_fit(task: str, raw: Raw, rival: Raw, labels: Labels, seed: int) -> tuple[list[fits.Ints], list[Fit]]:
+def _cross_fit(problem: Problem, raw: Raw, rival: Raw, seed: int) -> tuple[list[fits.Ints], list[Fit]]:
     """Folds, and for each a fit on the other folds' rows. The seed alone sets them, so all methods get the same."""
-    folds = np.array_split(np.random.default_rng(seed % 2**64).permutation(len(labels)), FOLDS)
+    folds = np.array_split(np.random.default_rng(seed % 2**64).permutation(len(problem.labels)), FOLDS)
     others = [np.concatenate(folds[:index] + folds[index + 1 :]) for index in range(FOLDS)]
-    return folds, [fits.fit(task, raw, labels, *fits.split(rows, seed), rival) for rows in others]
+    return folds, [problem.fit.fit(raw, problem.labels, *fits.split(rows, seed), rival) for rows in others]

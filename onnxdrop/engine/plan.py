@@ -9,14 +9,14 @@ from numpy.typing import NDArray
 from onnx import NodeProto, TensorProto, helper
 
 from onnxdrop import schema
+from onnxdrop.engine.inputs import fixed_batch
+from onnxdrop.engine.subject import Subject
 from onnxdrop.graph import flow
 from onnxdrop.graph.facts import UNKNOWN, Fact, attribute
 from onnxdrop.graph.rows import MOST_ROWS, RowAnalysis, Rows, Whole
 from onnxdrop.graph.rows_fixed import loosened
 from onnxdrop.graph.rows_narrow import narrowed
 from onnxdrop.graph.trace import Tracer
-from onnxdrop.mc.inputs import fixed_batch
-from onnxdrop.mc.subject import Subject
 from onnxdrop.signature import InputSpec
 
 FOLDED: Final = "folded"
@@ -26,6 +26,7 @@ ROWWISE: Final = "row by row"
 # The size of the largest tensor in one run. On the CPU, a batch that outgrows the cache is slower than two that do not,
 # while each run has to read all the weights again: so the more weights, the larger the batch.
 _CPU_BYTES: Final = (1 << 21, 1 << 24)
+_SUMS_SHARE: Final = 10
 _CUDA_BYTES: Final = 1 << 28
 
 
@@ -37,12 +38,14 @@ class Plan:
         kind: FOLDED runs any (row, sample) pairs as one batch. BATCHED runs all rows, one sample at a time, with a key
             for each row. ROWWISE has one key for a whole run, so rows must run alone to get their own masks.
         prefix: the nodes that no dropout feeds. `suffix` holds the others, and the constants that they need.
+        sampled: the suffix's tensors, less those constants.
         frontier: the inputs and prefix tensors that the suffix reads, as they are for a single row.
-        results: the suffix's tensor for each output, and `shapes` its shape for a single row.
+        results: the suffix's tensor for each output, and `shapes` its traced shape for a single row.
         group: the number of rows that the prefix must be given at a time, if it is fixed.
         rows: where the frontier's tensors and the results hold rows; None where it is known that they hold none.
         per_row: for the frontier's tensors that hold the batch size, what each further row adds to them.
-        row_bytes: the largest tensor of one sample of one row. Results count as the float64 copies made of them.
+        separate: it is proved that no node mixes rows. `pooling` names, by output, one that is certain to.
+        row_bytes: the largest tensor of one sample of one row, and `result_bytes` the largest result.
         weight_bytes: the weights that the suffix reads.
         narrowed: the number of nodes that compute one position instead of all.
     """
@@ -51,20 +54,26 @@ class Plan:
     reason: str
     prefix: list[NodeProto]
     suffix: list[NodeProto]
+    sampled: set[str]
     frontier: dict[str, Fact]
     results: dict[str, str]
     shapes: dict[str, tuple[int | None, ...] | None]
     group: int | None
     rows: dict[str, Rows | None]
     per_row: dict[str, NDArray[np.int64]]
+    separate: bool
+    pooling: dict[str, str]
     row_bytes: int
+    result_bytes: int
     weight_bytes: int
     narrowed: int
 
     def capacity(self, on_cuda: bool = False) -> int:
         """How many (row, sample) pairs to work on at a time."""
         budget = _CUDA_BYTES if on_cuda else min(max(self.weight_bytes // 8, _CPU_BYTES[0]), _CPU_BYTES[1])
-        return min(max(budget // self.row_bytes, 1), MOST_ROWS)
+        # Each run also reads and writes the sums, which are eight times as large as a sample.
+        for_sums = min(_SUMS_SHARE * self.result_bytes, _CPU_BYTES[1]) // self.row_bytes
+        return min(max(budget // self.row_bytes, for_sums, 1), MOST_ROWS)
 
 
 def make_plan(
@@ -77,7 +86,7 @@ def make_plan(
         schema.KEYS: (1, 4),
         schema.ACTIVE: (),
     }
-    nodes, results = _with_results(subject)
+    nodes, results = subject.with_results()
     ends = list(results.values())
     group = fixed_batch(specs) if row_axes else None
     if group:
@@ -98,9 +107,12 @@ def make_plan(
     steps = {name: analysis.per_row(name) for name in frontier if analysis.role(name) is Whole.SIZES}
     reason = _against_folding(subject, analysis, suffix, results, [name for name in steps if steps[name] is None])
     pinned = analysis.pinned() if (group or 1) > 1 else set()
-    if reason is None:
+    separate, pooling = analysis.obstacle(nodes, ends) is None, analysis.pooling()
+    if len(row_axes) == 1:
+        kind, reason = ROWWISE, "the input has no axis of rows"
+    elif reason is None:
         kind, reason = FOLDED, "every node after a dropout treats each row alone"
-        if group and analysis.obstacle(nodes, ends) is None:
+        if group and separate:
             group, reason = None, f"every node treats each row alone, so the fixed batch size of {group} was lifted"
     elif group != 1 and _sites_are_located(subject, analysis, suffix, pinned):
         kind = BATCHED
@@ -120,31 +132,20 @@ def make_plan(
         reason=reason,
         prefix=flow.needed(nodes, frontier),
         suffix=suffix,
+        sampled=flow.downstream(suffix, [*frontier, *random]),
         frontier={name: facts[name] for name in frontier},
         results=results,
         shapes={name: facts[result].shape for name, result in results.items()},
         group=group,
         rows={name: role if isinstance(role, Rows) else None for name, role in roles.items() if role is not None},
         per_row={name: step for name, step in steps.items() if step is not None and kind == FOLDED},
-        row_bytes=max(1, *map(size, random), *(16 * facts[name].size for name in ends)),
+        separate=separate,
+        pooling={name: flow.describe(pooling[result]) for name, result in results.items() if result in pooling},
+        row_bytes=max(1, *map(size, random)),
+        result_bytes=max(map(size, ends)),
         weight_bytes=sum(size(tensor.name) for tensor in tracer.model.graph.initializer if tensor.name in read),
         narrowed=count,
     )
-
-
-def _with_results(subject: Subject) -> tuple[list[NodeProto], dict[str, str]]:
-    """The nodes, and one more for each output, so that even one that no dropout feeds has a node in the suffix."""
-    graph = subject.model.proto.graph
-    tape = flow.Tape(subject.model.proto, graph.node, "result")
-    tape.nodes.extend(graph.node)
-    results = {}
-    for value in graph.output:
-        # onnxruntime cannot hand bfloat16 to NumPy.
-        if value.type.tensor_type.elem_type == TensorProto.BFLOAT16:
-            results[value.name] = tape.op("Cast", value.name, to=TensorProto.FLOAT)
-        else:
-            results[value.name] = tape.op("Identity", value.name)
-    return tape.nodes, results
 
 
 def _against_folding(

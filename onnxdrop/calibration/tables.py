@@ -1,0 +1,64 @@
+"""An output as a table with one prediction a row, which is the form that can be calibrated."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Final
+
+import numpy as np
+from onnx import TensorProto
+
+from onnxdrop.calibration.classifier import ClassifierFit
+from onnxdrop.calibration.fits import Fit, Raw
+from onnxdrop.calibration.regressor import RegressorFit
+from onnxdrop.engine.estimate import Estimate, Floats, rows_first
+from onnxdrop.engine.program import NO_SUMS, Reducer
+from onnxdrop.engine.sessions import compiled
+from onnxdrop.errors import ModelError
+from onnxdrop.graph.flow import Tape
+from onnxdrop.schema import Reading
+from onnxdrop.signature import Array
+from onnxdrop.tasks import Task
+from onnxdrop.tasks.values import PROBABILITIES
+
+FITS: Final[dict[str, type[Fit]]] = {
+    **{fit.task: fit for fit in (ClassifierFit, RegressorFit)},
+    PROBABILITIES: ClassifierFit,
+}
+
+
+def fit_for(task: str, output: str) -> type[Fit]:
+    if task not in FITS:
+        raise ModelError(
+            f"the task of output {output!r} is {task}, but only classification and regression, with one label a row, "
+            "can be calibrated or evaluated. If the task is wrong, set it with --task."
+        )
+    return FITS[task]
+
+
+def from_estimate(estimate: Estimate, output: str) -> Raw:
+    fit, fields = fit_for(estimate.task, output), rows_first(estimate)
+    center, spread = (fields[name] for name in fit.reads)
+    if estimate.row_axis is None and len(estimate.samples_used) > 1:
+        raise ModelError(f"output {output!r} has no axis that runs over the input rows, so it cannot be calibrated.")
+    if sum(size != 1 for size in center.shape[1:]) > 1 or (fit is ClassifierFit and spread.size != len(center)):
+        raise ModelError(
+            f"output {output!r} holds {list(center.shape[1:])} values for each row, but calibration needs one "
+            "list of classes or targets a row. Outputs by token or by pixel are not supported."
+        )
+    return Raw(center.reshape(len(center), -1), spread.reshape(len(center), -1))
+
+
+def centers(values: Array, task: Task) -> Floats:
+    """What each single pass of [..., columns] predicts, read as the samples are."""
+    passes = values.astype(np.float64).reshape(1, -1, values.shape[-1], 1)
+    return _reader(task.reading(values.shape[-1]))({"passes": passes})["center"].reshape(values.shape)
+
+
+@functools.cache
+def _reader(reading: Reading) -> Callable[[Mapping[str, Array]], dict[str, Array]]:
+    def write(tape: Tape) -> dict[str, str]:
+        reducer = Reducer(reading)
+        fields = reducer.write_finish(tape, reducer.write_sums(tape, "passes", tape.constant(NO_SUMS, np.float64)))
+        return {"center": fields.get("probs", fields["mean"])}
+
+    return compiled(write, {"passes": TensorProto.DOUBLE})

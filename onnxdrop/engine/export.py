@@ -1,0 +1,238 @@
+"""One ONNX model whose outputs are the Monte Carlo statistics: a program's three graphs, joined.
+
+The prefix runs once, a Loop runs the step, and the finish follows. Rows that must run alone get a Loop around the two.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Final
+
+import numpy as np
+from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+
+from onnxdrop import model_io, schema
+from onnxdrop.engine.estimate import BY_ROW
+from onnxdrop.engine.inputs import fixed_batch
+from onnxdrop.engine.keys import write_content_ids
+from onnxdrop.engine.layout import TOGETHER
+from onnxdrop.engine.plan import FOLDED
+from onnxdrop.engine.planner import Planner
+from onnxdrop.engine.program import NO_SUMS, Output, Program
+from onnxdrop.engine.sessions import MC_OPSET
+from onnxdrop.engine.settings import Settings
+from onnxdrop.engine.subject import Subject, prepare
+from onnxdrop.errors import ModelError
+from onnxdrop.graph import flow
+from onnxdrop.graph.facts import declared_shape
+from onnxdrop.graph.notes import declare_dropouts
+from onnxdrop.graph.rows import with_rows
+from onnxdrop.graph.trace import example_shapes
+from onnxdrop.passes.conversion import EnabledSite
+from onnxdrop.passes.portable import make_portable
+from onnxdrop.passes.result import Result
+
+# The first with Range, and with a Loop whose values may change their shapes.
+_LEAST_OPSET: Final = 11
+_DOUBLE, _INT64 = TensorProto.DOUBLE, TensorProto.INT64
+
+# Writes the fields that replace or join an output's statistics. All have their rows first. It is told whether a row
+# is a single value.
+Amendment = Callable[[flow.Tape, Mapping[str, str], bool], Mapping[str, str]]
+
+
+@dataclass(frozen=True)
+class ExportReport:
+    """What `mc_export` built. The plan and the rows are as in MonteCarlo's report; `coverage` is a calibration's."""
+
+    samples: int
+    seed: int
+    plan: str
+    reason: str
+    sites: tuple[EnabledSite, ...]
+    tasks: dict[str, str]
+    outputs: tuple[str, ...]
+    notices: tuple[str, ...]
+    rows: str
+    rows_reason: str
+    row_axes: dict[str, int | None]
+    coverage: float | None = None
+
+
+def mc_export(
+    model: model_io.Source,
+    *,
+    samples: int = 30,
+    seed: int = 0,
+    sites: str | Sequence[str] | None = None,
+    rate: float | None = None,
+    task: str | Mapping[str, str] = "auto",
+    outputs: Sequence[str] | None = None,
+    portable: bool = False,
+    rows: int | str | None = None,
+    row_keys: str | None = None,
+    shared_masks: bool = False,
+) -> Result[ExportReport]:
+    """A model with the same inputs, whose outputs `OUTPUT.FIELD` are what `MonteCarlo` gives for these arguments.
+
+    Args:
+        seed: the default of the new, optional input `onnxdrop.seed`.
+        portable: also define the operators in standard ONNX, so that the model runs without the library.
+    """
+    given = {name: value for name, value in locals().items() if name not in ("model", "portable")}
+    return build_export(model, Settings(**given), portable)
+
+
+def build_export(
+    model: model_io.Source, settings: Settings, portable: bool, amend: Amendment | None = None
+) -> Result[ExportReport]:
+    """`mc_export`, with a place for a calibration."""
+    subject = prepare(model, settings, _LEAST_OPSET)
+    planner = Planner(subject, settings)
+    program = _for_any_shape(planner)
+    plan, layout = program.plan, program.layout
+    tape = flow.Tape(subject.model.proto, [*plan.prefix, *plan.suffix], "export")
+    tape.constant(True, np.bool_, schema.ACTIVE)
+    if specs := planner.keyed_by(numbered=False):
+        ids = write_content_ids(tape, specs)
+    else:
+        ids = tape.count_to(tape.size(*next(iter(layout.inputs.items())))) if layout.inputs else tape.constant([0])
+    alone = layout.rows_at_a_time(plan) == 1 != fixed_batch(planner.inputs)
+    drawn = (_sample_each_row if alone else _sample)(tape, planner, program, ids)
+
+    declared, ends = {value.name: value for value in subject.model.proto.graph.output}, []
+    for (name, output), sums, shape in zip(program.outputs.items(), drawn[::2], drawn[1::2], strict=True):
+        rank, fields = len(output.place.shape) + 1, {}
+        for field, flat in output.reducer.write_finish(tape, sums).items():
+            kept = [axis for axis in range(rank) if axis != output.dropped_axis(field)]
+            fields[field] = tape.op("Reshape", flat, tape.op("Gather", shape, tape.constant(kept)))
+        fields |= amend(tape, fields, set(output.place.shape) <= {1}) if amend else {}
+        ends += [_end(tape, declared[name], output, field, tensor) for field, tensor in fields.items()]
+    proto = _finished(subject, flow.needed(tape.nodes, [value.name for value in ends]), ends, settings.seed)
+    notices = (*planner.notices, *layout.notices(plan), *(make_portable(proto) if portable else ()))
+    tasks, names = {name: task.name for name, task in planner.tasks.items()}, tuple(value.name for value in ends)
+    built = settings.samples, settings.seed, plan.kind, plan.reason, subject.sites, tasks, names, notices
+    report = ExportReport(*built, layout.rows, layout.reason, layout.row_axes(planner.inputs))
+    return Result(subject.model.with_proto(proto), report)
+
+
+def _for_any_shape(planner: Planner) -> Program:
+    """A program that comes out the same at two sizes of the open axes, or else one that assumes nothing about them."""
+
+    def outline(program: Program) -> tuple[object, object]:
+        plan, places = program.plan, program.layout.outputs.values()
+        axes = {name: rows and rows.axis for name, rows in plan.rows.items()}
+        sizes = {name: (step != 0).tolist() for name, step in plan.per_row.items()}
+        return (plan.kind, plan.prefix, plan.suffix, axes, sizes), [(each.axis, len(each.shape)) for each in places]
+
+    one, other = planner.example(), planner.example(32)
+    if outline(one)[0] != outline(other)[0]:
+        plan = planner.plan(dict.fromkeys(spec.name for spec in planner.inputs))
+        one, other = planner.example(0, plan), planner.example(32, plan)
+    if outline(one) == outline(other):
+        return one
+    layout = max(one.layout, other.layout, key=lambda each: len(each.whole))
+    return planner.program(one.plan, replace(layout, rows=TOGETHER, reason="the outputs' rows vary with the sizes"))
+
+
+def _sample(
+    tape: flow.Tape, planner: Planner, program: Program, ids: str, inputs: Mapping[str, str] | None = None
+) -> list[str]:
+    """Write the prefix and every sample. Return each output's sums and shape. `inputs` stand in for those of one row."""
+    op, plan, samples, start = tape.op, program.plan, planner.settings.samples, len(tape.nodes)
+    made = {name for node in plan.prefix for name in node.output}
+    tape.nodes += [*plan.prefix, *(node for node in program.constants if made.isdisjoint(node.output))]
+    rows = tape.constant([0]) if inputs else tape.count_to(op("Shape", ids))
+    together = tape.constant([1])
+    if plan.kind == FOLDED:
+        # As many samples as make a batch of the planned size, whatever the number and the size of the rows.
+        lead = next(iter(program.layout.inputs))
+        example = with_rows(example_shapes(planner.tracer.model), program.layout.inputs, 1)[lead]
+        size = op("Cast", op("Add", op("Size", lead), tape.constant(1)), to=TensorProto.FLOAT)
+        fitting = op("Div", tape.constant([(plan.capacity() + 0.5) * math.prod(example)], np.float32), size)
+        least, most = (tape.constant(limit, np.float32) for limit in (1, samples))
+        together = op("Cast", op("Clip", fitting, least, most), to=_INT64)
+    numbers = tape.count_to(tape.constant([samples]))
+
+    def step(trip: str, *carried: str) -> list[str]:
+        first = op("Mul", together, trip)
+        chosen = op("Slice", numbers, first, op("Add", first, together))
+        drawn = program.write_step(tape, ids, rows, chosen, dict(zip(program.outputs, carried[::2], strict=True)))
+        return [tensor for each in drawn.values() for tensor in (each.sums, each.shape)]
+
+    trips = op("Div", op("Add", together, tape.constant(samples - 1)), together)
+    results = tape.loop(trips, _starts(tape, program, (NO_SUMS, [0])), [], step)
+    tape.nodes[start:] = [flow.renamed(node, inputs or {}) for node in tape.nodes[start:]]
+    return results
+
+
+def _sample_each_row(tape: flow.Tape, planner: Planner, program: Program, ids: str) -> list[str]:
+    op, count = tape.op, len(program.outputs)
+
+    def row(trip: str, *_: str) -> list[str]:
+        places = op("Add", trip, tape.constant([0] * (program.layout.group or 1)))
+        inputs = {name: op("Gather", name, places, axis=axis) for name, axis in program.layout.inputs.items()}
+        drawn = _sample(tape, planner, program, op("Gather", ids, places), inputs)
+        forms = [
+            form for sums, shape in zip(drawn[::2], drawn[1::2], strict=True) for form in (op("Shape", sums), shape)
+        ]
+        return [*forms, *drawn[::2]]
+
+    rows = op("Shape", ids)
+    results = tape.loop(rows, _starts(tape, program, ([0], [0])), [_DOUBLE] * count, row)
+
+    def for_all(shape: str) -> str:
+        first, rest = (op("Slice", shape, tape.constant([at]), tape.constant([end])) for at, end in ((0, 1), (1, 64)))
+        return op("Concat", op("Mul", first, rows), rest, axis=0)
+
+    joined = [for_all(shape) for shape in results[:-count]]
+    joined[::2] = [op("Reshape", stack, shape) for stack, shape in zip(results[-count:], joined[::2], strict=True)]
+    return joined
+
+
+def _starts(tape: flow.Tape, program: Program, values: tuple[object, object]) -> dict[str, int]:
+    """The first values of a Loop that carries two for each output."""
+    arrays = [np.asarray(value) for _ in program.outputs for value in values]
+    return {tape.constant(each, each.dtype): helper.np_dtype_to_tensor_dtype(each.dtype) for each in arrays}
+
+
+def _end(tape: flow.Tape, declared: ValueInfoProto, output: Output, field: str, tensor: str) -> ValueInfoProto:
+    """A field as an output of the model, with the axes and the precision of the output that it describes."""
+    name, axis, seen = f"{declared.name}.{field}", output.place.axis, list(output.place.shape)
+    if field in BY_ROW:
+        end = tape.op("Identity", tensor, output=name)
+        return helper.make_tensor_value_info(end, TensorProto.BOOL, [None] * (1 + (field == "prediction_set")))
+    # A declared size is kept only if the model is seen to have it.
+    sizes = [size for at, size in enumerate(declared_shape(declared) or ()) if at != axis]
+    sizes = sizes if len(sizes) == len(seen) else [None] * len(seen)
+    sizes = [size if size == real or isinstance(size, str) else None for size, real in zip(sizes, seen, strict=True)]
+    if (dropped := output.dropped_axis(field)) is not None:
+        del sizes[dropped - 1]
+        axis = axis and axis - (dropped <= axis)
+    if axis is None:
+        tensor = tape.op("Gather", tensor, tape.constant(0))
+    else:
+        tensor = tape.moveaxis(tensor, len(sizes) + 1, 0, axis)
+        rows = (declared_shape(declared) or ())[output.place.axis :][:1]
+        sizes.insert(axis, rows[0] if rows and isinstance(rows[0], str) else None)
+    dtype = _DOUBLE if declared.type.tensor_type.elem_type == _DOUBLE else TensorProto.FLOAT
+    return helper.make_tensor_value_info(tape.op("Cast", tensor, output=name, to=dtype), dtype, sizes)
+
+
+def _finished(subject: Subject, nodes: list[NodeProto], ends: list[ValueInfoProto], seed: int) -> ModelProto:
+    base, source = subject.model.proto, subject.model.source
+    inputs = [value for value in base.graph.input if value.name not in (schema.KEYS, schema.ACTIVE)]
+    taken = {value.name for value in (*base.graph.input, *base.graph.initializer)}
+    taken.update(name for node in flow.nested(base.graph.node) for name in node.output)
+    if clash := taken & {value.name for value in ends}:
+        raise ModelError(f"the model already has a tensor named {min(clash)!r}. Rename it first.")
+    proto = flow.assemble(base, nodes, [], ends)
+    proto.graph.input.extend([*inputs, helper.make_tensor_value_info(schema.SEED_INPUT, TensorProto.INT64, [])])
+    proto.graph.initializer.append(numpy_helper.from_array(np.array(seed, np.int64), schema.SEED_INPUT))
+    for field in ("producer_name", "producer_version", "domain", "model_version", "doc_string"):
+        if source.HasField(field):
+            setattr(proto, field, getattr(source, field))
+    proto.metadata_props.extend(source.metadata_props)
+    proto.opset_import.append(MC_OPSET)
+    declare_dropouts(proto)
+    return proto

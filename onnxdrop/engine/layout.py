@@ -1,0 +1,293 @@
+"""What a row is: its axis in each input and output, and whether rows may be cut apart.
+
+The graph decides what it can prove, and real runs the rest. A declared shape or an axis's name only orders the guesses.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Final, NamedTuple
+
+from onnxdrop.engine.inputs import declared_inputs, fixed_batch, row_axes
+from onnxdrop.engine.plan import FOLDED, ROWWISE, Plan
+from onnxdrop.engine.probe import Probe
+from onnxdrop.engine.settings import NO_ROWS, Settings
+from onnxdrop.engine.subject import Subject
+from onnxdrop.errors import ModelError, OptionError
+from onnxdrop.graph import flow
+from onnxdrop.graph.facts import declared_shape, named_batch_axis
+from onnxdrop.graph.rows import RowAnalysis
+from onnxdrop.graph.rows_fixed import loosened
+from onnxdrop.graph.trace import Tracer, example_shapes
+from onnxdrop.signature import Array, InputSpec
+from onnxdrop.tasks.values import Task
+
+# Rows may be cut anywhere; must each run by themselves; must stay together. NO_ROWS: the input is one row.
+INDEPENDENT, ALONE, TOGETHER = "independent", "alone", "together"
+_MOST_GUESSES: Final = 16
+_QUANTISED: Final = "the model quantises each batch as a whole"
+
+
+class Place(NamedTuple):
+    """Where an output has its rows.
+
+    Attributes:
+        shape: that of one row, or of the whole output if it has no row axis.
+        squeezed: the model leaves the row axis out for a single row.
+        grows: it has no row axis, but its shape follows the number of rows.
+    """
+
+    axis: int | None
+    shape: tuple[int | None, ...]
+    squeezed: bool = False
+    grows: bool = False
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`rows` is INDEPENDENT, ALONE, TOGETHER or NO_ROWS. `group` is the number of rows in each run, if it is fixed."""
+
+    inputs: dict[str, int]
+    outputs: dict[str, Place]
+    rows: str
+    reason: str
+    group: int | None
+
+    @property
+    def whole(self) -> list[str]:
+        """The outputs that have no row axis, and so describe all the rows of a run."""
+        return [name for name, place in self.outputs.items() if place.axis is None]
+
+    def row_axes(self, specs: Sequence[InputSpec]) -> dict[str, int | None]:
+        return {spec.name: spec.row_axis for spec in specs} | {name: each.axis for name, each in self.outputs.items()}
+
+    def rows_at_a_time(self, plan: Plan) -> int | None:
+        """None is all that there are. Where the plan has one key for a run, a row needs a run to get its own masks."""
+        separable = plan.kind == ROWWISE and self.rows == INDEPENDENT and not self.whole
+        return 1 if self.rows == ALONE else self.group or (1 if separable else None)
+
+    def notices(self, plan: Plan) -> list[str]:
+        if self.rows == ALONE:
+            return [f"{self.reason}, so rows run one at a time."]
+        if plan.kind == ROWWISE and self.inputs and self.rows_at_a_time(plan) != 1:
+            return [
+                f"{plan.reason}, and the rows cannot run alone. The samples are sound, but a row's masks depend on the "
+                "batch that it is in: keep the batch size to repeat a result."
+            ]
+        return []
+
+
+class Surveyor:
+    """Finds the layouts of one model."""
+
+    def __init__(self, subject: Subject, tracer: Tracer, tasks: Mapping[str, Task], settings: Settings) -> None:
+        self._subject, self._tracer, self._tasks, self._asked = subject, tracer, tasks, settings.rows
+        self.probe = Probe(subject, settings.threads)
+        self._tried: dict[object, Layout] = {}
+        self.inputs = self._find_rows(declared_inputs(tracer.model.graph))
+        self.probe.close()
+
+    def layout(self, plan: Plan, feeds: Mapping[str, Array], cache: bool = True) -> Layout:
+        """For inputs shaped as `feeds`, apart from their number of rows. ModelError: nothing of them runs."""
+        axes, places = row_axes(self.inputs), _traced_places(plan)
+        if places and plan.separate:
+            return Layout(axes, places, INDEPENDENT, "every node treats each row alone", plan.group)
+        # A size of 1 can change an output's rank. No other size changes a layout.
+        key = (plan.kind, *((name, *(n == 1 for n in _row_shape(v, axes.get(name)))) for name, v in feeds.items()))
+        tried = self._tried if cache else {}
+        if key not in tried:
+            layout = self._try(self.inputs, plan, feeds)
+            self.probe.close()
+            tried[key] = replace(layout, outputs=places) if plan.kind == FOLDED and places else layout
+        return tried[key]
+
+    def assumed(self, plan: Plan) -> Layout:
+        """For a model that no input at hand will run. Rows that stay together are never wrong."""
+        axes, places = row_axes(self.inputs), {}
+        symbols = {spec.shape[spec.row_axis] for spec in self.inputs if spec.shape and spec.row_axis is not None}
+        for value in self._tracer.model.graph.output:
+            traced, rows = plan.shapes[value.name], plan.rows.get(plan.results[value.name])
+            shape = declared_shape(value) if traced is None else traced
+            if shape is None:
+                raise ModelError(
+                    f"the rank of the output {value.name!r} is neither declared nor inferable, and the model does not "
+                    "run on a made-up input. Declare the output's shape in the model."
+                )
+            named = (axis for axis, size in enumerate(shape) if size in symbols or size is None)
+            axis = None if not axes else rows.axis if rows and rows.count == 1 else next(named, None)
+            sizes = tuple(size if isinstance(size, int) else None for at, size in enumerate(shape) if at != axis)
+            places[value.name] = Place(axis, sizes)
+        how = NO_ROWS if not axes else ALONE if self._subject.couples_rows else TOGETHER
+        return Layout(axes, places, how, _QUANTISED if how == ALONE else "no made-up input runs", plan.group)
+
+    def _try(self, specs: Sequence[InputSpec], plan: Plan | None, feeds: Mapping[str, Array]) -> Layout:
+        """The layout that real runs show."""
+        axes, group = row_axes(specs), fixed_batch(specs)
+        count = next((feeds[name].shape[axis] for name, axis in axes.items() if name in feeds), 1)
+
+        def places(*counts: int) -> dict[str, Place]:
+            runs = {count: self.probe.run(specs, feeds, range(count)) for count in counts}
+            return {
+                name: self._place(name, plan, {n: run[name].shape for n, run in runs.items()}) for name in self._tasks
+            }
+
+        def layout(found: dict[str, Place], rows: str, reason: str) -> Layout:
+            if rows == ALONE:
+                found = {
+                    name: Place(0, each.shape, True) if each.axis is None else each for name, each in found.items()
+                }
+            return Layout(axes, found, rows, reason, group)
+
+        if not axes:
+            shapes = {name: Place(None, value.shape) for name, value in self.probe.run(specs, feeds, [0]).items()}
+            return layout(shapes, NO_ROWS, "the input has no axis of rows")
+        if group == 1:
+            return layout(places(1), INDEPENDENT, "the model takes one row at a time")
+        try:
+            found = places(group) if group else places(1, 2, 3)
+        except ModelError:
+            with contextlib.suppress(ModelError):
+                if count > 1 or group:
+                    return layout(places(group or count), TOGETHER, "the model fails on a few rows by themselves")
+            return layout(places(group or 1), ALONE, "the model fails on several rows at once")
+        held = {name: each.axis for name, each in found.items() if each.axis is not None}
+        whole = next((name for name in found if name not in held), None)
+        pooling = next((plan.pooling[name] for name in held if plan and name in plan.pooling), None)
+        if pooling and self._asked is None:
+            return layout(found, TOGETHER, f"{pooling} works across the rows")
+        if held and self.probe.mixes(specs, feeds, held):
+            return layout(found, TOGETHER, "in a trial, a row's output changed with the other rows")
+        if whole and self._asked is not None:
+            return layout(places(group or 1), ALONE, f"the output {whole!r} has no axis of rows")
+        if not held and not self._rows_are_meant(specs, plan, found):
+            return layout(found, TOGETHER, f"the output {whole!r} is one result for all rows")
+        if self._subject.couples_rows:
+            return layout(places(group or 1) if whole else found, ALONE, _QUANTISED)
+        return layout(found, INDEPENDENT, "in a trial, no row's output changed with the other rows")
+
+    def _rows_are_meant(self, specs: Sequence[InputSpec], plan: Plan | None, found: Mapping[str, Place]) -> bool:
+        """Outputs with no row axis can still be those of a batch: a loss, or a list of all its rows' tokens."""
+        named = any(spec.row_axis is not None and spec.row_axis == named_batch_axis(spec.shape) for spec in specs)
+        listed = named and not fixed_batch(specs) and all(each.grows or not each.shape for each in found.values())
+        return listed or bool(plan and plan.separate)
+
+    def _place(self, name: str, plan: Plan | None, shapes: Mapping[int, tuple[int, ...]]) -> Place:
+        """`shapes` holds the output's shape by the number of rows."""
+        count, task = max(shapes), self._tasks[name]
+        shape, several = shapes[count], [each for each in shapes if each > 1] or [1]
+        traced = plan.rows.get(plan.results[name], False) if plan else False
+        likely = [traced.axis] if traced and traced is not True else [] if traced is None and count > 1 else [0]
+        fitting = (
+            axis
+            for axis in (*likely, *(range(len(shape)) if likely else ()))
+            if all(shapes[each][axis : axis + 1] == (each,) for each in several)
+        )
+        axis = next(fitting, None)
+        # A Softmax across the rows makes one distribution of them all.
+        if count > 1 and (axis is None or (task.normalised and axis == len(shape) + task.axis)):
+            return Place(None, shape, grows=axis is None and len(set(shapes.values())) > 1)
+        if axis is None:
+            return Place(0, shape, squeezed=True)
+        return Place(axis, shape[:axis] + shape[axis + 1 :], squeezed=len(shapes.get(1, shape)) < len(shape))
+
+    def _find_rows(self, specs: list[InputSpec]) -> tuple[InputSpec, ...]:
+        """The first guess along which rows are shown to stay apart, or else the very first."""
+        stored = {tensor.name for tensor in self._tracer.model.graph.initializer}
+        holders = [spec for spec in specs if spec.name not in stored and spec.shape != ()]
+        holders.sort(key=lambda spec: (spec.optional, named_batch_axis(spec.shape) is None))
+        if self._asked == NO_ROWS or not holders:
+            return tuple(specs)
+        lead, shape = holders[0], holders[0].shape or (None,)
+        if isinstance(self._asked, int) and self._asked >= len(shape):
+            raise OptionError(f"rows asks for axis {self._asked}, but input {lead.name!r} is {lead.describe()}.")
+        named = named_batch_axis(lead.shape)
+        timed = len(shape) > 1 and not isinstance(shape[1], int)
+        timed |= len(shape) > 2 and (shape[1] == 1 or isinstance(shape[0], int))
+        order = [self._asked] if isinstance(self._asked, int) else list(dict.fromkeys([named or 0, 0, int(timed)]))
+        guesses = [
+            [tuple(replace(spec, row_axis=axes.get(spec.name)) for spec in specs) for axes in each]
+            for each in (itertools.islice(self._followers(holders, axis), _MOST_GUESSES) for axis in order)
+        ]
+        first, group = guesses[0][0], fixed_batch(guesses[0][0]) or 1
+        if guesses == [[first]] and (group == 1 or self._asked is not None):
+            return first
+        tried = None
+        for axis, alike in zip(order, guesses, strict=True):
+            if proved := next(filter(self._keeps_apart, alike), None):
+                return proved
+            if shape[axis] == 1 and (axis == order[0] or len(shape) == 3):
+                return alike[0]
+            for guess in alike if shape[axis] != 1 else ():
+                try:
+                    layout = self._try(guess, None, self.probe.made_up(guess))
+                except ModelError:
+                    continue
+                tried = tried or layout
+                if layout.rows != TOGETHER:
+                    return guess
+            if axis == named and not tried:
+                break
+        # A fixed axis that no output keeps is no batch.
+        unbatched = group > 1 and tried and all(each.axis is None for each in tried.outputs.values())
+        return tuple(specs) if unbatched and self._asked is None else first
+
+    def _followers(self, specs: list[InputSpec], axis: int) -> Iterator[dict[str, int]]:
+        """Guesses at the other inputs' row axes, the likeliest first. A recurrent state has them on its second."""
+        lead, *others = specs
+        size = lead.shape[axis] if lead.shape else None
+        choices: dict[str, list[int | None]] = {}
+        likeliest = {lead.name: axis}
+        for spec in others:
+            shape = spec.shape or (None,)
+            if isinstance(size, str) and size in shape:
+                fitting: list[int | None] = [shape.index(size)]
+            else:
+                at = named_batch_axis(spec.shape)
+                at = min(axis, len(shape) - 1) if at is None else at
+                fits = [i for i, n in enumerate(shape) if (n == size if isinstance(n, int) else i == at or size != 1)]
+                lone = len(fits) == 1 and not isinstance(shape[fits[0]], int)
+                first = at if at in fits else fits[0] if lone else None
+                if first is not None and not isinstance(shape[first], int):
+                    first = None if self._may_differ(likeliest, spec.name, first) else first
+                fitting = list(dict.fromkeys([first, *fits]))
+            choices[spec.name] = fitting
+            likeliest |= {} if fitting[0] is None else {spec.name: fitting[0]}
+        # Inputs that are declared alike, as the states of several layers are, have their rows alike.
+        kinds = {(spec.shape, *choices[spec.name]): choices[spec.name] for spec in others}
+        for picked in itertools.product(*kinds.values()):
+            by_kind = dict(zip(kinds, picked, strict=True))
+            axes = {spec.name: by_kind[spec.shape, *choices[spec.name]] for spec in others}
+            yield {lead.name: axis} | {name: at for name, at in axes.items() if at is not None}
+
+    def _may_differ(self, axes: Mapping[str, int], name: str, axis: int) -> bool:
+        """Whether the model takes one length on this input and another number of rows, as queries and documents do."""
+        shapes = {each: list(shape) for each, shape in example_shapes(self._tracer.model).items()}
+        if not {*axes, name} <= shapes.keys():
+            return False
+        for each, at in axes.items():
+            shapes[each][at] = 2
+        shapes[name][axis] = 3
+        facts = self._tracer.run(shapes)
+        return all(facts[output].sizes is not None for output in self._tasks)
+
+    def _keeps_apart(self, specs: Sequence[InputSpec]) -> bool:
+        shapes, axes = example_shapes(self._tracer.model, rows=32), row_axes(specs)
+        nodes: flow.Nodes = self._tracer.model.graph.node
+        if batch := fixed_batch(specs):
+            nodes = loosened(self._tracer, nodes, shapes, axes, batch)
+        return RowAnalysis(self._tracer, nodes, shapes, axes).keeps_apart(list(self._tasks))
+
+
+def _row_shape(value: Array, axis: int | None) -> tuple[int, ...]:
+    return value.shape if axis is None else value.shape[:axis] + value.shape[axis + 1 :]
+
+
+def _traced_places(plan: Plan) -> dict[str, Place] | None:
+    places = {}
+    for name, result in plan.results.items():
+        rows, shape = plan.rows.get(result), plan.shapes[name]
+        if rows is None or rows.count != 1 or shape is None:
+            return None
+        places[name] = Place(rows.axis, shape[: rows.axis] + shape[rows.axis + 1 :])
+    return places

@@ -1,0 +1,49 @@
+"""What a live run and an export decide alike, from a model and its settings."""
+
+from collections.abc import Mapping, Sequence
+
+from onnxdrop.engine.keys import content_of
+from onnxdrop.engine.layout import Layout, Surveyor
+from onnxdrop.engine.plan import Plan, make_plan
+from onnxdrop.engine.program import Program
+from onnxdrop.engine.settings import CONTENT, Settings
+from onnxdrop.engine.subject import Subject
+from onnxdrop.errors import ModelError, OptionError
+from onnxdrop.graph.trace import Tracer, example_shapes
+from onnxdrop.signature import InputSpec
+from onnxdrop.tasks.reading import read_tasks
+
+
+class Planner:
+    def __init__(self, subject: Subject, settings: Settings) -> None:
+        self.subject, self.settings, self.tracer = subject, settings, Tracer(subject.model.proto)
+        self.tasks, assumed = read_tasks(self.tracer, subject.argmax_inputs, settings.task)
+        self.surveyor = Surveyor(subject, self.tracer, self.tasks, settings)
+        self.inputs = self.surveyor.inputs
+        self.notices = [*subject.notices, *assumed]
+        if settings.keys_by_content(numbered=False) and not content_of(self.inputs):
+            if settings.row_keys == CONTENT:
+                raise OptionError("row_keys content needs rows of numbers, but the model takes strings. Use position.")
+            self.notices.append(
+                "strings cannot key a row's masks, so rows at one position of two requests share theirs."
+            )
+
+    def plan(self, shapes: Mapping[str, Sequence[int] | None]) -> Plan:
+        return make_plan(self.subject, self.tracer, self.inputs, shapes)
+
+    def program(self, plan: Plan, layout: Layout) -> Program:
+        return Program(plan, layout, self.tasks, self.settings)
+
+    def example(self, extra: int = 0, plan: Plan | None = None) -> Program:
+        """For a made-up input of a likely shape, whose open sizes are `extra` larger."""
+        shapes = example_shapes(self.subject.model.proto, extra)
+        plan = plan or self.plan({spec.name: shapes.get(spec.name) for spec in self.inputs})
+        try:
+            layout = self.surveyor.layout(plan, self.surveyor.probe.made_up(self.inputs, extra), cache=False)
+        except ModelError:
+            layout = self.surveyor.assumed(plan)
+        return self.program(plan, layout)
+
+    def keyed_by(self, numbered: bool) -> list[InputSpec]:
+        """The inputs whose values give the rows their ids. With none, a row's id is its number."""
+        return content_of(self.inputs) if self.settings.keys_by_content(numbered) else []

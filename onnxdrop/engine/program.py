@@ -1,0 +1,158 @@
+"""The three graphs of a Monte Carlo run: the prefix, the sampled step that ends in the reducer, and the finish.
+
+`MonteCarlo` runs each in a session, and `mc_export` joins them into one model. Only sums leave the step.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Final, NamedTuple
+
+import numpy as np
+from onnx import NodeProto, helper
+
+from onnxdrop import schema
+from onnxdrop.engine.layout import Layout, Place
+from onnxdrop.engine.plan import BATCHED, FOLDED, Plan
+from onnxdrop.engine.settings import Settings
+from onnxdrop.graph import flow
+from onnxdrop.schema import Reading
+from onnxdrop.tasks.values import Task
+
+NO_SUMS: Final = np.zeros((0, 0, 0))
+# The statistics that are one number for all the classes, where those exclude each other.
+_ACROSS_CLASSES: Final = ("entropy", "mutual_information", "angular_spread")
+
+
+class Reducer(NamedTuple):
+    """The attributes of the reducer's two operators."""
+
+    reading: Reading
+    squares: bool = False
+    checked: bool = False
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        moments = schema.STATISTICS_FIELDS[:4]
+        if self.reading in (Reading.VALUES, Reading.DIRECTIONS):
+            return moments + ("angular_spread",) * (self.reading == Reading.DIRECTIONS)
+        return (*moments, "probs", *("probs_stderr",) * self.squares, "entropy", "mutual_information")
+
+    def write_sums(self, tape: flow.Tape, samples: str, sums: str) -> str:
+        """`samples` is [samples, groups, classes, places]."""
+        given: dict[str, Any] = {name: int(value) for name, value in self._asdict().items()}
+        return tape.op(schema.ACCUMULATE, samples, sums, domain=schema.MC_DOMAIN, **given)
+
+    def write_finish(self, tape: flow.Tape, sums: str) -> dict[str, str]:
+        """Each field as [groups, classes or 1, places]."""
+        ends = {field: tape.name(field) for field in schema.STATISTICS_FIELDS}
+        given: dict[str, Any] = {"reading": int(self.reading), "squares": int(self.squares)}
+        tape.nodes.append(
+            helper.make_node(schema.STATISTICS, [sums], [*ends.values()], domain=schema.MC_DOMAIN, **given)
+        )
+        return {field: ends[field] for field in self.fields}
+
+
+@dataclass(frozen=True)
+class Output:
+    """How one output is reduced. `class_axis` is in the model's order of axes, and `axis` is it with the rows first."""
+
+    task: Task
+    place: Place
+    class_axis: int | None
+    axis: int | None
+    reducer: Reducer
+
+    def dropped_axis(self, field: str) -> int | None:
+        """The axis, with the rows first, that the output has and a field lacks."""
+        return self.axis if field in _ACROSS_CLASSES and self.task.exclusive else None
+
+
+class Drawn(NamedTuple):
+    """The tensors that a step makes of an output. `samples` is [samples * rows, ...], and `shape` is that of one."""
+
+    sums: str
+    shape: str
+    samples: str
+
+
+class Program:
+    """For inputs of one shape, whatever their number of rows.
+
+    Attributes:
+        constants: the nodes that the step needs, and that neither an input nor a dropout feeds.
+    """
+
+    def __init__(self, plan: Plan, layout: Layout, tasks: Mapping[str, Task], settings: Settings) -> None:
+        self.plan, self.layout, self._settings = plan, layout, settings
+        self.outputs = {name: _output(task, layout.outputs[name], settings) for name, task in tasks.items()}
+        self.constants: list[NodeProto] = [node for node in plan.suffix if plan.sampled.isdisjoint(node.output)]
+
+    def write_step(
+        self, tape: flow.Tape, ids: str, rows: str, samples: str, sums: Mapping[str, str]
+    ) -> dict[str, Drawn]:
+        """Draw some samples, and add them to the sums. It reads the frontier, `onnxdrop.seed` and `onnxdrop.active`.
+
+        Args:
+            ids: int64, for each row of the frontier.
+            rows: int64, the places among those of the rows to reduce.
+            samples: int64, the samples' numbers. Only a folded plan takes more than one.
+        """
+        op, plan = tape.op, self.plan
+        keyed = ids if plan.kind == BATCHED else op("Gather", ids, rows if plan.kind == FOLDED else tape.constant([0]))
+        by_row = op("Mul", tape.reshape(keyed, -1, 1), tape.constant([0, not self._settings.shared_masks, 0, 0]))
+        by_sample = op("Mul", tape.reshape(samples, -1, 1, 1), tape.constant([0, 0, 1, 0]))
+        keys = op("Add", op("Add", by_row, op("Mul", schema.SEED_INPUT, tape.constant([1, 0, 0, 0]))), by_sample)
+        op("Reshape", keys, tape.constant([-1, 4]), output=schema.KEYS)
+        folded = self._fold(tape, ids, rows, samples) if plan.kind == FOLDED else {}
+        tape.nodes += [flow.renamed(node, folded) for node in plan.suffix if not plan.sampled.isdisjoint(node.output)]
+        return {name: self._reduce(tape, name, rows, samples, sums[name]) for name in self.outputs}
+
+    def _fold(self, tape: flow.Tape, ids: str, rows: str, samples: str) -> dict[str, str]:
+        """The frontier for a batch that holds `rows` once for each sample."""
+        op, folded, places = tape.op, {}, {}
+        pairs = op("Add", op("Mul", tape.reshape(samples, -1, 1), tape.constant(0)), rows)
+        for name, fact in self.plan.frontier.items():
+            if held := self.plan.rows.get(name):
+                if held.count not in places:
+                    firsts = op("Mul", tape.reshape(pairs, -1, 1), tape.constant(held.count))
+                    places[held.count] = tape.reshape(op("Add", firsts, tape.constant(np.arange(held.count))), -1)
+                folded[name] = op("Gather", name, places[held.count], axis=held.axis)
+            elif name in self.plan.per_row:
+                dtype = helper.tensor_dtype_to_np_dtype(fact.dtype)
+                before, after = (op("Cast", op("Size", each), to=fact.dtype) for each in (ids, pairs))
+                per_row = op("Div", op("Mul", name, tape.constant(self.plan.per_row[name] != 0, dtype)), before)
+                folded[name] = op("Add", name, op("Mul", per_row, op("Sub", after, before)))
+        return folded
+
+    def _reduce(self, tape: flow.Tape, name: str, rows: str, samples: str, sums: str) -> Drawn:
+        op, output, value = tape.op, self.outputs[name], self.plan.results[name]
+        axis, rank = output.place.axis, len(output.place.shape) + 1
+
+        def sizes(tensor: str, start: int, stop: int) -> list[str]:
+            return [op("Gather", op("Shape", tensor), tape.constant(range(start, stop)))] * (stop > start)
+
+        if axis is None:
+            value = tape.reshape(value, 1, op("Shape", value))
+        elif output.place.squeezed:
+            value = tape.reshape(value, *sizes(value, 0, axis), -1, *sizes(value, axis + 1 - rank, 0))
+        value = tape.moveaxis(value, rank, axis or 0, 0)
+        if axis is not None and self.plan.kind != FOLDED:
+            value = op("Gather", value, rows)
+        count = tape.constant([1]) if axis is None else op("Shape", rows)
+        form: list[str | int] = [count, -1, 1]
+        if output.reducer.reading != Reading.VALUES and not output.reducer.reading.is_independent:
+            assert output.axis is not None
+            after = [op("ReduceProd", each) for each in sizes(value, output.axis + 1, rank)]
+            form = [-1, *sizes(value, output.axis, output.axis + 1), *(after or [tape.constant([1])])]
+        sums = output.reducer.write_sums(tape, tape.reshape(value, op("Shape", samples), *form), sums)
+        return Drawn(sums, op("Concat", count, *sizes(value, 1, rank), axis=0), value)
+
+
+def _output(task: Task, place: Place, settings: Settings) -> Output:
+    class_axis = task.class_axis(len(place.shape) + (place.axis is not None), place.axis)
+    axis = None if class_axis is None else class_axis + (place.axis is None or class_axis < place.axis)
+    classes = 0 if axis is None else place.shape[axis - 1] or None
+    reading = task.reading(classes)
+    given = reading in (Reading.PROBABILITIES, Reading.INDEPENDENT_PROBABILITIES) and not task.normalised
+    squares = settings.tolerance is not None and reading not in (Reading.VALUES, Reading.DIRECTIONS)
+    return Output(task, place, class_axis, axis, Reducer(reading, squares, given))

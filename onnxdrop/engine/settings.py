@@ -1,0 +1,87 @@
+"""Every option of sampling, checked once."""
+
+import math
+import numbers
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Final, Self
+
+from onnxdrop.errors import OptionError
+
+POSITION, CONTENT, NO_ROWS = "position", "content", "none"
+_MOST_THREADS: Final = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The arguments of MonteCarlo. Those that only the model can judge are checked when it is read.
+
+    Attributes:
+        calibrated: a calibration will be applied, so rows that the caller does not number are keyed by their content.
+    """
+
+    samples: int = 30
+    seed: int = 0
+    sites: str | Sequence[str] | None = None
+    rate: float | None = None
+    task: str | Mapping[str, str] = "auto"
+    outputs: Sequence[str] | None = None
+    tolerance: float | None = None
+    min_samples: int = 6
+    rows: int | str | None = None
+    row_keys: str | None = None
+    shared_masks: bool = False
+    threads: int | None = None
+    device: str = "cpu"
+    calibrated: bool = False
+
+    @classmethod
+    def of(cls, **given: Any) -> Self:
+        """None stands for an option's default, and for a fresh seed."""
+        return cls(**{name: value for name, value in given.items() if value is not None or name == "seed"})
+
+    def __post_init__(self) -> None:
+        if self.seed is None:
+            object.__setattr__(self, "seed", secrets.randbits(32))
+        if self.outputs is not None:
+            object.__setattr__(self, "outputs", [self.outputs] if isinstance(self.outputs, str) else list(self.outputs))
+        self._integer("seed", -(2**63), 2**63 - 1)
+        self._integer("samples", 2, 2**31 - 1, " A spread needs two samples; 30 is usual.")
+        self._integer("min_samples", 2, 2**31 - 1)
+        if self.threads is not None:
+            self._integer("threads", 1, _MOST_THREADS)
+        if self.rows not in (None, NO_ROWS):
+            self._integer("rows", 0, 63, f" Give the axis of the rows, counted from 0, or {NO_ROWS}.")
+        tolerance: object = self.tolerance
+        if tolerance is not None and not (isinstance(tolerance, numbers.Real) and 0 < float(tolerance) < math.inf):
+            raise OptionError(f"tolerance must be a number above 0, such as 0.005, but is {tolerance!r}.")
+        if self.row_keys not in (None, POSITION, CONTENT):
+            raise OptionError(f"row_keys must be {POSITION} or {CONTENT}, but is {self.row_keys!r}.")
+        if self.shared_masks not in (False, True):
+            raise OptionError(f"shared_masks must be True or False, but is {self.shared_masks!r}.")
+        if self.shared_masks and self.row_keys:
+            raise OptionError("shared_masks gives all rows one key, so row_keys has no effect. Leave one of them out.")
+
+    def keys_by_content(self, numbered: bool) -> bool:
+        """`numbered` says that the caller gave each row an id."""
+        unnumbered = self.calibrated and not numbered and not self.shared_masks
+        return self.row_keys == CONTENT if self.row_keys else unnumbered
+
+    def about_rows(self) -> dict[str, Any]:
+        """Those of the options on rows that are set, for the records."""
+        given = {"rows": self.rows, "row_keys": self.row_keys, "shared_masks": self.shared_masks or None}
+        return {name: value for name, value in given.items() if value is not None}
+
+    def stages(self) -> Iterator[range]:
+        """The samples between two looks at the error. The looks are fixed, so that no batching can change a result."""
+        start, stop = 0, self.samples if self.tolerance is None else min(self.min_samples, self.samples)
+        while start < self.samples:
+            yield range(start, stop)
+            start, stop = stop, min(stop + max(2, stop // 4), self.samples)
+
+    def _integer(self, name: str, lowest: int, highest: int, advice: str = "") -> None:
+        value = getattr(self, name)
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not lowest <= int(value) <= highest:
+            raise OptionError(f"{name} must be an integer from {lowest} to {highest}, but is {value!r}.{advice}")
+        object.__setattr__(self, name, int(value))

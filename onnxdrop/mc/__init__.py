@@ -1,1 +1,0 @@
-"""Monte Carlo inference: planning a run, sampling, and streaming statistics."""

@@ -1,0 +1,96 @@
+"""The one loop over a source's rows. It decides which rows the model sees at once, for every command."""
+
+from collections.abc import Callable, Iterator
+from typing import Final
+
+import numpy as np
+
+from onnxdrop.data import Batch, Source
+from onnxdrop.data.source import windows
+from onnxdrop.engine.layout import INDEPENDENT, TOGETHER, Layout
+from onnxdrop.engine.monte_carlo import MonteCarlo, layout_of
+from onnxdrop.engine.probe import TRIAL_ROWS
+from onnxdrop.errors import InputError, ModelError
+from onnxdrop.signature import Array, take_rows
+
+MOST_BYTES_TOGETHER: Final = 1 << 28
+_GROUPS_BYTES: Final = 1 << 20
+
+
+class Rows:
+    """Cuts rows into batches that give each of them the result that it has in the whole input."""
+
+    def __init__(self, sampler: MonteCarlo, notices: list[str]) -> None:
+        self._sampler, self._notices = sampler, notices
+
+    def windows(
+        self, source: Source, size: int | None = None, held: Callable[[], int] = int, only: Array | None = None
+    ) -> Iterator[list[Batch]]:
+        """Runs of consecutive rows, each as batches of one shape.
+
+        Args:
+            held: the bytes that the caller held for the last run, so that the next can be sized.
+            only: the positions of the rows that are needed. Rows that mix come with all the others.
+        """
+        first = next(source.batches(TRIAL_ROWS))
+        row_bytes = max(sum(values.nbytes for values in first.inputs.values()) // len(first.rows), 1)
+        try:
+            layout = layout_of(self._sampler, first.inputs)
+        except ModelError as error:
+            # The rows may be the time steps of a model that needs many. If not, this error is the one to tell.
+            window = next(windows(source, MOST_BYTES_TOGETHER // row_bytes + 1))
+            if len(window) > 1 or not len(first.rows) < len(window[0].rows) <= MOST_BYTES_TOGETHER // row_bytes:
+                raise error from None
+            layout = layout_of(self._sampler, window[0].inputs)
+        together, group = layout.rows == TOGETHER, layout.group or 1
+        if together:
+            self._notice(
+                f"{layout.reason}, so {f'each {group}' if layout.group else 'all the'} rows run together"
+                f"{', whatever --batch-size says' * bool(size)}. If the rows lie otherwise, give --rows AXIS or none."
+            )
+        if together and not layout.group:
+            size = MOST_BYTES_TOGETHER // row_bytes + 1
+        elif group > 1:
+            size = group * (1 if layout.whole else max((size or _GROUPS_BYTES // row_bytes) // group, 1))
+        for window in windows(source, size, held):
+            if not together:
+                yield [part for batch in window for part in self.cut(batch, only)]
+            elif len(window) > 1:
+                raise _refusal(layout, "they differ in shape. Give rows of one shape")
+            elif not layout.group and len(window[0].rows) == size:
+                raise _refusal(layout, f"they pass the limit of {MOST_BYTES_TOGETHER >> 20} MiB. Split the input")
+            else:
+                self._tell_of_whole(layout, "is the same for all the rows that ran together")
+                yield window
+
+    def cut(self, batch: Batch, only: Array | None = None) -> list[Batch]:
+        """For a batch that is only some of the rows."""
+        layout = layout_of(self._sampler, batch.inputs)
+        if layout.rows == TOGETHER:
+            raise _refusal(layout, "these come in parts. Give them to MonteCarlo.run at once")
+        chosen = np.arange(len(batch.rows)) if only is None else np.flatnonzero(np.isin(batch.rows, only))
+        if layout.rows == INDEPENDENT and layout.whole and not layout.group:
+            self._tell_of_whole(layout, "is computed for each row by itself")
+            return [self.take(batch, row) for row in chosen[:, None]]
+        return [batch] if len(chosen) == len(batch.rows) else [self.take(batch, chosen)] * bool(len(chosen))
+
+    def take(self, batch: Batch, rows: Array) -> Batch:
+        ids, texts = (cells and [cells[row] for row in rows] for cells in (batch.ids, batch.texts))
+        return Batch(
+            inputs=take_rows(batch.inputs, self._sampler.inputs, rows), rows=batch.rows[rows], ids=ids, texts=texts
+        )
+
+    def _tell_of_whole(self, layout: Layout, what: str) -> None:
+        if layout.whole and (layout.rows != TOGETHER or len(layout.whole) < len(layout.outputs)):
+            self._notice(f"output {layout.whole[0]!r} has no axis of rows, so it {what}. --outputs can omit it.")
+
+    def _notice(self, text: str) -> None:
+        if text not in self._notices:
+            self._notices.append(text)
+
+
+def _refusal(layout: Layout, problem: str) -> InputError:
+    return InputError(
+        f"{layout.reason}, so the rows must run together, but {problem}, or say where the rows are with --rows: an "
+        "axis, or none for a model that takes one whole example."
+    )

@@ -1,0 +1,29 @@
+"""Labels that each apply or not."""
+
+from collections.abc import Mapping, Sequence
+
+from onnxdrop.schema import Reading
+from onnxdrop.signature import Array
+from onnxdrop.tasks.values import LOG_PROBABILITIES, LOGITS, PROBABILITIES, Task
+
+INDEPENDENT = {
+    LOGITS: Reading.INDEPENDENT_LOGITS,
+    LOG_PROBABILITIES: Reading.INDEPENDENT_LOG_PROBABILITIES,
+    PROBABILITIES: Reading.INDEPENDENT_PROBABILITIES,
+}
+
+
+class Multilabel(Task):
+    name = "multilabel"
+    exclusive = False
+
+    def reading(self, classes: int | None) -> Reading:
+        return INDEPENDENT[self.kind]
+
+    @classmethod
+    def class_count(cls, columns: int) -> int:
+        return columns
+
+    @classmethod
+    def decode(cls, fields: Mapping[str, Array], axis: int | None, names: Sequence[str] | None) -> dict[str, Array]:
+        return {"prediction": fields["probs"] > 0.5}

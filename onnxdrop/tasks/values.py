@@ -1,0 +1,53 @@
+"""Plain values. Every other task adds to their moments."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from onnxdrop.schema import Reading
+from onnxdrop.signature import Array
+
+LOGITS, LOG_PROBABILITIES, PROBABILITIES, VALUES = "logits", "log_probabilities", "probabilities", "values"
+
+
+@dataclass(frozen=True)
+class Task:
+    """The meaning of one output.
+
+    Attributes:
+        exclusive: the classes exclude each other, so a measure such as entropy is one number for all of them.
+        axis: the classes' axis, counted from the end.
+        normalised: the graph itself makes the classes sum to 1 along that axis.
+    """
+
+    name: ClassVar[str]
+    exclusive: ClassVar[bool] = True
+    kind: str = VALUES
+    axis: int = -1
+    normalised: bool = False
+
+    def class_axis(self, rank: int, row_axis: int | None) -> int | None:
+        """The axis of the classes, or of an embedding's features. A one-logit head shaped [rows] has none."""
+        axis = self.axis + rank
+        return axis if axis >= 0 and axis != row_axis else None
+
+    def reading(self, classes: int | None) -> Reading:
+        """How the reducer takes the samples. `classes` is the length of the class axis, 0 for none, or unknown."""
+        return Reading.VALUES
+
+    @classmethod
+    def class_count(cls, columns: int) -> int | None:
+        """How many names an output with so many columns takes."""
+        return None
+
+    @classmethod
+    def decode(cls, fields: Mapping[str, Array], axis: int | None, names: Sequence[str] | None) -> dict[str, Array]:
+        """The answers in some rows' statistics, which have their classes on `axis`."""
+        return {}
+
+
+class Regression(Task):
+    name = "regression"
+
+    def class_axis(self, rank: int, row_axis: int | None) -> None:
+        return None
