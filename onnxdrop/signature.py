@@ -84,3 +84,13 @@ def made_up(spec: InputSpec, shape: Sequence[int], generator: np.random.Generato
 def take_rows(feeds: Mapping[str, Array], specs: Sequence[InputSpec], rows: Array) -> dict[str, Array]:
     axes = {spec.name: spec.row_axis for spec in specs}
     return {name: value if axes[name] is None else value.take(rows, axes[name]) for name, value in feeds.items()}
+
+
+def row_axes(specs: Sequence[InputSpec]) -> dict[str, int]:
+    return {spec.name: spec.row_axis for spec in specs if spec.row_axis is not None}
+
+
+def fixed_batch(specs: Sequence[InputSpec]) -> int | None:
+    """The number of rows that the model takes at a time, if it fixes one."""
+    sizes = [spec.shape[spec.row_axis] for spec in specs if spec.shape and spec.row_axis is not None]
+    return next((size for size in sizes if isinstance(size, int)), None) or None

@@ -15,6 +15,7 @@ cases = {
     "resnet": speed.resnet,
     "distilbert": speed.distilbert,
     "digits": speed.digits,
+    "segmentation": speed.segmentation,
     "memory": memory.memory,
     "adaptive": lambda: adaptive.sst2(given.sst2, given.rows),
 }

@@ -11,6 +11,7 @@ from ..inputs import ClassNames, InputOptions, InputPaths, Task, with_input_opti
 from ..progress import progress_bar
 
 if TYPE_CHECKING:
+    from onnxdrop.calibration.fits import Fit
     from onnxdrop.calibration.stored import Record
 
 Rate = Annotated[
@@ -93,7 +94,7 @@ def command(
         say(f"wrote {output}")
 
 
-def _describe(record: "Record") -> None:
+def _describe(record: "Record[Fit]") -> None:
     from onnxdrop.calibration.classifier import ClassifierFit
     from onnxdrop.calibration.regressor import RegressorFit
 

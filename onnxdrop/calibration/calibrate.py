@@ -76,8 +76,9 @@ def calibrate(
     loaded = model_io.load(model)
     notices = idle_notices(tolerance, min_samples)
     settings = Settings.of(
-        samples=samples, seed=seed, sites=sites, rate=rate, task=task, outputs=only_output(output), tolerance=tolerance,
-        min_samples=min_samples, rows=rows, row_keys=row_keys, shared_masks=shared_masks, threads=threads, device=device,
+        samples=samples, seed=seed, sites=sites, rate=rate, task=task, outputs=only_output(output), rows=rows,
+        threads=threads, tolerance=tolerance, min_samples=min_samples, row_keys=row_keys, shared_masks=shared_masks,
+        device=device,
     )  # fmt: skip
     sampler = sampler_for(loaded, settings)
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from onnxdrop import model_io
 from onnxdrop.calibration import stored
 from onnxdrop.calibration.conformal import check_coverage
+from onnxdrop.calibration.fits import Fit
 from onnxdrop.calibration.tables import from_estimate
 from onnxdrop.engine.estimate import BY_ROW, Estimate, Floats, placed, rows_first
 from onnxdrop.engine.export import ExportReport, build_export
@@ -52,7 +53,7 @@ class CalibratedEstimate(Estimate):
 class Calibration:
     """What `calibrate` returns and `Calibration.load` reads. It holds for one output of one model."""
 
-    def __init__(self, record: stored.Record) -> None:
+    def __init__(self, record: stored.Record[Fit]) -> None:
         self._record = record
 
     @classmethod
@@ -216,6 +217,6 @@ def settle(calibration: Calibration | None, *, numbered: bool = False, **asked: 
     return Settings.of(**calibration.settings(**asked), **free, calibrated=True)
 
 
-def record_of(calibration: Calibration) -> stored.Record:
+def record_of(calibration: Calibration) -> stored.Record[Fit]:
     """The contents, for onnxdrop's own use. Only the file's format is public."""
     return calibration._record

@@ -4,9 +4,10 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Self
+from typing import Annotated, Self
 
 import numpy as np
+from msgspec import Meta
 from numpy.typing import ArrayLike
 
 from onnxdrop.calibration.conformal import Conformal
@@ -31,7 +32,7 @@ class ClassifierFit(Fit):
 
     task = Classification.name
     reads = ("probs", "mutual_information")
-    temperature: float
+    temperature: Annotated[float, Meta(ge=COLDEST, le=HOTTEST)]
 
     @classmethod
     def fit(cls, raw: Raw, labels: Labels, tuning: Ints, held_out: Ints, rival: Raw | None = None) -> Self:

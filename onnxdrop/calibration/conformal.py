@@ -1,18 +1,23 @@
 """Split-conformal thresholds: order statistics of the scores of held-out rows."""
 
 import math
+import sys
 from dataclasses import dataclass
 from fractions import Fraction
 from numbers import Real
-from typing import Self
+from typing import Annotated, Self
 
 import numpy as np
+from msgspec import Meta
 
 from onnxdrop.engine.estimate import Floats
 from onnxdrop.errors import InputError, OptionError
 
 DEFAULT_COVERAGE = 0.9
 MOST_SCORES = 1000
+# The limits hold for what is read from a file.
+Count = Annotated[int, Meta(ge=1, le=2**62)]
+Amount = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
 
 
 def check_coverage(coverage: float) -> float:
@@ -40,8 +45,14 @@ class Conformal:
     A coverage between two of those gets the higher threshold.
     """
 
-    rows: int
-    scores: tuple[float, ...]
+    rows: Count
+    scores: tuple[Amount, ...]
+
+    def __post_init__(self) -> None:
+        if len(self.scores) != min(self.rows, MOST_SCORES):
+            raise ValueError(f"scores should hold {min(self.rows, MOST_SCORES)} numbers, but holds {len(self.scores)}")
+        if list(self.scores) != sorted(self.scores):
+            raise ValueError("scores is not in rising order")
 
     @classmethod
     def fit(cls, scores: Floats) -> Self:

@@ -1,4 +1,4 @@
-"""What every fit does: it is tuned on half the rows, takes conformal scores from the rest, and is applied as a graph."""
+"""Every fit is tuned on half the rows, takes conformal scores from the rest, and is applied as a graph."""
 
 import functools
 from abc import ABC, abstractmethod

@@ -1,8 +1,9 @@
 """Running the model over the rows, with dropout and without, and keeping what the fits and metrics need."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,7 +13,7 @@ from onnxdrop.calibration.classifier import ClassifierFit, of_labels, scores
 from onnxdrop.calibration.examples import Examples, Inputs, PathLike, open_labelled
 from onnxdrop.calibration.fits import Fit, Ints, Labels, Raw
 from onnxdrop.calibration.tables import centers, fit_for, from_estimate
-from onnxdrop.data import Batch, ReadOptions
+from onnxdrop.data import ReadOptions
 from onnxdrop.engine.estimate import Estimate, Floats, rows_first
 from onnxdrop.engine.monte_carlo import MonteCarlo, task_of
 from onnxdrop.errors import InputError, ModelError, OptionError
@@ -106,15 +107,9 @@ def observe(
         examples.count if only is None else len(only),
     )
     counts = sorted({round(each) for each in np.geomspace(1, sampler.samples, 16).tolist()}) if converge else []
-    positions, sampled, plain, seconds, totals, held = [], [], [], np.zeros(2), np.zeros(len(counts)), 0
-
-    def batches() -> Iterator[Batch]:
-        nonlocal held
-        for window in Rows(sampler, []).windows(examples.source, held=lambda: held, only=only):
-            held = 8 * problem.columns * (sampler.samples if converge else 8) * sum(len(each.rows) for each in window)
-            yield from window
-
-    for batch in batches():
+    positions, sampled, plain, seconds, totals = [], [], [], np.zeros(2), np.zeros(len(counts))
+    size = 8 * problem.columns * (sampler.samples if converge else 8)
+    for batch in chain.from_iterable(Rows(sampler, []).windows(examples.source, held=lambda n: n * size, only=only)):
         start = time.perf_counter()
         estimate = sampler.run(batch.inputs, batch.rows, converge, lambda done: progress(done / count))[output]
         middle = time.perf_counter()

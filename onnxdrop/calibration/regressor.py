@@ -1,14 +1,16 @@
 """Calibrating a regressor: a variance model, and intervals."""
 
 import math
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import Annotated, Self
 
 import numpy as np
+from msgspec import Meta
 from numpy.typing import ArrayLike
 
-from onnxdrop.calibration.conformal import Conformal
+from onnxdrop.calibration.conformal import Amount, Conformal
 from onnxdrop.calibration.fits import ROUNDING, Fit, Ints, Labels, Raw, count_true
 from onnxdrop.engine.estimate import Floats
 from onnxdrop.graph.flow import Tape
@@ -29,9 +31,9 @@ class RegressorFit(Fit):
 
     task = Regression.name
     reads = ("mean", "variance")
-    scale: tuple[float, ...]
-    noise: tuple[float, ...]
-    usual_std: tuple[float, ...]
+    scale: tuple[Amount, ...]
+    noise: tuple[Annotated[float, Meta(gt=0, le=sys.float_info.max)], ...]
+    usual_std: tuple[Amount, ...]
 
     @classmethod
     def fit(cls, raw: Raw, labels: Labels, tuning: Ints, held_out: Ints, rival: Raw | None = None) -> Self:

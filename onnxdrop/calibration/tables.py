@@ -14,11 +14,11 @@ from onnxdrop.engine.estimate import Estimate, Floats, rows_first
 from onnxdrop.engine.program import NO_SUMS, Reducer
 from onnxdrop.engine.sessions import compiled
 from onnxdrop.errors import ModelError
+from onnxdrop.graph.endings import PROBABILITIES
 from onnxdrop.graph.flow import Tape
 from onnxdrop.schema import Reading
 from onnxdrop.signature import Array
 from onnxdrop.tasks import Task
-from onnxdrop.tasks.values import PROBABILITIES
 
 FITS: Final[dict[str, type[Fit]]] = {
     **{fit.task: fit for fit in (ClassifierFit, RegressorFit)},

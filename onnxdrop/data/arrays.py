@@ -16,7 +16,7 @@ import numpy as np
 from onnxdrop.data import fit
 from onnxdrop.data.feed import CHUNK_BYTES, Chunk, Context, Feed, Role, listing, objects, reading
 from onnxdrop.errors import InputError
-from onnxdrop.signature import Array, InputSpec, Shape, is_float, takes_text
+from onnxdrop.signature import Array, InputSpec, Shape, is_float, made_up, takes_text
 
 Opener = Callable[[], contextlib.AbstractContextManager[IO[bytes]]]
 
@@ -157,7 +157,6 @@ def pick(path: Path, members: Members, specs: Sequence[InputSpec], context: Cont
 
 
 def random_arrays(specs: Sequence[InputSpec], rows: int, seed: int) -> dict[str | Role, Stored]:
-    """Normal floats, and 0 or 1 elsewhere, which is valid as any index. Masks are all ones."""
     generator = np.random.default_rng(seed % (1 << 64))
     arrays: dict[str | Role, Stored] = {}
     for spec in specs:
@@ -169,11 +168,7 @@ def random_arrays(specs: Sequence[InputSpec], rows: int, seed: int) -> dict[str 
         shape = [size if isinstance(size, int) else guess for size, guess in zip(spec.shape, free, strict=True)]
         if spec.row_axis is not None:
             shape[spec.row_axis] = rows
-        if "mask" in spec.name.lower():
-            values: Array = np.ones(shape)
-        else:
-            values = generator.standard_normal(shape) if is_float(spec.dtype) else generator.integers(0, 2, shape)
-        arrays[spec.name] = in_memory(values.astype(spec.dtype), "the random input")
+        arrays[spec.name] = in_memory(made_up(spec, shape, generator), "the random input")
     return arrays
 
 

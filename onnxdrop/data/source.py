@@ -78,13 +78,19 @@ class Source:
     @classmethod
     def random(cls, inputs: Sequence[InputSpec], *, rows: int = 4, seed: int = 0) -> Self:
         """Made-up rows, for a first look at a model."""
+        source = cls._of(inputs, "the random input", lambda specs: random_arrays(specs, rows, seed))
+        source.notices.append("the input is random, so the results say nothing about real data.")
+        return source
+
+    @classmethod
+    def _of(
+        cls, inputs: Sequence[InputSpec], name: str, make: Callable[[list[InputSpec]], dict[str | Role, Stored]]
+    ) -> Self:
         source = cls.__new__(cls)
         source._start(inputs, ReadOptions())
-        specs = list(source._specs.values())
-        feed = source._from_arrays("the random input", random_arrays(specs, rows, seed))
+        feed = source._from_arrays(name, make(list(source._specs.values())))
         source._feeds += [feed] if feed else []
         source._finish()
-        source.notices.append("the input is random, so the results say nothing about real data.")
         return source
 
     def __iter__(self) -> Iterator[Batch]:
@@ -233,19 +239,14 @@ class Source:
 
 def in_arrays(arrays: Mapping[str, Array], inputs: Sequence[InputSpec], name: str = "the input") -> Source:
     """Rows that are in memory already."""
-    source = Source.__new__(Source)
-    source._start(inputs, ReadOptions())
-    feed = source._from_arrays(name, {key: in_memory(values, name) for key, values in arrays.items()})
-    source._feeds += [feed] if feed else []
-    source._finish()
-    return source
+    return Source._of(inputs, name, lambda _: {key: in_memory(values, name) for key, values in arrays.items()})
 
 
-def windows(source: Source, size: int | None, extra_bytes: Callable[[], int] = int) -> Iterator[list[Batch]]:
+def windows(source: Source, size: int | None, extra_bytes: Callable[[int], int] = int) -> Iterator[list[Batch]]:
     """Runs of consecutive rows, each split into batches of one shape.
 
-    Without `size` they grow from one row to a few megabytes. `extra_bytes()` is asked after each, and tells what
-    else the caller held for it.
+    Without `size` they grow from one row to a few megabytes. `extra_bytes(rows)` is asked after each, and tells
+    what else the caller held for it.
     """
     if size is not None and size < 1:
         raise OptionError(f"the batch size must be at least 1, but is {size}.")
@@ -263,7 +264,7 @@ def windows(source: Source, size: int | None, extra_bytes: Callable[[], int] = i
         window = list(source._split({key: v for chunk in chunks for key, v in chunk.items()}, done, size))
         yield window
         done += counts[0]
-        held = extra_bytes() + sum(values.nbytes for batch in window for values in batch.inputs.values())
+        held = extra_bytes(counts[0]) + sum(values.nbytes for batch in window for values in batch.inputs.values())
         # In steps, since the first rows may be far smaller than the rest.
         wanted = size or max(1, min(_GROWTH * wanted, _WINDOW_ROWS, _WINDOW_BYTES * counts[0] // max(1, held)))
     if not done:

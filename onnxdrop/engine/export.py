@@ -13,7 +13,6 @@ from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, num
 
 from onnxdrop import model_io, schema
 from onnxdrop.engine.estimate import BY_ROW
-from onnxdrop.engine.inputs import fixed_batch
 from onnxdrop.engine.keys import write_content_ids
 from onnxdrop.engine.layout import TOGETHER
 from onnxdrop.engine.plan import FOLDED
@@ -31,6 +30,7 @@ from onnxdrop.graph.trace import example_shapes
 from onnxdrop.passes.conversion import EnabledSite
 from onnxdrop.passes.portable import make_portable
 from onnxdrop.passes.result import Result
+from onnxdrop.signature import fixed_batch
 
 # The first with Range, and with a Loop whose values may change their shapes.
 _LEAST_OPSET: Final = 11
@@ -138,7 +138,7 @@ def _for_any_shape(planner: Planner) -> Program:
 def _sample(
     tape: flow.Tape, planner: Planner, program: Program, ids: str, inputs: Mapping[str, str] | None = None
 ) -> list[str]:
-    """Write the prefix and every sample. Return each output's sums and shape. `inputs` stand in for those of one row."""
+    """Write the prefix and every sample, and return each output's sums and shape. `inputs` hold a single row."""
     op, plan, samples, start = tape.op, program.plan, planner.settings.samples, len(tape.nodes)
     made = {name for node in plan.prefix for name in node.output}
     tape.nodes += [*plan.prefix, *(node for node in program.constants if made.isdisjoint(node.output))]

@@ -32,16 +32,6 @@ def declared_inputs(graph: GraphProto) -> list[InputSpec]:
     return specs
 
 
-def row_axes(specs: Sequence[InputSpec]) -> dict[str, int]:
-    return {spec.name: spec.row_axis for spec in specs if spec.row_axis is not None}
-
-
-def fixed_batch(specs: Sequence[InputSpec]) -> int | None:
-    """The number of rows that the model takes at a time, if it fixes one."""
-    sizes = [spec.shape[spec.row_axis] for spec in specs if spec.shape and spec.row_axis is not None]
-    return next((size for size in sizes if isinstance(size, int)), None) or None
-
-
 def check_feeds(specs: Sequence[InputSpec], given: Mapping[str, ArrayLike]) -> tuple[dict[str, Array], int]:
     """The arrays in the model's dtypes, and their number of rows."""
     if not isinstance(given, Mapping):

@@ -39,9 +39,9 @@ def write_content_ids(tape: Tape, specs: Sequence[InputSpec]) -> str:
         values = tape.moveaxis(values, len(spec.shape or ()), spec.row_axis or 0, 0)
         tables[spec.name] = op("Flatten", values, axis=int(spec.row_axis is not None))
     # The id of the padding token is not always 0.
-    if len(pair := [spec.shape for spec in specs if spec.name in ("input_ids", "attention_mask")]) == 2:
-        if pair[0] == pair[1] and all(size is not None for size in pair[0] or [None]):
-            tables["input_ids"] = op("Mul", tables["input_ids"], tables["attention_mask"])
+    pair = [spec.shape for spec in specs if spec.name in ("input_ids", "attention_mask")]
+    if len(pair) == 2 and pair[0] == pair[1] and None not in (pair[0] or [None]):
+        tables["input_ids"] = op("Mul", tables["input_ids"], tables["attention_mask"])
     for index, values in enumerate(tables.values()):
         squeezed = op("Div", values, op("Add", op("Abs", values), number(1)))
         finite = op("Where", op("Less", op("Abs", squeezed), number(2)), squeezed, number(0))

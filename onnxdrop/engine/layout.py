@@ -5,22 +5,21 @@ The graph decides what it can prove, and real runs the rest. A declared shape or
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Final, NamedTuple
 
-from onnxdrop.engine.inputs import declared_inputs, fixed_batch, row_axes
+from onnxdrop.engine.inputs import declared_inputs
 from onnxdrop.engine.plan import FOLDED, ROWWISE, Plan
 from onnxdrop.engine.probe import Probe
 from onnxdrop.engine.settings import NO_ROWS, Settings
 from onnxdrop.engine.subject import Subject
 from onnxdrop.errors import ModelError, OptionError
-from onnxdrop.graph import flow
+from onnxdrop.graph import rows_inputs
 from onnxdrop.graph.facts import declared_shape, named_batch_axis
-from onnxdrop.graph.rows import RowAnalysis
-from onnxdrop.graph.rows_fixed import loosened
+from onnxdrop.graph.rows import MOST_ROWS, Rows, with_rows
 from onnxdrop.graph.trace import Tracer, example_shapes
-from onnxdrop.signature import Array, InputSpec
+from onnxdrop.signature import Array, InputSpec, fixed_batch, row_axes
 from onnxdrop.tasks.values import Task
 
 # Rows may be cut anywhere; must each run by themselves; must stay together. NO_ROWS: the input is one row.
@@ -85,6 +84,7 @@ class Surveyor:
         self._subject, self._tracer, self._tasks, self._asked = subject, tracer, tasks, settings.rows
         self.probe = Probe(subject, settings.threads)
         self._tried: dict[object, Layout] = {}
+        self.notices: list[str] = []
         self.inputs = self._find_rows(declared_inputs(tracer.model.graph))
         self.probe.close()
 
@@ -94,7 +94,8 @@ class Surveyor:
         if places and plan.separate:
             return Layout(axes, places, INDEPENDENT, "every node treats each row alone", plan.group)
         # A size of 1 can change an output's rank. No other size changes a layout.
-        key = (plan.kind, *((name, *(n == 1 for n in _row_shape(v, axes.get(name)))) for name, v in feeds.items()))
+        shapes = with_rows({name: value.shape for name, value in feeds.items()}, axes, 1)
+        key = (plan.kind, *((name, *(size == 1 for size in shape)) for name, shape in shapes.items()))
         tried = self._tried if cache else {}
         if key not in tried:
             layout = self._try(self.inputs, plan, feeds)
@@ -104,20 +105,17 @@ class Surveyor:
 
     def assumed(self, plan: Plan) -> Layout:
         """For a model that no input at hand will run. Rows that stay together are never wrong."""
-        axes, places = row_axes(self.inputs), {}
+        axes, places, count = row_axes(self.inputs), {}, plan.group or MOST_ROWS
+        facts = self._tracer.run(with_rows(example_shapes(self._tracer.model), axes, count))
         symbols = {spec.shape[spec.row_axis] for spec in self.inputs if spec.shape and spec.row_axis is not None}
         for value in self._tracer.model.graph.output:
-            traced, rows = plan.shapes[value.name], plan.rows.get(plan.results[value.name])
-            shape = declared_shape(value) if traced is None else traced
-            if shape is None:
+            if (shape := facts[value.name].sizes or declared_shape(value)) is None:
                 raise ModelError(
                     f"the rank of the output {value.name!r} is neither declared nor inferable, and the model does not "
                     "run on a made-up input. Declare the output's shape in the model."
                 )
-            named = (axis for axis, size in enumerate(shape) if size in symbols or size is None)
-            axis = None if not axes else rows.axis if rows and rows.count == 1 else next(named, None)
-            sizes = tuple(size if isinstance(size, int) else None for at, size in enumerate(shape) if at != axis)
-            places[value.name] = Place(axis, sizes)
+            sizes = tuple(n if isinstance(n, int) else count if n in (None, *symbols) else 0 for n in shape)
+            places[value.name] = self._place(value.name, plan, {count: sizes}) if axes else Place(None, sizes)
         how = NO_ROWS if not axes else ALONE if self._subject.couples_rows else TOGETHER
         return Layout(axes, places, how, _QUANTISED if how == ALONE else "no made-up input runs", plan.group)
 
@@ -176,14 +174,10 @@ class Surveyor:
         """`shapes` holds the output's shape by the number of rows."""
         count, task = max(shapes), self._tasks[name]
         shape, several = shapes[count], [each for each in shapes if each > 1] or [1]
-        traced = plan.rows.get(plan.results[name], False) if plan else False
-        likely = [traced.axis] if traced and traced is not True else [] if traced is None and count > 1 else [0]
-        fitting = (
-            axis
-            for axis in (*likely, *(range(len(shape)) if likely else ()))
-            if all(shapes[each][axis : axis + 1] == (each,) for each in several)
-        )
-        axis = next(fitting, None)
+        # Sizes can agree by chance, so what tracing found comes first: that the output holds no rows, or where.
+        traced = plan.rows.get(plan.results[name], Rows(0, 1)) if plan else Rows(0, 1)
+        likely = (traced.axis if traced else 0, *range(len(shape))) if traced or count == 1 else ()
+        axis = next((at for at in likely if all(shapes[n][at : at + 1] == (n,) for n in several)), None)
         # A Softmax across the rows makes one distribution of them all.
         if count > 1 and (axis is None or (task.normalised and axis == len(shape) + task.axis)):
             return Place(None, shape, grows=axis is None and len(set(shapes.values())) > 1)
@@ -207,80 +201,38 @@ class Surveyor:
         order = [self._asked] if isinstance(self._asked, int) else list(dict.fromkeys([named or 0, 0, int(timed)]))
         guesses = [
             [tuple(replace(spec, row_axis=axes.get(spec.name)) for spec in specs) for axes in each]
-            for each in (itertools.islice(self._followers(holders, axis), _MOST_GUESSES) for axis in order)
+            for each in (
+                itertools.islice(rows_inputs.guesses(self._tracer, holders, axis), _MOST_GUESSES) for axis in order
+            )
         ]
         first, group = guesses[0][0], fixed_batch(guesses[0][0]) or 1
         if guesses == [[first]] and (group == 1 or self._asked is not None):
             return first
-        tried = None
+        tried: list[Layout] = []
+
+        def holds(guess: tuple[InputSpec, ...], axis: int) -> bool:
+            # An axis of 1 cannot be tried. It is believed where it comes first, or lies as in [time, 1, features].
+            if shape[axis] == 1:
+                return axis == order[0] or len(shape) == 3
+            with contextlib.suppress(ModelError):
+                tried.append(self._try(guess, None, self.probe.made_up(guess)))
+                return tried[-1].rows != TOGETHER
+            return False
+
         for axis, alike in zip(order, guesses, strict=True):
-            if proved := next(filter(self._keeps_apart, alike), None):
-                return proved
-            if shape[axis] == 1 and (axis == order[0] or len(shape) == 3):
-                return alike[0]
-            for guess in alike if shape[axis] != 1 else ():
-                try:
-                    layout = self._try(guess, None, self.probe.made_up(guess))
-                except ModelError:
-                    continue
-                tried = tried or layout
-                if layout.rows != TOGETHER:
-                    return guess
+            proved = (each for each in alike if rows_inputs.keeps_apart(self._tracer, each))
+            if found := next(itertools.chain(proved, (each for each in alike if holds(each, axis))), None):
+                if axis != order[0]:
+                    self.notices.append(
+                        f"the model works across axis {order[0]} of {lead.name!r}, so its rows are taken to be on axis "
+                        f"{axis}. If they are not, give --rows."
+                    )
+                return found
             if axis == named and not tried:
                 break
         # A fixed axis that no output keeps is no batch.
-        unbatched = group > 1 and tried and all(each.axis is None for each in tried.outputs.values())
+        unbatched = group > 1 and tried and len(tried[0].whole) == len(self._tasks)
         return tuple(specs) if unbatched and self._asked is None else first
-
-    def _followers(self, specs: list[InputSpec], axis: int) -> Iterator[dict[str, int]]:
-        """Guesses at the other inputs' row axes, the likeliest first. A recurrent state has them on its second."""
-        lead, *others = specs
-        size = lead.shape[axis] if lead.shape else None
-        choices: dict[str, list[int | None]] = {}
-        likeliest = {lead.name: axis}
-        for spec in others:
-            shape = spec.shape or (None,)
-            if isinstance(size, str) and size in shape:
-                fitting: list[int | None] = [shape.index(size)]
-            else:
-                at = named_batch_axis(spec.shape)
-                at = min(axis, len(shape) - 1) if at is None else at
-                fits = [i for i, n in enumerate(shape) if (n == size if isinstance(n, int) else i == at or size != 1)]
-                lone = len(fits) == 1 and not isinstance(shape[fits[0]], int)
-                first = at if at in fits else fits[0] if lone else None
-                if first is not None and not isinstance(shape[first], int):
-                    first = None if self._may_differ(likeliest, spec.name, first) else first
-                fitting = list(dict.fromkeys([first, *fits]))
-            choices[spec.name] = fitting
-            likeliest |= {} if fitting[0] is None else {spec.name: fitting[0]}
-        # Inputs that are declared alike, as the states of several layers are, have their rows alike.
-        kinds = {(spec.shape, *choices[spec.name]): choices[spec.name] for spec in others}
-        for picked in itertools.product(*kinds.values()):
-            by_kind = dict(zip(kinds, picked, strict=True))
-            axes = {spec.name: by_kind[spec.shape, *choices[spec.name]] for spec in others}
-            yield {lead.name: axis} | {name: at for name, at in axes.items() if at is not None}
-
-    def _may_differ(self, axes: Mapping[str, int], name: str, axis: int) -> bool:
-        """Whether the model takes one length on this input and another number of rows, as queries and documents do."""
-        shapes = {each: list(shape) for each, shape in example_shapes(self._tracer.model).items()}
-        if not {*axes, name} <= shapes.keys():
-            return False
-        for each, at in axes.items():
-            shapes[each][at] = 2
-        shapes[name][axis] = 3
-        facts = self._tracer.run(shapes)
-        return all(facts[output].sizes is not None for output in self._tasks)
-
-    def _keeps_apart(self, specs: Sequence[InputSpec]) -> bool:
-        shapes, axes = example_shapes(self._tracer.model, rows=32), row_axes(specs)
-        nodes: flow.Nodes = self._tracer.model.graph.node
-        if batch := fixed_batch(specs):
-            nodes = loosened(self._tracer, nodes, shapes, axes, batch)
-        return RowAnalysis(self._tracer, nodes, shapes, axes).keeps_apart(list(self._tasks))
-
-
-def _row_shape(value: Array, axis: int | None) -> tuple[int, ...]:
-    return value.shape if axis is None else value.shape[:axis] + value.shape[axis + 1 :]
 
 
 def _traced_places(plan: Plan) -> dict[str, Place] | None:

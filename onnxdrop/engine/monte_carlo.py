@@ -12,7 +12,7 @@ from onnx import helper
 
 from onnxdrop import model_io
 from onnxdrop.engine.estimate import Estimate
-from onnxdrop.engine.inputs import check_feeds, check_row_ids, row_axes
+from onnxdrop.engine.inputs import check_feeds, check_row_ids
 from onnxdrop.engine.keys import content_of, write_content_ids
 from onnxdrop.engine.layout import TOGETHER, Layout
 from onnxdrop.engine.planner import Planner
@@ -26,7 +26,7 @@ from onnxdrop.errors import OptionError
 from onnxdrop.graph.rows import with_rows
 from onnxdrop.passes.conversion import EnabledSite
 from onnxdrop.runtime.providers import resolve_device
-from onnxdrop.signature import Array
+from onnxdrop.signature import Array, row_axes
 from onnxdrop.tasks.values import Task
 
 _MOST_PLANS: Final = 2048

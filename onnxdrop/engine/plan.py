@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from onnx import NodeProto, TensorProto, helper
 
 from onnxdrop import schema
-from onnxdrop.engine.inputs import fixed_batch
 from onnxdrop.engine.subject import Subject
 from onnxdrop.graph import flow
 from onnxdrop.graph.facts import UNKNOWN, Fact, attribute
@@ -17,7 +16,7 @@ from onnxdrop.graph.rows import MOST_ROWS, RowAnalysis, Rows, Whole
 from onnxdrop.graph.rows_fixed import loosened
 from onnxdrop.graph.rows_narrow import narrowed
 from onnxdrop.graph.trace import Tracer
-from onnxdrop.signature import InputSpec
+from onnxdrop.signature import InputSpec, fixed_batch
 
 FOLDED: Final = "folded"
 BATCHED: Final = "batched"

@@ -20,7 +20,7 @@ class Planner:
         self.tasks, assumed = read_tasks(self.tracer, subject.argmax_inputs, settings.task)
         self.surveyor = Surveyor(subject, self.tracer, self.tasks, settings)
         self.inputs = self.surveyor.inputs
-        self.notices = [*subject.notices, *assumed]
+        self.notices = [*subject.notices, *assumed, *self.surveyor.notices]
         if settings.keys_by_content(numbered=False) and not content_of(self.inputs):
             if settings.row_keys == CONTENT:
                 raise OptionError("row_keys content needs rows of numbers, but the model takes strings. Use position.")

@@ -7,19 +7,22 @@ import numpy as np
 from onnx import helper
 
 from onnxdrop import schema
-from onnxdrop.engine.inputs import fixed_batch, row_axes
 from onnxdrop.engine.sessions import Sessions
 from onnxdrop.engine.subject import Subject
 from onnxdrop.errors import ModelError
 from onnxdrop.graph import flow
 from onnxdrop.graph.trace import example_shapes
 from onnxdrop.runtime.providers import Device
-from onnxdrop.signature import Array, InputSpec, is_float, made_up, take_rows
+from onnxdrop.signature import Array, InputSpec, fixed_batch, is_float, made_up, row_axes, take_rows
 
 TRIAL_ROWS: Final = 8
 # How far a row may move with its batch, as a share of the output's largest value, by the bytes of a value.
 _ROUNDING: Final = {1: 2e-2, 2: 1e-2, 4: 1e-4, 8: 1e-9}
-_STILL: Final[dict[str, dict[str, Any]]] = {"RandomNormal": {"scale": 0.0}, "RandomUniform": {"low": 0.5, "high": 0.5}}
+# A spread of exactly 0 aborts the process.
+_STILL: Final[dict[str, dict[str, Any]]] = {
+    "RandomNormal": {"scale": 1e-30},
+    "RandomUniform": {"low": 0.5, "high": 0.5000001},
+}
 
 
 class Probe:

@@ -1,11 +1,9 @@
 """The model under study: dropout switched on, functions inlined, and only the outputs that have statistics."""
 
-import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Final
 
-import onnx.inliner
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from onnxdrop import model_io, schema
@@ -13,9 +11,10 @@ from onnxdrop.engine.settings import Settings
 from onnxdrop.errors import ModelError, OptionError
 from onnxdrop.graph import flow
 from onnxdrop.graph.facts import declared_shape
+from onnxdrop.graph.functions import called_nodes, inlined
 from onnxdrop.graph.rows import DYNAMIC_QUANTISERS, FLOATS
 from onnxdrop.graph.trace import RANDOM_OPS, Tracer, example_shapes
-from onnxdrop.graph.view import OWN_DOMAINS, View, standard_opset
+from onnxdrop.graph.view import View, standard_opset
 from onnxdrop.passes.conversion import EnabledSite
 from onnxdrop.passes.enable import enable
 from onnxdrop.passes.portable.opset import raise_opset
@@ -68,7 +67,7 @@ def prepare(model: model_io.Source, settings: Settings, least_opset: int = 0) ->
         )
     enabled = enable(model, sites=settings.sites, rate=settings.rate, inputs=("keys", "active"))
     notices = list(enabled.report.notices)
-    proto = _inlined(enabled.loaded.proto)
+    proto = inlined(enabled.loaded.proto)
     if (opset := standard_opset(proto)) < least_opset:
         notices.append(f"raised the opset from {opset} to {raise_opset(View(proto), least_opset)}, for the statistics.")
     graph = proto.graph
@@ -77,7 +76,7 @@ def prepare(model: model_io.Source, settings: Settings, least_opset: int = 0) ->
     chosen = _choose_outputs(proto, nodes, settings.outputs, notices)
     nodes = flow.needed(_shapes_before_dropout(nodes), chosen)
 
-    called = _called_nodes(proto, nodes)
+    called = called_nodes(proto, nodes)
     noisy_calls = {function.name for function in proto.functions} if any(map(_draws, called)) else set()
     noise = frozenset(
         name
@@ -106,38 +105,6 @@ def prepare(model: model_io.Source, settings: Settings, least_opset: int = 0) ->
         argmax_inputs=argmax_inputs,
         notices=tuple(notices),
     )
-
-
-def _inlined(source: ModelProto) -> ModelProto:
-    """A copy without the portable functions, which the native kernels replace, and with the others inlined."""
-    proto = ModelProto()
-    proto.CopyFrom(source)
-    del proto.functions[:]
-    proto.functions.extend(f for f in source.functions if f.domain not in OWN_DOMAINS)
-    # The inliner ignores the defaults of attributes, so each call spells them out: first the outermost calls.
-    with contextlib.suppress(onnx.checker.ValidationError, RuntimeError, ValueError):
-        for _ in source.functions:
-            inner = {(node.domain, node.op_type) for each in proto.functions for node in flow.nested(each.node)}
-            outermost = {(f.domain, f.name, f.overload): f for f in proto.functions if (f.domain, f.name) not in inner}
-            if not outermost:
-                break
-            for node in flow.nested(proto.graph.node):
-                if function := outermost.get((node.domain, node.op_type, node.overload)):
-                    given = {each.name for each in node.attribute}
-                    node.attribute.extend(each for each in function.attribute_proto if each.name not in given)
-            proto = onnx.inliner.inline_selected_functions(proto, [key[:2] for key in outermost])
-    return proto
-
-
-def _called_nodes(proto: ModelProto, nodes: flow.Nodes) -> list[NodeProto]:
-    bodies = {(function.domain, function.name, function.overload): function.node for function in proto.functions}
-    found, pending = [], list(flow.nested(nodes))
-    while pending:
-        node = pending.pop()
-        body = list(flow.nested(bodies.pop((node.domain, node.op_type, node.overload), ())))
-        found += body
-        pending += body
-    return found
 
 
 def _draws(node: NodeProto) -> bool:

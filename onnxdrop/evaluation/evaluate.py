@@ -138,7 +138,7 @@ def evaluate(
     )
 
 
-def _check_size(problem: Problem, record: Record | None, coverage: float) -> None:
+def _check_size(problem: Problem, record: Record[Fit] | None, coverage: float) -> None:
     if record is None:
         fits.check_rows(problem.examples.count, math.ceil(fits.fewest_rows(coverage) * FOLDS / (FOLDS - 1)), coverage)
     elif problem.examples.count < FEWEST_ROWS:
@@ -152,7 +152,7 @@ def _check_size(problem: Problem, record: Record | None, coverage: float) -> Non
         )
 
 
-def _reuse_warnings(rows: Examples, record: Record | None) -> list[str]:
+def _reuse_warnings(rows: Examples, record: Record[Fit] | None) -> list[str]:
     reused, exact = fingerprints.count_reused(rows.prints, record.fingerprints) if record else (0, True)
     if not reused:
         return []
@@ -167,7 +167,7 @@ def _measure(
     problem: Problem,
     seen: Observed,
     unseen: Observed | None,
-    record: Record | None,
+    record: Record[Fit] | None,
     coverage: float,
     seed: int,
 ) -> tuple[scoring.Scored, dict[str, metrics.Metric]]:

@@ -1,6 +1,7 @@
 """Data flow over a plain list of nodes, for analyses that build new graphs and leave their source alone."""
 
-import graphlib
+import heapq
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -28,12 +29,13 @@ def describe(node: NodeProto) -> str:
     return f"{node.op_type} {node.name or next(filter(None, node.output), '')!r}"
 
 
-def reads(node: NodeProto) -> list[str]:
-    """A node's inputs, and the outer tensors that its subgraphs use."""
-    names = [name for name in node.input if name]
+def reads(node: NodeProto, blind: Callable[[NodeProto], int | None] = lambda _: None) -> list[str]:
+    """A node's inputs, and the outer tensors that its subgraphs use. `blind` names a node's input to leave out."""
+    skipped = blind(node)
+    names = [name for index, name in enumerate(node.input) if name and index != skipped]
     for _, graph in subgraphs(node.attribute):
         own = {*_defined(graph), *(name for inner in graph.node for name in inner.output)}
-        used = [*(name for inner in graph.node for name in reads(inner)), *(value.name for value in graph.output)]
+        used = [*(name for each in graph.node for name in reads(each, blind)), *(value.name for value in graph.output)]
         names += [name for name in used if name not in own]
     return names
 
@@ -49,14 +51,22 @@ def nested(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
 def in_order(nodes: Nodes) -> list[NodeProto]:
     """Producers before readers. onnxruntime accepts any order, so files in the wild do not always keep this one."""
     maker = {name: index for index, node in enumerate(nodes) for name in node.output if name}
-    needs = {index: {maker[name] for name in reads(node) if name in maker} for index, node in enumerate(nodes)}
-    if all(earlier < index for index, each in needs.items() for earlier in each):
-        return list(nodes)
-    try:
-        return [nodes[index] for index in graphlib.TopologicalSorter(needs).static_order()]
-    except graphlib.CycleError as error:
-        node = nodes[error.args[1][0]]
-        raise ModelError(f"{describe(node)} depends on its own output. Export the model again.") from error
+    needs = [{maker[name] for name in reads(node) if name in maker} for node in nodes]
+    followers = defaultdict(list)
+    for index, each in enumerate(needs):
+        for earlier in each:
+            followers[earlier].append(index)
+    # The earliest that can run goes next, so a valid order stays as it is.
+    ready, order = [index for index, each in enumerate(needs) if not each], []
+    while ready:
+        order.append(nodes[index := heapq.heappop(ready)])
+        for later in followers[index]:
+            needs[later].discard(index)
+            if not needs[later]:
+                heapq.heappush(ready, later)
+    for node in (node for node, each in zip(nodes, needs, strict=True) if each):
+        raise ModelError(f"{describe(node)} depends on its own output, or on one that does. Export the model again.")
+    return order
 
 
 def needed(nodes: Nodes, outputs: Iterable[str]) -> list[NodeProto]:

@@ -1,7 +1,8 @@
-"""An estimate as result fields: rows first, with the prediction beside the statistics."""
+"""Estimates as result columns: rows first, with the prediction beside the statistics."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,44 +13,72 @@ from onnxdrop.signature import Array
 from onnxdrop.tasks import TASKS, Task
 
 
-@dataclass(frozen=True)
-class Answer:
-    """What is known about one output, for some rows.
+class Answer(NamedTuple):
+    """How to read one output's columns.
 
     Attributes:
-        fields: rows first.
-        row_axes: where the model had each field's rows.
-        class_axis: in `fields`. None for a one-logit head, and for what is not a classifier.
+        row_axes: its fields, and where the model had the rows of each.
+        class_axis: with the rows first. None for a one-logit head, and for what is not a classifier.
     """
 
     task: type[Task]
-    fields: dict[str, Array]
     row_axes: dict[str, int]
     class_axis: int | None
+    class_names: Sequence[str] | None
 
 
-def make_answer(estimate: Estimate, class_names: Sequence[str] | None, rows: int) -> Answer:
-    """An output without a row axis is the answer of each of the `rows`."""
-    task, fields, axis = TASKS[estimate.task], rows_first(estimate), estimate.class_axis
-    fields = {name: np.broadcast_to(values[:rows], (rows, *values.shape[1:])) for name, values in fields.items()}
-    row_axes = {name: int(name == "samples") if (at := estimate.row_axis_of(name)) is None else at for name in fields}
-    if axis is not None:
-        axis += estimate.row_axis is None or axis < estimate.row_axis
-    decided = task.decode(fields, axis, class_names)
-    row_axes |= dict.fromkeys(decided, row_axes.get("entropy", 0))
-    axis = None if axis is None or (task.exclusive and fields["mean"].shape[axis] == 1) else axis
-    return Answer(task, decided | fields, row_axes, axis)
+@dataclass(frozen=True)
+class Block:
+    """The results of some rows, which have one shape.
+
+    Attributes:
+        columns: `row`, then `id` and `text` where the input has them, then each OUTPUT.FIELD.
+        picture: the rows' input, if it is an image.
+    """
+
+    columns: dict[str, Array]
+    answers: dict[str, Answer]
+    picture: Array | None
+
+    def __len__(self) -> int:
+        return len(self.columns["row"])
+
+    def fields(self, output: str) -> dict[str, Array]:
+        return {name: self.columns[f"{output}.{name}"] for name in self.answers[output].row_axes}
+
+    def add(self, output: str, estimate: Estimate, class_names: Sequence[str] | None) -> None:
+        """An output without a row axis is the answer of each row."""
+        task, axis, rows = TASKS[estimate.task], estimate.class_axis, len(self)
+        fields = {name: np.broadcast_to(v[:rows], (rows, *v.shape[1:])) for name, v in rows_first(estimate).items()}
+        axes = {name: int(name == "samples") if (at := estimate.row_axis_of(name)) is None else at for name in fields}
+        if axis is not None:
+            axis += estimate.row_axis is None or axis < estimate.row_axis
+        decided = task.decode(fields, axis, class_names)
+        axis = None if axis is None or (task.exclusive and fields["mean"].shape[axis] == 1) else axis
+        self.answers[output] = Answer(task, dict.fromkeys(decided, axes.get("entropy", 0)) | axes, axis, class_names)
+        self.columns.update({f"{output}.{name}": values for name, values in (decided | fields).items()})
 
 
-def class_count(estimate: Estimate) -> int | None:
-    return TASKS[estimate.task].class_count(
-        1 if estimate.class_axis is None else estimate.mean.shape[estimate.class_axis]
-    )
+def in_order(blocks: list[Block]) -> Iterator[Block]:
+    """The same rows, sorted: as one block if they have one shape, else one by one."""
+    shapes = {tuple(values.shape[1:] for values in block.columns.values()) for block in blocks}
+    if len(blocks) == 1:
+        yield blocks[0]
+    elif len(shapes) == 1 and blocks[0].picture is None:
+        joined = {name: np.concatenate([block.columns[name] for block in blocks]) for name in blocks[0].columns}
+        order = np.argsort(joined["row"])
+        yield replace(blocks[0], columns={name: values[order] for name, values in joined.items()})
+    else:
+        places = ((row, at, block) for block in blocks for at, row in enumerate(block.columns["row"]))
+        for _, at, block in sorted(places, key=lambda place: place[0]):
+            picture = None if block.picture is None else block.picture[at : at + 1]
+            yield Block({name: values[at : at + 1] for name, values in block.columns.items()}, block.answers, picture)
 
 
 def named_outputs(estimates: dict[str, Estimate], class_names: Sequence[str]) -> set[str]:
     """The outputs that have as many classes as there are names."""
-    counts = {name: count for name, estimate in estimates.items() if (count := class_count(estimate))}
+    sizes = {name: 1 if e.class_axis is None else e.mean.shape[e.class_axis] for name, e in estimates.items()}
+    counts = {name: count for name, e in estimates.items() if (count := TASKS[e.task].class_count(sizes[name]))}
     if not counts:
         raise InputError("--class-names is given, but no output is a classifier's. Give --task classification.")
     named = {name for name, count in counts.items() if count == len(class_names)}

@@ -1,7 +1,7 @@
 """One whole run: every row of a source, into a result file, overlays and a shortlist."""
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -45,29 +45,26 @@ def run_job(
 ) -> Totals:
     """`list_in_full` gives the shortlist every field of its rows, rather than what fits a terminal."""
     suffix = output and check_suffix(output)
-    names: dict[str, Sequence[str]] = {}
-    varying: set[str] = set()
-    summary = Summary(varying, names)
+    summary = Summary()
     row_axes: dict[str, int] = {}
     rows = samples = pictures = 0
     abstained = None
     with write_results(output, metadata, row_axes) if output else contextlib.nullcontext() as write:
         for block in runner.stream(source, batch_size, progress):
             if not rows:
-                names |= runner.names_by_output
-                varying |= varying_outputs(model, runner.sampler.inputs, runner.sampler.report.row_axes)
-            row_axes |= block.row_axes()
+                summary.varying = varying_outputs(model, runner.sampler.inputs, runner.sampler.report.row_axes)
+                row_axes |= {f"{o}.{f}": at for o, each in block.answers.items() for f, at in each.row_axes.items()}
             if not shortlist.is_complete:
                 brief = summary.columns(block, brief=True)
-                shortlist.add(brief, block.columns() if list_in_full else brief)
+                shortlist.add(brief, block.columns if list_in_full else brief)
             if overlays:
                 pictures += write_maps(block, overlays)
             if write and suffix in DELIMITERS:
                 write(summary.columns(block))
             elif write:
                 # An .npz array is as wide as its longest text, so the texts stay in the input.
-                write({name: v for name, v in block.columns().items() if (name, suffix) != ("text", ".npz")})
-            fields = next(iter(block.answers.values())).fields
+                write({name: v for name, v in block.columns.items() if (name, suffix) != ("text", ".npz")})
+            fields = block.fields(next(iter(block.answers)))
             rows += len(block)
             samples += int(fields["samples_used"].sum())
             if "abstain" in fields:

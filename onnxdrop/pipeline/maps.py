@@ -6,7 +6,7 @@ from pathlib import Path
 
 from onnxdrop.data.writers.overlays import write_overlay
 from onnxdrop.errors import InputError, OutputError
-from onnxdrop.pipeline.stream import Block
+from onnxdrop.pipeline.answers import Block
 from onnxdrop.signature import Array
 
 
@@ -15,11 +15,8 @@ def write_maps(block: Block, folder: Path) -> int:
 
     Every picture has the same scale, up to the entropy of an even guess, so they can be compared.
     """
-    answers = {
-        output: answer
-        for output, answer in block.answers.items()
-        if "confidence" in answer.fields and answer.fields["entropy"].ndim == 3
-    }
+    outputs = {output: block.fields(output) for output in block.answers}
+    answers = {output: each for output, each in outputs.items() if "confidence" in each and each["entropy"].ndim == 3}
     if not answers:
         raise InputError(
             "--overlays needs an output such as [batch, classes, height, width], with --task segmentation, "
@@ -29,13 +26,13 @@ def write_maps(block: Block, folder: Path) -> int:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise OutputError(f"cannot create the folder {folder}: {error.strerror}. Choose another.") from error
-    for at, row in enumerate(block.keys["row"]):
-        name = f"-{_safe(Path(block.keys['id'][at]).stem)}" if "id" in block.keys else ""
+    for at, row in enumerate(block.columns["row"]):
+        name = f"-{_safe(Path(block.columns['id'][at]).stem)}" if "id" in block.columns else ""
         picture = None if block.picture is None else _grey(block.picture[at])
-        for output, answer in answers.items():
-            classes = 2 if answer.class_axis is None else answer.fields["probs"].shape[answer.class_axis]
+        for output, fields in answers.items():
+            classes = 2 if (axis := block.answers[output].class_axis) is None else fields["probs"].shape[axis]
             for field in ("entropy", "mutual_information"):
-                heat = answer.fields[field][at] / math.log(classes)
+                heat = fields[field][at] / math.log(classes)
                 write_overlay(folder / f"{row}{name}.{_safe(output)}.{field}.png", heat, picture)
     return 2 * len(answers) * len(block)
 

@@ -58,7 +58,7 @@ class Sampler:
             for rows in [slice(at, at + 1) for at in range(len(positions))] if alone else [slice(None)]:
                 inputs = {spec.name: _fitted(part[spec.name][rows], spec) for spec in specs}
                 batches = self._runner.rows.cut(Batch(inputs=inputs, rows=ids[positions[rows]].astype(np.int64)))
-                results += [self._runner.run(each).columns() for each in batches]
+                results += [self._runner.run(each).columns for each in batches]
                 places.append(positions[rows])
         order = np.argsort(np.concatenate(places))
         added = {name: join([result[name] for result in results])[order] for name in results[0] if name != "row"}

@@ -24,12 +24,12 @@ class Rows:
         self._sampler, self._notices = sampler, notices
 
     def windows(
-        self, source: Source, size: int | None = None, held: Callable[[], int] = int, only: Array | None = None
+        self, source: Source, size: int | None = None, held: Callable[[int], int] = int, only: Array | None = None
     ) -> Iterator[list[Batch]]:
         """Runs of consecutive rows, each as batches of one shape.
 
         Args:
-            held: the bytes that the caller held for the last run, so that the next can be sized.
+            held: the bytes that the caller held for the last run's rows, so that the next can be sized.
             only: the positions of the rows that are needed. Rows that mix come with all the others.
         """
         first = next(source.batches(TRIAL_ROWS))
@@ -44,7 +44,7 @@ class Rows:
             layout = layout_of(self._sampler, window[0].inputs)
         together, group = layout.rows == TOGETHER, layout.group or 1
         if together:
-            self._notice(
+            self.notice(
                 f"{layout.reason}, so {f'each {group}' if layout.group else 'all the'} rows run together"
                 f"{', whatever --batch-size says' * bool(size)}. If the rows lie otherwise, give --rows AXIS or none."
             )
@@ -82,9 +82,9 @@ class Rows:
 
     def _tell_of_whole(self, layout: Layout, what: str) -> None:
         if layout.whole and (layout.rows != TOGETHER or len(layout.whole) < len(layout.outputs)):
-            self._notice(f"output {layout.whole[0]!r} has no axis of rows, so it {what}. --outputs can omit it.")
+            self.notice(f"output {layout.whole[0]!r} has no axis of rows, so it {what}. --outputs can omit it.")
 
-    def _notice(self, text: str) -> None:
+    def notice(self, text: str) -> None:
         if text not in self._notices:
             self._notices.append(text)
 

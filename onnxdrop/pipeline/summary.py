@@ -1,14 +1,13 @@
 """Results as a flat table, with the same columns for every row, whatever the shape of the outputs."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx
 
 from onnxdrop.data.feed import objects
 from onnxdrop.graph.facts import declared_shape
-from onnxdrop.pipeline.answers import Answer
-from onnxdrop.pipeline.stream import Block
+from onnxdrop.pipeline.answers import Answer, Block
 from onnxdrop.signature import Array, InputSpec, Pattern
 
 # An output with more values than this is summarised rather than spelled out.
@@ -24,28 +23,27 @@ class Summary:
 
     Attributes:
         wide: the outputs whose values did not fit, so far.
+        varying: those whose size may differ from row to row.
     """
 
-    def __init__(self, varying: Collection[str], class_names: Mapping[str, Sequence[str]]) -> None:
+    def __init__(self) -> None:
         self.wide: set[str] = set()
-        self._varying = varying
-        self._class_names = class_names
+        self.varying: set[str] = set()
 
     def columns(self, block: Block, brief: bool = False) -> dict[str, Array]:
         """A vector for each column. `brief` keeps what fits a terminal."""
-        flat = dict(block.keys)
-        for output, answer in block.answers.items():
-            flat |= {f"{output}.{name}": values for name, values in self._flatten(output, answer, brief).items()}
+        flat: dict[str, Array] = {name: block.columns[name] for name in ("row", "id", "text") if name in block.columns}
+        for output in block.answers:
+            flat |= {f"{output}.{name}": values for name, values in self._flatten(output, block, brief).items()}
         return flat
 
-    def _flatten(self, output: str, answer: Answer, brief: bool) -> dict[str, Array]:
-        fields = answer.fields
-        rows = len(fields["mean"])
-        names = self._class_names.get(output)
-        fixed = output not in self._varying or fields["mean"].ndim == 1
+    def _flatten(self, output: str, block: Block, brief: bool) -> dict[str, Array]:
+        answer, fields, rows = block.answers[output], block.fields(output), len(block)
+        names = answer.class_names
+        fixed = output not in self.varying or fields["mean"].ndim == 1
         width = fields["mean"].size // rows
         narrow = fixed and width <= (_BRIEF if brief else _NARROW)
-        flat = _prediction(answer, names)
+        flat = _prediction(answer, fields)
 
         def spell_out(field: str) -> None:
             values = fields[field].reshape(rows, -1)
@@ -98,14 +96,14 @@ def varying_outputs(model: onnx.ModelProto, inputs: Sequence[InputSpec], axes: M
     return set(axes) - {value.name for value in model.graph.output if is_fixed(value.name, declared_shape(value))}
 
 
-def _prediction(answer: Answer, names: Sequence[str] | None) -> dict[str, Array]:
-    prediction = answer.fields.get("prediction")
+def _prediction(answer: Answer, fields: Mapping[str, Array]) -> dict[str, Array]:
+    prediction, names = fields.get("prediction"), answer.class_names
     if prediction is None or prediction.ndim > 2:
         return {}
     if not answer.task.exclusive:
         chosen = prediction.reshape(len(prediction), -1)
         return {"prediction": _members(chosen, None)} | ({"label": _members(chosen, names)} if names else {})
-    decided: dict[str, Array] = {name: answer.fields[name] for name in ("prediction", "label") if name in answer.fields}
+    decided: dict[str, Array] = {name: fields[name] for name in ("prediction", "label") if name in fields}
     if prediction.ndim == 1:
         return decided
     return {name: objects([" ".join(map(str, row)) for row in values.tolist()]) for name, values in decided.items()}

@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from onnxdrop.graph.endings import PROBABILITIES
 from onnxdrop.schema import Reading
 from onnxdrop.signature import Array
 from onnxdrop.tasks.labels import INDEPENDENT
-from onnxdrop.tasks.values import PROBABILITIES, Task
+from onnxdrop.tasks.values import Task
 
 
 class Classification(Task):

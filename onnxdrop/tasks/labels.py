@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
+from onnxdrop.graph.endings import LOG_PROBABILITIES, LOGITS, PROBABILITIES
 from onnxdrop.schema import Reading
 from onnxdrop.signature import Array
-from onnxdrop.tasks.values import LOG_PROBABILITIES, LOGITS, PROBABILITIES, Task
+from onnxdrop.tasks.values import Task
 
 INDEPENDENT = {
     LOGITS: Reading.INDEPENDENT_LOGITS,

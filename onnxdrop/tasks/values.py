@@ -7,8 +7,6 @@ from typing import ClassVar
 from onnxdrop.schema import Reading
 from onnxdrop.signature import Array
 
-LOGITS, LOG_PROBABILITIES, PROBABILITIES, VALUES = "logits", "log_probabilities", "probabilities", "values"
-
 
 @dataclass(frozen=True)
 class Task:
@@ -16,13 +14,14 @@ class Task:
 
     Attributes:
         exclusive: the classes exclude each other, so a measure such as entropy is one number for all of them.
+        kind: what the graph ends in: logits, probabilities, their logarithms, or plain values.
         axis: the classes' axis, counted from the end.
         normalised: the graph itself makes the classes sum to 1 along that axis.
     """
 
     name: ClassVar[str]
     exclusive: ClassVar[bool] = True
-    kind: str = VALUES
+    kind: str = "values"
     axis: int = -1
     normalised: bool = False
 

@@ -60,10 +60,10 @@ def test_an_export_s_memory_does_not_grow_with_the_samples(tmp_path):
     script = """import sys, numpy, onnxdrop
 onnxdrop.InferenceSession(sys.argv[1]).run(None, {"x": numpy.ones((2, 8, 128, 128), "f")})"""
     peaks = []
-    for samples in (30, 300):
+    for samples in (90, 400):
         mc_export(source, samples=samples).save(tmp_path / "mc.onnx")
         peaks.append(run_measured([sys.executable, "-c", script, tmp_path / "mc.onnx"])[1])
-    # The samples of the second are 300 MB.
+    # The samples of the second are 400 MB.
     assert peaks[1] < peaks[0] + 30e6
 
 

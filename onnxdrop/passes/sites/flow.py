@@ -1,17 +1,16 @@
 """An index of the main graph: who makes and reads each tensor, and which tensors hold the rows' data."""
 
-import heapq
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
 
 from onnxdrop.graph.facts import SMALL, Fact, attribute, declared_shape
+from onnxdrop.graph.flow import in_order, reads
 from onnxdrop.graph.trace import Tracer, example_shapes
-from onnxdrop.graph.view import subgraphs
 from onnxdrop.passes.sites import operators
 
 
@@ -55,7 +54,7 @@ class Flow:
         graph = model.graph
         self.model = model
         self.outputs = {each.name for each in graph.output}
-        self.nodes = _sorted([_node(each) for each in graph.node if any(each.output)])
+        self.nodes = [_node(each) for each in in_order(graph.node) if any(each.output)]
         self.producer = {name: node for node in self.nodes for name in node.outputs}
         self._stored = {each.name: each for each in graph.initializer}
         fixed = {*self._stored, *(each.values.name for each in graph.sparse_initializer)}
@@ -148,39 +147,10 @@ class Flow:
         return node.op in operators.NEVER_FLOAT or node.op.startswith("QLinear")
 
 
+def _op(proto: NodeProto) -> str:
+    return proto.op_type if proto.domain in operators.DOMAINS else f"{proto.domain}::{proto.op_type}"
+
+
 def _node(proto: NodeProto) -> Node:
-    op = proto.op_type if proto.domain in operators.DOMAINS else f"{proto.domain}::{proto.op_type}"
-    blind = operators.BLIND_TO.get(op)
-    reads = [name for position, name in enumerate(proto.input) if position != blind]
-    reads.extend(name for _, graph in subgraphs(proto.attribute) for name in _captured(graph))
-    outputs = tuple(name for name in proto.output if name)
-    return Node(proto, op, tuple(proto.input), outputs, tuple(name for name in dict.fromkeys(reads) if name))
-
-
-def _captured(graph: GraphProto) -> list[str]:
-    own = {each.name for each in (*graph.input, *graph.initializer)}
-    own.update(name for node in graph.node for name in node.output)
-    names = [name for node in graph.node for name in _node(node).reads] + [each.name for each in graph.output]
-    return [name for name in names if name not in own]
-
-
-def _sorted(nodes: list[Node]) -> list[Node]:
-    """The stored order where that is a valid one. onnxruntime also loads graphs that are out of order."""
-    maker = {name: index for index, node in enumerate(nodes) for name in node.outputs}
-    needs = [{maker[name] for name in node.reads if name in maker} for node in nodes]
-    if all(earlier < index for index, each in enumerate(needs) for earlier in each):
-        return nodes
-    followers = defaultdict(list)
-    for index, each in enumerate(needs):
-        for earlier in each:
-            followers[earlier].append(index)
-    ready = [index for index, each in enumerate(needs) if not each]
-    order = []
-    while ready:
-        index = heapq.heappop(ready)
-        order.append(nodes[index])
-        for later in followers[index]:
-            needs[later].discard(index)
-            if not needs[later]:
-                heapq.heappush(ready, later)
-    return order
+    read = dict.fromkeys(reads(proto, lambda each: operators.BLIND_TO.get(_op(each))))
+    return Node(proto, _op(proto), tuple(proto.input), tuple(filter(None, proto.output)), tuple(read))
