@@ -1,0 +1,22 @@
+"""Run a model's large products in 8 bits or in half precision. Its inputs, outputs and dropout masks stay the same."""
+
+from onnxdrop import model_io
+from onnxdrop.passes.precision.float16 import to_float16
+from onnxdrop.passes.precision.int8 import to_int8
+from onnxdrop.passes.precision.rewrite import Rewrite
+
+__all__ = ["with_precision"]
+
+
+def with_precision(model: model_io.Model, precision: str, portable: bool = False) -> tuple[model_io.Model, int]:
+    """A new model, and the number of its products that were changed.
+
+    Args:
+        precision: "int8" or "float16".
+        portable: use only operators that are standard, or that `make_portable` can define.
+    """
+    if precision not in ("int8", "float16"):
+        raise ValueError(f"precision must be 'int8' or 'float16', but is {precision!r}.")
+    rewrite = Rewrite(model, precision)
+    changed = to_int8(rewrite) if precision == "int8" else to_float16(rewrite)
+    return (rewrite.finished(), changed) if changed else (model.copy(), 0)

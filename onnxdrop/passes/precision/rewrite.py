@@ -1,0 +1,143 @@
+"""What both precisions need: the constants that each graph sees, new weights, and the removal of the old ones."""
+
+import math
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Final
+
+from numpy.typing import NDArray
+from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
+
+from onnxdrop import model_io, schema
+from onnxdrop.graph import flow
+from onnxdrop.graph.facts import attribute
+from onnxdrop.graph.names import Names
+from onnxdrop.graph.view import subgraphs
+
+# The first in which a weight need not be an input too.
+_UNLISTED_WEIGHTS_IR: Final = 4
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A stored float32 tensor, with its axes in the order in which a node sees them."""
+
+    tensor: TensorProto
+    # Tells it from every other stored tensor of the model.
+    number: int
+    axes: tuple[int, ...]
+
+    @property
+    def key(self) -> object:
+        return self.number, self.axes
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.tensor.dims[axis] for axis in self.axes)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.tensor.dims)
+
+    def transposed(self, order: Sequence[int] | None = None) -> "Weight":
+        return Weight(self.tensor, self.number, tuple(self.axes[axis] for axis in order) if order else self.axes[::-1])
+
+
+Weights = Mapping[str, Weight | None]
+
+
+class Rewrite:
+    """A copy of a model, whose graphs get new lists of nodes."""
+
+    def __init__(self, model: model_io.Model, precision: str) -> None:
+        self.model = model.copy()
+        self.proto = self.model.proto
+        self._stem = f"{schema.PREFIX}{precision}."
+        self._names = Names(lambda: _names(model.proto.graph))
+        self._before = _read(self.proto.graph)
+        self._stored = 0
+
+    def name(self, what: str) -> str:
+        return self._names.fresh(self._stem + what)
+
+    def values(self, weight: Weight) -> NDArray[Any]:
+        return self.model.array(weight.tensor).transpose(weight.axes)
+
+    def store(self, what: str, values: NDArray[Any]) -> str:
+        """A new weight, in the main graph, where every subgraph sees it."""
+        self.proto.graph.initializer.append(numpy_helper.from_array(values, name := self.name(what)))
+        return name
+
+    def each_graph(self, change: Callable[[GraphProto, list[NodeProto], Weights], list[NodeProto]]) -> None:
+        """Give each graph the nodes that `change` makes of its own, which it gets in order. Inner graphs go first."""
+
+        def visit(graph: GraphProto, outer: ChainMap[str, Weight | None]) -> None:
+            nodes = flow.in_order(graph.node)
+            weights = outer.new_child(dict.fromkeys(value.name for value in graph.input))
+            weights.update({tensor.name: self._weight(tensor) for tensor in graph.initializer})
+            for node in nodes:
+                weights.update(dict.fromkeys(node.output, self._passed_on(node, weights)))
+            for node in nodes:
+                for _, inner in subgraphs(node.attribute):
+                    visit(inner, weights)
+            changed = change(graph, nodes, weights)
+            del graph.node[:]
+            graph.node.extend(changed)
+
+        visit(self.proto.graph, ChainMap())
+
+    def finished(self) -> model_io.Model:
+        _drop_unread(self.proto.graph, self._before)
+        self.proto.ir_version = max(self.proto.ir_version, _UNLISTED_WEIGHTS_IR)
+        return self.model
+
+    def _weight(self, tensor: TensorProto | None) -> Weight | None:
+        if tensor is None or tensor.data_type != TensorProto.FLOAT:
+            return None
+        self._stored += 1
+        return Weight(tensor, self._stored, tuple(range(len(tensor.dims))))
+
+    def _passed_on(self, node: NodeProto, weights: Weights) -> Weight | None:
+        if flow.is_standard(node, "Constant"):
+            if (number := attribute(node, "value_float")) is not None:
+                return self._weight(helper.make_tensor("", TensorProto.FLOAT, [], [number]))
+            return self._weight(attribute(node, "value"))
+        if flow.is_standard(node, "Identity", "Transpose") and (weight := weights.get(node.input[0])):
+            return weight if node.op_type == "Identity" else weight.transposed(attribute(node, "perm"))
+        return None
+
+
+def _names(graph: GraphProto) -> Iterator[str]:
+    yield from (each.name for each in (*graph.input, *graph.initializer, *graph.value_info))
+    yield from (tensor.values.name for tensor in graph.sparse_initializer)
+    for node in graph.node:
+        yield from node.output
+        for _, inner in subgraphs(node.attribute):
+            yield from _names(inner)
+
+
+def _read(graph: GraphProto) -> set[str]:
+    """Every name that is read, in any scope."""
+    inner = (_read(body) for node in graph.node for _, body in subgraphs(node.attribute))
+    return {name for node in graph.node for name in node.input}.union((value.name for value in graph.output), *inner)
+
+
+def _drop_unread(graph: GraphProto, before: set[str]) -> None:
+    """Remove the weights that have lost their last reader, and the nodes that only handed them on."""
+    wanted = {value.name for value in graph.output}
+    for index in reversed(range(len(graph.node))):
+        node = graph.node[index]
+        if flow.is_standard(node, "Constant", "Identity", "Transpose") and node.output[0] not in wanted:
+            del graph.node[index]
+            continue
+        for _, inner in subgraphs(node.attribute):
+            _drop_unread(inner, before)
+        wanted.update(flow.reads(node))
+    gone = {tensor.name for tensor in graph.initializer if tensor.name in before} - wanted
+    kept = {name for node in graph.node for name in node.output}
+    kept.update(each.name for each in (*graph.input, *graph.initializer) if each.name not in gone)
+    for entries in (graph.initializer, graph.input, graph.value_info):
+        for index in reversed(range(len(entries))):
+            if entries[index].name not in kept:
+                del entries[index]
