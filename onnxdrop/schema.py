@@ -38,6 +38,9 @@ STATISTICS_FIELDS: Final = (
     *("probs", "probs_stderr", "entropy", "mutual_information", "angular_spread"),
 )
 
+QUANTIZE_ROWS: Final = "QuantizeRows"
+RESCALE: Final = "Rescale"
+
 
 class Reading(enum.IntEnum):
     """The reducer's attribute `reading`: what the samples hold along the axis of the classes."""

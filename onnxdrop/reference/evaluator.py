@@ -7,7 +7,7 @@ from typing import Any
 from onnx.reference.op_run import OpRun
 
 from onnxdrop import schema
-from onnxdrop.reference import dropout, reducer, window
+from onnxdrop.reference import dropout, int8, reducer, window
 from onnxdrop.reference.philox import seed_value
 
 
@@ -42,4 +42,6 @@ OPERATORS: list[type[OpRun]] = [
     plug_in(schema.SPARSE_DOMAIN, schema.WINDOW_SPARSE_ACCUMULATE, window.window_sparse_accumulate),
     plug_in(schema.MC_DOMAIN, schema.ACCUMULATE, reducer.accumulate),
     plug_in(schema.MC_DOMAIN, schema.STATISTICS, reducer.statistics),
+    plug_in(schema.MC_DOMAIN, schema.QUANTIZE_ROWS, int8.quantize_rows),
+    plug_in(schema.MC_DOMAIN, schema.RESCALE, int8.rescale),
 ]

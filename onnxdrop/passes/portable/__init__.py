@@ -12,14 +12,16 @@ from onnx import FunctionProto, GraphProto, ModelProto, helper
 from onnxdrop import ops, schema
 from onnxdrop.errors import ModelError
 from onnxdrop.graph.view import OWN_DOMAINS, View, standard_opset, subgraphs
-from onnxdrop.passes.portable import dropout, reducer, window
+from onnxdrop.passes.portable import dropout, int8, reducer, window
 from onnxdrop.passes.portable.definition import Definition
 from onnxdrop.passes.portable.opset import raise_opset
 
 __all__ = ["make_portable", "remove_portable"]
 
 # Each comes after those that it calls, which onnx.reference relies on.
-_DEFINITIONS: Final = {(each.domain, each.name): each for each in (*dropout.DEFINITIONS, *window.DEFINITIONS)}
+_DEFINITIONS: Final = {
+    (each.domain, each.name): each for each in (*dropout.DEFINITIONS, *window.DEFINITIONS, *int8.DEFINITIONS)
+}
 _FUNCTIONS_IR: Final = 8
 # A function cannot serve an omitted attribute, so a node gets the value that the kernels would assume.
 _DEFAULTS: Final = {

@@ -1,85 +1,127 @@
-"""Large products with constant weights, in 8 bits."""
+"""Large products with constant weights, in 8 bits: QuantizeRows, MatMulInteger and Rescale.
 
-import os
+A MatMul or Gemm is changed if its second factor is a finite float32 matrix that is large enough. Nothing else counts,
+so a part of a model is changed as the whole would be, and gives the same bits.
+"""
+
+from collections import Counter
+from functools import cached_property
 from typing import Any, Final
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import GraphProto, NodeProto, TensorProto, helper
+from onnx import GraphProto, NodeProto, helper
 
+from onnxdrop import schema
 from onnxdrop.graph import flow
 from onnxdrop.graph.facts import attribute
 from onnxdrop.graph.view import View, standard_opset
 from onnxdrop.passes.portable.opset import raise_opset
-from onnxdrop.passes.precision.rewrite import Rewrite, Weights
+from onnxdrop.passes.precision.rewrite import Rewrite, Weight, Weights
+from onnxdrop.reference.int8 import LEAST_REACH, PARTS, ZERO_LEVEL, Floats, mix
 
+# With fewer rows or columns, rounding and rescaling cost what the product saves.
 LEAST_SIDE: Final = 64
+# With more rows, a sum might not fit 32 bits.
+_MOST_DEPTH: Final = 1 << 17
+# Without VNNI, x86 adds two products of a byte and a weight in 16 bits, and saturates. 2 * 255 * 64 still fits.
+_TOP_WEIGHT: Final = np.float32(64)
+# The first with MatMulInteger.
+_LEAST_OPSET: Final = 10
 
 
 def to_int8(rewrite: Rewrite) -> int:
-    if standard_opset(rewrite.proto) < 11:
-        raise_opset(View(rewrite.proto), 11)
-    changed = 0
-    stored: dict[object, tuple[str, str]] = {}
-    stages = int(os.environ.get("ONNXDROP_STAGES", 4))
+    products = _Products(rewrite)
+    rewrite.infer_shapes()
+    rewrite.each_graph(products.convert)
+    if products.count:
+        if all(each.domain != schema.MC_DOMAIN for each in rewrite.proto.opset_import):
+            rewrite.proto.opset_import.add(domain=schema.MC_DOMAIN, version=schema.DOMAIN_VERSION)
+        if standard_opset(rewrite.proto) < _LEAST_OPSET:
+            raise_opset(View(rewrite.proto), _LEAST_OPSET)
+    return products.count
 
-    def convert(graph: GraphProto, nodes: list[NodeProto], weights: Weights) -> list[NodeProto]:
-        nonlocal changed
+
+def quantize_weights(values: Floats) -> tuple[NDArray[np.int8], Floats] | None:
+    """The levels of the mixed columns and each column's step, or None if a weight is not finite."""
+    if missing := -len(values) % PARTS:
+        values = np.pad(values, [(0, missing), (0, 0)])
+    # Mixing twice multiplies by PARTS, so this is the inverse of what happens to the rows.
+    inverse = mix(np.eye(PARTS, dtype=np.float32)) / np.float32(PARTS)
+    with np.errstate(invalid="ignore", over="ignore"):
+        mixed = (inverse @ values.reshape(PARTS, -1)).reshape(values.shape)
+        reach = np.maximum(np.maximum(mixed.max(axis=0), -mixed.min(axis=0)), LEAST_REACH)
+    if not np.isfinite(reach).all():
+        return None
+    mixed *= _TOP_WEIGHT / reach
+    return np.rint(mixed, out=mixed).astype(np.int8), reach / _TOP_WEIGHT
+
+
+class _Products:
+    def __init__(self, rewrite: Rewrite) -> None:
+        self.count = 0
+        self._rewrite = rewrite
+        self._stored: dict[object, tuple[str, Floats] | None] = {}
+
+    def convert(self, graph: GraphProto, nodes: list[NodeProto], weights: Weights) -> list[NodeProto]:
+        uses = Counter([*(name for node in nodes for name in flow.reads(node)), *(each.name for each in graph.output)])
+        adders = {name: node for node in nodes if flow.is_standard(node, "Add") for name in node.input}
         written: list[NodeProto] = []
-        rows: dict[str, tuple[str, str]] = {}
+        rows: dict[tuple[str, bool], list[str]] = {}
+        absorbed: set[str] = set()
 
-        def op(kind: str, *inputs: str, output: str | None = None, **attributes: Any) -> str:
-            written.append(helper.make_node(kind, inputs, [output or rewrite.name(kind)], **attributes))
+        def op(op_type: str, *inputs: str, outputs: list[str] | None = None, **attributes: Any) -> str:
+            written.append(helper.make_node(op_type, inputs, outputs or [self._rewrite.name(op_type)], **attributes))
             return written[-1].output[0]
 
-        def constant(value: Any, dtype: Any = np.float32) -> str:
-            return rewrite.store("constant", np.asarray(value, dtype))
-
-        def reduce(kind: str, x: str) -> str:
-            if standard_opset(rewrite.proto) >= (13 if kind == "ReduceSum" else 18):
-                return op(kind, x, constant([-1], np.int64))
-            return op(kind, x, axes=[-1])
-
         for node in nodes:
-            weight = weights.get(node.input[1]) if flow.is_standard(node, "MatMul", "Gemm") else None
-            if not weight or len(weight.shape) != 2 or min(weight.shape) < LEAST_SIDE:
-                written.append(node)
+            if not (stored := self._factor(node, weights)):
+                written += [node] if absorbed.isdisjoint(node.output) else []
                 continue
-            weight = weight.transposed() if attribute(node, "transB") else weight
-            depth = weight.shape[0]
-            widths = [depth >> stage for stage in range(1, stages + 1) if depth % (1 << stage) == 0]
-            if weight.key not in stored:
-                levels, steps = _quantize(rewrite.values(weight), widths)
-                stored[weight.key] = rewrite.store("levels", levels), rewrite.store("steps", steps)
-            x = op("Transpose", node.input[0]) if attribute(node, "transA") else node.input[0]
-            if x not in rows:
-                mixed = x
-                for width in widths:
-                    mixed = op("MatMul", constant([[1, 1], [1, -1]]), op("Reshape", mixed, constant([-1, 2, width], np.int64)))
-                mixed = op("Reshape", mixed, op("Shape", x))
-                step = op("Div", op("Max", reduce("ReduceMax", op("Abs", mixed)), constant(1e-30)), constant(127))
-                q = op("QuantizeLinear", op("Div", mixed, step), constant(1), constant(128, np.uint8))
-                rows[x] = q, op("Add", step, reduce("ReduceSum", op("Sub", mixed, mixed)))
-            sums = op("MatMulInteger", rows[x][0], stored[weight.key][0], constant(128, np.uint8))
-            y = op("Mul", op("Mul", op("Cast", sums, to=TensorProto.FLOAT), stored[weight.key][1]), rows[x][1])
-            if (alpha := attribute(node, "alpha", 1.0)) != 1:
-                y = op("Mul", y, constant(alpha))
-            if len(node.input) > 2 and node.input[2]:
-                op("Add", y, op("Mul", node.input[2], constant(attribute(node, "beta", 1.0))))
-            written[-1].output[0] = node.output[0]
-            changed += 1
+            (levels, steps), (result,) = stored, node.output
+            if (source := (node.input[0], bool(attribute(node, "transA")))) not in rows:
+                x = op("Transpose", source[0], perm=[1, 0]) if source[1] else source[0]
+                rows[source] = [self._rewrite.name("rows"), self._rewrite.name("row_steps")]
+                op(schema.QUANTIZE_ROWS, x, outputs=rows[source], domain=schema.MC_DOMAIN)
+            sums = op("MatMulInteger", rows[source][0], levels, self._zero_level)
+
+            beta = np.float32(attribute(node, "beta", 1))
+            addend = "".join(node.input[2:]) if beta else ""
+            bias = self._bias(weights.get(addend), len(steps), rank=2)
+            if bias is not None:
+                bias, addend = bias * beta, ""
+            elif not addend and uses[result] == 1 and (adder := adders.get(result)):
+                other = adder.input[adder.input[0] == result]
+                if (bias := self._bias(weights.get(other), len(steps), rank=1)) is not None:
+                    absorbed.add(result := adder.output[0])
+
+            scale = self._rewrite.store("column_steps", steps * np.float32(attribute(node, "alpha", 1)))
+            shift = self._rewrite.store("bias", np.zeros(len(steps), np.float32) if bias is None else bias)
+            ends = None if addend else [result]
+            y = op(schema.RESCALE, sums, rows[source][1], scale, shift, outputs=ends, domain=schema.MC_DOMAIN)
+            if addend:
+                addend = addend if beta == 1 else op("Mul", addend, self._rewrite.store("beta", np.asarray(beta)))
+                op("Add", y, addend, outputs=[result])
+            self.count += 1
         return written
 
-    rewrite.each_graph(convert)
-    return changed
+    @cached_property
+    def _zero_level(self) -> str:
+        return self._rewrite.store("zero_level", np.array(ZERO_LEVEL, np.uint8))
 
+    def _factor(self, node: NodeProto, weights: Weights) -> tuple[str, Floats] | None:
+        """The name of a product's weights in 8 bits, and their steps. None if the node stays as it is."""
+        weight = weights.get(node.input[1]) if flow.is_standard(node, "MatMul", "Gemm") else None
+        if not weight or len(weight.shape) != 2 or min(weight.shape) < LEAST_SIDE:
+            return None
+        weight = weight.transposed() if attribute(node, "transB") else weight
+        if weight.key not in self._stored:
+            found = quantize_weights(self._rewrite.values(weight)) if weight.shape[0] <= _MOST_DEPTH else None
+            self._stored[weight.key] = found and (self._rewrite.store(weight.tensor.name, found[0]), found[1])
+        return self._stored[weight.key]
 
-def _quantize(values: NDArray[Any], widths: list[int]) -> tuple[NDArray[Any], NDArray[Any]]:
-    columns = values.shape[1]
-    for width in widths:
-        pairs = values.reshape(-1, 2, width * columns)
-        values = (np.array([[0.5, 0.5], [0.5, -0.5]], np.float32) @ pairs).reshape(-1, columns)
-    pairs = values[: len(values) // 2 * 2]
-    reach = np.maximum(np.abs(values).max(axis=0), np.abs(pairs[::2] + pairs[1::2]).max(axis=0))
-    steps = np.maximum(reach, 1e-30) / np.float32(127)
-    return np.rint(values / steps).astype(np.int8), steps
+    def _bias(self, weight: Weight | None, columns: int, rank: int) -> Floats | None:
+        """A constant as a value for each column, if it is that, and cannot raise a result's rank above `rank`."""
+        if not weight or len(weight.shape) > rank or weight.shape not in ((), (1,), (columns,), (1, columns)):
+            return None
+        return np.broadcast_to(self._rewrite.values(weight).ravel(), columns)

@@ -1,5 +1,6 @@
 """What both precisions need: the constants that each graph sees, new weights, and the removal of the old ones."""
 
+import contextlib
 import math
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -7,12 +8,13 @@ from dataclasses import dataclass
 from typing import Any, Final
 
 from numpy.typing import NDArray
-from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import GraphProto, NodeProto, TensorProto, checker, helper, numpy_helper, shape_inference
 
 from onnxdrop import model_io, schema
 from onnxdrop.graph import flow
 from onnxdrop.graph.facts import attribute
 from onnxdrop.graph.names import Names
+from onnxdrop.graph.notes import declare_dropouts
 from onnxdrop.graph.view import subgraphs
 
 # The first in which a weight need not be an input too.
@@ -57,6 +59,13 @@ class Rewrite:
         self._names = Names(lambda: _names(model.proto.graph))
         self._before = _read(self.proto.graph)
         self._stored = 0
+        self._inferred = model.proto.graph
+
+    def infer_shapes(self) -> None:
+        """Have `each_graph` declare the shapes of what custom operators now make. A runtime's fusions need them."""
+        declare_dropouts(self.proto)
+        with contextlib.suppress(shape_inference.InferenceError, checker.ValidationError, RuntimeError, ValueError):
+            self._inferred = shape_inference.infer_shapes(self.proto, data_prop=True).graph
 
     def name(self, what: str) -> str:
         return self._names.fresh(self._stem + what)
@@ -72,20 +81,23 @@ class Rewrite:
     def each_graph(self, change: Callable[[GraphProto, list[NodeProto], Weights], list[NodeProto]]) -> None:
         """Give each graph the nodes that `change` makes of its own, which it gets in order. Inner graphs go first."""
 
-        def visit(graph: GraphProto, outer: ChainMap[str, Weight | None]) -> None:
+        def visit(graph: GraphProto, inferred: GraphProto, outer: ChainMap[str, Weight | None]) -> None:
             nodes = flow.in_order(graph.node)
             weights = outer.new_child(dict.fromkeys(value.name for value in graph.input))
             weights.update({tensor.name: self._weight(tensor) for tensor in graph.initializer})
             for node in nodes:
                 weights.update(dict.fromkeys(node.output, self._passed_on(node, weights)))
-            for node in nodes:
-                for _, inner in subgraphs(node.attribute):
-                    visit(inner, weights)
+            for node, twin in zip(graph.node, inferred.node, strict=True):
+                for (_, inner), (_, source) in zip(subgraphs(node.attribute), subgraphs(twin.attribute), strict=True):
+                    visit(inner, source, weights)
             changed = change(graph, nodes, weights)
             del graph.node[:]
             graph.node.extend(changed)
+            hidden = {node.output[0] for node in changed if node.op_type == schema.RESCALE}
+            hidden -= {value.name for value in (*graph.value_info, *graph.output)}
+            graph.value_info.extend(value for value in inferred.value_info if value.name in hidden)
 
-        visit(self.proto.graph, ChainMap())
+        visit(self.proto.graph, self._inferred, ChainMap())
 
     def finished(self) -> model_io.Model:
         _drop_unread(self.proto.graph, self._before)

@@ -1,0 +1,76 @@
+#include "ort/int8.h"
+
+namespace onnxdrop::ort {
+namespace {
+
+constexpr const char* kDomain = "ai.onnxdrop.mc";
+// An empty tensor may claim any size. With longer rows than this, the padded length could overflow.
+constexpr int64_t kLongestRow = int64_t{1} << 60;
+
+Input read_rows(const Context& context, const char* name) {
+  Input rows = context.input(0);
+  if (rows.shape.empty() || rows.shape.back() < 1 || rows.shape.back() > kLongestRow) {
+    reject(name, " must have a last axis that is not empty, but has the shape ", rows.shape, ".");
+  }
+  return rows;
+}
+
+Shape with_last(Shape shape, int64_t size) {
+  shape.back() = size;
+  return shape;
+}
+
+const float* read_floats(const Context& context, size_t index, const char* name, const Shape& shape) {
+  const Input input = context.input(index);
+  if (input.shape != shape) reject(name, " must have the shape ", shape, ", but has ", input.shape, ".");
+  return input.as<float>();
+}
+
+class QuantizeKernel final : public Kernel {
+ public:
+  explicit QuantizeKernel(const Int8Kernels& kernels) : kernels_(kernels) {}
+
+  void compute(const Context& context) const override {
+    const Input x = read_rows(context, "X");
+    const int64_t depth = x.shape.back();
+    const Shape rows = with_last(x.shape, 1);
+    auto* levels = static_cast<uint8_t*>(context.output(0, with_last(x.shape, padded_depth(depth))));
+    auto* steps = static_cast<float*>(context.output(1, rows));
+    kernels_.quantize({element_count(rows), depth, x.as<float>(), levels, steps}, context.executor());
+  }
+
+ private:
+  Int8Kernels kernels_;
+};
+
+class RescaleKernel final : public Kernel {
+ public:
+  explicit RescaleKernel(const Int8Kernels& kernels) : kernels_(kernels) {}
+
+  void compute(const Context& context) const override {
+    const Input sums = read_rows(context, "sums");
+    const int64_t columns = sums.shape.back();
+    const Shape rows = with_last(sums.shape, 1);
+    const float* row_steps = read_floats(context, 1, "row_steps", rows);
+    const float* column_steps = read_floats(context, 2, "column_steps", {columns});
+    const float* bias = read_floats(context, 3, "bias", {columns});
+    auto* y = static_cast<float*>(context.output(0, sums.shape));
+    kernels_.rescale({element_count(rows), columns, sums.as<int32_t>(), row_steps, column_steps, bias, y},
+                     context.executor());
+  }
+
+ private:
+  Int8Kernels kernels_;
+};
+
+}  // namespace
+
+void add_int8_operators(Registry& registry, const Device& device, const Int8Kernels& kernels) {
+  constexpr DType kFloat = DType::kFloat32;
+  const auto quantize = [=](const Attributes&) { return std::make_unique<QuantizeKernel>(kernels); };
+  registry.add({kDomain, "QuantizeRows", device, {kFloat}, {DType::kUint8, kFloat}, 0, quantize});
+  const auto rescale = [=](const Attributes&) { return std::make_unique<RescaleKernel>(kernels); };
+  registry.add({kDomain, "Rescale", device, {DType::kInt32, kFloat, kFloat, kFloat}, {kFloat}, 0, rescale});
+}
+
+}  // namespace onnxdrop::ort
