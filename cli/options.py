@@ -41,7 +41,7 @@ Threads = Annotated[
     int | None, typer.Option("--threads", metavar="N", help="The threads to compute on. By default, one for each core.")
 ]
 
-Device = Annotated[str, typer.Option("--device", metavar="cpu|cuda|auto", help="Where the model runs.")]
+Device = Annotated[str, typer.Option("--device", metavar="cpu|cuda|cuda:N|auto", help="Where the model runs.")]
 
 Outputs = Annotated[
     list[str] | None,
@@ -69,6 +69,19 @@ RowKeys = Annotated[
 ]
 
 SharedMasks = Annotated[bool, typer.Option("--shared-masks", help="Give all rows of a sample one mask.")]
+
+Sure = Annotated[
+    float | None, typer.Option("--sure", metavar="P", help="Do not sample a row whose plain pass is at least P sure.")
+]
+
+Precision = Annotated[
+    str | None,
+    typer.Option(
+        "--precision",
+        metavar="NAME",
+        help="The arithmetic: exact (the default), int8 on the CPU, tf32 or float16 on a GPU, or fast for the best.",
+    ),
+]
 
 Portable = Annotated[
     bool,

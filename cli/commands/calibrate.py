@@ -47,6 +47,8 @@ def command(
     rows: options.Rows = None,
     row_keys: options.RowKeys = None,
     shared_masks: options.SharedMasks = False,
+    sure: options.Sure = None,
+    precision: options.Precision = None,
     threads: options.Threads = None,
     device: options.Device = "cpu",
     json: JsonFlag = False,
@@ -79,6 +81,8 @@ def command(
             rows=options.axis(rows),
             row_keys=row_keys,
             shared_masks=shared_masks,
+            sure=sure,
+            precision=precision,
             threads=threads,
             device=device,
             progress=lambda share: advance(100 * share),
@@ -112,7 +116,8 @@ def _describe(record: "Record[Fit]") -> None:
         say()
     sampling, fit = record.sampling, record.monte_carlo
     rate = "" if sampling.rate is None else f" at rate {sampling.rate:g}"
-    say(f"{record.output}: {sampling.samples} samples; sites {sampling.sites}{rate}")
+    extras = "".join(f"; {name} {value}" for name in ("sure", "precision") if (value := getattr(sampling, name)))
+    say(f"{record.output}: {sampling.samples} samples; sites {sampling.sites}{rate}{extras}")
     if isinstance(fit, ClassifierFit):
         fitted = f"temperature {fit.temperature:.3g}"
     elif isinstance(fit, RegressorFit) and record.columns == 1:

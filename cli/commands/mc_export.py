@@ -24,6 +24,7 @@ def command(
     rows: options.Rows = None,
     row_keys: options.RowKeys = None,
     shared_masks: options.SharedMasks = False,
+    precision: options.Precision = None,
     calibration: CalibrationFile = None,
     coverage: Coverage = None,
     portable: options.Portable = False,
@@ -46,6 +47,7 @@ def command(
         "outputs": options.output_names(outputs, [value.name for value in loaded.proto.graph.output]),
         "rows": options.axis(rows),
         "shared_masks": shared_masks,
+        "precision": precision,
     }
     if calibration is None:
         result = build_export(loaded, Settings.of(seed=seed, row_keys=row_keys, **asked), portable)

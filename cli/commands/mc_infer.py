@@ -75,6 +75,8 @@ def command(
     rows: options.Rows = None,
     row_keys: options.RowKeys = None,
     shared_masks: options.SharedMasks = False,
+    sure: options.Sure = None,
+    precision: options.Precision = None,
     calibration: CalibrationFile = None,
     coverage: Coverage = None,
     class_names: ClassNames = None,
@@ -101,7 +103,7 @@ def command(
     from onnxdrop.calibration.calibration import Calibration, record_of, settle
     from onnxdrop.data import Source, read_class_names
     from onnxdrop.data.writers.results import DELIMITERS, FORMAT, check_suffix
-    from onnxdrop.engine.monte_carlo import device_of, sampler_for
+    from onnxdrop.engine.monte_carlo import device_of, sampler_for, settings_of
     from onnxdrop.pipeline.job import run_job
     from onnxdrop.pipeline.listing import Shortlist
     from onnxdrop.pipeline.stream import Runner
@@ -126,7 +128,7 @@ def command(
         fitted.check(loaded.sha256(), coverage)
     settings = settle(
         fitted, numbered=True, samples=samples, seed=seed, threads=threads, device=device, rows=options.axis(rows),
-        row_keys=row_keys, shared_masks=shared_masks, **asked,
+        row_keys=row_keys, shared_masks=shared_masks, sure=sure, precision=precision, **asked,
     )  # fmt: skip
     names = read_class_names(class_names) if class_names else None
     sampler = sampler_for(loaded, settings)
@@ -144,8 +146,8 @@ def command(
             for name in asked
             if (fitted.settings() if fitted else asked)[name] is not None
         }
-        | settings.about_rows()
-        | {"device": device_of(sampler)}
+        | settings_of(sampler).extras()
+        | {"device": str(device_of(sampler))}
         | ({"batch_size": batch_size} if batch_size else {})
         | reading.given(),
     }

@@ -19,14 +19,17 @@ from onnxdrop.calibration.stored import Record, Sampling, Trial
 from onnxdrop.data import ReadOptions
 from onnxdrop.engine.estimate import Floats
 from onnxdrop.engine.keys import content_of
-from onnxdrop.engine.monte_carlo import sampler_for
+from onnxdrop.engine.monte_carlo import sampler_for, settings_of
 from onnxdrop.engine.settings import CONTENT, Settings
 from onnxdrop.errors import OptionError
 from onnxdrop.passes.find import has_dropout
 from onnxdrop.passes.sites import choose_sites, survey_sites
+from onnxdrop.passes.sites.survey import share_of_work
 
 # What one trial of the search moves the progress by, as a share of the work that is left.
 TRIAL_SHARE = 0.08
+# Every row is this sure, so none is sampled.
+_ANY = 1e-9
 
 
 def calibrate(
@@ -52,6 +55,8 @@ def calibrate(
     rows: int | str | None = None,
     row_keys: str | None = None,
     shared_masks: bool = False,
+    sure: float | None = None,
+    precision: str | None = None,
 ) -> Calibration:
     """Fit MC dropout's uncertainty to rows that the model was not trained on.
 
@@ -63,6 +68,7 @@ def calibrate(
         labels: an array, a file, or the name of a column of `inputs`. Classes are indices, or are in `class_names`.
         coverage: the default for `Calibration.apply`. The rows must be enough for it.
         max_cost: the most that the chosen sites may cost, in plain passes. By default 10, or the cheapest sites' cost.
+            Where a classifier's sites cost more, `sure` is chosen so that the rows cost this on average.
         output: the output that the labels belong to, if there are several.
         progress: gets the share of the work done since its last call.
 
@@ -78,13 +84,16 @@ def calibrate(
     settings = Settings.of(
         samples=samples, seed=seed, sites=sites, rate=rate, task=task, outputs=only_output(output), rows=rows,
         threads=threads, tolerance=tolerance, min_samples=min_samples, row_keys=row_keys, shared_masks=shared_masks,
-        device=device,
+        device=device, sure=sure, precision=precision,
     )  # fmt: skip
     sampler = sampler_for(loaded, settings)
+    settings = settings_of(sampler)
 
-    sites, candidates, dearer = _open_choices(loaded, sites, rate, samples, max_cost, notices)
     problem = load_problem(sampler, inputs, labels, read_options, class_names, notices)
     examples, truth = problem.examples, problem.labels
+    # A classifier can meet any limit above one pass, by sampling fewer rows.
+    may_skip = problem.classes and sure is None and max_cost is not None and max_cost > 1
+    sites, candidates, dearer, passes = _open_choices(loaded, sites, rate, samples, max_cost, may_skip, notices)
     fits.check_rows(examples.count, fits.fewest_rows(coverage), coverage)
     tuning, held_out = fits.split(np.arange(examples.count), settings.seed)
     task = task if isinstance(task, str) else task.get(problem.output, "auto")
@@ -107,7 +116,13 @@ def calibrate(
         best, trials = search.search(candidates, rate, losses_of)
         trials += [Trial(each.sites, trials[0].rate, each.passes, None) for each in dearer]
         sites, rate = best.sites, best.rate
-        sampler = sampler_for(loaded, replace(settings, sites=sites, rate=rate))
+        settings = replace(settings, sites=sites, rate=rate)
+        sampler = sampler_for(loaded, settings)
+    if may_skip and max_cost is not None and passes is not None and passes > max_cost:
+        plain = sampler_for(loaded, replace(settings, sure=_ANY))
+        found = observe(plain, problem, examples, lambda _: None, only=np.sort(tuning)).sampled
+        settings = replace(settings, sure=search.sure_within(found.center, passes, max_cost, notices))
+        sampler = sampler_for(loaded, settings)
 
     seen = observe(sampler, problem, examples, lambda done: advance(done * left))
     fit = problem.fit.fit(seen.sampled, truth, tuning, held_out, seen.plain)
@@ -130,6 +145,8 @@ def calibrate(
                 min_samples=settings.min_samples,
                 rows=settings.rows,
                 shared_masks=bool(shared_masks) or None,
+                sure=None if settings.sure is None else float(settings.sure),
+                precision=settings.extras().get("precision"),
             ),
             search=tuple(trials),
             notices=tuple(dict.fromkeys(notices)),
@@ -147,26 +164,28 @@ def _open_choices(
     rate: float | None,
     samples: int,
     max_cost: float | None,
+    may_skip: bool,
     notices: list[str],
-) -> tuple[str | None, list[Placement], list[Placement]]:
-    """The sites as far as they are settled, the placements to search, and those that cost too much."""
+) -> tuple[str | None, list[Placement], list[Placement], float | None]:
+    """The sites as far as they are settled, the placements to search, those that cost too much, and the least cost."""
     own = has_dropout(model)
     if sites is None and not own:
         shares = survey_sites(model.proto, own).shares
         within, over = (
             [each._replace(sites=_spelled_out(model, each.sites)) for each in group]
-            for group in search.placements(shares, samples, max_cost, notices)
+            for group in search.placements(shares, samples, max_cost, notices, may_skip)
         )
-        return None, within, over
-    if max_cost is not None:
+        return None, within, over, within[0].passes
+    if max_cost is not None and not may_skip:
         notices.append(f"the cost limit has no effect: {'the sites are given' if sites else 'the model has dropout'}.")
+    passes = search.cost(share_of_work(model.proto, sites, own), samples) if may_skip else None
     if sites is None:
-        return "existing", [], []
+        return "existing", [], [], passes
     sites = sites if own else _spelled_out(model, sites)
     low, high = (choose_sites(model.proto, sites, each, own) for each in search.RATES[:2])
     # The model was trained with its own rates, and one `rate` would replace those too.
     is_open = rate is None and not low.existing and low.sites != high.sites
-    return sites, [Placement(sites, None)] if is_open else [], []
+    return sites, [Placement(sites, None)] if is_open else [], [], passes
 
 
 def _spelled_out(model: model_io.Model, sites: str) -> str:

@@ -17,11 +17,12 @@ from onnxdrop.calibration.tables import from_estimate
 from onnxdrop.engine.estimate import BY_ROW, Estimate, Floats, placed, rows_first
 from onnxdrop.engine.export import ExportReport, build_export
 from onnxdrop.engine.monte_carlo import MonteCarlo, sampler_for
-from onnxdrop.engine.settings import Settings
+from onnxdrop.engine.settings import POSITION, Settings
 from onnxdrop.errors import InputError, OptionError
 from onnxdrop.graph.flow import Tape
 from onnxdrop.passes.result import Result
 from onnxdrop.passes.sites.spec import AUTO, Spec, parse
+from onnxdrop.runtime.providers import EXACT, FAST, FLOAT16, INT8
 from onnxdrop.tasks import TASKS
 
 # The options that a calibration leaves to its caller.
@@ -118,10 +119,11 @@ class Calibration:
         loaded, settings = model_io.load(model), settle(self, seed=seed, row_keys=row_keys)
         fit, coverage = self._record.monte_carlo, self._coverage(coverage)
         self.check(loaded.sha256(), coverage)
-        if settings.tolerance is not None:
+        if settings.is_adaptive:
+            flag = "--sure" if settings.tolerance is None else "--tolerance"
             raise OptionError(
-                f"the calibration was made with a tolerance of {settings.tolerance:g}, but an exported model always "
-                "draws every sample. Calibrate again without --tolerance."
+                f"the calibration was made with {flag}, but an exported model always draws every sample. "
+                f"Calibrate again without {flag}."
             )
 
         def amend(tape: Tape, fields: Mapping[str, str], single: bool) -> dict[str, str]:
@@ -180,6 +182,8 @@ class Calibration:
             return name == "shared_masks"
         if asked in (None, "auto", {self.output: fixed}, {self.output: "auto"}):
             return True
+        if name == "precision":
+            return asked == (fixed or EXACT) or (asked == FAST and fixed in (INT8, FLOAT16))
         if name == "sites" and fixed is not None:
             # `calibrate` stores `auto` as the kinds that it stood for.
             wanted, made = parse(asked), parse(fixed)
@@ -193,6 +197,7 @@ class Calibration:
     def _check_samples(self, estimate: Estimate) -> None:
         """The number of samples is the one setting that an estimate shows."""
         fixed, used = self._record.sampling, estimate.samples_used
+        used = used if fixed.sure is None else used[used != 0]
         for count in used[used != fixed.samples if fixed.tolerance is None else used > fixed.samples][:1]:
             raise InputError(
                 f"the calibration holds for {fixed.samples} samples, but the estimate has a row of {count}. "
@@ -205,7 +210,8 @@ def settle(calibration: Calibration | None, *, numbered: bool = False, **asked: 
     if calibration is None:
         return Settings.of(**asked)
     record, free = calibration._record, {name: asked.pop(name, None) for name in _FREE}
-    if numbered:
+    # Content keys are not forced on a caller who gives row ids, as Ray's does.
+    if numbered or record.row_keys == POSITION:
         free["row_keys"] = free["row_keys"] or record.row_keys
     if record.sampling.shared_masks:
         if free["seed"] not in (None, record.seed):

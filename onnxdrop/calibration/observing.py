@@ -145,7 +145,9 @@ def _running_losses(estimate: Estimate, problem: Problem, task: Task, rows: Ints
     """For each count, the rows' total log loss or squared error, with the mean of so many samples."""
     kept, labels = rows_first(estimate)["samples"], problem.labels[rows]
     sums = centers(np.nan_to_num(kept.reshape(*kept.shape[:2], -1)), task).cumsum(axis=1)
-    means = (of_labels(sums, used - 1) / used[:, None] for used in np.minimum.outer(counts, estimate.samples_used))
+    used, unsampled = np.maximum(estimate.samples_used, 1), (estimate.samples_used == 0)[:, None]
+    center = from_estimate(estimate, problem.output).center
+    means = (np.where(unsampled, center, of_labels(sums, n - 1) / n[:, None]) for n in np.minimum.outer(counts, used))
     if problem.classes:
         return np.array([of_labels(scores(Raw(mean, mean)), labels).sum() for mean in means])
     return np.array([((mean - labels) ** 2).mean(axis=1).sum() for mean in means])

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from onnxdrop.calibration.stored import Trial
 from onnxdrop.engine.estimate import Floats
 from onnxdrop.errors import ModelError
@@ -23,30 +25,46 @@ class Placement(NamedTuple):
     passes: float | None
 
 
+def cost(work: float | None, samples: int) -> float:
+    """In plain passes. An unknown share of the work counts as the whole model, which is the most that it can be."""
+    return round(1 + (samples - 1) * (1 if work is None else work), 2)
+
+
+def sure_within(probs: Floats, passes: float, max_cost: float, notices: list[str]) -> float:
+    """The highest `sure` at which rows like these cost at most `max_cost`: a pass each, and `passes` if sampled."""
+    sureness = np.sort(probs.max(axis=1) if probs.shape[1] > 1 else np.maximum(probs, 1 - probs)[:, 0])
+    # Rounded down, so that rows which tie at the limit stay unsampled on every machine.
+    sure = math.floor(float(sureness[int(len(sureness) * (max_cost - 1) / passes)]) * (1e6 - 0.5)) / 1e6
+    notices.append(
+        f"sampling every row costs about {passes:g} plain passes, so to keep to {max_cost:g} only rows under a "
+        f"confidence of {sure:g} are sampled: {np.mean(sureness < sure):.0%} of the tuning rows."
+    )
+    return sure
+
+
 def placements(
-    shares: Sequence[Share], samples: int, max_cost: float | None, notices: list[str]
+    shares: Sequence[Share], samples: int, max_cost: float | None, notices: list[str], may_skip: bool = False
 ) -> tuple[list[Placement], list[Placement]]:
-    """The head, the last blocks and the whole model, cheapest first: those within the limit, and those over it."""
+    """The head, the last blocks and the whole model, cheapest first: those within the limit, and those over it.
+
+    With `may_skip`, the cheapest is always within it.
+    """
     nested = [share for share in shares if share.spec in ("head", "auto") or "last=" in share.spec]
     # Nested placements of one size are the same placement. The shortest name for it comes last, and stays.
     distinct = {share.sites: share for share in sorted(nested, key=lambda share: (-len(share.spec), share.spec))}
-    # An unknown share counts as the whole model, which is the most that it can be.
-    costs = [
-        (round(1 + (samples - 1) * (1 if share.work is None else share.work), 2), share.spec)
-        for _, share in sorted(distinct.items())
-    ]
+    costs = [(cost(share.work, samples), share.spec) for _, share in sorted(distinct.items())]
     cheapest, spec = min(costs)
     if max_cost is None and cheapest > DEFAULT_COST:
         notices.append(f"even the cheapest sites, {spec}, cost about {cheapest:.1f} plain passes.")
-    elif max_cost is not None and cheapest > max_cost:
+    elif max_cost is not None and cheapest > max_cost and not may_skip:
         raise ModelError(
             f"the cheapest sites, {spec}, cost about {cheapest:g} plain passes at {samples} samples, but the limit is "
             f"{max_cost:g}. Raise --max-cost, or lower --samples."
         )
-    limit = max(DEFAULT_COST, cheapest) if max_cost is None else max_cost
+    limit = max(max_cost or DEFAULT_COST, cheapest)
     return (
-        [Placement(spec, cost) for cost, spec in costs if cost <= limit],
-        [Placement(spec, cost) for cost, spec in costs if cost > limit],
+        [Placement(spec, passes) for passes, spec in costs if passes <= limit],
+        [Placement(spec, passes) for passes, spec in costs if passes > limit],
     )
 
 

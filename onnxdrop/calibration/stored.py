@@ -20,7 +20,7 @@ VERSION = 1
 LARGEST_FILE = 64 * 2**20
 FINGERPRINT_BYTES = 6
 # The members that a file may lack. They are written only where they are set.
-LATER = ("rows", "shared_masks", "row_keys")
+LATER = ("rows", "shared_masks", "row_keys", "sure", "precision")
 
 _Rate = Annotated[float, msgspec.Meta(ge=0, lt=1)]
 _F = TypeVar("_F", bound=Fit, covariant=True)
@@ -38,6 +38,8 @@ class Sampling:
     min_samples: Count
     rows: int | str | None = None
     shared_masks: bool | None = None
+    sure: Amount | None = None
+    precision: str | None = None
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from onnxdrop.engine.layout import TOGETHER
 from onnxdrop.engine.plan import FOLDED
 from onnxdrop.engine.planner import Planner
 from onnxdrop.engine.program import NO_SUMS, Output, Program
-from onnxdrop.engine.sessions import MC_OPSET
+from onnxdrop.engine.sessions import MC_OPSET, in_precision
 from onnxdrop.engine.settings import Settings
 from onnxdrop.engine.subject import Subject, prepare
 from onnxdrop.errors import ModelError
@@ -30,6 +30,7 @@ from onnxdrop.graph.trace import example_shapes
 from onnxdrop.passes.conversion import EnabledSite
 from onnxdrop.passes.portable import make_portable
 from onnxdrop.passes.result import Result
+from onnxdrop.runtime.providers import EXACT, resolve_device
 from onnxdrop.signature import fixed_batch
 
 # The first with Range, and with a Loop whose values may change their shapes.
@@ -56,6 +57,7 @@ class ExportReport:
     rows: str
     rows_reason: str
     row_axes: dict[str, int | None]
+    precision: str
     coverage: float | None = None
 
 
@@ -72,6 +74,7 @@ def mc_export(
     rows: int | str | None = None,
     row_keys: str | None = None,
     shared_masks: bool = False,
+    precision: str = "exact",
 ) -> Result[ExportReport]:
     """A model with the same inputs, whose outputs `OUTPUT.FIELD` are what `MonteCarlo` gives for these arguments.
 
@@ -87,6 +90,7 @@ def build_export(
     model: model_io.Source, settings: Settings, portable: bool, amend: Amendment | None = None
 ) -> Result[ExportReport]:
     """`mc_export`, with a place for a calibration."""
+    precision = resolve_device("cpu", settings.precision).precision
     subject = prepare(model, settings, _LEAST_OPSET)
     planner = Planner(subject, settings)
     program = _for_any_shape(planner)
@@ -109,11 +113,13 @@ def build_export(
         fields |= amend(tape, fields, set(output.place.shape) <= {1}) if amend else {}
         ends += [_end(tape, declared[name], output, field, tensor) for field, tensor in fields.items()]
     proto = _finished(subject, flow.needed(tape.nodes, [value.name for value in ends]), ends, settings.seed)
-    notices = (*planner.notices, *layout.notices(plan), *(make_portable(proto) if portable else ()))
+    built, reduced = in_precision(subject.model.with_proto(proto), precision, portable)
+    idle = [f"the model has no large product to run in {precision}."] * (precision != EXACT and not reduced)
+    notices = (*planner.notices, *layout.notices(plan), *idle, *(make_portable(built.proto) if portable else ()))
     tasks, names = {name: task.name for name, task in planner.tasks.items()}, tuple(value.name for value in ends)
-    built = settings.samples, settings.seed, plan.kind, plan.reason, subject.sites, tasks, names, notices
-    report = ExportReport(*built, layout.rows, layout.reason, layout.row_axes(planner.inputs))
-    return Result(subject.model.with_proto(proto), report)
+    how = settings.samples, settings.seed, plan.kind, plan.reason, subject.sites, tasks, names, notices
+    report = ExportReport(*how, layout.rows, layout.reason, layout.row_axes(planner.inputs), precision)
+    return Result(built, report)
 
 
 def _for_any_shape(planner: Planner) -> Program:

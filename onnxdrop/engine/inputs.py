@@ -1,6 +1,7 @@
 """What a model takes, and checking a caller's arrays against it."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -10,7 +11,11 @@ from onnxdrop import schema
 from onnxdrop.errors import InputError, ModelError
 from onnxdrop.graph import flow
 from onnxdrop.graph.facts import declared_shape
+from onnxdrop.runtime.providers import Device
+from onnxdrop.runtime.resident import Resident, adopt
 from onnxdrop.signature import Array, InputSpec, cast, convertible, matches
+
+_CPU = Device("cpu")
 
 
 def declared_inputs(graph: GraphProto) -> list[InputSpec]:
@@ -32,15 +37,17 @@ def declared_inputs(graph: GraphProto) -> list[InputSpec]:
     return specs
 
 
-def check_feeds(specs: Sequence[InputSpec], given: Mapping[str, ArrayLike]) -> tuple[dict[str, Array], int]:
-    """The arrays in the model's dtypes, and their number of rows."""
+def check_feeds(
+    specs: Sequence[InputSpec], given: Mapping[str, ArrayLike], device: Device = _CPU
+) -> tuple[dict[str, Array], int]:
+    """The arrays in the model's dtypes, and their number of rows. Those that are on `device` stay there."""
     if not isinstance(given, Mapping):
         raise InputError(f"inputs must map names to arrays, but is a {type(given).__name__}. {_takes(specs)}")
     if unknown := [name for name in given if name not in {spec.name for spec in specs}]:
         raise InputError(f"the model has no input {unknown[0]!r}. {_takes(specs)}")
     if missing := [spec.name for spec in specs if spec.name not in given and not spec.optional]:
         raise InputError(f"input {missing[0]!r} is missing. {_takes(specs)}")
-    feeds = {spec.name: _checked(spec, given[spec.name]) for spec in specs if spec.name in given}
+    feeds = {spec.name: _checked(spec, given[spec.name], device) for spec in specs if spec.name in given}
     counts = {s.name: feeds[s.name].shape[s.row_axis] for s in specs if s.name in feeds and s.row_axis is not None}
     if len(set(counts.values())) > 1:
         told = ", ".join(f"{name!r} has {count}" for name, count in counts.items())
@@ -62,16 +69,19 @@ def check_row_ids(row_ids: ArrayLike | None, count: int) -> NDArray[np.int64]:
     return ids.astype(np.int64)
 
 
-def _checked(spec: InputSpec, value: ArrayLike) -> Array:
+def _checked(spec: InputSpec, value: ArrayLike, device: Device) -> Any:
     try:
-        array = np.asarray(value)
-    except (ValueError, TypeError, RuntimeError) as error:
+        array = adopt(value, device)
+        array = array if isinstance(array, Resident) and array.dtype == spec.dtype else np.asarray(array)
+    except (ValueError, TypeError, RuntimeError, BufferError) as error:
         raise InputError(f"{_expects(spec)}, but what was given is not an array ({error}).") from error
     pattern = spec.shape and [None if axis == spec.row_axis else size for axis, size in enumerate(spec.shape)]
     fits = matches(array.shape, pattern) if pattern is not None else array.ndim > 0 or spec.row_axis is None
     if not fits or not convertible(array.dtype, spec):
         way_out = "Convert it" if fits else "Reshape it" if array.ndim >= len(pattern or ()) else "Add the missing axes"
         raise InputError(f"{_expects(spec)}, but was given {array.dtype} {list(array.shape)}. {way_out}.")
+    if isinstance(array, Resident):
+        return array
     converted, lost = cast(array, spec)
     if lost is not None:
         raise InputError(

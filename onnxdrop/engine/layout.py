@@ -34,12 +34,14 @@ class Place(NamedTuple):
     Attributes:
         shape: that of one row, or of the whole output if it has no row axis.
         squeezed: the model leaves the row axis out for a single row.
+        added: the model has no row axis. It is run on one row at a time, and the axis is put in front.
         grows: it has no row axis, but its shape follows the number of rows.
     """
 
     axis: int | None
     shape: tuple[int | None, ...]
     squeezed: bool = False
+    added: bool = False
     grows: bool = False
 
 
@@ -133,7 +135,8 @@ class Surveyor:
         def layout(found: dict[str, Place], rows: str, reason: str) -> Layout:
             if rows == ALONE:
                 found = {
-                    name: Place(0, each.shape, True) if each.axis is None else each for name, each in found.items()
+                    name: Place(0, each.shape, added=True) if each.axis is None else each
+                    for name, each in found.items()
                 }
             return Layout(axes, found, rows, reason, group)
 
@@ -151,24 +154,27 @@ class Surveyor:
             return layout(places(group or 1), ALONE, "the model fails on several rows at once")
         held = {name: each.axis for name, each in found.items() if each.axis is not None}
         whole = next((name for name in found if name not in held), None)
-        pooling = next((plan.pooling[name] for name in held if plan and name in plan.pooling), None)
+        # With no row axis in any output, an axis that is named as a batch may still be one: of a loss, or of a list.
+        named = any(spec.row_axis is not None and spec.row_axis == named_batch_axis(spec.shape) for spec in specs)
+        listed = not held and not group and all(each.grows or not each.shape for each in found.values())
+        listed &= named or bool(plan and plan.separate)
+        lists = [name for name, each in found.items() if listed and each.grows and name not in self._subject.ragged]
+        checked = held | dict.fromkeys(lists)
+        pooling = next((plan.pooling[name] for name in checked if plan and name in plan.pooling), None)
         if pooling and self._asked is None:
             return layout(found, TOGETHER, f"{pooling} works across the rows")
-        if held and self.probe.mixes(specs, feeds, held):
+        if checked and self.probe.mixes(specs, feeds, checked):
             return layout(found, TOGETHER, "in a trial, a row's output changed with the other rows")
         if whole and self._asked is not None:
             return layout(places(group or 1), ALONE, f"the output {whole!r} has no axis of rows")
-        if not held and not self._rows_are_meant(specs, plan, found):
+        if not held and not listed:
             return layout(found, TOGETHER, f"the output {whole!r} is one result for all rows")
         if self._subject.couples_rows:
             return layout(places(group or 1) if whole else found, ALONE, _QUANTISED)
-        return layout(found, INDEPENDENT, "in a trial, no row's output changed with the other rows")
-
-    def _rows_are_meant(self, specs: Sequence[InputSpec], plan: Plan | None, found: Mapping[str, Place]) -> bool:
-        """Outputs with no row axis can still be those of a batch: a loss, or a list of all its rows' tokens."""
-        named = any(spec.row_axis is not None and spec.row_axis == named_batch_axis(spec.shape) for spec in specs)
-        listed = named and not fixed_batch(specs) and all(each.grows or not each.shape for each in found.values())
-        return listed or bool(plan and plan.separate)
+        reason = (
+            "in a trial, no row's output changed with the other rows" if checked else "the axis is named as a batch"
+        )
+        return layout(found, INDEPENDENT, reason)
 
     def _place(self, name: str, plan: Plan | None, shapes: Mapping[int, tuple[int, ...]]) -> Place:
         """`shapes` holds the output's shape by the number of rows."""
@@ -178,12 +184,22 @@ class Surveyor:
         traced = plan.rows.get(plan.results[name], Rows(0, 1)) if plan else Rows(0, 1)
         likely = (traced.axis if traced else 0, *range(len(shape))) if traced or count == 1 else ()
         axis = next((at for at in likely if all(shapes[n][at : at + 1] == (n,) for n in several)), None)
+        # A count of detections can equal that of the rows by chance, too.
+        loose = name in self._subject.ragged and (axis is None or not self._is_certain(name, plan, axis))
+        axis = None if loose else axis
         # A Softmax across the rows makes one distribution of them all.
         if count > 1 and (axis is None or (task.normalised and axis == len(shape) + task.axis)):
-            return Place(None, shape, grows=axis is None and len(set(shapes.values())) > 1)
+            return Place(None, shape, grows=loose or (len(set(shapes.values())) > 1 and axis is None))
         if axis is None:
-            return Place(0, shape, squeezed=True)
+            return Place(0, shape, added=True)
         return Place(axis, shape[:axis] + shape[axis + 1 :], squeezed=len(shapes.get(1, shape)) < len(shape))
+
+    def _is_certain(self, name: str, plan: Plan | None, axis: int) -> bool:
+        """Whether an output's axis has a traced size, or is declared with that of the inputs' rows."""
+        declared = next(declared_shape(value) for value in self._tracer.model.graph.output if value.name == name)
+        given = {size for value in self._tracer.model.graph.input for size in declared_shape(value) or ()} - {None}
+        traced = plan and plan.shapes[name]
+        return bool(traced and None not in traced[axis:][:1]) or not given.isdisjoint((declared or ())[axis:][:1])
 
     def _find_rows(self, specs: list[InputSpec]) -> tuple[InputSpec, ...]:
         """The first guess along which rows are shown to stay apart, or else the very first."""

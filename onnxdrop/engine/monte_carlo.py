@@ -1,36 +1,40 @@
 """Monte Carlo dropout: many passes with dropout on, and what their spread says."""
 
+import contextlib
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, Final, TypeVar
 
+import numpy as np
 from numpy.typing import ArrayLike
-from onnx import helper
+from onnx import TensorProto, helper
 
 from onnxdrop import model_io
+from onnxdrop.engine.accuracy import CHECKED_ROWS, Drift
+from onnxdrop.engine.buckets import alike, padded_texts
 from onnxdrop.engine.estimate import Estimate
 from onnxdrop.engine.inputs import check_feeds, check_row_ids
 from onnxdrop.engine.keys import content_of, write_content_ids
 from onnxdrop.engine.layout import TOGETHER, Layout
 from onnxdrop.engine.planner import Planner
-from onnxdrop.engine.program import Program
+from onnxdrop.engine.resident import ResidentMachine
 from onnxdrop.engine.running import Machine, MistracedError
 from onnxdrop.engine.sampling import Run
 from onnxdrop.engine.sessions import Sessions, compiled
 from onnxdrop.engine.settings import Settings
 from onnxdrop.engine.subject import prepare
-from onnxdrop.errors import OptionError
+from onnxdrop.errors import ModelError, OptionError
 from onnxdrop.graph.rows import with_rows
 from onnxdrop.passes.conversion import EnabledSite
-from onnxdrop.runtime.providers import resolve_device
-from onnxdrop.signature import Array, row_axes
+from onnxdrop.runtime.providers import EXACT, FLOAT16, INT8, Device, resolve_device
+from onnxdrop.signature import Array, row_axes, take_rows, takes_text
 from onnxdrop.tasks.values import Task
 
 _MOST_PLANS: Final = 2048
-_MOST_SESSIONS: Final = 8
+_MOST_SESSIONS: Final = 10
 
 _T = TypeVar("_T")
 
@@ -48,6 +52,8 @@ class RunReport:
         rows: "independent" rows may be cut into any batches. "alone" ones run one at a time, and those that mix run
             "together". With "none" the whole input is one row. `rows_reason` says why.
         row_axes: the axis of the rows in each input and output, or None.
+        precision: the arithmetic, with "fast" resolved.
+        replay: after a run on a GPU, that the step is replayed as a CUDA graph, or why it is not.
     """
 
     plan: str
@@ -60,6 +66,8 @@ class RunReport:
     rows: str
     rows_reason: str
     row_axes: dict[str, int | None]
+    precision: str
+    replay: str | None
 
 
 class MonteCarlo:
@@ -74,12 +82,14 @@ class MonteCarlo:
         rate: the share of elements to drop. By default each site keeps its own.
         task: "auto", "classification", "probabilities" (classification, of an output that already holds them),
             "multilabel", "segmentation", "regression" or "embedding"; or one of those for each output's name.
-        device: "cpu", "cuda" or "auto".
+        device: "cpu", "cuda", "cuda:N" or "auto".
         tolerance: stop sampling a row, after at least `min_samples`, once its standard error is under this.
         outputs: the outputs or inner tensors to compute. By default all outputs that hold floats.
         rows: the axis of the first input that holds the rows, or "none" for one row. By default it is found.
         row_keys: a row's id is its "position", which `row_ids` may give, or a hash of its "content".
         shared_masks: all rows of a sample get one mask.
+        sure: for classifiers. A row whose plain pass is at least this sure is not sampled.
+        precision: "exact", "int8" on the CPU, "tf32" or "float16" on a GPU, or "fast" for the device's best.
 
     Attributes:
         inputs: what the model takes, and on which axis each input has its rows.
@@ -87,7 +97,7 @@ class MonteCarlo:
         couples_rows: the model quantises dynamically, with one scale for a batch, so its rows run one at a time.
     """
 
-    _latest: Program | None
+    _latest: Machine | None
 
     def __init__(
         self,
@@ -106,6 +116,8 @@ class MonteCarlo:
         rows: int | str | None = None,
         row_keys: str | None = None,
         shared_masks: bool = False,
+        sure: float | None = None,
+        precision: str = "exact",
     ) -> None:
         given = {name: value for name, value in locals().items() if name not in ("self", "model")}
         self._open(model, Settings(**given))
@@ -121,7 +133,7 @@ class MonteCarlo:
     @property
     def notices(self) -> tuple[str, ...]:
         """What was chosen or assumed for the caller. A run can add to them."""
-        return tuple(self._notices.copy())
+        return (*self._notices.copy(), *self._drift.notices())
 
     @cached_property
     def model_hash(self) -> str:
@@ -132,13 +144,20 @@ class MonteCarlo:
     def report(self) -> RunReport:
         """For the latest run, or for a likely input before the first."""
         with self._lock:
-            program = self._latest = self._latest or self._planner.example()
+            program = self._latest.program if self._latest else self._planner.example()
         plan, layout = program.plan, program.layout
         shared, sampled = (
             sum(node.op_type not in ("Constant", "Identity") for node in nodes) for nodes in (plan.prefix, plan.suffix)
         )
-        how = plan.kind, plan.reason, self._device.name, self._subject.sites, shared, sampled, plan.narrowed
-        return RunReport(*how, layout.rows, layout.reason, layout.row_axes(self.inputs))
+        how = plan.kind, plan.reason, str(self._device), self._subject.sites, shared, sampled, plan.narrowed
+        return RunReport(
+            *how,
+            layout.rows,
+            layout.reason,
+            layout.row_axes(self.inputs),
+            self._device.precision,
+            self._latest.replay if self._latest else None,
+        )
 
     def output_kind(self, name: str) -> str:
         """What an output is read as: "logits", "log_probabilities", "probabilities" or "values"."""
@@ -159,8 +178,14 @@ class MonteCarlo:
             row_ids: an integer for each row, 0 to N-1 by default. Give each batch or shard of a data set its own.
             progress: called with the number of rows done since its last call, which can be a fraction.
         """
-        estimates = self._do(inputs, row_ids, lambda run: run.estimates(bool(keep_samples), progress or float))
-        if not any(estimate.variance.any() for estimate in estimates.values()):
+        feeds, count = check_feeds(self.inputs, inputs, self._device)
+        ids = check_row_ids(row_ids, count)
+        if self._planner.keyed_by(numbered=row_ids is not None):
+            ids = self._content_ids({name: np.asarray(value) for name, value in feeds.items()})["ids"]
+        estimates = self._do(feeds, ids, lambda run: run.estimates(bool(keep_samples), progress or float))
+        if self._device.precision != EXACT and len(self._drift.seen) < CHECKED_ROWS:
+            self._check_precision(feeds, ids, estimates)
+        if not any(each.variance.any() or not each.samples_used.any() for each in estimates.values()):
             self._notices[
                 "every sample of some rows is the same, so their spread of 0 says nothing about uncertainty. Check "
                 "that the dropout's ratio is above 0, that it is not switched off, and that it gets more than zeros."
@@ -169,10 +194,11 @@ class MonteCarlo:
 
     def run_plain(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
         """One pass with dropout off, as the model runs in deployment."""
-        return self._do(inputs, None, Run.plain)
+        feeds, count = check_feeds(self.inputs, inputs, self._device)
+        return self._do(feeds, np.arange(count), Run.plain)
 
     def __getstate__(self) -> dict[str, Any]:
-        made = ("_planner", "_sessions", "_machines", "_latest", "_lock", "_content_ids")
+        made = ("_planner", "_sessions", "_machines", "_latest", "_lock", "_content_ids", "_exact", "_turn", "_buckets")
         return {name: value for name, value in vars(self).items() if name not in made}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -180,7 +206,9 @@ class MonteCarlo:
         self._start()
 
     def _open(self, model: model_io.Source, settings: Settings) -> None:
-        self._settings, self._device = settings, resolve_device(settings.device)
+        self._device = resolve_device(settings.device, settings.precision)
+        self._settings = settings = replace(settings, precision=self._device.precision)
+        self._drift = Drift(settings.precision)
         self._subject = prepare(model, settings)
         self._start()
         self.inputs, self.outputs = self._planner.inputs, self._subject.outputs
@@ -191,6 +219,10 @@ class MonteCarlo:
     def _start(self) -> None:
         """Make all that belongs to one process. A forked child has none of the threads of its parent's sessions."""
         self._lock = threading.Lock()
+        # A GPU's buffers serve one run at a time.
+        self._turn = threading.RLock() if self._device.name == "cuda" else contextlib.nullcontext()
+        self._buckets: dict[object, bool] = {}
+        vars(self).pop("_exact", None)
         self._planner = Planner(self._subject, self._settings)
         self._sessions = Sessions(self._subject.model, self._device, self._settings.threads)
         self._machines: dict[object, Machine] = {}
@@ -203,23 +235,70 @@ class MonteCarlo:
         dtypes = {spec.name: helper.np_dtype_to_tensor_dtype(spec.dtype) for spec in specs}
         return compiled(lambda tape: {"ids": write_content_ids(tape, specs)}, dtypes)
 
-    def _do(self, inputs: Mapping[str, ArrayLike], row_ids: ArrayLike | None, work: Callable[[Run], _T]) -> _T:
-        feeds, count = check_feeds(self.inputs, inputs)
-        ids = check_row_ids(row_ids, count)
-        if work is not Run.plain and self._planner.keyed_by(numbered=row_ids is not None):
-            ids = self._content_ids(feeds)["ids"]
-        run = partial(Run, settings=self._settings, specs=self.inputs, feeds=feeds, ids=ids)
-        machine = self._machine(feeds)
-        layout = machine.program.layout
-        if layout.rows == TOGETHER and count % (layout.group or 1):
-            self._notices[
-                f"the model takes {layout.group} rows at a time and mixes them. The last group was filled up by "
-                "repeating its rows."
-            ] = None
-        try:
-            return work(run(machine))
-        except MistracedError as error:
-            return work(run(self._machine(feeds, str(error))))
+    @cached_property
+    def _exact(self) -> "MonteCarlo":
+        """A twin in float32 that draws every sample."""
+        twin = MonteCarlo.__new__(MonteCarlo)
+        settings = replace(self._settings, precision=EXACT, sure=None, tolerance=None)
+        changed = {"_settings": settings, "_device": replace(self._device, precision=EXACT), "_notices": {}}
+        twin.__setstate__(self.__getstate__() | changed)
+        return twin
+
+    def _check_precision(self, feeds: dict[str, Array], ids: Array, found: Mapping[str, Estimate]) -> None:
+        layout = self._machine(feeds).program.layout
+        if layout.rows != TOGETHER and not layout.whole:
+            rows = np.arange(min(len(ids), CHECKED_ROWS - len(self._drift.seen)))
+            feeds, ids = take_rows(feeds, self.inputs, rows), ids[rows]
+        content = tuple(np.asarray(value).tobytes() for value in feeds.values())
+        if (prints := {hash((content, at)) for at in range(len(ids))}) <= self._drift.seen:
+            return
+        self._drift.seen |= prints
+        exact = self._exact._do(feeds, ids, lambda run: run.estimates(False, float))
+        if self._settings.is_adaptive:
+            found = self._do(feeds, ids, lambda run: run.estimates(False, float), self._exact._settings)
+        self._drift.add(found, exact)
+        if len(self._drift.seen) >= CHECKED_ROWS:
+            vars(self).pop("_exact", None)
+
+    def _do(
+        self, feeds: dict[str, Array], ids: Array, work: Callable[[Run], _T], settings: Settings | None = None
+    ) -> _T:
+        """Try again with a plan that trusts no traced size, or on a GPU with batches of half the size."""
+        if self._process != os.getpid():
+            self._start()
+        with self._turn:
+            feeds = self._bucketed(feeds) if self._device.name == "cuda" else feeds
+            machine = self._machine(feeds)
+            layout = machine.program.layout
+            if layout.rows == TOGETHER and len(ids) % (layout.group or 1):
+                self._notices[
+                    f"the model takes {layout.group} rows at a time and mixes them. The last group was filled up by "
+                    "repeating its rows."
+                ] = None
+            while True:
+                try:
+                    return work(Run(machine, settings or self._settings, self.inputs, feeds, ids))
+                except MistracedError as error:
+                    machine = self._machine(feeds, str(error))
+                except MemoryError:
+                    if not machine.shrink():
+                        raise
+
+    def _bucketed(self, feeds: dict[str, Array]) -> dict[str, Array]:
+        """Texts padded to one of a few lengths, if two samples of the first row show that this changes nothing."""
+        if (padded := padded_texts(self.inputs, feeds)) is feeds:
+            return feeds
+        if (key := tuple(value.shape[1:] for value in padded.values())) not in self._buckets:
+            brief, first = replace(self._settings, samples=2, sure=None, tolerance=None), np.arange(1)
+
+            def means(given: dict[str, Array]) -> list[Array]:
+                run = Run(self._machine(given), brief, self.inputs, take_rows(given, self.inputs, first), first)
+                return [each.mean for each in run.estimates(False, float).values()]
+
+            self._buckets[key] = False
+            with contextlib.suppress(ModelError, MistracedError):
+                self._buckets[key] = all(map(alike, means(feeds), means(padded)))
+        return padded if self._buckets[key] else feeds
 
     def _machine(self, feeds: Mapping[str, Array], mistraced: str | None = None) -> Machine:
         """With `mistraced`, the plan for these shapes gives way to one that assumes nothing about them."""
@@ -239,10 +318,16 @@ class MonteCarlo:
                     else planner.plan(shapes)
                 )
                 program = planner.program(plan, planner.surveyor.layout(plan, feeds))
-                self._machines[key] = Machine(program, self._sessions, {name: axes.get(name) for name in shapes})
+                kinds = {fact.dtype for fact in plan.frontier.values()}
+                numeric = kinds.isdisjoint((TensorProto.UNDEFINED, TensorProto.STRING)) and not any(
+                    map(takes_text, self.inputs)
+                )
+                kind = ResidentMachine if numeric and self._device.name == "cuda" else Machine
+                self._machines[key] = kind(program, self._sessions, {name: axes.get(name) for name in shapes})
                 self._notices |= dict.fromkeys(program.layout.notices(plan))
-            machine = self._machines[key]
-        self._latest = machine.program
+                if self._device.precision in (INT8, FLOAT16) and not self._sessions.reduced:
+                    self._notices[f"the model has no large product to run in {self._device.precision}."] = None
+            machine = self._latest = self._machines[key]
         return machine
 
 
@@ -257,8 +342,13 @@ def layout_of(sampler: MonteCarlo, inputs: Mapping[str, ArrayLike]) -> Layout:
     return sampler._machine(check_feeds(sampler.inputs, inputs)[0]).program.layout
 
 
-def device_of(sampler: MonteCarlo) -> str:
-    return sampler._device.name
+def device_of(sampler: MonteCarlo) -> Device:
+    return sampler._device
+
+
+def settings_of(sampler: MonteCarlo) -> Settings:
+    """With the precision resolved."""
+    return sampler._settings
 
 
 def task_of(sampler: MonteCarlo, output: str) -> Task:

@@ -45,7 +45,8 @@ class Plan:
         per_row: for the frontier's tensors that hold the batch size, what each further row adds to them.
         separate: it is proved that no node mixes rows. `pooling` names, by output, one that is certain to.
         row_bytes: the largest tensor of one sample of one row, and `result_bytes` the largest result.
-        weight_bytes: the weights that the suffix reads.
+        prefix_bytes: the prefix's largest tensor for one row.
+        weight_bytes: the weights that the suffix reads, and `all_weight_bytes` the model's.
         narrowed: the number of nodes that compute one position instead of all.
     """
 
@@ -64,12 +65,17 @@ class Plan:
     pooling: dict[str, str]
     row_bytes: int
     result_bytes: int
+    prefix_bytes: int
     weight_bytes: int
+    all_weight_bytes: int
     narrowed: int
 
-    def capacity(self, on_cuda: bool = False) -> int:
-        """How many (row, sample) pairs to work on at a time."""
-        budget = _CUDA_BYTES if on_cuda else min(max(self.weight_bytes // 8, _CPU_BYTES[0]), _CPU_BYTES[1])
+    def capacity(self, free_bytes: int | None = None) -> int:
+        """How many (row, sample) pairs to work on at a time: on the CPU, or on a GPU with so much free memory."""
+        if free_bytes is not None:
+            # A run holds a few tensors of the largest size at once, and the sums.
+            return min(max(min(_CUDA_BYTES, free_bytes // 16) // self.row_bytes, 1), MOST_ROWS)
+        budget = min(max(self.weight_bytes // 8, _CPU_BYTES[0]), _CPU_BYTES[1])
         # Each run also reads and writes the sums, which are eight times as large as a sample.
         for_sums = min(_SUMS_SHARE * self.result_bytes, _CPU_BYTES[1]) // self.row_bytes
         return min(max(budget // self.row_bytes, for_sums, 1), MOST_ROWS)
@@ -143,6 +149,8 @@ def make_plan(
         row_bytes=max(1, *map(size, random)),
         result_bytes=max(map(size, ends)),
         weight_bytes=sum(size(tensor.name) for tensor in tracer.model.graph.initializer if tensor.name in read),
+        prefix_bytes=max([1, *map(size, shared)]),
+        all_weight_bytes=sum(size(tensor.name) for tensor in tracer.model.graph.initializer),
         narrowed=count,
     )
 

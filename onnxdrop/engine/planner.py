@@ -21,6 +21,10 @@ class Planner:
         self.surveyor = Surveyor(subject, self.tracer, self.tasks, settings)
         self.inputs = self.surveyor.inputs
         self.notices = [*subject.notices, *assumed, *self.surveyor.notices]
+        if settings.sure is not None and not any(task.class_count(2) for task in self.tasks.values()):
+            raise OptionError(
+                "sure needs a classifier, but no output is one. Give --task classification, or no --sure."
+            )
         if settings.keys_by_content(numbered=False) and not content_of(self.inputs):
             if settings.row_keys == CONTENT:
                 raise OptionError("row_keys content needs rows of numbers, but the model takes strings. Use position.")

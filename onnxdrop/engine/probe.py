@@ -16,7 +16,9 @@ from onnxdrop.runtime.providers import Device
 from onnxdrop.signature import Array, InputSpec, fixed_batch, is_float, made_up, row_axes, take_rows
 
 TRIAL_ROWS: Final = 8
-# How far a row may move with its batch, as a share of the output's largest value, by the bytes of a value.
+# A trial takes up to this many rows, while they hold few values. An integer is usually a token, and counts as 64.
+_MOST_ROWS, _MOST_VALUES = 256, 1 << 15
+# How far a row may move with its batch, as a share of the usual size of its values, by the bytes of a value.
 _ROUNDING: Final = {1: 2e-2, 2: 1e-2, 4: 1e-4, 8: 1e-9}
 # A spread of exactly 0 aborts the process.
 _STILL: Final[dict[str, dict[str, Any]]] = {
@@ -42,13 +44,13 @@ class Probe:
         self._sessions = Sessions(self._subject.model, Device("cpu"), self._threads)
 
     def made_up(self, specs: Sequence[InputSpec], extra: int = 0) -> dict[str, Array]:
-        """Three rows, or as many as the model fixes. An input of unknown rank is left out, so a run will fail."""
+        """A few rows, or as many as the model fixes. An input of unknown rank is left out, so a run will fail."""
         shapes, generator, feeds = example_shapes(self._subject.model.proto, extra, 32), np.random.default_rng(0), {}
         for spec in specs:
             if spec.name in shapes and not spec.optional:
                 shape = list(shapes[spec.name])
                 if spec.row_axis is not None:
-                    shape[spec.row_axis] = fixed_batch(specs) or 3
+                    shape[spec.row_axis] = fixed_batch(specs) or TRIAL_ROWS
                 feeds[spec.name] = made_up(spec, shape, generator)
         return feeds
 
@@ -59,16 +61,18 @@ class Probe:
         inputs = [helper.make_tensor_value_info(s.name, helper.np_dtype_to_tensor_dtype(s.dtype), None) for s in specs]
         inputs = [value for value, spec in zip(inputs, specs, strict=True) if spec.name in feeds or not spec.optional]
         inputs += self._sessions.opened(dict.fromkeys((schema.KEYS, schema.ACTIVE))).values()
-        given = take_rows(feeds, specs, np.array(rows) % count)
+        given = take_rows({name: np.asarray(value) for name, value in feeds.items()}, specs, np.array(rows) % count)
         given |= {schema.KEYS: np.zeros((1, 4), np.int64), schema.ACTIVE: np.array(False)}
         values = self._sessions.get(self._nodes, inputs, list(self._results.values())).run(given)
         return dict(zip(self._results, values.values(), strict=True))
 
-    def mixes(self, specs: Sequence[InputSpec], feeds: Mapping[str, Array], axes: Mapping[str, int]) -> bool:
-        """Whether a row gives other values among other rows, or fails. `axes` names the outputs that hold rows."""
-        group, feeds = fixed_batch(specs), _varied(specs, feeds)
-        name, axis = next(iter(row_axes(specs).items()))
-        rows = list(range(group or max(feeds[name].shape[axis], 2)))
+    def mixes(self, specs: Sequence[InputSpec], feeds: Mapping[str, Array], axes: Mapping[str, int | None]) -> bool:
+        """Whether a row gives other values among other rows, or fails.
+
+        `axes` gives each output's row axis. With None, it is to list the values of one row after another.
+        """
+        group, (count, feeds) = fixed_batch(specs), _varied(specs, feeds)
+        rows = list(range(count))
         # Another order and a repeated row leave a batch's range, and so a dynamic quantiser's scale, as they were.
         others = [rows[::-1] + [0] * (not group)]
         if not self._subject.couples_rows:
@@ -77,24 +81,44 @@ class Probe:
             expected, *runs = (self.run(specs, feeds, each) for each in (rows, *others))
         except ModelError:
             return True
-        return not all(
-            self._close(run[name], expected[name].take(other, axis, mode="clip"))
-            for run, other in zip(runs, others, strict=True)
-            for name, axis in axes.items()
-        )
+        for run, other in zip(runs, others, strict=True):
+            for name, axis in axes.items():
+                whole, found = expected[name], run[name]
+                if whole.size % count or found.size != whole.size // count * len(other):
+                    return True
+                if axis is not None and found.ndim == whole.ndim:
+                    found = np.moveaxis(found, axis, 0)
+                table = np.moveaxis(np.atleast_1d(whole), axis or 0, 0).reshape(count, -1)
+                if not self._close(found.reshape(len(other), -1), table, other):
+                    return True
+        return False
 
-    def _close(self, found: Array, expected: Array) -> bool:
-        scale = float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
-        limit = _ROUNDING[1 if self._quantised else expected.itemsize] * scale
-        return found.size == expected.size and np.allclose(found.ravel(), expected.ravel(), 0, limit, equal_nan=True)
+    def _close(self, found: Array, table: Array, rows: Sequence[int]) -> bool:
+        """Each column has a limit of its own, so that a huge one, such as a masked class, hides no other."""
+        sizes = np.where(np.isfinite(table), np.abs(table), 0).max(axis=0).astype(np.float64)
+        usual = np.quantile(sizes[sizes > 0], 0.25, method="lower") if sizes.any() else 0
+        limit = _ROUNDING[1 if self._quantised else table.itemsize] * np.maximum(sizes, usual)
+        return bool(np.isclose(found, table[rows], 0, limit, equal_nan=True).all())
 
 
-def _varied(specs: Sequence[InputSpec], feeds: Mapping[str, Array]) -> dict[str, Array]:
-    """The first rows, and one more that differs from them: equal rows would hide a mean."""
-    varied = dict(feeds)
-    for name, axis in row_axes(specs).items():
-        if name in feeds:
-            rows = np.moveaxis(feeds[name], axis, 0)[: fixed_batch(specs) or TRIAL_ROWS]
-            other = (rows[:1] * 2 + 0.25).astype(rows.dtype) if is_float(rows.dtype) else np.roll(rows[:1], 1)
-            varied[name] = np.moveaxis(np.concatenate([other, rows]), 0, axis)
-    return varied
+def _varied(specs: Sequence[InputSpec], feeds: Mapping[str, Array]) -> tuple[int, dict[str, Array]]:
+    """A trial's rows and their number: the first real ones, and more like them. Equal rows would hide a mean."""
+    axes, generator = {name: axis for name, axis in row_axes(specs).items() if name in feeds}, np.random.default_rng(0)
+    real = {name: np.moveaxis(np.asarray(feeds[name]), axis, 0)[:TRIAL_ROWS] for name, axis in axes.items()}
+    values = max(rows[0].size * (1 if is_float(rows.dtype) else 64) for rows in real.values())
+    count = fixed_batch(specs) or min(max(_MOST_VALUES // max(values, 1), 4), _MOST_ROWS)
+    pools = {name: np.unique(rows) for name, rows in real.items() if not is_float(rows.dtype)}
+    varied, dull = dict(feeds), len(pools) == len(real) and all(len(pool) == 1 for pool in pools.values())
+    for name, rows in real.items():
+        rows = rows[np.arange(count) % len(rows)]
+        made = rows[min(TRIAL_ROWS, count // 2) :]
+        if name not in pools:
+            made[...] = made * generator.uniform(0.5, 2, made.shape) + generator.uniform(0, 0.25, made.shape)
+        elif "mask" not in name.lower() and made.size:
+            # A value that the model has been given is a valid one. So is the one below, if the rows give no other.
+            pool = pools[name]
+            made[...] = generator.choice(
+                np.r_[pool, abs(pool - 1)] if dull and pool.dtype.kind == "i" else pool, made.shape
+            )
+        varied[name] = np.moveaxis(rows, 0, axes[name])
+    return count, varied

@@ -16,6 +16,7 @@ from onnxdrop.engine.plan import BATCHED, FOLDED, Plan
 from onnxdrop.engine.settings import Settings
 from onnxdrop.graph import flow
 from onnxdrop.schema import Reading
+from onnxdrop.signature import Array
 from onnxdrop.tasks.values import Task
 
 NO_SUMS: Final = np.zeros((0, 0, 0))
@@ -62,6 +63,11 @@ class Output:
     axis: int | None
     reducer: Reducer
 
+    def sureness(self, probs: Array) -> Array:
+        """By row, the probability of the likeliest answer, at the token, pixel or label where that is lowest."""
+        sure = np.maximum(probs, 1 - probs) if self.reducer.reading.is_independent else probs.max(self.axis)
+        return sure.reshape(len(sure), -1).min(axis=1, initial=1)  # type: ignore[no-any-return]
+
     def dropped_axis(self, field: str) -> int | None:
         """The axis, with the rows first, that the output has and a field lacks."""
         return self.axis if field in _ACROSS_CLASSES and self.task.exclusive else None
@@ -83,7 +89,7 @@ class Program:
     """
 
     def __init__(self, plan: Plan, layout: Layout, tasks: Mapping[str, Task], settings: Settings) -> None:
-        self.plan, self.layout, self._settings = plan, layout, settings
+        self.plan, self.layout, self.settings = plan, layout, settings
         self.outputs = {name: _output(task, layout.outputs[name], settings) for name, task in tasks.items()}
         self.constants: list[NodeProto] = [node for node in plan.suffix if plan.sampled.isdisjoint(node.output)]
 
@@ -99,13 +105,13 @@ class Program:
         """
         op, plan = tape.op, self.plan
         keyed = ids if plan.kind == BATCHED else op("Gather", ids, rows if plan.kind == FOLDED else tape.constant([0]))
-        by_row = op("Mul", tape.reshape(keyed, -1, 1), tape.constant([0, not self._settings.shared_masks, 0, 0]))
+        by_row = op("Mul", tape.reshape(keyed, -1, 1), tape.constant([0, not self.settings.shared_masks, 0, 0]))
         by_sample = op("Mul", tape.reshape(samples, -1, 1, 1), tape.constant([0, 0, 1, 0]))
         keys = op("Add", op("Add", by_row, op("Mul", schema.SEED_INPUT, tape.constant([1, 0, 0, 0]))), by_sample)
         op("Reshape", keys, tape.constant([-1, 4]), output=schema.KEYS)
         folded = self._fold(tape, ids, rows, samples) if plan.kind == FOLDED else {}
         tape.nodes += [flow.renamed(node, folded) for node in plan.suffix if not plan.sampled.isdisjoint(node.output)]
-        return {name: self._reduce(tape, name, rows, samples, sums[name]) for name in self.outputs}
+        return {name: self._reduce(tape, name, ids, rows, samples, sums[name]) for name in self.outputs}
 
     def _fold(self, tape: flow.Tape, ids: str, rows: str, samples: str) -> dict[str, str]:
         """The frontier for a batch that holds `rows` once for each sample."""
@@ -124,19 +130,21 @@ class Program:
                 folded[name] = op("Add", name, op("Mul", per_row, op("Sub", after, before)))
         return folded
 
-    def _reduce(self, tape: flow.Tape, name: str, rows: str, samples: str, sums: str) -> Drawn:
+    def _reduce(self, tape: flow.Tape, name: str, ids: str, rows: str, samples: str, sums: str) -> Drawn:
         op, output, value = tape.op, self.outputs[name], self.plan.results[name]
         axis, rank = output.place.axis, len(output.place.shape) + 1
 
         def sizes(tensor: str, start: int, stop: int) -> list[str]:
             return [op("Gather", op("Shape", tensor), tape.constant(range(start, stop)))] * (stop > start)
 
-        if axis is None:
-            value = tape.reshape(value, 1, op("Shape", value))
+        if axis is None or output.place.added:
+            value = tape.unsqueeze(value)
         elif output.place.squeezed:
             value = tape.reshape(value, *sizes(value, 0, axis), -1, *sizes(value, axis + 1 - rank, 0))
         value = tape.moveaxis(value, rank, axis or 0, 0)
-        if axis is not None and self.plan.kind != FOLDED:
+        if axis is not None and self.plan.kind != FOLDED and not output.place.added:
+            # An error, and not a silent cut, if the axis does not hold the rows after all. 0 keeps a size.
+            value = tape.reshape(value, op("Shape", ids), *[0] * (rank - 1))
             value = op("Gather", value, rows)
         count = tape.constant([1]) if axis is None else op("Shape", rows)
         form: list[str | int] = [count, -1, 1]

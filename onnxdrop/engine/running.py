@@ -1,26 +1,31 @@
 """A program's sessions: the prefix, the step for any choice of rows and samples, and the finish."""
 
 import os
-from collections.abc import Mapping
-from functools import cached_property, partial
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property
 from typing import Any, Final
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import TensorProto, TypeProto, helper
+from onnx import TensorProto, helper
 
 from onnxdrop import schema
 from onnxdrop.engine.plan import FOLDED
-from onnxdrop.engine.program import Program
+from onnxdrop.engine.program import NO_SUMS, Program
 from onnxdrop.engine.sessions import Sessions
 from onnxdrop.graph import flow
 from onnxdrop.runtime.runner import Runner
 from onnxdrop.signature import Array
 
 Indices = NDArray[np.int64]
+# For each output, what `Drawn` names: its samples only if they are kept.
+Stepped = dict[str, list[Any]]
 
 # Weights up to this size stay in each core's cache, and cost little to hold in a second session.
 _LIGHT_BYTES: Final = 1 << 21
+# A row whose samples' largest tensor is under this takes no longer than the calls around it.
+_BRIEF_BYTES: Final = 1 << 17
 
 
 class MistracedError(Exception):
@@ -32,26 +37,30 @@ class Machine:
 
     Attributes:
         capacity: how many (row, sample) pairs to work on at a time.
+        most_rows: how many independent rows to take through the prefix at a time, if there is a limit.
         workers: how many threads can each take whole batches through the step. Where its operators are small, that
             beats sharing each operator out.
+        brief: a single row is best served by `run_one`.
+        replay: on a GPU, whether the step is replayed as a graph, or why not.
     """
+
+    replay: str | None = None
 
     def __init__(self, program: Program, sessions: Sessions, fed: Mapping[str, int | None]) -> None:
         """`fed` gives the row axis of each input that will be fed."""
-        self.program, plan, info = program, program.plan, helper.make_tensor_value_info
-        on_cuda = sessions.device.name == "cuda"
-        given = sessions.opened(fed)
-        types = {name: value.type for name, value in given.items()}
+        self.program, self._sessions, self._device = program, sessions, sessions.device
+        plan, base, info = program.plan, sessions.model.proto, helper.make_tensor_value_info
+        self._given = sessions.opened(fed)
+        types = {name: value.type for name, value in self._given.items()}
         self._prefix = None
-        if computed := [name for name in plan.frontier if name not in given]:
+        if computed := [name for name in plan.frontier if name not in self._given]:
             nodes = flow.needed(plan.prefix, computed)
             read = {name for node in nodes for name in flow.reads(node)}
-            self._prefix = sessions.get(nodes, [given[name] for name in given if name in read], computed)
+            self._prefix = sessions.get(nodes, [each for name, each in self._given.items() if name in read], computed)
             types.update(self._prefix.output_types())
-        self._bindable = on_cuda and all(_is_numeric(proto) for proto in types.values())
 
-        tape = flow.Tape(sessions.model.proto, [*plan.prefix, *plan.suffix], "step")
-        self._choices = [tape.name(what) for what in ("ids", "rows", "samples")]
+        tape = flow.Tape(base, [*plan.prefix, *plan.suffix], "step")
+        self._choices = ids, rows, samples = tape.name("ids"), tape.name("rows"), tape.name("samples")
         self._sums = {name: tape.name("sums") for name in program.outputs}
         inputs = [info(schema.SEED_INPUT, TensorProto.INT64, []), info(schema.ACTIVE, TensorProto.BOOL, [])]
         inputs += [info(name, TensorProto.INT64, [name]) for name in self._choices]
@@ -65,75 +74,123 @@ class Machine:
             for dim, size in zip(inputs[-1].type.tensor_type.shape.dim, fact.shape or (), strict=False):
                 if size is not None and dim.HasField("dim_value") and dim.dim_value != size:
                     dim.ClearField("dim_value")
-        tape.nodes += program.constants
-        self._drawn = program.write_step(tape, *self._choices, self._sums)  # type: ignore[call-arg,arg-type]
-        ends = [name for drawn in self._drawn.values() for name in drawn]
-        self._load_step = partial(sessions.get, tape.nodes, inputs + sums, ends)
+        self._drawn = program.write_step(tape, ids, rows, samples, self._sums)
+        self._step_nodes, self._step_inputs = [*program.constants, *tape.nodes], inputs + sums
+        self._step_ends = [name for drawn in self._drawn.values() for name in drawn]
         self._step = self._load_step()
 
-        tape = flow.Tape(sessions.model.proto, [], "finish")
-        self._fields = {
-            name: each.reducer.write_finish(tape, self._sums[name]) for name, each in program.outputs.items()
-        }
-        self._finish = sessions.get(
-            tape.nodes, sums, [name for each in self._fields.values() for name in each.values()]
-        )
-        self.capacity = plan.capacity(on_cuda) if plan.kind == FOLDED else 1
-        light = plan.kind == FOLDED and plan.weight_bytes <= _LIGHT_BYTES and not on_cuda
-        self.workers = (sessions.threads or _cores()) if light else 1
+        tape = flow.Tape(base, [], "finish")
+        self._fields = {name: o.reducer.write_finish(tape, self._sums[name]) for name, o in program.outputs.items()}
+        self._finish_nodes, self._ends = tape.nodes, [end for each in self._fields.values() for end in each.values()]
+        self._finish = sessions.get(tape.nodes, sums, self._ends)
+
+        on_cpu, folded = self._device.name == "cpu", plan.kind == FOLDED
+        free = None if on_cpu else self._device.free_bytes()
+        self.capacity = plan.capacity(free) if folded else 1
+        self.most_rows = None if on_cpu else replace(plan, row_bytes=plan.prefix_bytes).capacity(free)
+        self.workers = (sessions.threads or _cores()) if on_cpu and folded and plan.weight_bytes <= _LIGHT_BYTES else 1
+        settings, light = program.settings, plan.all_weight_bytes <= _LIGHT_BYTES
+        brief = max(plan.row_bytes * settings.samples, plan.prefix_bytes) <= _BRIEF_BYTES and not plan.group
+        self.brief = on_cpu and folded and light and brief and not settings.is_adaptive
+        self._joined: Runner | None = None
+
+    def parts(self, stage: range) -> list[range]:
+        """The samples of each step."""
+        return split(stage, self.capacity)
+
+    def padded(self, count: int) -> int:
+        """The rows of a chunk that holds `count`."""
+        return count
+
+    def shrink(self) -> bool:
+        """Halve the batches after a GPU ran out of memory, if they can be."""
+        if self.most_rows is None or self.most_rows == self.capacity == 1:
+            return False
+        self.most_rows, self.capacity = max(self.most_rows // 2, 1), max(self.capacity // 2, 1)
+        self._step = self._load_step()
+        return True
+
+    def sizes(self, name: str, count: int) -> Array:
+        """One of the frontier's tensors of sizes, as it is for `count` rows."""
+        one = self.program.plan.frontier[name].value
+        assert one is not None
+        return np.asarray(one + self.program.plan.per_row[name] * (count - 1), one.dtype)
+
+    def share(self, feeds: Mapping[str, Any], ids: Indices) -> dict[str, Any]:
+        """Run the prefix on rows with these ids, and return what each step needs of them."""
+        plan, values = self.program.plan, self._run_prefix(feeds)
+        # Folding cuts the frontier, and scales its sizes, as they were traced.
+        for name in plan.frontier if plan.kind == FOLDED else ():
+            if (rows := plan.rows.get(name)) and values[name].shape[rows.axis :][:1] != (rows.count * len(ids),):
+                raise MistracedError(f"{name!r} does not have the shape that was traced")
+            if name in plan.per_row and not np.array_equal(values[name], self.sizes(name, len(ids))):
+                raise MistracedError(f"{name!r} does not hold the sizes that were traced")
+        return values | {self._choices[0]: ids, schema.SEED_INPUT: np.array(self.program.settings.seed, np.int64)}
+
+    def steps(
+        self,
+        shared: Mapping[str, Any],
+        rows: Indices,
+        parts: list[range],
+        sums: Mapping[str, Array] | None,
+        **how: bool,
+    ) -> Iterator[Stepped]:
+        """Add each part's samples to `sums`. `how` holds `active`, `keep`, and `alone` for one of the `workers`."""
+        feeds = {**shared, self._choices[1]: rows, schema.ACTIVE: np.array(how["active"])}
+        feeds |= {end: NO_SUMS if sums is None else sums[name] for name, end in self._sums.items()}
+        wanted = {name: drawn[: 2 + how["keep"]] for name, drawn in self._drawn.items()}
+        session, ends = self._step_alone if how["alone"] else self._step, [e for each in wanted.values() for e in each]
+        for samples in parts:
+            feeds[self._choices[2]] = np.arange(samples.start, samples.stop)
+            values = session.run(feeds, ends)
+            feeds |= {end: values[self._drawn[name].sums] for name, end in self._sums.items()}
+            yield {name: [values[end] for end in each] for name, each in wanted.items()}
+
+    def finish(self, sums: Mapping[str, Any]) -> dict[str, dict[str, Array]]:
+        return self._by_field(self._finish.run({self._sums[name]: value for name, value in sums.items()}))
+
+    def run_one(self, feeds: Mapping[str, Array], ids: Indices) -> tuple[dict[str, dict[str, Array]], dict[str, Any]]:
+        """The statistics of a single row and each output's shape, from one session in which all sizes are known."""
+        if self._joined is None:
+            shared, tape = self.share(feeds, ids), flow.Tape(self._sessions.model.proto, [], "one")
+            fixed: dict[str, Any] = dict(
+                zip(self._choices[1:], ([0], range(self.program.settings.samples)), strict=True)
+            )
+            fixed |= {schema.SEED_INPUT: shared[schema.SEED_INPUT], schema.ACTIVE: True}
+            for name, value in (fixed | dict.fromkeys(self._sums.values(), NO_SUMS)).items():
+                tape.constant(value, None, name)
+            done = {self._sums[name]: each.sums for name, each in self._drawn.items()}
+            nodes = {node.output[0]: node for node in (*tape.nodes, *self.program.plan.prefix, *self._step_nodes)}
+            joined = [*nodes.values(), *(flow.renamed(node, done) for node in self._finish_nodes)]
+            given = {**feeds, self._choices[0]: ids}.items()
+            inputs = [
+                helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(v.dtype), v.shape) for n, v in given
+            ]
+            [stepped] = self.steps(shared, ids * 0, [range(1)], None, active=True, keep=False, alone=False)
+            self._shapes = {name: each[1].tolist() for name, each in stepped.items()}
+            self._joined = self._sessions.load(flow.needed(joined, self._ends), inputs, self._ends, alone=True)
+        return self._by_field(self._joined.run({**feeds, self._choices[0]: ids})), self._shapes
+
+    def _by_field(self, values: Mapping[str, Array]) -> dict[str, dict[str, Array]]:
+        return {name: {field: values[end] for field, end in ends.items()} for name, ends in self._fields.items()}
+
+    def _run_prefix(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        feeds = {name: np.asarray(value) for name, value in feeds.items()}
+        return {**feeds, **(self._prefix.run(feeds) if self._prefix else {})}
+
+    def _load_step(self, alone: bool = False) -> Runner:
+        return self._sessions.get(self._step_nodes, self._step_inputs, self._step_ends, alone)
 
     @cached_property
     def _step_alone(self) -> Runner:
         return self._load_step(alone=True)
 
-    def share(self, feeds: Mapping[str, Array], ids: Indices, seed: int, active: bool) -> dict[str, Any]:
-        """Run the prefix on rows with these ids, and return what each step needs of them."""
-        plan, values = self.program.plan, dict[str, Any](feeds)
-        if self._prefix is not None and self._bindable:
-            sizes = [name for name, fact in plan.frontier.items() if fact.value is not None]
-            values.update(self._prefix.run_on_device(feeds, on_host=sizes))
-        elif self._prefix is not None:
-            values.update(self._prefix.run(feeds))
-        # Folding cuts the frontier, and scales its sizes, as they were traced.
-        for name, fact in plan.frontier.items() if plan.kind == FOLDED else ():
-            value = values[name]
-            if rows := plan.rows.get(name):
-                shape = value.shape if isinstance(value, np.ndarray) else value.shape()
-                if list(shape[rows.axis : rows.axis + 1]) != [rows.count * len(ids)]:
-                    raise MistracedError(f"{name!r} does not have the shape that was traced")
-            elif name in plan.per_row and fact.value is not None:
-                traced = fact.value + plan.per_row[name] * (len(ids) - 1)
-                if not np.array_equal(value if isinstance(value, np.ndarray) else value.numpy(), traced):
-                    raise MistracedError(f"{name!r} does not hold the sizes that were traced")
-        values |= {self._choices[0]: ids, schema.SEED_INPUT: np.array(seed, np.int64), schema.ACTIVE: np.array(active)}
-        return values
 
-    def step(
-        self,
-        shared: Mapping[str, Any],
-        rows: Indices,
-        samples: range,
-        sums: Mapping[str, Array],
-        keep: bool,
-        alone: bool,
-    ) -> dict[str, list[Array]]:
-        """For each output, what `Drawn` names: its samples only with `keep`. `alone` is for one of the `workers`."""
-        feeds = {**shared, self._choices[1]: rows, self._choices[2]: np.arange(samples.start, samples.stop)}
-        feeds |= {self._sums[name]: value for name, value in sums.items()}
-        wanted = {name: drawn[: 2 + keep] for name, drawn in self._drawn.items()}
-        values = (self._step_alone if alone else self._step).run(
-            feeds, [end for each in wanted.values() for end in each]
-        )
-        return {name: [values[end] for end in each] for name, each in wanted.items()}
-
-    def finish(self, sums: Mapping[str, Array]) -> dict[str, dict[str, Array]]:
-        values = self._finish.run({self._sums[name]: value for name, value in sums.items()})
-        return {name: {field: values[end] for field, end in ends.items()} for name, ends in self._fields.items()}
+def split(items: Any, most: int) -> list[Any]:
+    """As few slices as hold at most `most` items each, all of about one length."""
+    size = -(-len(items) // -(-len(items) // most))
+    return [items[start : start + size] for start in range(0, len(items), size)]
 
 
 def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _is_numeric(proto: TypeProto) -> bool:
-    return proto.tensor_type.elem_type not in (TensorProto.UNDEFINED, TensorProto.STRING)

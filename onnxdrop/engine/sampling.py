@@ -1,5 +1,6 @@
 """One Monte Carlo run: which rows and samples go through the sessions together, and when a row has had enough."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -8,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from onnxdrop.engine.estimate import Estimate, placed
+from onnxdrop.engine.layout import INDEPENDENT
 from onnxdrop.engine.plan import FOLDED
-from onnxdrop.engine.program import NO_SUMS
-from onnxdrop.engine.running import Indices, Machine
+from onnxdrop.engine.running import Indices, Machine, split
 from onnxdrop.engine.settings import Settings
 from onnxdrop.errors import ModelError
 from onnxdrop.signature import Array, InputSpec, take_rows
@@ -18,6 +19,8 @@ from onnxdrop.signature import Array, InputSpec, take_rows
 Progress = Callable[[float], object]
 # By output, [rows, groups of a row, planes, places].
 _Sums = dict[str, Array]
+# A single pass has none of these.
+_SPREADS = ("variance", "std", "stderr", "probs_stderr")
 
 
 class Run:
@@ -29,6 +32,8 @@ class Run:
         self._machine, self._settings, self._specs, self._feeds, self._ids = machine, settings, specs, feeds, ids
         self._program, self._layout = machine.program, machine.program.layout
         self._at_a_time = self._layout.rows_at_a_time(self._program.plan) or len(ids)
+        if machine.most_rows and self._layout.rows == INDEPENDENT and not (self._layout.whole or self._layout.group):
+            self._at_a_time = min(self._at_a_time, machine.most_rows)
         self._fields: dict[str, dict[str, Array]] = {name: {} for name in self._program.outputs}
         if self._layout.whole and self._at_a_time != len(ids):
             raise ModelError(
@@ -38,11 +43,12 @@ class Run:
 
     def plain(self) -> dict[str, Array]:
         """One pass with dropout off."""
-        for members, shared in self._groups(active=False):
-            for rows in self._chunks(np.arange(len(members)), 1):
-                drawn = self._machine.step(shared, rows, range(1), dict.fromkeys(self._fields, NO_SUMS), True, False)
+        for members, shared in self._groups():
+            for chunk in self._chunks(len(members), 1):
+                rows = _filled(chunk, self._machine.padded(len(chunk)))
+                [drawn] = self._machine.steps(shared, rows, [range(1)], None, active=False, keep=True, alone=False)
                 for name, (*_, values) in drawn.items():
-                    self._store(name, "plain", members[rows], values)
+                    self._store(name, "plain", members[chunk], np.asarray(values))
         return {
             name: values[0, ...] if axis is None else np.moveaxis(values, 0, axis)
             for name, fields in self._fields.items()
@@ -50,39 +56,55 @@ class Run:
         }
 
     def estimates(self, keep: bool, progress: Progress) -> dict[str, Estimate]:
-        total, tolerance = self._settings.samples, self._settings.tolerance
         used = np.zeros(len(self._ids), np.int64)
-        for members, shared in self._groups(active=True):
-            active, sums = np.arange(len(members)), None
-            for stage in self._settings.stages():
-                parts = _split(stage, self._machine.capacity)
-                work = partial(self._draw, shared, members, active, sums, parts, keep)
-                found = self._share_out(work, self._chunks(np.arange(len(active)), len(parts[0])), len(stage), progress)
-                used[members[active]] = stage.stop
-                if tolerance is None or stage.stop == total:
-                    break
-                going = self._unsettled(members[active], tolerance)
-                progress(float((~going).sum()) * (1 - stage.stop / total))
-                if not going.any():
-                    break
-                sums = {name: np.concatenate([each[name] for each in found]) for name in self._fields}
-                if not going.all():
-                    active, sums = active[going], {name: each[going] for name, each in sums.items()}
+        if self._machine.brief and len(used) == 1 and not keep:
+            self._store_all(used, *self._machine.run_one(self._feeds, self._ids))
+            used += self._settings.samples
+            progress(1.0)
+        else:
+            for members, shared in self._groups():
+                self._sample(members, shared, keep, used, progress)
         return {name: self._estimate(name, used) for name in self._fields}
 
-    def _groups(self, active: bool) -> Iterator[tuple[Indices, dict[str, Any]]]:
+    def _sample(self, members: Indices, shared: dict[str, Any], keep: bool, used: Indices, progress: Progress) -> None:
+        """A plain pass if some rows may be sure, then stage after stage for the rows that are still going."""
+        settings, active, sums = self._settings, np.arange(len(members)), None
+
+        def draw(stage: range, on: bool, progress: Progress) -> list[_Sums]:
+            parts = self._machine.parts(stage)
+            work = partial(self._draw, shared, members, active, sums, parts, {"active": on, "keep": keep})
+            return self._share_out(work, self._chunks(len(active), len(parts[0])), len(stage), progress)
+
+        if settings.sure is not None:
+            draw(range(1), False, float)
+            active = active[self._going(members, partial(self._is_unsure, settings.sure))]
+            progress(float(len(members) - len(active)))
+        for stage in settings.stages() if len(active) else ():
+            found = draw(stage, True, progress)
+            used[members[active]] = stage.stop
+            if settings.tolerance is None or stage.stop == settings.samples:
+                break
+            going = self._going(members[active], partial(self._is_unsettled, settings.tolerance))
+            progress(float((~going).sum()) * (1 - stage.stop / settings.samples))
+            if not going.any():
+                break
+            sums = {name: np.concatenate([each[name] for each in found]) for name in self._fields}
+            if not going.all():
+                active, sums = active[going], {name: each[going] for name, each in sums.items()}
+
+    def _groups(self) -> Iterator[tuple[Indices, dict[str, Any]]]:
         """The rows that go through the prefix together, and what it makes of them."""
         for start in range(0, len(self._ids), self._at_a_time):
             members = np.arange(start, min(start + self._at_a_time, len(self._ids)))
             # A short group is filled up with its own rows again.
-            given = np.resize(members, self._layout.group) if self._layout.group else members
+            given = _filled(members, self._layout.group or len(members))
             everything = len(members) == len(given) == len(self._ids)
             feeds = self._feeds if everything else take_rows(self._feeds, self._specs, given)
-            yield members, self._machine.share(feeds, self._ids[given], self._settings.seed, active)
+            yield members, self._machine.share(feeds, self._ids[given])
 
-    def _chunks(self, rows: Indices, samples: int) -> list[Indices]:
+    def _chunks(self, rows: int, samples: int) -> list[Indices]:
         folded = self._program.plan.kind == FOLDED
-        return _split(rows, max(self._machine.capacity // samples, 1)) if folded else [rows]
+        return split(np.arange(rows), max(self._machine.capacity // samples, 1) if folded else rows)
 
     def _share_out(
         self, work: Callable[[Indices, bool, Progress], _Sums], chunks: list[Indices], samples: int, progress: Progress
@@ -108,34 +130,47 @@ class Run:
         active: Indices,
         earlier: _Sums | None,
         parts: list[range],
-        keep: bool,
+        how: dict[str, bool],
         chunk: Indices,
         alone: bool,
         progress: Progress,
     ) -> _Sums:
         """Take a `chunk` of a group's active rows through a stage, and store their statistics so far."""
-        rows, sums, shapes = active[chunk], dict.fromkeys(self._fields, NO_SUMS), {}
-        for name, each in (earlier or {}).items():
-            sums[name] = each[chunk[0] : chunk[-1] + 1].reshape(-1, *each.shape[2:])
-        for samples in parts:
-            for name, (total, shape, *kept) in self._machine.step(shared, rows, samples, sums, keep, alone).items():
-                sums[name], shapes[name] = total, shape.tolist()
-                if kept:
-                    values = kept[0].reshape(len(samples), *shapes[name]).swapaxes(0, 1)
-                    self._store(name, "samples", members[rows], values, samples)
+        padded, rows = _filled(chunk, self._machine.padded(len(chunk))), members[active[chunk]]
+        sums = earlier and {
+            name: (each if name in self._layout.whole else each[padded]).reshape(-1, *each.shape[2:])
+            for name, each in earlier.items()
+        }
+        steps = self._machine.steps(shared, active[padded], parts, sums, alone=alone, **how)
+        for samples, drawn in zip(parts, steps, strict=True):
+            for name, (_, shape, *kept) in drawn.items() if how["keep"] else ():
+                values = np.asarray(kept[0]).reshape(len(samples), *shape).swapaxes(0, 1)
+                self._store(name, "samples", rows, values if how["active"] else np.full_like(values, np.nan), samples)
             progress(len(rows) * len(samples) / self._settings.samples)
-        for name, fields in self._machine.finish(sums).items():
-            for field, values in fields.items():
-                dropped = self._program.outputs[name].dropped_axis(field)
-                shape = shapes[name] if dropped is None else shapes[name][:dropped] + shapes[name][dropped + 1 :]
-                self._store(name, field, members[rows], values.reshape(shape))
-        if parts[-1].stop == self._settings.samples:
+        sums, shapes = ({name: each[at] for name, each in drawn.items()} for at in (0, 1))
+        found = self._machine.finish(sums)
+        if not how["active"]:
+            for fields in found.values():
+                fields |= {field: np.zeros_like(fields[field]) for field in _SPREADS if field in fields}
+        self._store_all(rows, found, {name: shape.tolist() for name, shape in shapes.items()})
+        if parts[-1].stop == self._settings.samples or not how["active"]:
             return {}
-        return {name: each.reshape(shapes[name][0], -1, *each.shape[1:]) for name, each in sums.items()}
+        return {
+            name: np.asarray(each).reshape(shapes[name][0], -1, *each.shape[1:])[: len(rows)]
+            for name, each in sums.items()
+        }
+
+    def _store_all(self, rows: Indices, found: dict[str, dict[str, Array]], shapes: dict[str, list[int]]) -> None:
+        for name, fields in found.items():
+            output, shape = self._program.outputs[name], shapes[name]
+            for field, values in fields.items():
+                at = output.dropped_axis(field)
+                self._store(name, field, rows, values.reshape(shape if at is None else shape[:at] + shape[at + 1 :]))
 
     def _store(self, name: str, field: str, rows: Indices, values: Array, samples: range | None = None) -> None:
+        """`values` may end in rows of padding."""
         fields, whole = self._fields[name], self._layout.outputs[name].axis is None
-        count = 1 if whole else len(self._ids)
+        count, values = 1 if whole else len(self._ids), values[: len(rows)]
         if samples is None and len(values) == count:
             fields[field] = values
             return
@@ -147,18 +182,24 @@ class Run:
         at = slice(None) if whole else slice(rows[0], rows[-1] + 1) if rows[-1] - rows[0] == len(rows) - 1 else rows
         fields[field][at if samples is None else (at, slice(samples.start, samples.stop))] = values
 
-    def _unsettled(self, rows: Indices, tolerance: float) -> Array:
-        """By the error of the probabilities, or else of the mean. An output of all rows keeps them going together."""
-        going = np.zeros(len(rows), np.bool_)
-        for name, fields in self._fields.items():
-            errors = fields.get("probs_stderr", fields["stderr"])
-            errors = errors if name in self._layout.whole else errors[rows]
-            going |= ~(errors.reshape(len(errors), -1).max(axis=1, initial=0) < tolerance)
-        return going | (bool(self._layout.whole) and going.any())
+    def _going(self, rows: Indices, needs_more: Callable[[str, Indices | slice], Array]) -> Array:
+        """The rows that some output needs more samples of. An output of all rows keeps them going together."""
+        going, whole = np.zeros(len(rows), np.bool_), self._layout.whole
+        for name in self._fields:
+            going |= needs_more(name, slice(None) if name in whole else rows)
+        return going | (bool(whole) and going.any())
+
+    def _is_unsure(self, sure: float, name: str, rows: Indices | slice) -> Array:
+        probs = self._fields[name].get("probs")
+        return np.array(False) if probs is None else ~(self._program.outputs[name].sureness(probs[rows]) >= sure)
+
+    def _is_unsettled(self, tolerance: float, name: str, rows: Indices | slice) -> Array:
+        errors = self._fields[name].get("probs_stderr", self._fields[name]["stderr"])[rows]
+        return ~(errors.reshape(len(errors), -1).max(axis=1, initial=0) < tolerance)  # type: ignore[no-any-return]
 
     def _estimate(self, name: str, used: Indices) -> Estimate:
         output, fields = self._program.outputs[name], self._fields[name]
-        if "entropy" in fields and np.isnan(fields["entropy"].sum()):
+        if "entropy" in fields and math.isnan(fields["entropy"].sum()):
             if np.isnan(mean := fields["mean"]).any():
                 raise ModelError(
                     f"the output {name!r} holds NaN, so it has no class probabilities. Check the input for NaN and "
@@ -175,7 +216,5 @@ class Run:
         )
 
 
-def _split(items: Any, most: int) -> list[Any]:
-    """As few slices as hold at most `most` items each, all of about one length."""
-    size = -(-len(items) // -(-len(items) // most))
-    return [items[start : start + size] for start in range(0, len(items), size)]
+def _filled(rows: Indices, count: int) -> Indices:
+    return rows if len(rows) == count else np.resize(rows, count)

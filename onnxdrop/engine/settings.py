@@ -32,6 +32,8 @@ class Settings:
     rows: int | str | None = None
     row_keys: str | None = None
     shared_masks: bool = False
+    sure: float | None = None
+    precision: str = "exact"
     threads: int | None = None
     device: str = "cpu"
     calibrated: bool = False
@@ -56,6 +58,9 @@ class Settings:
         tolerance: object = self.tolerance
         if tolerance is not None and not (isinstance(tolerance, numbers.Real) and 0 < float(tolerance) < math.inf):
             raise OptionError(f"tolerance must be a number above 0, such as 0.005, but is {tolerance!r}.")
+        sure: object = self.sure
+        if sure is not None and not (isinstance(sure, numbers.Real) and 0 < float(sure) <= 1):
+            raise OptionError(f"sure must be a probability above 0, such as 0.995, but is {sure!r}.")
         if self.row_keys not in (None, POSITION, CONTENT):
             raise OptionError(f"row_keys must be {POSITION} or {CONTENT}, but is {self.row_keys!r}.")
         if self.shared_masks not in (False, True):
@@ -63,15 +68,24 @@ class Settings:
         if self.shared_masks and self.row_keys:
             raise OptionError("shared_masks gives all rows one key, so row_keys has no effect. Leave one of them out.")
 
+    @property
+    def is_adaptive(self) -> bool:
+        """Some rows may get fewer samples than others."""
+        return self.tolerance is not None or self.sure is not None
+
     def keys_by_content(self, numbered: bool) -> bool:
         """`numbered` says that the caller gave each row an id."""
         unnumbered = self.calibrated and not numbered and not self.shared_masks
         return self.row_keys == CONTENT if self.row_keys else unnumbered
 
-    def about_rows(self) -> dict[str, Any]:
-        """Those of the options on rows that are set, for the records."""
-        given = {"rows": self.rows, "row_keys": self.row_keys, "shared_masks": self.shared_masks or None}
-        return {name: value for name, value in given.items() if value is not None}
+    def extras(self) -> dict[str, Any]:
+        """The options that records hold only where they are set."""
+        names = ("rows", "row_keys", "shared_masks", "sure", "precision")
+        return {
+            name: value
+            for name in names
+            if (value := getattr(self, name)) not in (None, "exact") and value is not False
+        }
 
     def stages(self) -> Iterator[range]:
         """The samples between two looks at the error. The looks are fixed, so that no batching can change a result."""

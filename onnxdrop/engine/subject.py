@@ -19,6 +19,7 @@ from onnxdrop.passes.conversion import EnabledSite
 from onnxdrop.passes.enable import enable
 from onnxdrop.passes.portable.opset import raise_opset
 
+_SIEVES: Final = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
 _SHAPE_KEEPING: Final = ("Cast", "Identity", "LayerNormalization", "Relu")
 
 
@@ -29,6 +30,7 @@ class Subject:
     Attributes:
         model: its graph also takes `onnxdrop.keys` and `onnxdrop.active`.
         noise: the outputs of nodes that draw random numbers which the keys do not govern.
+        ragged: the outputs whose shapes may depend on values, as a list of detections does.
         hidden_sites: some dropout is not a plain node of the main graph, so it cannot be given a key for each row.
         couples_rows: it quantises dynamically, with one scale for a whole batch.
         argmax_inputs: the tensors whose largest entry the model looks for, if only for an output that is left out.
@@ -38,6 +40,7 @@ class Subject:
     outputs: tuple[str, ...]
     sites: tuple[EnabledSite, ...]
     noise: frozenset[str]
+    ragged: frozenset[str]
     hidden_sites: bool
     couples_rows: bool
     argmax_inputs: frozenset[str]
@@ -91,6 +94,12 @@ def prepare(model: model_io.Source, settings: Settings, least_opset: int = 0) ->
         )
     _check_reach(nodes, chosen, noise, notices)
 
+    sieved = [
+        name
+        for node in nodes
+        if any(flow.is_standard(n, *_SIEVES) for n in flow.nested([node]))
+        for name in node.output
+    ]
     everything = [*flow.nested(nodes), *called]
     plain = sum(
         node.domain == schema.DOMAIN and node.op_type in (schema.DROPOUT, schema.DROPOUT_GRAD) for node in nodes
@@ -100,6 +109,7 @@ def prepare(model: model_io.Source, settings: Settings, least_opset: int = 0) ->
         outputs=chosen,
         sites=enabled.report.sites,
         noise=noise,
+        ragged=frozenset(flow.downstream(nodes, sieved)).intersection(chosen),
         hidden_sites=plain < sum(node.domain == schema.DOMAIN and node.op_type != schema.SEED for node in everything),
         couples_rows=any(node.op_type in DYNAMIC_QUANTISERS for node in everything),
         argmax_inputs=argmax_inputs,

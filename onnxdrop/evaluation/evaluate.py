@@ -19,7 +19,7 @@ from onnxdrop.calibration.labels import check_class_names
 from onnxdrop.calibration.observing import Observed, Problem, Progress, idle_notices, load_problem, observe, only_output
 from onnxdrop.calibration.stored import Record
 from onnxdrop.data import ReadOptions
-from onnxdrop.engine.monte_carlo import sampler_for
+from onnxdrop.engine.monte_carlo import sampler_for, settings_of
 from onnxdrop.errors import InputError, OptionError
 from onnxdrop.evaluation import metrics, scoring
 from onnxdrop.evaluation.comparison import CANDIDATE, METHODS, compare, verdict
@@ -57,6 +57,8 @@ def evaluate(
     rows: int | str | None = None,
     row_keys: str | None = None,
     shared_masks: bool = False,
+    sure: float | None = None,
+    precision: str | None = None,
 ) -> Evaluation:
     """Measure MC dropout and one plain pass on labelled rows, and say which is better.
 
@@ -75,7 +77,7 @@ def evaluate(
     settings = settle(
         calibration, numbered=True, samples=samples, seed=seed, sites=sites, rate=rate, task=task,
         outputs=only_output(output), tolerance=tolerance, min_samples=min_samples, rows=rows, row_keys=row_keys,
-        shared_masks=shared_masks, threads=threads, device=device,
+        shared_masks=shared_masks, threads=threads, device=device, sure=sure, precision=precision,
     )  # fmt: skip
     record = record_of(calibration) if calibration else None
     coverage = coverage or (record.coverage if record else DEFAULT_COVERAGE)
@@ -122,7 +124,7 @@ def evaluate(
         settings=used
         | {"sites": settings.sites or ("existing" if has_dropout(model) else "auto")}
         | {name: value and float(value) for name, value in numbers.items()}
-        | settings.about_rows(),
+        | settings_of(sampler).extras(),
         cross_fitted=record is None,
         metrics=comparisons,
         seconds={"one_pass": float(seconds[1]), "monte_carlo": float(seconds[0])},

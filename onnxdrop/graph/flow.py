@@ -181,6 +181,12 @@ class Tape:
             return self.op(op_type, tensor, self.constant([axis]), keepdims=int(keep))
         return self.op(op_type, tensor, axes=[axis], keepdims=int(keep))
 
+    def unsqueeze(self, tensor: str) -> str:
+        """With a first axis of 1."""
+        if self._opset >= 13:
+            return self.op("Unsqueeze", tensor, self.constant([0]))
+        return self.op("Unsqueeze", tensor, axes=[0])
+
     def count_to(self, vector: str) -> str:
         """0, 1, ... up to, but without, the one entry of `vector`."""
         return self.op("Range", self.constant(0), self.op("Gather", vector, self.constant(0)), self.constant(1))

@@ -26,7 +26,10 @@ DYNAMIC_QUANTISERS: Final = ("DynamicQuantizeLinear", "DynamicQuantizeMatMul", "
 # These pass sizes on without computing with them, so a result that is equal in every trace is free of the batch size.
 _MOVES: Final = ("Shape", "Size", "Gather", "Slice", "Split")
 # Along the rows' axis, these mix by their nature, even where some input happens not to show it.
-_POOLING: Final = re.compile("Reduce.*|(Log)?Softmax|CumSum|GRU|LSTM|RNN")
+_POOLING: Final = re.compile(
+    "Reduce.*|(Log)?Softmax|CumSum|TopK|GRU|LSTM|RNN|Gemm|MatMul|Conv(Transpose|Integer)?|(Global)?(Max|Average|Lp)Pool"
+    "|(Layer|Instance|Group|Lp)Normalization"
+)
 FLOATS: Final = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 
 
@@ -102,10 +105,16 @@ class RowAnalysis:
             cause = next((found[name] for name in flow.reads(node) if name in found), None)
             if not cause and node.domain in schema.STANDARD_DOMAINS and _POOLING.fullmatch(node.op_type):
                 index = next(index for index, name in enumerate(node.output) if name)
-                axis, shape = self._axis(node.input[0]), self.facts[node.output[index]].sizes
-                if axis is not None and shape is not None and self.facts[node.input[0]].dtype in FLOATS:
+                shape, floats = self.facts[node.output[index]].sizes, self.facts[node.input[0]].dtype in FLOATS
+                if shape is not None and (floats or node.op_type == "ConvInteger"):
                     sources = (carried(node, index, at, self.facts, self.opset) or {} for at in range(len(shape)))
-                    cause = node if all(each.get(0) != axis for each in sources) else None
+                    kept = {pair for each in sources for pair in each.items()}
+                    held = {
+                        (i, axis)
+                        for i, name in enumerate(node.input)
+                        if name and (axis := self._axis(name)) is not None
+                    }
+                    cause = node if held - kept else None
             if cause and not flow.is_standard(node, "Shape", "Size"):
                 found.update(dict.fromkeys(node.output, cause))
         return found

@@ -25,11 +25,13 @@ def guesses(tracer: Tracer, specs: list[InputSpec], axis: int) -> Iterator[dict[
             at = named_batch_axis(spec.shape)
             at = min(axis, len(shape) - 1) if at is None else at
             fits = [i for i, n in enumerate(shape) if (n == size if isinstance(n, int) else i == at or size != 1)]
+            # An axis that is named like another of the first input's is that one.
+            fits = [i for i in fits if i == at or not isinstance(shape[i], str) or shape[i] not in (lead.shape or ())]
             lone = len(fits) == 1 and not isinstance(shape[fits[0]], int)
             first = at if at in fits else fits[0] if lone else None
             if first is not None and not isinstance(shape[first], int):
                 first = None if _may_differ(tracer, likeliest, spec.name, first) else first
-            fitting = list(dict.fromkeys([first, *fits]))
+            fitting = list(dict.fromkeys([first, *fits, None]))
         choices[spec.name] = fitting
         likeliest |= {} if fitting[0] is None else {spec.name: fitting[0]}
     # Inputs that are declared alike, as the states of several layers are, have their rows alike.

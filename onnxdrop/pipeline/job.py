@@ -11,6 +11,7 @@ from onnxdrop.data import Source, write_results
 from onnxdrop.data.writers.results import DELIMITERS, check_suffix
 from onnxdrop.pipeline.listing import Shortlist
 from onnxdrop.pipeline.maps import write_maps
+from onnxdrop.pipeline.rows import overlapped
 from onnxdrop.pipeline.stream import Runner
 from onnxdrop.pipeline.summary import Summary, varying_outputs
 
@@ -50,7 +51,7 @@ def run_job(
     rows = samples = pictures = 0
     abstained = None
     with write_results(output, metadata, row_axes) if output else contextlib.nullcontext() as write:
-        for block in runner.stream(source, batch_size, progress):
+        for block in overlapped(runner.stream(source, batch_size, progress), runner.sampler):
             if not rows:
                 summary.varying = varying_outputs(model, runner.sampler.inputs, runner.sampler.report.row_axes)
                 row_axes |= {f"{o}.{f}": at for o, each in block.answers.items() for f, at in each.row_axes.items()}

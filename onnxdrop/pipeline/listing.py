@@ -71,5 +71,7 @@ class Shortlist:
         if self.column is None:
             raise OptionError(f"--top-by must be one of {listing(numeric[1:], 12)}, but is {self._candidates[0]!r}.")
         values = columns[self.column].astype(np.float64)
-        # A low confidence is the uncertain end, and a row of NaN needs a look most of all.
-        return np.nan_to_num(-values if self.column.endswith("confidence") else values, nan=np.inf)
+        # A low confidence is the uncertain end, and a row of NaN needs a look most of all. Unsampled rows are last.
+        values = np.nan_to_num(-values if self.column.endswith("confidence") else values, nan=np.inf)
+        used = next(each for name, each in columns.items() if name.endswith(".samples_used"))
+        return np.where(used == 0, -np.inf, values)

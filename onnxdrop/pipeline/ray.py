@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from onnxdrop.data import Batch, fit
 from onnxdrop.data.feed import Chunk, is_ragged, join, listing, objects, split_by_shape
-from onnxdrop.engine.monte_carlo import MonteCarlo
+from onnxdrop.engine.monte_carlo import MonteCarlo, device_of
 from onnxdrop.errors import InputError, OptionError
 from onnxdrop.extras import require
 from onnxdrop.pipeline.stream import Calibration, Runner
@@ -68,14 +68,18 @@ class Sampler:
 def sample(dataset: Any, monte_carlo: MonteCarlo, *, workers: int, batch_size: int = 256, **options: Any) -> Any:
     """`dataset` with its rows sampled by `workers` actors. `options` are those of `Sampler`.
 
-    The model goes to Ray's object store once. Each actor asks for one CPU; for more, or a GPU, hand `Sampler` to
-    `map_batches` yourself.
+    The model goes to Ray's object store once. Each actor asks for one CPU and, for the device "cuda", a GPU of its own.
+    With "cuda:N" all use that GPU of their machine.
     """
     ray = require("ray", "ray", "sampling with Ray")
     data = require("ray.data", "ray", "sampling with Ray")
     if workers < 1 or batch_size < 1:
         raise OptionError(f"workers and batch_size must be at least 1, but are {workers} and {batch_size}.")
     Sampler(monte_carlo, **options)  # so that a bad option fails here, and not inside an actor
+    device = device_of(monte_carlo)
+    # Ray hides every GPU that it did not hand out, and renumbers those that it did.
+    visible = {"runtime_env": {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}}
+    gpus = {} if device.name == "cpu" else {"num_gpus": 1} if device.index is None else visible
     return dataset.map_batches(
         Sampler,
         fn_constructor_args=(ray.put(monte_carlo),),
@@ -84,6 +88,7 @@ def sample(dataset: Any, monte_carlo: MonteCarlo, *, workers: int, batch_size: i
         batch_format="numpy",
         compute=data.ActorPoolStrategy(size=workers),
         num_cpus=1,
+        **gpus,
     )
 
 

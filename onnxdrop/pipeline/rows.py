@@ -1,20 +1,23 @@
 """The one loop over a source's rows. It decides which rows the model sees at once, for every command."""
 
 from collections.abc import Callable, Iterator
-from typing import Final
+from concurrent.futures import ThreadPoolExecutor
+from typing import Final, TypeVar
 
 import numpy as np
 
 from onnxdrop.data import Batch, Source
 from onnxdrop.data.source import windows
 from onnxdrop.engine.layout import INDEPENDENT, TOGETHER, Layout
-from onnxdrop.engine.monte_carlo import MonteCarlo, layout_of
+from onnxdrop.engine.monte_carlo import MonteCarlo, device_of, layout_of
 from onnxdrop.engine.probe import TRIAL_ROWS
 from onnxdrop.errors import InputError, ModelError
 from onnxdrop.signature import Array, take_rows
 
 MOST_BYTES_TOGETHER: Final = 1 << 28
 _GROUPS_BYTES: Final = 1 << 20
+
+_T = TypeVar("_T")
 
 
 class Rows:
@@ -52,7 +55,7 @@ class Rows:
             size = MOST_BYTES_TOGETHER // row_bytes + 1
         elif group > 1:
             size = group * (1 if layout.whole else max((size or _GROUPS_BYTES // row_bytes) // group, 1))
-        for window in windows(source, size, held):
+        for window in overlapped(windows(source, size, held), self._sampler):
             if not together:
                 yield [part for batch in window for part in self.cut(batch, only)]
             elif len(window) > 1:
@@ -87,6 +90,18 @@ class Rows:
     def notice(self, text: str) -> None:
         if text not in self._notices:
             self._notices.append(text)
+
+
+def overlapped(items: Iterator[_T], sampler: MonteCarlo) -> Iterator[_T]:
+    """Beside a GPU, another thread makes each item while the caller uses the one before. A CPU has no core to spare."""
+    if device_of(sampler).name == "cpu":
+        yield from items
+        return
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = pool.submit(next, items, None)
+            yield item
 
 
 def _refusal(layout: Layout, problem: str) -> InputError:

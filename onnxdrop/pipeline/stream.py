@@ -48,10 +48,10 @@ class Runner:
     def stream(
         self, source: Source, batch_size: int | None = None, progress: Callable[[float], None] | None = None
     ) -> Iterator[Block]:
-        held = 0
-        for window in self.rows.windows(source, batch_size, lambda _: held):  # noqa: B023
+        held = 0  # bytes for each row
+        for window in self.rows.windows(source, batch_size, lambda rows: rows * held):  # noqa: B023
             blocks = [self.run(batch, progress) for batch in window]
-            held = sum(values.nbytes for block in blocks for values in block.columns.values())
+            held = sum(values.nbytes for block in blocks for values in block.columns.values()) // sum(map(len, blocks))
             yield from in_order(blocks)
 
     def run(self, batch: Batch, progress: Callable[[float], None] | None = None) -> Block:

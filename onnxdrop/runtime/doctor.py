@@ -5,7 +5,7 @@ import importlib
 import os
 import platform
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib import metadata
 from typing import Any, Final, Literal
@@ -111,14 +111,15 @@ def _devices(device: str) -> Iterator[Check]:
     yield _self_test("cpu", [providers.CPU])
     if device == "cpu":
         return
-    if problem := providers.cuda_problem():
+    index = int(device.partition(":")[2] or 0)
+    if problem := providers.cuda_problem(index):
         found, _, fix = problem.partition(". ")
-        yield Check("cuda", "problem" if device == "cuda" else "note", found, fix or None)
+        yield Check("cuda", "note" if device == "auto" else "problem", found, fix or None)
     else:
-        yield _self_test("cuda", [providers.CUDA, providers.CPU])
+        yield _self_test("cuda", providers.Device("cuda", index=index).providers)
 
 
-def _self_test(name: str, providers: list[str]) -> Check:
+def _self_test(name: str, providers: Sequence[Any]) -> Check:
     import numpy as np
     from onnx import helper
 

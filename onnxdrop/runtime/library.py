@@ -1,5 +1,6 @@
 """Finding the operator library, and registering it with onnxruntime."""
 
+import re
 import sys
 from pathlib import Path
 from typing import Any, Final
@@ -29,8 +30,10 @@ def get_library_path(device: str | None = None) -> str:
 
 
 def check_device(device: str) -> None:
-    if device not in DEVICES:
-        raise OptionError(f"device must be one of {', '.join(DEVICES)}, but is {device!r}.")
+    if device not in DEVICES and not re.fullmatch("cuda:[0-9]{1,3}", str(device)):
+        raise OptionError(
+            f"device must be one of {', '.join(DEVICES)}, but is {device!r}. For a GPU by number: cuda:1."
+        )
 
 
 def find_library(device: str) -> Path | None:

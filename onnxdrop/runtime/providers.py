@@ -6,19 +6,19 @@ import functools
 import io
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Final
 
 import onnxruntime
 
-from onnxdrop.errors import SetupError
+from onnxdrop.errors import OptionError, SetupError
 from onnxdrop.runtime import library
 
 CPU: Final = "CPUExecutionProvider"
 CUDA: Final = "CUDAExecutionProvider"
-# By default float32 products are rounded to TF32, and cuDNN times its algorithms again for each new batch size. Either
-# would make results depend on how the rows were batched.
-_CUDA_OPTIONS: Final = {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"}
+EXACT, INT8, TF32, FLOAT16, FAST = ("exact", "int8", "tf32", "float16", "fast")
+# What each device computes in. The last is its fastest.
+_OFFERED: Final = {"cpu": (EXACT, FLOAT16, INT8), "cuda": (EXACT, TF32, FLOAT16)}
 
 
 @dataclass(frozen=True)
@@ -27,42 +27,86 @@ class Device:
     """Either "cpu" or "cuda"."""
     notice: str | None = None
     """What "auto" chose, and why."""
+    index: int | None = None
+    """The GPU's number, if one was asked for."""
+    precision: str = EXACT
+    replay: bool = False
+    """Sessions may capture their runs as CUDA graphs."""
+
+    def __str__(self) -> str:
+        return self.name if self.index is None else f"{self.name}:{self.index}"
+
+    @property
+    def memory(self) -> tuple[str, int]:
+        """Where its tensors lie, as onnxruntime names it."""
+        return self.name, self.index or 0
+
+    def free_bytes(self) -> int:
+        """On a GPU."""
+        driver, handle, context = _driver(), ctypes.c_int(), ctypes.c_void_p()
+        free, total = ctypes.c_size_t(), ctypes.c_size_t()
+        driver.cuDeviceGet(ctypes.byref(handle), self.index or 0)
+        # onnxruntime's own context, which outlives this call.
+        if driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), handle) or driver.cuCtxPushCurrent_v2(context):
+            raise SetupError(f"cannot open GPU {self.index or 0}. Check nvidia-smi.")
+        driver.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))
+        driver.cuCtxPopCurrent_v2(ctypes.byref(context))
+        driver.cuDevicePrimaryCtxRelease_v2(handle)
+        return free.value
 
     @property
     def providers(self) -> list[str | tuple[str, dict[str, str]]]:
         """For `InferenceSession`. On CUDA the CPU still runs the nodes that have no CUDA kernel, such as shapes."""
-        return [(CUDA, dict(_CUDA_OPTIONS)), CPU] if self.name == "cuda" else [CPU]
+        options = {
+            "device_id": str(self.index or 0),
+            # By default float32 products are rounded to TF32, and cuDNN times its algorithms again for each batch size.
+            # Either would make results depend on how the rows were batched.
+            "use_tf32": str(int(self.precision != EXACT)),
+            "cudnn_conv_algo_search": "HEURISTIC",
+            "enable_cuda_graph": str(int(self.replay)),
+        }
+        return [(CUDA, options), CPU] if self.name == "cuda" else [CPU]
 
 
-def resolve_device(device: str) -> Device:
-    """Turn "cpu", "cuda" or "auto" into a device that works."""
+def resolve_device(device: str, precision: str = EXACT) -> Device:
+    """Turn "cpu", "cuda", "cuda:N" or "auto" into a device that works, and that computes in `precision`."""
     library.check_device(device)
-    if device == "cpu":
-        return Device("cpu")
-    if device == "cuda":
-        require_cuda_provider()
-        return Device("cuda")
-    problem = cuda_problem()
-    return Device("cpu", f"running on the CPU: {problem}") if problem else Device("cuda", "running on CUDA.")
+    name, _, number = device.partition(":")
+    found = Device(name, index=int(number) if number else None)
+    if name == "cuda":
+        require_cuda_provider(index=found.index or 0)
+    elif name == "auto":
+        problem = cuda_problem(0)
+        found = Device("cpu", f"running on the CPU: {problem}") if problem else Device("cuda", "running on CUDA.")
+    offered = _OFFERED[found.name]
+    if precision not in (*offered, FAST):
+        raise OptionError(
+            f"precision must be one of {', '.join(offered)} or {FAST} on the device {found}, but is {precision!r}."
+        )
+    return replace(found, precision=offered[-1] if precision == FAST else precision)
 
 
-def require_cuda_provider(active: Sequence[str] = (CUDA,)) -> None:
+def require_cuda_provider(active: Sequence[str] = (CUDA,), index: int = 0) -> None:
     """Raise unless CUDA works, and is among the providers that a session came up with."""
-    if problem := cuda_problem():
+    if problem := cuda_problem(index):
         raise SetupError(f"cannot run on CUDA: {problem}")
     if CUDA not in active:
         raise SetupError("cannot run on CUDA: onnxruntime dropped the provider. Check the provider's options.")
 
 
 @functools.cache
-def cuda_problem() -> str | None:
+def cuda_problem(index: int = 0) -> str | None:
     """Why CUDA cannot be used and what would cure it, or None when it can."""
-    return _driver_problem() or _package_problem() or _provider_problem()
+    return _driver_problem(index) or _package_problem() or _provider_problem(index)
 
 
-def _driver_problem() -> str | None:
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
+def _driver_problem(index: int) -> str | None:
     try:
-        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        driver = _driver()
     except OSError:
         return "no NVIDIA driver is installed. Install one on a machine with an NVIDIA GPU, or use the CPU."
     if status := driver.cuInit(0):
@@ -70,6 +114,8 @@ def _driver_problem() -> str | None:
         driver.cuGetErrorName(status, ctypes.byref(name))
         cause = name.value.decode() if name.value else f"error {status}"
         return f"the NVIDIA driver finds no usable GPU ({cause}). Check nvidia-smi and CUDA_VISIBLE_DEVICES."
+    if index and driver.cuDeviceGet(ctypes.byref(ctypes.c_int()), index):
+        return f"there is no GPU {index}. They count from 0: check nvidia-smi and CUDA_VISIBLE_DEVICES."
     return None
 
 
@@ -86,7 +132,7 @@ def _package_problem() -> str | None:
     return None
 
 
-def _provider_problem() -> str | None:
+def _provider_problem(index: int) -> str | None:
     """Run one operator on the GPU, with the runtime's own fallbacks turned into errors."""
     from onnx import TensorProto, helper
 
@@ -102,7 +148,8 @@ def _provider_problem() -> str | None:
     options = onnxruntime.SessionOptions()
     try:
         library.register(options, "cuda")
-        session = onnxruntime.InferenceSession(model.SerializeToString(), options, [CUDA], enable_fallback=False)
+        providers = [(CUDA, {"device_id": index})]
+        session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers, enable_fallback=False)
         if CUDA not in session.get_providers():
             return (
                 "onnxruntime cannot load the CUDA and cuDNN libraries that it needs. Install onnxdrop's extra [cuda]."

@@ -1,7 +1,8 @@
 """A session for the library's own use: quiet, with onnxdrop's errors, and polite to the session that runs after it."""
 
+import contextlib
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import onnxruntime
@@ -10,6 +11,7 @@ from onnx import TensorProto, TypeProto, helper
 from onnxdrop import model_io
 from onnxdrop.errors import ModelError, OnnxdropError
 from onnxdrop.runtime.providers import Device
+from onnxdrop.runtime.resident import Bound
 from onnxdrop.runtime.session import InferenceSession
 
 _FATAL_ONLY = 4
@@ -43,38 +45,36 @@ class Runner:
                 f"onnxruntime {onnxruntime.__version__} cannot load the model: {_plain(error)} "
                 "Check that the original runs in it, or export the model again."
             ) from error
-        self._device = device.name
-        self._inputs = [value.name for value in self._session.get_inputs()]
-        self._outputs = [value.name for value in self._session.get_outputs()]
+        self._device = device
+        self.inputs = [value.name for value in self._session.get_inputs()]
+        self.outputs = [value.name for value in self._session.get_outputs()]
 
     def output_types(self) -> dict[str, TypeProto]:
         """As the runtime infers them. It does not tell a scalar from an unknown rank, so neither has a shape."""
         return {value.name: _parse(value.type, value.shape or None) for value in self._session.get_outputs()}
 
     def run(self, feeds: Mapping[str, Any], outputs: Sequence[str] = ()) -> dict[str, Any]:
-        """`feeds` may hold more than the graph reads, and results of `run_on_device`. By default, every output."""
-        outputs = outputs or self._outputs
+        """`feeds` may hold more than the graph reads. By default, every output."""
+        outputs = outputs or self.outputs
         try:
-            values = self._session.run(outputs, {name: feeds[name] for name in self._inputs})
+            values = self._session.run(outputs, {name: feeds[name] for name in self.inputs})
         except Exception as error:
             raise _failure(error) from error
         return dict(zip(outputs, values, strict=True))
 
-    def run_on_device(self, feeds: Mapping[str, Any], on_host: Collection[str]) -> dict[str, Any]:
-        """As `run`, but the results stay on the device, apart from those named in `on_host`."""
-        try:
-            binding = self._session.io_binding()
-            for name in self._inputs:
-                binding.bind_cpu_input(name, feeds[name])
-            for name in self._outputs:
-                binding.bind_output(name, "cpu" if name in on_host else self._device)
-            binding.synchronize_inputs()
-            self._session.run_with_iobinding(binding)
-            # The next session has a stream of its own.
-            binding.synchronize_outputs()
-            return dict(zip(self._outputs, binding.get_outputs(), strict=True))
-        except Exception as error:
-            raise _failure(error) from error
+    def bind(self, feeds: Mapping[str, Any], outputs: Mapping[str, Any], on_host: Collection[str] = ()) -> Bound:
+        """Its errors are onnxruntime's: use it within `plain_errors`."""
+        return Bound(self._session, self._device, {name: feeds[name] for name in self.inputs}, outputs, on_host)
+
+
+@contextlib.contextmanager
+def plain_errors() -> Iterator[None]:
+    try:
+        yield
+    except OnnxdropError:
+        raise
+    except Exception as error:
+        raise _failure(error) from error
 
 
 def _failure(error: Exception) -> Exception:

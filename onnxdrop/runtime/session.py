@@ -43,13 +43,15 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         # Newer runtimes can hold providers in the options.
         if not providers and not getattr(options, "has_providers", bool)():
             providers = [CPU]
-        on_cuda = any(CUDA in (entry if isinstance(entry, tuple) else (entry,)) for entry in providers or ())
+        given = {str(name): each for name, each in zip(providers or (), provider_options or (), strict=False)}
+        given |= dict(entry if isinstance(entry, tuple) else (entry, given.get(entry, {})) for entry in providers or ())
+        on_cuda, index = CUDA in given, int(given.get(CUDA, {}).get("device_id", 0))
         if on_cuda:
-            require_cuda_provider()
+            require_cuda_provider(index=index)
             kwargs.setdefault("enable_fallback", False)
         library.register(options, "cuda" if on_cuda else None)
         super().__init__(path_or_bytes, options, providers, provider_options, **kwargs)
         _SESSIONS.add(self)
         if on_cuda:
             self.disable_fallback()
-            require_cuda_provider(self.get_providers())
+            require_cuda_provider(self.get_providers(), index)

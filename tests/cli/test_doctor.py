@@ -34,7 +34,7 @@ def test_a_healthy_installation(cli):
 
 
 def test_cuda_is_a_problem_only_when_asked_for(cli, monkeypatch):
-    monkeypatch.setattr(providers, "cuda_problem", lambda: "no driver. Install one.")
+    monkeypatch.setattr(providers, "cuda_problem", lambda index: "no driver. Install one.")
     outcome = cli("doctor")
     assert (outcome.status, outcome.out.splitlines()[-1]) == (0, "cuda: Install one.")
     assert only_problem(cli("doctor", "--device", "cuda", "--json"), "cuda")["found"] == "no driver"

@@ -71,6 +71,26 @@ CASES = {
         k=(3, 6, 3),
         zero=ints(0),
     ),
+    "rows that mix at a distance": simple(
+        "(float[t,6] x) => (float[t,6] y)",
+        "d = Dropout(x) p = Pad(d, pads) y = Add(d, p)",
+        "together",
+        pads=ints(20, 0, -20, 0),
+    ),
+    "rows that mix beside a masked class": simple(
+        "(float[n,6] x) => (float[n,3] y)",
+        f"{MLP} z = MatMul(d, v) p = Pad(z, pads) s = Add(z, p) y = Add(s, off)",
+        "together",
+        pads=ints(1, 0, -1, 0),
+        off=np.float32([0, 0, -1e9]),
+        **WEIGHTS,
+    ),
+    "a quantiser before a maximum over the rows": simple(
+        "(float[t,6] x) => (float[t,6] y)",
+        f"""d = Dropout(x) {QUANTISED.format("d")} t = Transpose(e) u = Unsqueeze(t, zero) m = GlobalMaxPool(u)
+        c = Sub(u, m) f = Squeeze(c, zero) y = Transpose(f)""",
+        "together",
+    ),
     "a fixed batch that mixes": simple(
         "(float[5,6] x) => (float[5,3] y)",
         f"{MLP} m = ReduceMean(d, zero) c = Sub(d, m) y = MatMul(c, v)",

@@ -9,10 +9,10 @@ import pytest
 from scipy import special, stats
 
 import onnxdrop
-from onnxdrop import MonteCarlo, model_io
+from onnxdrop import MonteCarlo
 from onnxdrop.engine.plan import Plan
 from onnxdrop.errors import InputError, ModelError, OptionError, SetupError
-from onnxdrop.runtime.providers import Device, cuda_problem
+from onnxdrop.runtime.providers import cuda_problem
 from onnxdrop.runtime.runner import Runner
 from tests.mc.graphs import INDEPENDENT, MIXING, classifier, ints, model, normal
 
@@ -231,7 +231,7 @@ def test_rows_and_ids_must_agree():
     [
         {"samples": 1}, {"samples": 2.5}, {"seed": 2**63}, {"rate": 1}, {"task": "guess"}, {"task": {"y": "auto"}},
         {"threads": 0}, {"tolerance": 0}, {"tolerance": np.nan}, {"min_samples": 1}, {"outputs": ["y"]},
-        {"device": "tpu"},
+        {"device": "tpu"}, {"device": "cuda:x"}, {"sure": 0}, {"sure": 99.5}, {"precision": "int4"}, {"row_keys": "id"},
     ],
 )  # fmt: skip
 def test_bad_options(options):
@@ -247,17 +247,6 @@ def test_the_runtime_s_failures_are_plain_errors(capfd):
     with pytest.raises(ModelError, match=r"cannot load the model: .*Unheard"):
         MonteCarlo(model("g (float[N] x) => (float[N] y) { u = local.Unheard(x) y = Dropout(u) }")).run({"x": [1.0]})
     assert capfd.readouterr() == ("", "")
-
-
-def test_bound_results_feed_the_next_session():
-    """The path that keeps the prefix on a GPU, here with the CPU as the device."""
-    first, second = (
-        Runner(model_io.load(model(f"g (float[3] {a}) => (float[3] {b}) {{ {b} = Neg({a}) }}")), Device("cpu"), 1)
-        for a, b in ("xy", "yz")
-    )
-    kept = first.run_on_device({"x": normal(3)}, on_host=[])
-    assert isinstance(kept["y"], onnxruntime.OrtValue)
-    np.testing.assert_array_equal(second.run(kept)["z"], normal(3))
 
 
 @pytest.mark.skipif(not cuda_problem(), reason="this machine has a GPU")

@@ -124,6 +124,41 @@ def test_rows_that_mix_are_refused_where_they_cannot_stay_together(cli, infer, m
     assert "differ in shape" in cli("mc-infer", tmp_path / "m.onnx", tmp_path / "x.jsonl").err
 
 
+def test_tokens_that_are_all_alike_do_not_hide_that_they_mix():
+    text = "g (int64[t] x) => (float[t,4] y) { e = Gather(w, x) p = Slice(e, a, b, c, a) y = Dropout(p) }"
+    source = model(text, w=(9, 4), a=ints(-1), b=ints(-999), c=ints(0))
+    mc = MonteCarlo(source)
+    mc.run({"x": [0]})
+    assert mc.report.rows == mc_export(source).report.rows == "together"
+
+
+@pytest.mark.parametrize(("ending", "lines"), [("e = Identity(d)", 20), ("m = ReduceMean(d, a) e = Sub(d, m)", 1)])
+def test_a_flat_list_is_cut_into_rows_only_if_they_do_not_mix(infer, ending, lines):
+    text = f"g (float[N,6] x) => (float[k] y) {{ d = Dropout(x) {ending} y = Reshape(e, flat) }}"
+    source, x = model(text, a=ints(0), flat=ints(-1)), normal(20, 6)
+    plain = onnxruntime.InferenceSession(source.SerializeToString()).run(None, {"x": x})[0]
+    np.testing.assert_allclose(infer(source, x, "--rate", 0)[0]["y.mean"], plain.reshape(lines, -1), atol=1e-6)
+
+
+@pytest.mark.parametrize(("x", "first"), [("1,8,4", "r = Squeeze(x, a)"), ("n,4", "r = Identity(x)")])
+def test_a_count_of_detections_is_not_taken_for_the_rows(x, first):
+    nodes = "g = Gather<axis=1>(r, i) b = Greater(g, limit) s = Compress<axis=0>(r, b) y = Dropout(s)"
+    source = model(
+        f"g (float[{x}] x) => (float[k,4] y) {{ {first} {nodes} }}", a=ints(0), i=np.int64(0), limit=np.float32(-9)
+    )
+    mc, built = MonteCarlo(source, rate=0), mc_export(source, rate=0)
+    for count in (1, 8, 5, 0):
+        boxes = normal(8, 4) - 20 * (np.arange(8)[:, None] >= count).astype(np.float32)
+        feeds = {"x": boxes[None] if x == "1,8,4" else boxes}
+        for mean in (mc.run(feeds)["y"].mean, exported(built, feeds)["y.mean"]):
+            np.testing.assert_allclose(mean.reshape(-1, 4), boxes[:count])
+
+
+def test_an_input_that_is_shared_along_time_holds_no_rows():
+    text = "g (float[n,t] x, float[1,t] m) => (float[n,t] y) { d = Dropout(x) y = Mul(d, m) }"
+    assert MonteCarlo(model(text)).report.row_axes == {"x": 0, "m": None, "y": 0}
+
+
 def test_a_model_s_own_noise_is_not_taken_for_mixing():
     source = model("g (float[N,6] x) => (float[N,6] y) { n = RandomNormalLike(x) d = Dropout(x) y = Add(d, n) }")
     assert MonteCarlo(source).report.rows == "independent"
@@ -192,6 +227,14 @@ def test_one_row_requests_keep_their_coverage_at_any_seed():
         np.testing.assert_allclose(calibration.apply(mc.run({"x": x[1007:1008]})["y"]).lower[0], low[7], 1e-4)
     numbered = mc.run({"x": x[:3]}, [0, 1, 2])["y"].mean
     np.testing.assert_array_equal(numbered, MonteCarlo(source, seed=seed).run({"x": x[:3]})["y"].mean)
+
+
+def test_a_calibration_by_position_keys_by_position_everywhere():
+    source, x = classifier(), normal(40, 6)
+    calibration = onnxdrop.calibrate(source, {"x": x}, np.arange(40) % 5, row_keys="position")
+    wanted = MonteCarlo(source).run({"x": x})["logits"].std
+    np.testing.assert_array_equal(calibration.monte_carlo(source).run({"x": x})["logits"].std, wanted)
+    np.testing.assert_allclose(exported(calibration.mc_export(source), {"x": x})["logits.std"], wanted, 1e-5)
 
 
 def test_strings_have_no_content_key():

@@ -37,7 +37,7 @@ def driver(monkeypatch):
         def load(name):
             if status is None:
                 raise OSError(name)
-            return SimpleNamespace(cuInit=lambda _: status, cuGetErrorName=name_error)
+            return SimpleNamespace(cuInit=lambda _: status, cuGetErrorName=name_error, cuDeviceGet=lambda _, n: n > 1)
 
         monkeypatch.setattr(providers, "ctypes", SimpleNamespace(**{**vars(ctypes), "CDLL": load}))
 
@@ -84,18 +84,43 @@ def test_a_provider_that_onnxruntime_drops(driver, monkeypatch, capfd):
     assert capfd.readouterr().out == ""
 
     # The same, after a probe that passed.
-    monkeypatch.setattr(providers, "cuda_problem", lambda: None)
+    monkeypatch.setattr(providers, "cuda_problem", lambda index=0: None)
     with pytest.raises(Exception, match="CUDA"):
         onnxdrop.InferenceSession(MODEL, providers=[CUDA, CPU])
 
 
 def test_auto_says_so_when_it_takes_cuda(monkeypatch):
-    monkeypatch.setattr(providers, "cuda_problem", lambda: None)
+    monkeypatch.setattr(providers, "cuda_problem", lambda index=0: None)
     chosen = resolve_device("auto")
     (first, options), second = chosen.providers
     assert (chosen.name, first, second, chosen.notice) == ("cuda", CUDA, CPU, "running on CUDA.")
     assert options["use_tf32"] == "0"
     assert [resolve_device(name).notice for name in ("cpu", "cuda")] == [None, None]
+
+
+def test_a_gpu_by_its_number(driver, monkeypatch):
+    driver(0)
+    with pytest.raises(SetupError, match="there is no GPU 2"):
+        resolve_device("cuda:2")
+    probed = []
+    monkeypatch.setattr(providers, "_package_problem", lambda: None)
+    monkeypatch.setattr(providers, "_provider_problem", probed.append)
+    chosen = resolve_device("cuda:1")
+    assert (probed, str(chosen), chosen.memory, chosen.providers[0][1]["device_id"]) == (
+        [1],
+        "cuda:1",
+        ("cuda", 1),
+        "1",
+    )
+
+
+def test_each_device_has_its_precisions(monkeypatch):
+    monkeypatch.setattr(providers, "cuda_problem", lambda index=0: None)
+    assert [resolve_device(name, "fast").precision for name in ("cpu", "cuda")] == ["int8", "float16"]
+    assert resolve_device("cuda", "tf32").providers[0][1]["use_tf32"] == "1"
+    for name, precision in (("cpu", "tf32"), ("cuda", "int8"), ("cpu", "half")):
+        with pytest.raises(OptionError, match="precision must be one of exact"):
+            resolve_device(name, precision)
 
 
 def test_an_unknown_device():

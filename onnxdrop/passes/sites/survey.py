@@ -60,6 +60,13 @@ def survey_sites(model: ModelProto, has_dropout: bool) -> Survey:
     return Survey(family.name, findings.sites, tuple(shares), tuple(each.notice for each in findings.unseen))
 
 
+def share_of_work(model: ModelProto, sites: str | None, has_dropout: bool) -> float | None:
+    """`Share.work` for any sites."""
+    flow = Flow(model)
+    choice = resolve(find(flow), parse(sites or (EXISTING if has_dropout else AUTO)), None, has_dropout)
+    return _random_share(flow, choice, work_by_node(flow))
+
+
 def _random_share(flow: Flow, choice: Choice, costs: dict[Node, int] | None) -> float | None:
     if not costs or not any(costs.values()):
         return None

@@ -1,0 +1,33 @@
+"""Padding texts to a few lengths, so that a GPU meets the same shapes again."""
+
+from collections.abc import Sequence
+from typing import Final
+
+import numpy as np
+
+from onnxdrop.signature import Array, InputSpec
+
+_MASK: Final = "attention_mask"
+_SHORTEST: Final = 16
+# Half precision rounds otherwise at another length.
+_ROUNDING: Final = 5e-3
+
+
+def padded_texts(specs: Sequence[InputSpec], feeds: dict[str, Array]) -> dict[str, Array]:
+    """Every input that is shaped as the mask, with masked zeros at its end. `feeds` itself if nothing is to be added.
+
+    Arrays that are on the device already are left alone.
+    """
+    mask = feeds.get(_MASK)
+    if mask is None or mask.ndim != 2 or not all(isinstance(value, np.ndarray) for value in feeds.values()):
+        return feeds
+    texts = [spec for spec in specs if spec.name in feeds and feeds[spec.name].shape == mask.shape]
+    unit = max(1 << max((mask.shape[1] - 1).bit_length() - 3, 0), _SHORTEST)
+    extra = -mask.shape[1] % unit
+    if not extra or any(spec.row_axis != 0 or (spec.shape and isinstance(spec.shape[1], int)) for spec in texts):
+        return feeds
+    return feeds | {spec.name: np.pad(feeds[spec.name], ((0, 0), (0, extra))) for spec in texts}
+
+
+def alike(one: Array, other: Array) -> bool:
+    return one.shape == other.shape and np.allclose(one, other, 0, _ROUNDING * np.abs(one).max(initial=0))
