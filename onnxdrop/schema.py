@@ -40,6 +40,7 @@ STATISTICS_FIELDS: Final = (
 
 QUANTIZE_ROWS: Final = "QuantizeRows"
 RESCALE: Final = "Rescale"
+MULTIPLY_LEVELS: Final = "MultiplyLevels"
 
 
 class Reading(enum.IntEnum):

@@ -11,6 +11,7 @@ namespace onnxdrop {
 enum class DType : int {
   kFloat32 = 1,
   kUint8 = 2,
+  kInt8 = 3,
   kInt32 = 6,
   kInt64 = 7,
   kBool = 9,

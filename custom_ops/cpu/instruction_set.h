@@ -14,6 +14,13 @@
 #endif
 #endif
 
+// Marks a plain function that is compiled anew in each caller, with that caller's instructions.
+#if defined(__GNUC__) || defined(__clang__)
+#define ONNXDROP_IN_CALLER __attribute__((always_inline)) inline
+#else
+#define ONNXDROP_IN_CALLER __forceinline
+#endif
+
 namespace onnxdrop::cpu {
 
 // Each includes those before it.

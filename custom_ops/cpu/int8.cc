@@ -7,13 +7,8 @@
 
 #include "core/host_device.h"
 #include "cpu/instruction_set.h"
+#include "cpu/int8_product.h"
 #include "cpu/tasks.h"
-
-#if defined(__GNUC__) || defined(__clang__)
-#define ONNXDROP_IN_CALLER __attribute__((always_inline)) inline
-#else
-#define ONNXDROP_IN_CALLER __forceinline
-#endif
 
 namespace onnxdrop::cpu {
 namespace {
@@ -23,7 +18,6 @@ constexpr double kGrain = 1 << 15;
 constexpr int64_t kTasksPerThread = 4;
 
 constexpr float kTopLevel = 127;
-constexpr uint8_t kZeroLevel = 128;
 // Keeps the inverse of a row's step finite.
 constexpr float kLeastReach = 1e-30f;
 // Adding this rounds to a whole number, to even, and leaves that number plus kZeroLevel in the lowest byte.
@@ -91,7 +85,7 @@ ONNXDROP_IN_CALLER void rescale_rows(const RescaleCall& call, Span rows) {
     const int32_t* sums = call.sums + row * columns;
     float* y = call.y + row * columns;
     const float step = call.row_steps[row];
-    for (int64_t i = 0; i < columns; ++i) y[i] = static_cast<float>(sums[i]) * column_steps[i] * step + bias[i];
+    for (int64_t i = 0; i < columns; ++i) y[i] = rescaled(sums[i], column_steps[i], step, bias[i]);
   }
 }
 
@@ -142,7 +136,7 @@ void rescale(const RescaleCall& call, const Executor& executor) {
 }  // namespace
 
 const Int8Kernels& int8_kernels() {
-  static constexpr Int8Kernels kKernels{quantize, rescale};
+  static constexpr Int8Kernels kKernels{quantize, rescale, multiply_levels};
   return kKernels;
 }
 

@@ -20,10 +20,11 @@ Shape with_last(Shape shape, int64_t size) {
   return shape;
 }
 
-const float* read_floats(const Context& context, size_t index, const char* name, const Shape& shape) {
+template <class T = float>
+const T* read_shaped(const Context& context, size_t index, const char* name, const Shape& shape) {
   const Input input = context.input(index);
   if (input.shape != shape) reject(name, " must have the shape ", shape, ", but has ", input.shape, ".");
-  return input.as<float>();
+  return input.as<T>();
 }
 
 class QuantizeKernel final : public Kernel {
@@ -51,12 +52,41 @@ class RescaleKernel final : public Kernel {
     const Input sums = read_rows(context, "sums");
     const int64_t columns = sums.shape.back();
     const Shape rows = with_last(sums.shape, 1);
-    const float* row_steps = read_floats(context, 1, "row_steps", rows);
-    const float* column_steps = read_floats(context, 2, "column_steps", {columns});
-    const float* bias = read_floats(context, 3, "bias", {columns});
+    const float* row_steps = read_shaped(context, 1, "row_steps", rows);
+    const float* column_steps = read_shaped(context, 2, "column_steps", {columns});
+    const float* bias = read_shaped(context, 3, "bias", {columns});
     auto* y = static_cast<float*>(context.output(0, sums.shape));
     kernels_.rescale({element_count(rows), columns, sums.as<int32_t>(), row_steps, column_steps, bias, y},
                      context.executor());
+  }
+
+ private:
+  Int8Kernels kernels_;
+};
+
+class MultiplyKernel final : public Kernel {
+ public:
+  explicit MultiplyKernel(const Int8Kernels& kernels) : kernels_(kernels) {}
+
+  void compute(const Context& context) const override {
+    const Input levels = read_rows(context, "levels");
+    const int64_t depth = levels.shape.back(), columns = element_count(context.input(2).shape);
+    if (depth % kBoundedDepth != 0) {
+      reject("the last axis of levels must be a multiple of ", kBoundedDepth, ", but the shape is ", levels.shape, ".");
+    }
+    const Shape rows = with_last(levels.shape, 1);
+    const Shape panels{panel_count(columns), depth / kDepthRun, kPanelColumns, kDepthRun};
+    const MultiplyCall call{element_count(rows),
+                            depth,
+                            columns,
+                            levels.as<uint8_t>(),
+                            read_shaped<int8_t>(context, 1, "panels", panels),
+                            read_shaped<int32_t>(context, 2, "column_sums", {columns}),
+                            read_shaped(context, 3, "row_steps", rows),
+                            read_shaped(context, 4, "column_steps", {columns}),
+                            read_shaped(context, 5, "bias", {columns}),
+                            static_cast<float*>(context.output(0, with_last(levels.shape, columns)))};
+    kernels_.multiply(call, context.executor());
   }
 
  private:
@@ -71,6 +101,9 @@ void add_int8_operators(Registry& registry, const Device& device, const Int8Kern
   registry.add({kDomain, "QuantizeRows", device, {kFloat}, {DType::kUint8, kFloat}, 0, quantize});
   const auto rescale = [=](const Attributes&) { return std::make_unique<RescaleKernel>(kernels); };
   registry.add({kDomain, "Rescale", device, {DType::kInt32, kFloat, kFloat, kFloat}, {kFloat}, 0, rescale});
+  const auto multiply = [=](const Attributes&) { return std::make_unique<MultiplyKernel>(kernels); };
+  const std::vector<DType> factors{DType::kUint8, DType::kInt8, DType::kInt32, kFloat, kFloat, kFloat};
+  registry.add({kDomain, "MultiplyLevels", device, factors, {kFloat}, 0, multiply});
 }
 
 }  // namespace onnxdrop::ort

@@ -1,4 +1,4 @@
-// The operators around a product in 8 bits.
+// The operators of a product in 8 bits.
 #pragma once
 
 #include "core/int8.h"

@@ -44,4 +44,5 @@ OPERATORS: list[type[OpRun]] = [
     plug_in(schema.MC_DOMAIN, schema.STATISTICS, reducer.statistics),
     plug_in(schema.MC_DOMAIN, schema.QUANTIZE_ROWS, int8.quantize_rows),
     plug_in(schema.MC_DOMAIN, schema.RESCALE, int8.rescale),
+    plug_in(schema.MC_DOMAIN, schema.MULTIPLY_LEVELS, int8.multiply_levels),
 ]

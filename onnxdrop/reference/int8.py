@@ -1,4 +1,4 @@
-"""The two operators around a product in 8 bits, in NumPy.
+"""The operators of a product in 8 bits, in NumPy, and the form of its weights.
 
 `X @ W + bias` is `rescale((levels - 128) @ weight_levels, steps, column_steps, bias)`. Before rounding, each row of X
 and each column of W goes through the same Hadamard transform. That leaves the product as it is, and spreads an outlier
@@ -17,6 +17,14 @@ ZERO_LEVEL: Final = 128
 TOP_LEVEL: Final = np.float32(127)
 # Keeps the inverse of a step finite.
 LEAST_REACH: Final = np.float32(1e-30)
+
+PANEL_COLUMNS: Final = 16
+DEPTH_RUN: Final = 4
+# Of 16 rows of weights, x86 without VNNI can add the products of a column's rows 0, 1, 4, 5, 8, 9, 12 and 13 in one
+# 16-bit sum, and those of the others in another. Each of the two rows here marks such a group.
+GROUPS: Final = np.array([[1, 1, 0, 0] * 4, [0, 0, 1, 1] * 4], np.float32)
+# The most that a group's positive weights may add up to, and its negative ones: 255 * 128 fits 16 bits.
+GROUP_BOUND: Final = 128
 
 
 def mix(x: Floats) -> Floats:
@@ -41,3 +49,24 @@ def quantize_rows(x: Floats) -> tuple[NDArray[np.uint8], Floats]:
 
 def rescale(sums: NDArray[np.int32], row_steps: Floats, column_steps: Floats, bias: Floats) -> NDArray[Any]:
     return sums.astype(np.float32) * column_steps * row_steps + bias
+
+
+def as_panels(weights: NDArray[np.int8]) -> NDArray[np.int8]:
+    """[depth, columns] as [panels, depth / 4, 16, 4], with columns of zeros to fill the last panel."""
+    padded = np.pad(weights, [(0, 0), (0, -weights.shape[1] % PANEL_COLUMNS)])
+    runs = padded.reshape(len(weights) // DEPTH_RUN, DEPTH_RUN, -1, PANEL_COLUMNS)
+    return np.ascontiguousarray(runs.transpose(2, 0, 3, 1))
+
+
+def multiply_levels(
+    levels: NDArray[np.uint8],
+    panels: NDArray[np.int8],
+    column_sums: NDArray[np.int32],
+    row_steps: Floats,
+    column_steps: Floats,
+    bias: Floats,
+) -> NDArray[Any]:
+    """MatMulInteger and `rescale` in one. The result is defined only for weights within `GROUP_BOUND`."""
+    weights = panels.transpose(1, 3, 0, 2).reshape(levels.shape[-1], -1)[:, : len(column_sums)]
+    sums = levels.astype(np.int32) @ weights.astype(np.int32) - ZERO_LEVEL * column_sums
+    return rescale(sums, row_steps, column_steps, bias)

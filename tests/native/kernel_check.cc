@@ -9,6 +9,7 @@
 #include "core/philox.h"
 #include "cpu/dropout.h"
 #include "cpu/instruction_set.h"
+#include "cpu/int8.h"
 #include "cpu/reducer.h"
 
 namespace onnxdrop {
@@ -100,6 +101,38 @@ void check_reducer(DType dtype, int64_t places) {
   }
 }
 
+// The digest alone says whether rows are rounded alike. The product is checked against plain sums.
+void check_int8() {
+  constexpr int64_t kRows = 7, kDepth = 100, kColumns = 21;
+  const int64_t depth = padded_depth(kDepth);
+  std::vector<float> x(kRows * kDepth), steps(kRows), ones(kColumns, 1), y(kRows * kColumns), expected(y.size());
+  for (size_t i = 0; i < x.size(); ++i) x[i] = static_cast<float>(i * i % 101) / 7 - 5;
+  std::vector<uint8_t> levels(kRows * depth);
+  const Int8Kernels& kernels = cpu::int8_kernels();
+  kernels.quantize({kRows, kDepth, x.data(), levels.data(), steps.data()}, {});
+  for (const uint8_t level : levels) digest = digest * 1099511628211 + level;
+
+  std::vector<int8_t> panels(panel_count(kColumns) * depth * kPanelColumns);
+  std::vector<int32_t> totals(kColumns), sums(y.size());
+  for (int64_t column = 0; column < kColumns; ++column) {
+    for (int64_t k = 0; k < depth; ++k) {
+      const int weight = static_cast<int>((k * k + 5 * column) % 33) - 16;
+      const int64_t run = column / kPanelColumns * (depth / kDepthRun) + k / kDepthRun;
+      panels[(run * kPanelColumns + column % kPanelColumns) * kDepthRun + k % kDepthRun] = static_cast<int8_t>(weight);
+      totals[column] += weight;
+      for (int64_t row = 0; row < kRows; ++row) {
+        sums[row * kColumns + column] += (levels[row * depth + k] - kZeroLevel) * weight;
+      }
+    }
+  }
+  const float* one = ones.data();
+  kernels.rescale({kRows, kColumns, sums.data(), steps.data(), one, one, expected.data()}, {});
+  kernels.multiply(
+      {kRows, depth, kColumns, levels.data(), panels.data(), totals.data(), steps.data(), one, one, y.data()}, {});
+  require(y == expected, "MultiplyLevels");
+  for (const float value : y) digest = digest * 1099511628211 + bit_cast<uint32_t>(value);
+}
+
 void check_all() {
   check_philox({0, 0, 0, 0}, {0, 0}, {0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8});
   check_philox({~0u, ~0u, ~0u, ~0u}, {~0u, ~0u}, {0x408F276D, 0x41C83B0E, 0xA20BC7C6, 0x6D5451FD});
@@ -125,6 +158,7 @@ void check_all() {
       with_float_type(dtype, [&](auto type) { check_reducer<decltype(type)>(dtype, places); });
     }
   }
+  check_int8();
   std::printf("%s %016llx\n", cpu::name_of(cpu::instruction_set()), static_cast<unsigned long long>(digest));
 }
 

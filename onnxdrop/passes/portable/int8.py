@@ -1,4 +1,4 @@
-"""The operators around a product in 8 bits, in standard operators, with the bits of `onnxdrop.reference.int8`."""
+"""The operators of a product in 8 bits, in standard operators, with the bits of `onnxdrop.reference.int8`."""
 
 from typing import Final
 
@@ -16,6 +16,8 @@ _CONSTANTS: Final = {
     "PARTS": np.array([int8.PARTS], np.int64),
     "NO_PADS": np.zeros(3, np.int64),
     "ANY_PAIRS": np.array([-1, 2], np.int64),
+    "FIRST": np.array([0], np.int64),
+    "ZERO_OFFSET": np.int32(int8.ZERO_LEVEL),
     "BUTTERFLY": np.array([[1, 1], [1, -1]], np.float32),
     "ZERO": np.float32(0),
     "ZERO_LEVEL": np.float32(int8.ZERO_LEVEL),
@@ -67,7 +69,29 @@ _RESCALE: Final = """
     Y = Add (by_row, bias)
 """
 
+_MULTIPLY: Final = f"""
+    depth = Shape <start = -1> (levels)
+    form = Concat <axis = 0> (depth, LAST)
+    turned = Transpose <perm = [1, 3, 0, 2]> (panels)
+    padded = Reshape (turned, form)
+    columns = Shape (column_sums)
+    weights = Slice (padded, FIRST, columns, LAST)
+    shifted = MatMulInteger (levels, weights)
+    offsets = Mul (column_sums, ZERO_OFFSET)
+    sums = Sub (shifted, offsets)
+    {_RESCALE}
+"""
+_STEPS: Final = "row_steps, column_steps, bias"
+
 DEFINITIONS: Final = (
     Definition(schema.MC_DOMAIN, schema.QUANTIZE_ROWS, _OPSET, "(X) => (levels, steps)", _QUANTIZE, _CONSTANTS),
-    Definition(schema.MC_DOMAIN, schema.RESCALE, _OPSET, "(sums, row_steps, column_steps, bias) => (Y)", _RESCALE, {}),
+    Definition(schema.MC_DOMAIN, schema.RESCALE, _OPSET, f"(sums, {_STEPS}) => (Y)", _RESCALE, {}),
+    Definition(
+        schema.MC_DOMAIN,
+        schema.MULTIPLY_LEVELS,
+        _OPSET,
+        f"(levels, panels, column_sums, {_STEPS}) => (Y)",
+        _MULTIPLY,
+        _CONSTANTS,
+    ),
 )

@@ -13,10 +13,11 @@ def with_precision(model: model_io.Model, precision: str, portable: bool = False
 
     Args:
         precision: "int8" or "float16".
-        portable: use only operators that are standard, or that `make_portable` can define.
+        portable: write the form that suits any processor, and not the fastest for this one. Both give the same bits,
+            and `make_portable` can define the operators of either.
     """
     if precision not in ("int8", "float16"):
         raise ValueError(f"precision must be 'int8' or 'float16', but is {precision!r}.")
     rewrite = Rewrite(model, precision)
-    changed = to_int8(rewrite) if precision == "int8" else to_float16(rewrite)
+    changed = to_int8(rewrite, portable) if precision == "int8" else to_float16(rewrite)
     return (rewrite.finished(), changed) if changed else (model.copy(), 0)

@@ -101,9 +101,12 @@ class _Halves:
         """The positions of the nodes that run in half precision."""
         chosen: set[int] = set()
         half: set[str] = set()
+        # A residual sum may take a float32 tensor that a convolution has taken already.
+        rounded: set[str] = set()
         for index, node in enumerate(nodes):
-            if self._joins(node, weights, half):
+            if self._joins(node, weights, half, rounded):
                 chosen.add(index)
+                rounded.update(node.input[:1] if node.op_type == "Conv" else ())
                 half.update(_results(node))
         # Where a value is rounded anyway, that may as well happen before it is moved or dropped.
         readers: dict[str, set[int]] = defaultdict(set)
@@ -118,7 +121,7 @@ class _Halves:
                 chosen.add(index)
         return chosen
 
-    def _joins(self, node: NodeProto, weights: Weights, half: set[str]) -> bool:
+    def _joins(self, node: NodeProto, weights: Weights, half: set[str], rounded: set[str]) -> bool:
         inputs = list(_floats(node).values())
         constants = [weight for name in inputs if (weight := weights.get(name))]
         computed = [name for name in inputs if not weights.get(name)]
@@ -130,6 +133,8 @@ class _Halves:
         elif node.op_type == "Mul" and inputs[0] == inputs[1]:
             # A square overflows from 256, and is the start of a normalisation.
             joins = False
+        elif node.op_type == "Add":
+            joins = not half.isdisjoint(computed) and all(name in half or name in rounded for name in computed)
         else:
             joins = half.issuperset(computed) and not (node.op_type == "Div" and inputs[1] in computed)
         return joins and all(map(self._fits, constants))

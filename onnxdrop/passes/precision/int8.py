@@ -1,11 +1,12 @@
-"""Large products with constant weights, in 8 bits: QuantizeRows, MatMulInteger and Rescale.
+"""Large products with constant weights, in 8 bits: QuantizeRows, then MatMulInteger and Rescale, or MultiplyLevels.
 
 A MatMul or Gemm is changed if its second factor is a finite float32 matrix that is large enough. Nothing else counts,
 so a part of a model is changed as the whole would be, and gives the same bits.
 """
 
 from collections import Counter
-from functools import cached_property
+from functools import cache, cached_property
+from pathlib import Path
 from typing import Any, Final
 
 import numpy as np
@@ -18,20 +19,19 @@ from onnxdrop.graph.facts import attribute
 from onnxdrop.graph.view import View, standard_opset
 from onnxdrop.passes.portable.opset import raise_opset
 from onnxdrop.passes.precision.rewrite import Rewrite, Weight, Weights
-from onnxdrop.reference.int8 import LEAST_REACH, PARTS, ZERO_LEVEL, Floats, mix
+from onnxdrop.passes.precision.weights import quantize_weights
+from onnxdrop.reference.int8 import ZERO_LEVEL, Floats, as_panels
 
 # With fewer rows or columns, rounding and rescaling cost what the product saves.
 LEAST_SIDE: Final = 64
 # With more rows, a sum might not fit 32 bits.
 _MOST_DEPTH: Final = 1 << 17
-# Without VNNI, x86 adds two products of a byte and a weight in 16 bits, and saturates. 2 * 255 * 64 still fits.
-_TOP_WEIGHT: Final = np.float32(64)
 # The first with MatMulInteger.
 _LEAST_OPSET: Final = 10
 
 
-def to_int8(rewrite: Rewrite) -> int:
-    products = _Products(rewrite)
+def to_int8(rewrite: Rewrite, portable: bool) -> int:
+    products = _Products(rewrite, own=not portable and _own_product_is_faster())
     rewrite.infer_shapes()
     rewrite.each_graph(products.convert)
     if products.count:
@@ -42,26 +42,21 @@ def to_int8(rewrite: Rewrite) -> int:
     return products.count
 
 
-def quantize_weights(values: Floats) -> tuple[NDArray[np.int8], Floats] | None:
-    """The levels of the mixed columns and each column's step, or None if a weight is not finite."""
-    if missing := -len(values) % PARTS:
-        values = np.pad(values, [(0, missing), (0, 0)])
-    # Mixing twice multiplies by PARTS, so this is the inverse of what happens to the rows.
-    inverse = mix(np.eye(PARTS, dtype=np.float32)) / np.float32(PARTS)
-    with np.errstate(invalid="ignore", over="ignore"):
-        mixed = (inverse @ values.reshape(PARTS, -1)).reshape(values.shape)
-        reach = np.maximum(np.maximum(mixed.max(axis=0), -mixed.min(axis=0)), LEAST_REACH)
-    if not np.isfinite(reach).all():
-        return None
-    mixed *= _TOP_WEIGHT / reach
-    return np.rint(mixed, out=mixed).astype(np.int8), reach / _TOP_WEIGHT
+@cache
+def _own_product_is_faster() -> bool:
+    """Whether this processor has AVX2 and nothing better. With VNNI or AVX-512, the runtime's product should win."""
+    try:
+        flags = set(Path("/proc/cpuinfo").read_text(errors="replace").split())
+    except OSError:
+        return False
+    return "avx2" in flags and flags.isdisjoint({"avx_vnni", "avx512bw"})
 
 
 class _Products:
-    def __init__(self, rewrite: Rewrite) -> None:
+    def __init__(self, rewrite: Rewrite, own: bool) -> None:
         self.count = 0
-        self._rewrite = rewrite
-        self._stored: dict[object, tuple[str, Floats] | None] = {}
+        self._rewrite, self._own = rewrite, own
+        self._stored: dict[object, tuple[list[str], Floats] | None] = {}
 
     def convert(self, graph: GraphProto, nodes: list[NodeProto], weights: Weights) -> list[NodeProto]:
         uses = Counter([*(name for node in nodes for name in flow.reads(node)), *(each.name for each in graph.output)])
@@ -78,12 +73,12 @@ class _Products:
             if not (stored := self._factor(node, weights)):
                 written += [node] if absorbed.isdisjoint(node.output) else []
                 continue
-            (levels, steps), (result,) = stored, node.output
+            (factor, steps), (result,) = stored, node.output
             if (source := (node.input[0], bool(attribute(node, "transA")))) not in rows:
                 x = op("Transpose", source[0], perm=[1, 0]) if source[1] else source[0]
                 rows[source] = [self._rewrite.name("rows"), self._rewrite.name("row_steps")]
                 op(schema.QUANTIZE_ROWS, x, outputs=rows[source], domain=schema.MC_DOMAIN)
-            sums = op("MatMulInteger", rows[source][0], levels, self._zero_level)
+            levels, row_steps = rows[source]
 
             beta = np.float32(attribute(node, "beta", 1))
             addend = "".join(node.input[2:]) if beta else ""
@@ -98,7 +93,11 @@ class _Products:
             scale = self._rewrite.store("column_steps", steps * np.float32(attribute(node, "alpha", 1)))
             shift = self._rewrite.store("bias", np.zeros(len(steps), np.float32) if bias is None else bias)
             ends = None if addend else [result]
-            y = op(schema.RESCALE, sums, rows[source][1], scale, shift, outputs=ends, domain=schema.MC_DOMAIN)
+            if self._own:
+                last, given = schema.MULTIPLY_LEVELS, [levels, *factor]
+            else:
+                last, given = schema.RESCALE, [op("MatMulInteger", levels, *factor, self._zero_level)]
+            y = op(last, *given, row_steps, scale, shift, outputs=ends, domain=schema.MC_DOMAIN)
             if addend:
                 addend = addend if beta == 1 else op("Mul", addend, self._rewrite.store("beta", np.asarray(beta)))
                 op("Add", y, addend, outputs=[result])
@@ -109,16 +108,20 @@ class _Products:
     def _zero_level(self) -> str:
         return self._rewrite.store("zero_level", np.array(ZERO_LEVEL, np.uint8))
 
-    def _factor(self, node: NodeProto, weights: Weights) -> tuple[str, Floats] | None:
-        """The name of a product's weights in 8 bits, and their steps. None if the node stays as it is."""
+    def _factor(self, node: NodeProto, weights: Weights) -> tuple[list[str], Floats] | None:
+        """The names of a product's weights in 8 bits, and their steps. None if the node stays as it is."""
         weight = weights.get(node.input[1]) if flow.is_standard(node, "MatMul", "Gemm") else None
         if not weight or len(weight.shape) != 2 or min(weight.shape) < LEAST_SIDE:
             return None
         weight = weight.transposed() if attribute(node, "transB") else weight
         if weight.key not in self._stored:
             found = quantize_weights(self._rewrite.values(weight)) if weight.shape[0] <= _MOST_DEPTH else None
-            self._stored[weight.key] = found and (self._rewrite.store(weight.tensor.name, found[0]), found[1])
+            self._stored[weight.key] = found and (self._store(weight.tensor.name, found[0]), found[1])
         return self._stored[weight.key]
+
+    def _store(self, name: str, levels: NDArray[np.int8]) -> list[str]:
+        forms = [as_panels(levels), levels.sum(axis=0, dtype=np.int32)] if self._own else [levels]
+        return [self._rewrite.store(name, form) for form in forms]
 
     def _bias(self, weight: Weight | None, columns: int, rank: int) -> Floats | None:
         """A constant as a value for each column, if it is that, and cannot raise a result's rank above `rank`."""

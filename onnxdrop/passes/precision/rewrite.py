@@ -19,6 +19,7 @@ from onnxdrop.graph.view import subgraphs
 
 # The first in which a weight need not be an input too.
 _UNLISTED_WEIGHTS_IR: Final = 4
+_UNINFERRED: Final = (schema.RESCALE, schema.MULTIPLY_LEVELS)
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,7 @@ class Rewrite:
             changed = change(graph, nodes, weights)
             del graph.node[:]
             graph.node.extend(changed)
-            hidden = {node.output[0] for node in changed if node.op_type == schema.RESCALE}
+            hidden = {node.output[0] for node in changed if node.op_type in _UNINFERRED}
             hidden -= {value.name for value in (*graph.value_info, *graph.output)}
             graph.value_info.extend(value for value in inferred.value_info if value.name in hidden)
 

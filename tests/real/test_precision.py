@@ -1,0 +1,43 @@
+"""Real models in 8 bits and in half precision, beside float32 under the same masks."""
+
+import numpy as np
+import onnx
+import pytest
+
+import onnxdrop
+from onnxdrop.passes.precision import with_precision
+from onnxdrop.runtime.providers import Device
+from onnxdrop.runtime.runner import Runner
+from tests import real_models
+
+
+def run(model, feeds):
+    return Runner(model, Device("cpu"), 1).run(feeds)
+
+
+def test_8_bits_move_the_means_by_less_than_the_sampling_error():
+    live = onnxdrop.enable(real_models.distilbert(), inputs=["keys"]).loaded
+    changed, count = with_precision(live, "int8")
+    tokens = real_models.tokenize(["Strange.", "Not bad.", "Too long."])
+    feeds = {name: np.repeat(values, 30, axis=0) for name, values in tokens.items()}
+    feeds["onnxdrop.keys"] = np.arange(90 * 4).reshape(90, 4)
+    exact, reduced = (run(model, feeds)["logits"].reshape(3, 30, 2) for model in (live, changed))
+    assert count == 37
+    assert np.sqrt(np.mean(((reduced - exact).mean(axis=1) / exact.std(axis=1, ddof=1)) ** 2)) < 0.18
+    np.testing.assert_allclose(reduced.std(axis=1), exact.std(axis=1), rtol=0.2)
+
+
+@pytest.mark.parametrize(("name", "products"), [("distilbert", 49), ("resnet50", 54)])
+def test_half_precision_is_far_from_overflowing(name, products):
+    live = onnxdrop.enable(getattr(real_models, name)(), inputs=["keys"]).loaded
+    image = {"pixel_values": np.random.default_rng(0).normal(size=(1, 3, 224, 224)).astype(np.float32)}
+    feeds = dict(real_models.tokenize() if name == "distilbert" else image)
+    feeds["onnxdrop.keys"] = np.array([[1, 2, 3, 4]])
+    changed, count = with_precision(live, "float16")
+    # The CPU provider computes in float32, and rounds only the tensors that leave it.
+    made = [name for node in changed.proto.graph.node for name in node.output if name.startswith("onnxdrop.float16.")]
+    changed.proto.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, made))
+    results, exact = run(changed, feeds), run(live, feeds)["logits"]
+    assert count == products
+    assert np.max([np.abs(results[name]).max() for name in made]) < np.finfo(np.float16).max / 16
+    np.testing.assert_allclose(results["logits"], exact, atol=0.01 * np.abs(exact).max())
