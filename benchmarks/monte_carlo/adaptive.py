@@ -15,29 +15,38 @@ TOLERANCE = 0.005
 FIELDS = ("probs", "std", "entropy", "mutual_information", "samples_used")
 
 
-def sst2(table: Path, most_rows: int | None) -> None:
-    """`table` has a header, then a sentence, a tab and a label on each line."""
+# Rows of one length, and their numbers.
+Batches = list[tuple[dict[str, np.ndarray], np.ndarray]]
+
+
+def read_sst2(table: Path, most_rows: int | None) -> tuple[Batches, np.ndarray]:
+    """The batches, and the labels in their order. `table` has a header, then a sentence, a tab and a label a line."""
     sentences, labels = zip(*(line.split("\t") for line in table.read_text("utf-8").splitlines()[1:]), strict=True)
     tokens = real_models.tokenize(sentences[:most_rows])
     by_length = defaultdict(list)
     for row, length in enumerate(tokens["attention_mask"].sum(1)):
         by_length[length].append(row)
+    batches = [
+        ({name: value[rows, :length] for name, value in tokens.items()}, np.array(rows))
+        for length, rows in by_length.items()
+    ]
+    return batches, np.array(labels, np.int64)[np.concatenate(list(by_length.values()))]
 
+
+def sst2(table: Path, most_rows: int | None) -> None:
+    batches, truth = read_sst2(table, most_rows)
     model = real_models.distilbert()
     samplers = [onnxdrop.MonteCarlo(model, sites=SITES, tolerance=each) for each in (None, TOLERANCE)]
     for each in samplers:
-        each.run(real_models.tokenize(sentences[:1]))
+        each.run(real_models.tokenize(["A warm-up."]))
     seconds, parts = np.zeros(2), ([], [])
     # They take turns, so that a noisy machine slows both alike.
-    for length, rows in by_length.items():
+    for feeds, rows in batches:
         for index, each in enumerate(samplers):
             start = time.perf_counter()
-            parts[index].append(
-                each.run({name: value[rows, :length] for name, value in tokens.items()}, rows)["logits"]
-            )
+            parts[index].append(each.run(feeds, rows)["logits"])
             seconds[index] += time.perf_counter() - start
     fixed, adaptive = ({name: np.concatenate([getattr(p, name) for p in each]) for name in FIELDS} for each in parts)
-    truth = np.array(labels, np.int64)[np.concatenate(list(by_length.values()))]
 
     def summary(result: dict[str, np.ndarray], took: float) -> list[str]:
         probs = result["probs"]

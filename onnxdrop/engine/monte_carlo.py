@@ -14,7 +14,7 @@ from onnx import TensorProto, helper
 
 from onnxdrop import model_io
 from onnxdrop.engine.accuracy import CHECKED_ROWS, Drift
-from onnxdrop.engine.buckets import alike, padded_texts
+from onnxdrop.engine.buckets import alike, padded_texts, trial_texts
 from onnxdrop.engine.estimate import Estimate
 from onnxdrop.engine.inputs import check_feeds, check_row_ids
 from onnxdrop.engine.keys import content_of, write_content_ids
@@ -285,19 +285,20 @@ class MonteCarlo:
                         raise
 
     def _bucketed(self, feeds: dict[str, Array]) -> dict[str, Array]:
-        """Texts padded to one of a few lengths, if two samples of the first row show that this changes nothing."""
+        """Texts padded to one of a few lengths, if two samples of the first row's start show that this changes nothing."""
         if (padded := padded_texts(self.inputs, feeds)) is feeds:
             return feeds
         if (key := tuple(value.shape[1:] for value in padded.values())) not in self._buckets:
             brief, first = replace(self._settings, samples=2, sure=None, tolerance=None), np.arange(1)
 
             def means(given: dict[str, Array]) -> list[Array]:
-                run = Run(self._machine(given), brief, self.inputs, take_rows(given, self.inputs, first), first)
+                run = Run(self._machine(given), brief, self.inputs, given, first)
                 return [each.mean for each in run.estimates(False, float).values()]
 
+            short, long = trial_texts(self.inputs, take_rows(padded, self.inputs, first))
             self._buckets[key] = False
             with contextlib.suppress(ModelError, MistracedError):
-                self._buckets[key] = all(map(alike, means(feeds), means(padded)))
+                self._buckets[key] = all(map(alike, means(short), means(long)))
         return padded if self._buckets[key] else feeds
 
     def _machine(self, feeds: Mapping[str, Array], mistraced: str | None = None) -> Machine:
