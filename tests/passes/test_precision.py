@@ -289,3 +289,18 @@ def test_a_residual_block_of_convolutions_needs_no_cast_inside():
     changed, half = in_half(model)
     assert half == ["Cast", "Conv", "Add", "Relu", "Conv", "Add"]
     assert error(run(changed, x), run(model, x)) < 2e-3
+
+
+@pytest.mark.parametrize("bias", ["", ", shift"])
+@pytest.mark.parametrize(("last", "merged"), [("Relu (b)", True), ("Add (a, b)", False)])
+def test_batch_normalisation_is_merged_into_a_convolution_that_only_it_reads(bias, last, merged):
+    text = f"""(float[n, 32, 6, 6] x) => (float[n, 32, 4, 4] y) {{
+        a = Conv (x, w {bias})
+        b = BatchNormalization <epsilon = 0.5> (a, scale, shift, mean, variance)
+        y = {last}
+    }}"""
+    given = dict(zip(["scale", "shift", "mean", "variance"], np.abs(normal(4, 32)), strict=True))
+    model, x = build(text, w=normal(32, 32, 3, 3) / 17, **given), normal(2, 32, 6, 6)
+    changed, _ = in_half(model)
+    assert ("BatchNormalization" in op_types(changed.proto)) != merged
+    assert error(run(changed, x), run(model, x)) < 2e-3

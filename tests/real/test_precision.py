@@ -39,5 +39,6 @@ def test_half_precision_is_far_from_overflowing(name, products):
     changed.proto.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, made))
     results, exact = run(changed, feeds), run(live, feeds)["logits"]
     assert count == products
+    assert "BatchNormalization" not in {node.op_type for node in changed.proto.graph.node}
     assert np.max([np.abs(results[name]).max() for name in made]) < np.finfo(np.float16).max / 16
     np.testing.assert_allclose(results["logits"], exact, atol=0.01 * np.abs(exact).max())

@@ -14,7 +14,8 @@ from onnx import GraphProto, NodeProto, TensorProto, helper
 
 from onnxdrop import schema
 from onnxdrop.graph import flow
-from onnxdrop.passes.precision.rewrite import Rewrite, Weight, Weights
+from onnxdrop.graph.facts import attribute
+from onnxdrop.passes.precision.rewrite import Rewrite, Weight, Weights, count_readers
 
 # A product with fewer weights gains nothing, and is often the head, whose rounding would go straight into the result.
 LEAST_WEIGHTS: Final = 4096
@@ -64,6 +65,7 @@ class _Halves:
         self._stored: dict[object, str] = {}
 
     def convert(self, graph: GraphProto, nodes: list[NodeProto], weights: Weights) -> list[NodeProto]:
+        nodes, weights = self._fold_batch_norms(graph, nodes, weights)
         chosen = self._choose(graph, nodes, weights)
         # What is read in float32. A tensor's shape can be taken from either form.
         wide = {value.name for value in graph.output}
@@ -96,6 +98,41 @@ class _Halves:
             self.products += node.op_type in _PRODUCTS
         _declare(graph, half, [node for node in written if _is_dropout(node)])
         return written
+
+    def _fold_batch_norms(
+        self, graph: GraphProto, nodes: list[NodeProto], weights: Weights
+    ) -> tuple[list[NodeProto], Weights]:
+        """Merge fixed statistics into the convolution before them. A runtime does that too, but not across a Cast."""
+        uses, known = count_readers(graph, nodes), dict(weights)
+        norms = {node.input[0]: node for node in nodes if flow.is_standard(node, "BatchNormalization")}
+        written, absorbed = [], set()
+        for node in nodes:
+            alone = flow.is_standard(node, "Conv") and uses[node.output[0]] == 1
+            if alone and (norm := norms.get(node.output[0])) and (folded := self._folded(node, norm, weights)):
+                names = [self._rewrite.name("folded") for _ in folded]
+                known.update(zip(names, folded, strict=True))
+                written.append(flow.rewired(node, {}, norm.output))
+                written[-1].input[1:] = names
+                absorbed.add(norm.output[0])
+            elif absorbed.isdisjoint(node.output):
+                written.append(node)
+        return written, known
+
+    def _folded(self, conv: NodeProto, norm: NodeProto, weights: Weights) -> list[Weight] | None:
+        """The kernel and the bias of one convolution that does the work of both, if it can run in half precision."""
+        names = [name for name in (conv.input[1], *norm.input[1:], *conv.input[2:]) if name]
+        given = [weight for name in names if (weight := weights.get(name))]
+        live = len(norm.output) > 1 or attribute(norm, "training_mode")
+        if live or weights.get(conv.input[0]) or len(given) < len(names) or given[0].size < LEAST_WEIGHTS:
+            return None
+        if any(weight.shape != given[0].shape[:1] for weight in given[1:]):
+            return None
+        kernel, scale, shift, mean, variance, *bias = map(self._rewrite.values, given)
+        with np.errstate(all="ignore"):
+            factor = scale / np.sqrt(variance + np.float32(attribute(norm, "epsilon", 1e-5)))
+            values = kernel * factor.reshape(-1, *[1] * (kernel.ndim - 1)), (sum(bias) - mean) * factor + shift
+        folded = [self._rewrite.derived(given[0].tensor.name, each) for each in values]
+        return folded if all(map(self._fits, folded)) else None
 
     def _choose(self, graph: GraphProto, nodes: list[NodeProto], weights: Weights) -> set[int]:
         """The positions of the nodes that run in half precision."""

@@ -4,7 +4,6 @@ A MatMul or Gemm is changed if its second factor is a finite float32 matrix that
 so a part of a model is changed as the whole would be, and gives the same bits.
 """
 
-from collections import Counter
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Final
@@ -18,7 +17,7 @@ from onnxdrop.graph import flow
 from onnxdrop.graph.facts import attribute
 from onnxdrop.graph.view import View, standard_opset
 from onnxdrop.passes.portable.opset import raise_opset
-from onnxdrop.passes.precision.rewrite import Rewrite, Weight, Weights
+from onnxdrop.passes.precision.rewrite import Rewrite, Weight, Weights, count_readers
 from onnxdrop.passes.precision.weights import quantize_weights
 from onnxdrop.reference.int8 import ZERO_LEVEL, Floats, as_panels
 
@@ -59,15 +58,16 @@ class _Products:
         self._stored: dict[object, tuple[list[str], Floats] | None] = {}
 
     def convert(self, graph: GraphProto, nodes: list[NodeProto], weights: Weights) -> list[NodeProto]:
-        uses = Counter([*(name for node in nodes for name in flow.reads(node)), *(each.name for each in graph.output)])
+        uses = count_readers(graph, nodes)
         adders = {name: node for node in nodes if flow.is_standard(node, "Add") for name in node.input}
         written: list[NodeProto] = []
         rows: dict[tuple[str, bool], list[str]] = {}
         absorbed: set[str] = set()
 
         def op(op_type: str, *inputs: str, outputs: list[str] | None = None, **attributes: Any) -> str:
-            written.append(helper.make_node(op_type, inputs, outputs or [self._rewrite.name(op_type)], **attributes))
-            return written[-1].output[0]
+            outputs = outputs or [self._rewrite.name(op_type)]
+            written.append(helper.make_node(op_type, inputs, outputs, **attributes))
+            return outputs[0]
 
         for node in nodes:
             if not (stored := self._factor(node, weights)):

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections import ChainMap
+from collections import ChainMap, Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Final
@@ -79,6 +79,12 @@ class Rewrite:
         self.proto.graph.initializer.append(numpy_helper.from_array(values, name := self.name(what)))
         return name
 
+    def derived(self, name: str, values: NDArray[Any]) -> Weight:
+        """A float32 weight that the model does not hold."""
+        weight = self._weight(numpy_helper.from_array(values.astype("float32", copy=False), name))
+        assert weight is not None
+        return weight
+
     def each_graph(self, change: Callable[[GraphProto, list[NodeProto], Weights], list[NodeProto]]) -> None:
         """Give each graph the nodes that `change` makes of its own, which it gets in order. Inner graphs go first."""
 
@@ -119,6 +125,11 @@ class Rewrite:
         if flow.is_standard(node, "Identity", "Transpose") and (weight := weights.get(node.input[0])):
             return weight if node.op_type == "Identity" else weight.transposed(attribute(node, "perm"))
         return None
+
+
+def count_readers(graph: GraphProto, nodes: flow.Nodes) -> Counter[str]:
+    """How often each tensor is read. Being an output counts."""
+    return Counter([*(name for node in nodes for name in flow.reads(node)), *(value.name for value in graph.output)])
 
 
 def _names(graph: GraphProto) -> Iterator[str]:
