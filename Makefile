@@ -20,7 +20,7 @@ lint: .venv/with-lint .venv/with-real
 	.ci/typecheck
 	git ls-files '*.h' '*.cc' '*.cu' '*.cuh' | xargs $(BIN)/clang-format --dry-run --Werror
 
-gpu-check: .venv/with-cuda
+gpu-check: .venv/with-cuda .venv/with-real
 	$(BIN)/python -m benchmarks.gpu_check
 
 $(BIN)/python:

@@ -1,1 +1,1 @@
-"""Checks the CUDA kernels on a GPU: their results against the reference, and their speed beside a device copy."""
+"""Checks the CUDA kernels and whole Monte Carlo jobs on a GPU: their results, and their speed."""

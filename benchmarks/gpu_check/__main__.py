@@ -1,4 +1,4 @@
-"""Check the CUDA kernels on a GPU: results against the reference, then speed. Fails where there is no GPU."""
+"""Check the CUDA kernels, then whole jobs, on a GPU: results first, then speed. Fails where there is no GPU."""
 
 import argparse
 import sys
@@ -7,12 +7,13 @@ from pathlib import Path
 
 import onnxdrop
 
-from . import dropout, reducer, speed, window
+from . import dropout, machine, reducer, speed, window
 from .compare import MismatchError
 from .device import Device, UnavailableError
 from .direct import CupyDevice, TorchDevice, cuda_torch
 
 Check = tuple[str, Callable[[Device], None]]
+JOBS = ("distilbert", "resnet-50", "u-net")
 
 
 def checks() -> Iterator[Check]:
@@ -79,19 +80,38 @@ def _find_library(given: Path | None) -> Path:
         raise UnavailableError(f"there is no CUDA library to check on a GPU: {error}") from error
 
 
+def _count_failed_jobs(names: Sequence[str], place: str) -> int:
+    if not names:
+        return 0
+    try:
+        from . import jobs
+    except ImportError as error:
+        print(f"SKIPPED whole jobs: they need onnxdrop installed ({error}). Run `make gpu-check`.")
+        return 0
+    return jobs.count_failures(names, place)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_check", description=__doc__)
     parser.add_argument("--library", type=Path, help="a built libonnxdrop_cuda.so (default: the installed one)")
     parser.add_argument("--through", choices=ROUTES, help="how to reach the GPU (default: the first that works)")
     parser.add_argument("--megabytes", type=int, default=1024, help="the size of the timed tensors; 0 times nothing")
+    parser.add_argument("--jobs", nargs="*", choices=JOBS, default=JOBS, help="the whole jobs to run (default: all)")
+    parser.add_argument(
+        "--device", choices=("cuda", "cpu"), default="cuda", help="cpu only tries the jobs' code, on shrunken models"
+    )
     options = parser.parse_args(arguments)
+    if options.device == "cpu":
+        print(machine.describe())
+        print("The CPU stands in for the GPU, on shrunken models. No figure below is a GPU's, and nothing is replayed.")
+        return int(_count_failed_jobs(options.jobs, "cpu") > 0)
     try:
         device = open_device(_find_library(options.library), [options.through] if options.through else ROUTES)
     except UnavailableError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
 
-    print(device.description, flush=True)
+    print(f"{machine.describe()}\n## Kernels\n\n{device.description}", flush=True)
     if count_failures(device, [*checks(), ("more than 2^32 elements", dropout.check_long_tensor)]):
         return 1
     if options.megabytes > 0:
@@ -107,7 +127,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         except out_of_memory:
             print(f"error: tensors of {options.megabytes} MB do not fit. Lower --megabytes.", file=sys.stderr)
             return 1
-    return 0
+    return int(_count_failed_jobs(options.jobs, "cuda") > 0)
 
 
 if __name__ == "__main__":
