@@ -30,6 +30,7 @@ from onnxdrop.errors import ModelError, OptionError
 from onnxdrop.graph.rows import with_rows
 from onnxdrop.passes.conversion import EnabledSite
 from onnxdrop.runtime.providers import EXACT, FLOAT16, INT8, Device, resolve_device
+from onnxdrop.runtime.resident import on_device
 from onnxdrop.signature import Array, row_axes, take_rows, takes_text
 from onnxdrop.tasks.values import Task
 
@@ -198,7 +199,7 @@ class MonteCarlo:
         return self._do(feeds, np.arange(count), Run.plain)
 
     def __getstate__(self) -> dict[str, Any]:
-        made = ("_planner", "_sessions", "_machines", "_latest", "_lock", "_content_ids", "_exact", "_turn", "_buckets")
+        made = ("_planner", "_sessions", "_machines", "_latest", "_lock", "_content_ids", "_exact", "_buckets")
         return {name: value for name, value in vars(self).items() if name not in made}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -219,8 +220,6 @@ class MonteCarlo:
     def _start(self) -> None:
         """Make all that belongs to one process. A forked child has none of the threads of its parent's sessions."""
         self._lock = threading.Lock()
-        # A GPU's buffers serve one run at a time.
-        self._turn = threading.RLock() if self._device.name == "cuda" else contextlib.nullcontext()
         self._buckets: dict[object, bool] = {}
         vars(self).pop("_exact", None)
         self._planner = Planner(self._subject, self._settings)
@@ -245,7 +244,7 @@ class MonteCarlo:
         return twin
 
     def _check_precision(self, feeds: dict[str, Array], ids: Array, found: Mapping[str, Estimate]) -> None:
-        layout = self._machine(feeds).program.layout
+        layout = layout_of(self, feeds)
         if layout.rows != TOGETHER and not layout.whole:
             rows = np.arange(min(len(ids), CHECKED_ROWS - len(self._drift.seen)))
             feeds, ids = take_rows(feeds, self.inputs, rows), ids[rows]
@@ -264,11 +263,10 @@ class MonteCarlo:
         self, feeds: dict[str, Array], ids: Array, work: Callable[[Run], _T], settings: Settings | None = None
     ) -> _T:
         """Try again with a plan that trusts no traced size, or on a GPU with batches of half the size."""
-        if self._process != os.getpid():
-            self._start()
-        with self._turn:
-            feeds = self._bucketed(feeds) if self._device.name == "cuda" else feeds
-            machine = self._machine(feeds)
+
+        def attempt() -> _T:
+            given = self._bucketed(feeds) if self._device.name == "cuda" else feeds
+            machine = self._machine(given)
             layout = machine.program.layout
             if layout.rows == TOGETHER and len(ids) % (layout.group or 1):
                 self._notices[
@@ -277,15 +275,17 @@ class MonteCarlo:
                 ] = None
             while True:
                 try:
-                    return work(Run(machine, settings or self._settings, self.inputs, feeds, ids))
+                    return work(Run(machine, settings or self._settings, self.inputs, given, ids))
                 except MistracedError as error:
-                    machine = self._machine(feeds, str(error))
+                    machine = self._machine(given, str(error))
                 except MemoryError:
                     if not machine.shrink():
                         raise
 
+        return on_device(self._device, attempt)
+
     def _bucketed(self, feeds: dict[str, Array]) -> dict[str, Array]:
-        """Texts padded to one of a few lengths, if two samples of the first row's start show that this changes nothing."""
+        """Texts padded to one of a few lengths, if two samples of a few tokens show that this changes nothing."""
         if (padded := padded_texts(self.inputs, feeds)) is feeds:
             return feeds
         if (key := tuple(value.shape[1:] for value in padded.values())) not in self._buckets:
@@ -340,7 +340,8 @@ def sampler_for(model: model_io.Source, settings: Settings) -> MonteCarlo:
 
 def layout_of(sampler: MonteCarlo, inputs: Mapping[str, ArrayLike]) -> Layout:
     """The layout for inputs like these, of which a few rows are enough."""
-    return sampler._machine(check_feeds(sampler.inputs, inputs)[0]).program.layout
+    feeds = check_feeds(sampler.inputs, inputs, sampler._device)[0]
+    return on_device(sampler._device, lambda: sampler._machine(feeds)).program.layout
 
 
 def device_of(sampler: MonteCarlo) -> Device:

@@ -126,7 +126,8 @@ class Program:
             elif name in self.plan.per_row:
                 dtype = helper.tensor_dtype_to_np_dtype(fact.dtype)
                 before, after = (op("Cast", op("Size", each), to=fact.dtype) for each in (ids, pairs))
-                per_row = op("Div", op("Mul", name, tape.constant(self.plan.per_row[name] != 0, dtype)), before)
+                # Each node here reads a size, so a GPU's runtime keeps them all on the host and copies nothing.
+                per_row = op("Mul", op("Div", name, before), tape.constant(self.plan.per_row[name] != 0, dtype))
                 folded[name] = op("Add", name, op("Mul", per_row, op("Sub", after, before)))
         return folded
 

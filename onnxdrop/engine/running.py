@@ -107,6 +107,8 @@ class Machine:
         if self.most_rows is None or self.most_rows == self.capacity == 1:
             return False
         self.most_rows, self.capacity = max(self.most_rows // 2, 1), max(self.capacity // 2, 1)
+        # A session keeps all the memory that it ever took.
+        self._sessions.drop(self._step)
         self._step = self._load_step()
         return True
 

@@ -44,6 +44,9 @@ class Sessions:
             self._runners[key] = self.load(nodes, inputs, outputs, alone, replay)
         return self._runners[key]
 
+    def drop(self, runner: Runner) -> None:
+        self._runners = {key: each for key, each in self._runners.items() if each is not runner}
+
     def load(
         self,
         nodes: flow.Nodes,

@@ -1,13 +1,18 @@
 """Tensors that stay in a device's memory, and runs on lasting bindings, which a GPU can replay as a graph."""
 
+import functools
 import itertools
-from collections.abc import Collection, Mapping
-from typing import Any, Final
+import os
+import threading
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Final, TypeVar
 
 import numpy as np
 import onnxruntime
 from onnx import helper
 
+from onnxdrop.errors import SetupError
 from onnxdrop.runtime.providers import Device
 from onnxdrop.signature import Array
 
@@ -15,6 +20,25 @@ _NO_GRAPH: Final = -1
 _GRAPH_IDS: Final = itertools.count()
 # DLPack's numbers for kinds of device.
 _DLPACK: Final = {"cpu": 1, "cuda": 2}
+_THREAD: Final = "onnxdrop-gpu"
+
+_T = TypeVar("_T")
+
+
+def on_device(device: Device, work: Callable[[], _T]) -> _T:
+    """Do a GPU's work on the process's one thread for that.
+
+    onnxruntime keeps captured graphs by thread, so another would capture again, which runs a step three times. And
+    any thread's use of the GPU breaks a capture that is under way.
+    """
+    if device.name == "cpu" or threading.current_thread().name.startswith(_THREAD):
+        return work()
+    return _thread(os.getpid()).submit(work).result()
+
+
+@functools.cache
+def _thread(process: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(1, _THREAD)
 
 
 class Resident:
@@ -55,6 +79,8 @@ def adopt(values: Any, device: Device) -> Any:
     here = device.name == "cuda" and (kind, index) == (_DLPACK[device.memory[0]], device.memory[1])
     if kind == _DLPACK["cpu"] and not here:
         return values if hasattr(values, "__array__") else np.from_dlpack(values)
+    if not hasattr(onnxruntime.capi._pybind_state.OrtValue, "from_dlpack"):
+        raise SetupError(f"onnxruntime {onnxruntime.__version__} has no DLPack. Upgrade it, or give NumPy arrays.")
     # Stream 1, CUDA's default, has the producer order its pending work before that stream's.
     capsule = values.__dlpack__(stream=None if kind == _DLPACK["cpu"] else 1)
     tensor = Resident(onnxruntime.OrtValue(onnxruntime.capi._pybind_state.OrtValue.from_dlpack(capsule)))
@@ -89,6 +115,10 @@ class Bound:
         """The first run with `replay` executes the graph three times, and captures the last."""
         options = onnxruntime.RunOptions()
         options.add_run_config_entry("gpu_graph_id", str(self._graph if replay else _NO_GRAPH))
+        # Binding copies a tensor that a node on the host reads, so that copy would miss what was written since.
+        for name, value in self._kept[0].items() if not replay else ():
+            if isinstance(value, Resident):
+                self._binding.bind_ortvalue_input(name, value.value)
         # Each session has a stream of its own.
         self._binding.synchronize_inputs()
         self._session.run_with_iobinding(self._binding, options)

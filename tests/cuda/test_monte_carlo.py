@@ -1,6 +1,7 @@
 """MonteCarlo's path for CUDA, with the CPU in the GPU's place."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -50,10 +51,10 @@ class Bus:
             buffers = [each for side in bound._kept for each in side.values()]
             places = [each.value.data_ptr() for each in buffers if isinstance(each, resident.Resident)]
             assert None not in bound._kept[1].values()
-            if bound._graph not in addresses:
-                addresses[bound._graph] = places
+            if (graph := (bound._graph, threading.current_thread())) not in addresses:
+                addresses[graph] = places
                 bound.run(), bound.run()
-            assert addresses[bound._graph] == places
+            assert addresses[graph] == places
 
         def run(session, names, feeds, *options):
             found = plain_run(session, names, feeds, *options)
@@ -118,6 +119,14 @@ def test_the_bytes_that_cross_do_not_grow_with_the_samples(bus, source):
     assert statistics <= bus.down < statistics + 64
 
 
+def test_callers_on_other_threads_replay_the_same_graphs(bus):
+    feeds = {"x": normal(5, 6)}
+    mc, expected = MonteCarlo(classifier(), device="cuda"), MonteCarlo(classifier()).run(feeds)["logits"].std
+    with ThreadPoolExecutor(4) as pool:
+        for found in pool.map(mc.run, [feeds] * 8):
+            np.testing.assert_allclose(found["logits"].std, expected, 1e-4)
+
+
 def test_a_capture_that_fails_is_told_and_done_without(bus, monkeypatch):
     def refuse(bound, replay):
         if replay:
@@ -165,6 +174,11 @@ def test_chunks_halve_until_they_fit(bus):
         MonteCarlo(classifier(), device="cuda").run({"x": normal(5, 6)})
 
 
+with_dlpack = pytest.mark.skipif(
+    not hasattr(onnxruntime.capi._pybind_state.OrtValue, "from_dlpack"), reason="this onnxruntime has no DLPack"
+)
+
+
 class Foreign:
     """An array that only DLPack can read."""
 
@@ -172,6 +186,7 @@ class Foreign:
         self.__dlpack__, self.__dlpack_device__ = values.__dlpack__, values.__dlpack_device__
 
 
+@with_dlpack
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_arrays_come_through_dlpack(bus, dtype):
     x = normal(200, 6)
@@ -181,6 +196,7 @@ def test_arrays_come_through_dlpack(bus, dtype):
         np.testing.assert_allclose(found, expected, 1e-4, 1e-5)
 
 
+@with_dlpack
 def test_an_array_on_the_device_stays_there(bus):
     source = model("g (float[N,500] x) => (float[N,2] y) { h = MatMul(x, w) y = Dropout(h) }", w=(500, 2))
     mc, x = MonteCarlo(source, device="cuda"), normal(1, 500)
