@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+# The input that marks a text's tokens with 1, and its padding with 0.
+MASK = "attention_mask"
 Shape = tuple[int, ...]
 Pattern = Sequence[int | str | None]
 

@@ -17,20 +17,20 @@ from tests import real_models
 CHEAP = {"precision": "int8", "sure": 0.995, "tolerance": 0.005}
 PLACEMENTS = {"14 training sites": SITES, "20 default sites": None}
 CACHE = Path(__file__).parents[2] / ".cache" / "benchmarks"
-PHOTOS = 6
+PHOTOS = 4
 
 
 def int8(table: Path) -> None:
     """30 samples of every row, in both precisions."""
-    batches, _ = read_sst2(table, 12)
+    batches, _ = read_sst2(table, 6)
     long = real_models.tokenize([" ".join(table.read_text("utf-8").split()[2:110])])
-    texts = {"12 sentences": batches, f"1 row of {long['input_ids'].size} tokens": [(long, np.arange(1))]}
+    texts = {"6 sentences": batches, f"1 row of {long['input_ids'].size} tokens": [(long, np.arange(1))]}
     jobs = [
         (f"DistilBERT, {name}, {what}", real_models.distilbert(), sites, rows)
         for name, sites in PLACEMENTS.items()
         for what, rows in texts.items()
     ]
-    jobs += [(f"{name}, 2 photos", path, None, _photos(2)) for name, path in _image_models().items()]
+    jobs += [(f"{name}, 1 photo", path, None, _photos(1)) for name, path in _image_models().items()]
     header = ["Job", "float32, s", "int8, s", "speed", "means move by, sd", "a row alone differs by, sd"]
     print_table(header, (_compare(*job) for job in jobs))
 
@@ -39,7 +39,7 @@ def cheapest(table: Path, most_rows: int | None) -> None:
     """All three shortcuts at once, in plain float32 passes."""
     header = ["Job", "plain passes", "rows sampled", "samples a row", "rows within 0.02", "log loss", "of 30 samples"]
     jobs = [
-        (f"DistilBERT, {name}", real_models.distilbert(), sites, *read_sst2(table, most_rows if sites else 200))
+        (f"DistilBERT, {name}", real_models.distilbert(), sites, *read_sst2(table, most_rows if sites else 100))
         for name, sites in PLACEMENTS.items()
     ]
     jobs += [(name, path, None, _photos(PHOTOS), None) for name, path in _image_models().items()]

@@ -177,7 +177,10 @@ def _open_choices(
         )
         return None, within, over, within[0].passes
     if max_cost is not None and not may_skip:
-        notices.append(f"the cost limit has no effect: {'the sites are given' if sites else 'the model has dropout'}.")
+        notices.append(
+            f"the cost limit has no effect: {'the sites are given' if sites else 'the model has dropout'}, and --sure "
+            "is chosen only for a classifier that has none, at a limit above 1."
+        )
     passes = search.cost(share_of_work(model.proto, sites, own), samples) if may_skip else None
     if sites is None:
         return "existing", [], [], passes

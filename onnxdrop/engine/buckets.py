@@ -5,13 +5,13 @@ from typing import Final
 
 import numpy as np
 
-from onnxdrop.signature import Array, InputSpec
+from onnxdrop.engine.estimate import Estimate
+from onnxdrop.signature import MASK, Array, InputSpec
 
-_MASK: Final = "attention_mask"
 _SHORTEST: Final = 16
 _TRIED: Final = 4
-# Half precision rounds otherwise at another length.
-_ROUNDING: Final = 5e-3
+# As a share of the samples' spread: half precision rounds otherwise at another length.
+_ROUNDING: Final = 0.03
 
 
 def padded_texts(specs: Sequence[InputSpec], feeds: dict[str, Array]) -> dict[str, Array]:
@@ -19,7 +19,7 @@ def padded_texts(specs: Sequence[InputSpec], feeds: dict[str, Array]) -> dict[st
 
     Arrays that are on the device already are left alone.
     """
-    mask = feeds.get(_MASK)
+    mask = feeds.get(MASK)
     if mask is None or mask.ndim != 2 or not all(isinstance(value, np.ndarray) for value in feeds.values()):
         return feeds
     texts = _texts(specs, feeds)
@@ -31,15 +31,18 @@ def padded_texts(specs: Sequence[InputSpec], feeds: dict[str, Array]) -> dict[st
 
 
 def trial_texts(specs: Sequence[InputSpec], padded: dict[str, Array]) -> tuple[dict[str, Array], dict[str, Array]]:
-    """A few tokens, and the same at the padded length: so much padding that a model which reads it shows it."""
-    short = {spec.name: padded[spec.name][:, :_TRIED].copy() for spec in _texts(specs, padded)}
-    extra = ((0, 0), (0, padded[_MASK].shape[1] - _TRIED))
+    """A few real tokens of one row, and the same with so much padding that a model which reads it shows it."""
+    tokens = np.resize(np.flatnonzero(padded[MASK][0]), _TRIED)
+    short = {spec.name: padded[spec.name].take(tokens, 1) for spec in _texts(specs, padded)}
+    extra = ((0, 0), (0, padded[MASK].shape[1] - _TRIED))
     return padded | short, padded | {name: np.pad(values, extra) for name, values in short.items()}
 
 
-def alike(one: Array, other: Array) -> bool:
-    return one.shape == other.shape and np.allclose(one, other, 0, _ROUNDING * np.abs(one).max(initial=0))
+def alike(one: Estimate, other: Estimate) -> bool:
+    if one.mean.shape != other.mean.shape or not (spread := one.std.max(initial=0)) > 0:
+        return False
+    return np.allclose((one.mean, one.std), (other.mean, other.std), 0, _ROUNDING * spread)
 
 
 def _texts(specs: Sequence[InputSpec], feeds: dict[str, Array]) -> list[InputSpec]:
-    return [spec for spec in specs if spec.name in feeds and feeds[spec.name].shape == feeds[_MASK].shape]
+    return [spec for spec in specs if spec.name in feeds and feeds[spec.name].shape == feeds[MASK].shape]

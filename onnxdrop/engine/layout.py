@@ -25,6 +25,7 @@ from onnxdrop.tasks.values import Task
 # Rows may be cut anywhere; must each run by themselves; must stay together. NO_ROWS: the input is one row.
 INDEPENDENT, ALONE, TOGETHER = "independent", "alone", "together"
 _MOST_GUESSES: Final = 16
+_TRIED: Final = "in a trial, no row's output changed with the other rows"
 _QUANTISED: Final = "the model quantises each batch as a whole"
 
 
@@ -100,7 +101,10 @@ class Surveyor:
         key = (plan.kind, *((name, *(size == 1 for size in shape)) for name, shape in shapes.items()))
         tried = self._tried if cache else {}
         if key not in tried:
-            layout = self._try(self.inputs, plan, feeds)
+            if places and not plan.pooling and self._passes(self.inputs, plan.unproved, feeds):
+                layout = Layout(axes, places, INDEPENDENT, _TRIED, plan.group)
+            else:
+                layout = self._try(self.inputs, plan, feeds)
             self.probe.close()
             tried[key] = replace(layout, outputs=places) if plan.kind == FOLDED and places else layout
         return tried[key]
@@ -120,6 +124,12 @@ class Surveyor:
             places[value.name] = self._place(value.name, plan, {count: sizes}) if axes else Place(None, sizes)
         how = NO_ROWS if not axes else ALONE if self._subject.couples_rows else TOGETHER
         return Layout(axes, places, how, _QUANTISED if how == ALONE else "no made-up input runs", plan.group)
+
+    def _passes(self, specs: Sequence[InputSpec], unproved: dict[str, int] | None, feeds: Mapping[str, Array]) -> bool:
+        """Whether rows stay apart in a trial of only the nodes without a proof: often a few that build a mask."""
+        if not unproved or self._subject.couples_rows or self._subject.ragged or fixed_batch(specs) == 1:
+            return unproved == {}
+        return not self.probe.mixes(specs, feeds, unproved)
 
     def _try(self, specs: Sequence[InputSpec], plan: Plan | None, feeds: Mapping[str, Array]) -> Layout:
         """The layout that real runs show."""
@@ -171,9 +181,7 @@ class Surveyor:
             return layout(found, TOGETHER, f"the output {whole!r} is one result for all rows")
         if self._subject.couples_rows:
             return layout(places(group or 1) if whole else found, ALONE, _QUANTISED)
-        reason = (
-            "in a trial, no row's output changed with the other rows" if checked else "the axis is named as a batch"
-        )
+        reason = _TRIED if checked else "the axis is named as a batch"
         return layout(found, INDEPENDENT, reason)
 
     def _place(self, name: str, plan: Plan | None, shapes: Mapping[int, tuple[int, ...]]) -> Place:
@@ -236,8 +244,8 @@ class Surveyor:
             return False
 
         for axis, alike in zip(order, guesses, strict=True):
-            proved = (each for each in alike if rows_inputs.keeps_apart(self._tracer, each))
-            if found := next(itertools.chain(proved, (each for each in alike if holds(each, axis))), None):
+            shown = (g for g in alike if self._passes(g, rows_inputs.unproved(self._tracer, g), self.probe.made_up(g)))
+            if found := next(itertools.chain(shown, (each for each in alike if holds(each, axis))), None):
                 if axis != order[0]:
                     self.notices.append(
                         f"the model works across axis {order[0]} of {lead.name!r}, so its rows are taken to be on axis "

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Final, TypeVar
@@ -291,14 +291,14 @@ class MonteCarlo:
         if (key := tuple(value.shape[1:] for value in padded.values())) not in self._buckets:
             brief, first = replace(self._settings, samples=2, sure=None, tolerance=None), np.arange(1)
 
-            def means(given: dict[str, Array]) -> list[Array]:
+            def tried(given: dict[str, Array]) -> Iterable[Estimate]:
                 run = Run(self._machine(given), brief, self.inputs, given, first)
-                return [each.mean for each in run.estimates(False, float).values()]
+                return run.estimates(False, float).values()
 
             short, long = trial_texts(self.inputs, take_rows(padded, self.inputs, first))
             self._buckets[key] = False
             with contextlib.suppress(ModelError, MistracedError):
-                self._buckets[key] = all(map(alike, means(short), means(long)))
+                self._buckets[key] = all(map(alike, tried(short), tried(long)))
         return padded if self._buckets[key] else feeds
 
     def _machine(self, feeds: Mapping[str, Array], mistraced: str | None = None) -> Machine:

@@ -44,6 +44,7 @@ class Plan:
         rows: where the frontier's tensors and the results hold rows; None where it is known that they hold none.
         per_row: for the frontier's tensors that hold the batch size, what each further row adds to them.
         separate: it is proved that no node mixes rows. `pooling` names, by output, one that is certain to.
+        unproved: see `RowAnalysis.unproved`.
         row_bytes: the largest tensor of one sample of one row, and `result_bytes` the largest result.
         prefix_bytes: the prefix's largest tensor for one row.
         weight_bytes: the weights that the suffix reads, and `all_weight_bytes` the model's.
@@ -62,6 +63,7 @@ class Plan:
     rows: dict[str, Rows | None]
     per_row: dict[str, NDArray[np.int64]]
     separate: bool
+    unproved: dict[str, int] | None
     pooling: dict[str, str]
     row_bytes: int
     result_bytes: int
@@ -145,6 +147,7 @@ def make_plan(
         rows={name: role if isinstance(role, Rows) else None for name, role in roles.items() if role is not None},
         per_row={name: step for name, step in steps.items() if step is not None and kind == FOLDED},
         separate=separate,
+        unproved=analysis.unproved(ends),
         pooling={name: flow.describe(pooling[result]) for name, result in results.items() if result in pooling},
         row_bytes=max(1, *map(size, random)),
         result_bytes=max(map(size, ends)),

@@ -21,9 +21,13 @@ class Planner:
         self.surveyor = Surveyor(subject, self.tracer, self.tasks, settings)
         self.inputs = self.surveyor.inputs
         self.notices = [*subject.notices, *assumed, *self.surveyor.notices]
-        if settings.sure is not None and not any(task.class_count(2) for task in self.tasks.values()):
-            raise OptionError(
-                "sure needs a classifier, but no output is one. Give --task classification, or no --sure."
+        if settings.sure is not None and (others := [name for name, t in self.tasks.items() if not t.class_count(2)]):
+            if len(others) == len(self.tasks):
+                raise OptionError(
+                    "sure needs a classifier, but no output is one. Give --task classification, or no --sure."
+                )
+            self.notices.append(
+                f"a row whose classes are sure is not sampled, so it has no spread in {others[0]!r} either."
             )
         if settings.keys_by_content(numbered=False) and not content_of(self.inputs):
             if settings.row_keys == CONTENT:

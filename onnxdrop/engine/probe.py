@@ -1,6 +1,6 @@
 """Real runs of the whole model with dropout off, for what the graph does not prove."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Final
 
 import numpy as np
@@ -54,8 +54,10 @@ class Probe:
                 feeds[spec.name] = made_up(spec, shape, generator)
         return feeds
 
-    def run(self, specs: Sequence[InputSpec], feeds: Mapping[str, Array], rows: Sequence[int]) -> dict[str, Array]:
-        """The outputs for these rows, which count round and round the given ones."""
+    def run(
+        self, specs: Sequence[InputSpec], feeds: Mapping[str, Array], rows: Sequence[int], names: Collection[str] = ()
+    ) -> dict[str, Array]:
+        """The outputs, or the tensors `names`, for these rows, which count round and round the given ones."""
         axes = row_axes(specs)
         count = next((feeds[name].shape[axis] for name, axis in axes.items() if name in feeds), 1)
         inputs = [helper.make_tensor_value_info(s.name, helper.np_dtype_to_tensor_dtype(s.dtype), None) for s in specs]
@@ -63,13 +65,14 @@ class Probe:
         inputs += self._sessions.opened(dict.fromkeys((schema.KEYS, schema.ACTIVE))).values()
         given = take_rows({name: np.asarray(value) for name, value in feeds.items()}, specs, np.array(rows) % count)
         given |= {schema.KEYS: np.zeros((1, 4), np.int64), schema.ACTIVE: np.array(False)}
-        values = self._sessions.get(self._nodes, inputs, list(self._results.values())).run(given)
-        return dict(zip(self._results, values.values(), strict=True))
+        ends = {name: self._results.get(name, name) for name in names or self._results}
+        nodes = flow.needed(self._nodes, ends.values())
+        return dict(zip(ends, self._sessions.get(nodes, inputs, list(ends.values())).run(given).values(), strict=True))
 
     def mixes(self, specs: Sequence[InputSpec], feeds: Mapping[str, Array], axes: Mapping[str, int | None]) -> bool:
         """Whether a row gives other values among other rows, or fails.
 
-        `axes` gives each output's row axis. With None, it is to list the values of one row after another.
+        `axes` gives each tensor's row axis. With None, it is to list the values of one row after another.
         """
         group, (count, feeds) = fixed_batch(specs), _varied(specs, feeds)
         rows = list(range(count))
@@ -78,7 +81,7 @@ class Probe:
         if not self._subject.couples_rows:
             others += [[0] * (group or 1), rows[1:] + [1] * bool(group)]
         try:
-            expected, *runs = (self.run(specs, feeds, each) for each in (rows, *others))
+            expected, *runs = (self.run(specs, feeds, each, axes) for each in (rows, *others))
         except ModelError:
             return True
         for run, other in zip(runs, others, strict=True):
@@ -112,9 +115,12 @@ def _varied(specs: Sequence[InputSpec], feeds: Mapping[str, Array]) -> tuple[int
     for name, rows in real.items():
         rows = rows[np.arange(count) % len(rows)]
         made = rows[min(TRIAL_ROWS, count // 2) :]
-        if name not in pools:
+        if name not in pools and "mask" not in name.lower():
             made[...] = made * generator.uniform(0.5, 2, made.shape) + generator.uniform(0, 0.25, made.shape)
-        elif "mask" not in name.lower() and made.size:
+        elif "mask" in name.lower():
+            if made.ndim == 2:
+                made *= np.arange(made.shape[1]) <= generator.integers(made.shape[1], size=(len(made), 1))
+        elif made.size:
             # A value that the model has been given is a valid one. So is the one below, if the rows give no other.
             pool = pools[name]
             made[...] = generator.choice(

@@ -63,9 +63,14 @@ class Output:
     axis: int | None
     reducer: Reducer
 
-    def sureness(self, probs: Array) -> Array:
-        """By row, the probability of the likeliest answer, at the token, pixel or label where that is lowest."""
+    def sureness(self, probs: Array, mask: Array | None) -> Array:
+        """By row, the probability of the likeliest answer, at the token, pixel or label where that is lowest.
+
+        Tokens that `mask`, [rows, length], marks as padding do not count.
+        """
         sure = np.maximum(probs, 1 - probs) if self.reducer.reading.is_independent else probs.max(self.axis)
+        if mask is not None and sure.shape[:2] == mask.shape and self.axis != 1:
+            sure[mask == 0] = 1
         return sure.reshape(len(sure), -1).min(axis=1, initial=1)  # type: ignore[no-any-return]
 
     def dropped_axis(self, field: str) -> int | None:

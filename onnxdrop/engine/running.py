@@ -162,7 +162,7 @@ class Machine:
             for name, value in (fixed | dict.fromkeys(self._sums.values(), NO_SUMS)).items():
                 tape.constant(value, None, name)
             done = {self._sums[name]: each.sums for name, each in self._drawn.items()}
-            nodes = {node.output[0]: node for node in (*tape.nodes, *self.program.plan.prefix, *self._step_nodes)}
+            nodes = {tuple(node.output): node for node in (*tape.nodes, *self.program.plan.prefix, *self._step_nodes)}
             joined = [*nodes.values(), *(flow.renamed(node, done) for node in self._finish_nodes)]
             given = {**feeds, self._choices[0]: ids}.items()
             inputs = [

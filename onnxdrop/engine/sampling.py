@@ -14,7 +14,8 @@ from onnxdrop.engine.plan import FOLDED
 from onnxdrop.engine.running import Indices, Machine, split
 from onnxdrop.engine.settings import Settings
 from onnxdrop.errors import ModelError
-from onnxdrop.signature import Array, InputSpec, take_rows
+from onnxdrop.runtime.providers import FLOAT16
+from onnxdrop.signature import MASK, Array, InputSpec, take_rows
 
 Progress = Callable[[float], object]
 # By output, [rows, groups of a row, planes, places].
@@ -190,8 +191,9 @@ class Run:
         return going | (bool(whole) and going.any())
 
     def _is_unsure(self, sure: float, name: str, rows: Indices | slice) -> Array:
-        probs = self._fields[name].get("probs")
-        return np.array(False) if probs is None else ~(self._program.outputs[name].sureness(probs[rows]) >= sure)
+        probs, masked = self._fields[name].get("probs"), self._layout.inputs.get(MASK) == 0 and MASK in self._feeds
+        mask = np.asarray(self._feeds[MASK])[rows] if masked else None
+        return np.array(False) if probs is None else ~(self._program.outputs[name].sureness(probs[rows], mask) >= sure)
 
     def _is_unsettled(self, tolerance: float, name: str, rows: Indices | slice) -> Array:
         errors = self._fields[name].get("probs_stderr", self._fields[name]["stderr"])[rows]
@@ -204,6 +206,8 @@ class Run:
                 raise ModelError(
                     f"the output {name!r} holds NaN, so it has no class probabilities. Check the input for NaN and "
                     "for values far from those that the model was trained on."
+                    + " Half precision overflows at 65,504: try --precision exact."
+                    * (self._settings.precision == FLOAT16)
                 )
             raise ModelError(
                 f"the output {name!r} is to hold probabilities, but its values leave 0 to 1 or do not sum to 1: their "

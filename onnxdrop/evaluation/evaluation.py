@@ -65,8 +65,9 @@ def heading(evaluation: Evaluation) -> str:
     settings = evaluation.settings
     parts = [
         f"{evaluation.task} on {evaluation.rows} rows",
-        f"{'up to ' if settings['tolerance'] else ''}{settings['samples']} samples",
+        f"{'up to ' if settings['tolerance'] or 'sure' in settings else ''}{settings['samples']} samples",
         f"sites {settings['sites']}" + ("" if settings["rate"] is None else f" at rate {settings['rate']:g}"),
+        *(f"{name} {settings[name]}" for name in ("sure", "precision") if name in settings),
         f"coverage {evaluation.coverage:g}",
         "calibrated by cross-fitting" if evaluation.cross_fitted else "calibrated from the file",
     ]

@@ -3,7 +3,7 @@
 import enum
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Final
 
@@ -115,17 +115,32 @@ class RowAnalysis:
                         if name and (axis := self._axis(name)) is not None
                     }
                     cause = node if held - kept else None
-            if cause and not flow.is_standard(node, "Shape", "Size"):
+            if cause and not _measures(node):
                 found.update(dict.fromkeys(node.output, cause))
         return found
 
-    def keeps_apart(self, outputs: Sequence[str]) -> bool:
-        """Whether it is proved that each output has one entry for each row, computed from that row alone."""
-        placed = all(isinstance(role, Rows) and role.count == 1 for role in map(self.role, outputs))
-        return placed and self.obstacle(self._nodes, outputs) is None
+    def unproved(self, outputs: Sequence[str]) -> dict[str, int] | None:
+        """The row axes of the tensors on which it depends whether each output keeps its rows apart.
+
+        They are all that the rest of the graph gets from nodes without a proof, so there are none if it has one
+        throughout. None if they, or the outputs, do not hold rows.
+        """
+        if not all(isinstance(role, Rows) and role.count == 1 for role in map(self.role, outputs)):
+            return None
+        made = [name for node in self._obstacles(self._nodes, outputs) for name in node.output if name]
+        early = flow.needed(self._nodes, made)
+        doubtful = flow.downstream(early, made, _measures)
+        before = {name for node in early for name in node.output if name}
+        rest = (node for node in self._nodes if before.isdisjoint(node.output) and not _measures(node))
+        read = {name for node in rest for name in flow.reads(node)}
+        axes = {name: self._axis(name) for name in sorted(doubtful & {*read, *outputs})}
+        return None if None in axes.values() else {name: axis or 0 for name, axis in axes.items()}
 
     def obstacle(self, nodes: flow.Nodes, outputs: Iterable[str]) -> NodeProto | None:
         """The first of these nodes that is not shown to treat each row alone, and alike at any batch size."""
+        return next(self._obstacles(nodes, outputs), None)
+
+    def _obstacles(self, nodes: flow.Nodes, outputs: Iterable[str]) -> Iterator[NodeProto]:
         ends = set(outputs)
         used = ends | {name for node in nodes for name in flow.reads(node)}
         sized: set[str] = set()
@@ -137,7 +152,8 @@ class RowAnalysis:
             elif flow.is_standard(node, "CastLike"):
                 roles.pop(1)
             if None in roles.values() or len(flow.reads(node)) > sum(map(bool, node.input)):
-                return node
+                yield node
+                continue
             axes = {i: role.axis for i, role in roles.items() if isinstance(role, Rows)}
             sizes = {i for i, role in roles.items() if role is Whole.SIZES or node.input[i] in sized}
             for index, name in enumerate(node.output):
@@ -146,18 +162,17 @@ class RowAnalysis:
                 role = self.role(name)
                 if isinstance(role, Rows):
                     rounds[name] = self._rounds(node, index, role, axes, rounds)
-                    if not rounds[name] or sizes - {SHAPE_OPERAND.get(node.op_type)}:
-                        return node
-                    if rounds[name] > 1 and (name in ends or flow.is_keyed(node)):
-                        return node
-                elif role is None or flow.is_keyed(node) or (axes and not flow.is_standard(node, "Shape", "Size")):
-                    return node
+                    crossed = not rounds[name] or sizes - {SHAPE_OPERAND.get(node.op_type)}
+                    if crossed or (rounds[name] > 1 and (name in ends or flow.is_keyed(node))):
+                        rounds[name] = 1
+                        yield node
+                elif role is None or flow.is_keyed(node) or (axes and not _measures(node)):
+                    yield node
                 elif sizes:
                     moved = flow.is_standard(node, *_MOVES) and sizes == {0} and node.input[0] not in sized
                     # Values that are unknown look equal in every trace.
                     if not moved or self.facts[name].value is None:
                         sized.add(name)
-        return None
 
     def _rounds(
         self, node: NodeProto, index: int, role: Rows, axes: Mapping[int, int], known: Mapping[str, int]
@@ -176,6 +191,10 @@ class RowAnalysis:
 
     def _axis(self, name: str) -> int | None:
         return role.axis if isinstance(role := self.role(name), Rows) else None
+
+
+def _measures(node: NodeProto) -> bool:
+    return flow.is_standard(node, "Shape", "Size")
 
 
 def with_rows(shapes: Shapes, row_axes: Mapping[str, int], batch: int) -> dict[str, tuple[int, ...]]:

@@ -54,9 +54,10 @@ def _may_differ(tracer: Tracer, axes: Mapping[str, int], name: str, axis: int) -
     return all(facts[value.name].sizes is not None for value in tracer.model.graph.output)
 
 
-def keeps_apart(tracer: Tracer, specs: Sequence[InputSpec]) -> bool:
+def unproved(tracer: Tracer, specs: Sequence[InputSpec]) -> dict[str, int] | None:
+    """`RowAnalysis.unproved`, for inputs of a likely shape."""
     shapes, axes = example_shapes(tracer.model, rows=32), row_axes(specs)
     nodes: flow.Nodes = tracer.model.graph.node
     if batch := fixed_batch(specs):
         nodes = loosened(tracer, nodes, shapes, axes, batch)
-    return RowAnalysis(tracer, nodes, shapes, axes).keeps_apart([value.name for value in tracer.model.graph.output])
+    return RowAnalysis(tracer, nodes, shapes, axes).unproved([value.name for value in tracer.model.graph.output])

@@ -21,7 +21,7 @@ _UNCERTAINTIES = (
 
 @dataclass(frozen=True)
 class _Entry:
-    score: float
+    score: tuple[bool, float]
     row: int
     record: dict[str, Any]
 
@@ -31,6 +31,8 @@ class _Entry:
 
 class Shortlist:
     """The `size` rows with the highest score, and of equal ones the earliest. Unranked, all scores are equal.
+
+    Rows that were not sampled rank after all others.
 
     Attributes:
         column: the one that ranks the rows, once any have been added.
@@ -53,14 +55,16 @@ class Shortlist:
         """`scores` holds the column that ranks these rows, and `shown` the ones to keep."""
         rows = shown["row"]
         values = self._scores(scores) if self._ranked else np.zeros(len(rows))
-        best = np.argsort(-values, kind="stable")[: self._size]
+        sampled = next(each for name, each in scores.items() if name.endswith(".samples_used")) > 0
+        sampled |= not self._ranked
+        best = np.lexsort((-values, ~sampled))[: self._size]
         if len(self._heap) == self._size and self._heap:
-            best = best[values[best] > self._heap[0].score]
+            best = best[[(sampled[at], values[at]) > self._heap[0].score for at in best]]
         if not len(best):
             return
         for at, record in zip(best, records({name: column[best] for name, column in shown.items()}), strict=True):
             push = heapq.heappush if len(self._heap) < self._size else heapq.heappushpop
-            push(self._heap, _Entry(values[at], rows[at], record))
+            push(self._heap, _Entry((sampled[at], values[at]), rows[at], record))
 
     def rows(self) -> list[dict[str, Any]]:
         return [entry.record for entry in sorted(self._heap, reverse=True)]
@@ -71,7 +75,5 @@ class Shortlist:
         if self.column is None:
             raise OptionError(f"--top-by must be one of {listing(numeric[1:], 12)}, but is {self._candidates[0]!r}.")
         values = columns[self.column].astype(np.float64)
-        # A low confidence is the uncertain end, and a row of NaN needs a look most of all. Unsampled rows are last.
-        values = np.nan_to_num(-values if self.column.endswith("confidence") else values, nan=np.inf)
-        used = next(each for name, each in columns.items() if name.endswith(".samples_used"))
-        return np.where(used == 0, -np.inf, values)
+        # A low confidence is the uncertain end, and a row of NaN needs a look most of all.
+        return np.nan_to_num(-values if self.column.endswith("confidence") else values, nan=np.inf)

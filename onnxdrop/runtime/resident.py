@@ -83,7 +83,10 @@ def adopt(values: Any, device: Device) -> Any:
         raise SetupError(f"onnxruntime {onnxruntime.__version__} has no DLPack. Upgrade it, or give NumPy arrays.")
     # Stream 1, CUDA's default, has the producer order its pending work before that stream's.
     capsule = values.__dlpack__(stream=None if kind == _DLPACK["cpu"] else 1)
-    tensor = Resident(onnxruntime.OrtValue(onnxruntime.capi._pybind_state.OrtValue.from_dlpack(capsule)))
+    try:
+        tensor = Resident(onnxruntime.OrtValue(onnxruntime.capi._pybind_state.OrtValue.from_dlpack(capsule)))
+    except Exception as error:  # onnxruntime's errors have no base class of their own.
+        raise BufferError("onnxruntime takes only contiguous DLPack arrays, of the types that it has") from error
     return tensor if here else np.asarray(tensor)
 
 

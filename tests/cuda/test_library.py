@@ -15,7 +15,8 @@ CUDA = "CUDAExecutionProvider"
 def test_every_operator_has_a_kernel_for_both_devices(cuda_library):
     operators = host.load(cuda_library).operators
     on_cpu, on_cuda = ({key[1:] for key in operators if key[0] == provider} for provider in (CPU, CUDA))
-    assert on_cpu == on_cuda
+    # Products of 8 bits are for the CPU alone.
+    assert {name for _, name, _ in on_cpu ^ on_cuda} == {"QuantizeRows", "Rescale", "MultiplyLevels"}
     assert {name for _, name, _ in on_cuda} >= {"Dropout", "DropoutGrad", "DropoutMask", "DropoutApply", "Seed"}
 
 

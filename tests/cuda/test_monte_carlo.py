@@ -228,6 +228,20 @@ def test_lengths_share_their_graphs_where_padding_changes_nothing(bus, ending, c
     assert captures / 2 <= len(graphs) <= captures
 
 
+@pytest.mark.parametrize(
+    "ending", ["y = Gather<axis=1>(k, last)", "z = ReduceMean<keepdims=0>(k, one) y = Add(z, far)"]
+)
+def test_padding_that_matters_is_seen_past_left_padding_and_a_large_mean(bus, ending):
+    source = model(
+        f"""g (int64[N,L] input_ids, int64[N,L] attention_mask) => (float[N,3] y) {{
+            e = Gather(w, input_ids) d = Dropout(e) f = Cast<to=1>(attention_mask) m = Unsqueeze(f, two)
+            k = Mul(d, m) {ending} }}""",
+        w=(9, 3), one=ints(1), two=ints(2), last=np.int64(-1), far=np.float32(500),
+    )  # fmt: skip
+    ids = np.array([[0] * 5 + [3, 4, 5], range(1, 9)])
+    assert_as_on_the_cpu(source, {"input_ids": ids, "attention_mask": np.sign(ids)})
+
+
 def test_reading_and_writing_overlap_with_sampling(bus, cli, monkeypatch, tmp_path):
     onnx.save(classifier(), tmp_path / "m.onnx")
     np.save(tmp_path / "x.npy", normal(40, 6))

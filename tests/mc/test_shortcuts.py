@@ -10,7 +10,7 @@ from scipy import special
 import onnxdrop
 from onnxdrop import MonteCarlo
 from onnxdrop.errors import OptionError
-from tests.mc.graphs import INDEPENDENT, classifier, model, normal
+from tests.mc.graphs import INDEPENDENT, classifier, ints, model, normal
 from tests.pipeline.models import DIGIT_LABELS, DIGIT_ROWS, DIGITS
 
 X, Y = np.loadtxt(DIGIT_ROWS, np.float32, delimiter=","), np.loadtxt(DIGIT_LABELS)
@@ -64,6 +64,35 @@ def test_unsampled_rows_rank_last(cli, by):
     result = json.loads(cli("mc-infer", DIGITS, DIGIT_ROWS, "--sure", 0.8, "--top", 360, "--top-by", by, "--json").out)
     used = [row["logits.samples_used"] for row in result["rows"]]
     assert (used == sorted(used, reverse=True), set(used), result["settings"]["sure"]) == (True, {0, 30}, 0.8)
+
+
+def test_unsampled_rows_keep_their_order_among_themselves(cli):
+    rows = json.loads(cli("mc-infer", DIGITS, DIGIT_ROWS, "--sure", 0.01, "--top", 5, "--json").out)["rows"]
+    entropy = MonteCarlo(DIGITS, sure=0.01).run({"x": X})["logits"].entropy
+    assert [row["row"] for row in rows] == np.argsort(-entropy)[:5].tolist()
+
+
+def test_padding_does_not_make_a_row_unsure():
+    text = """g (int64[N,L] input_ids, int64[N,L] attention_mask) => (float[N,L,2] logits) {
+        i = Mul(input_ids, attention_mask) e = Gather(w, i) logits = Dropout(e) }"""
+    mc = MonteCarlo(model(text, w=np.float32([[0, 0], [9, 0], [1, 0]])), sure=0.9)
+    found = mc.run({"input_ids": [[1, 1, 0], [1, 2, 0]], "attention_mask": [[1, 1, 0]] * 2})["logits"]
+    assert found.samples_used.tolist() == [0, 30]
+
+
+def test_an_output_that_loses_its_spread_to_a_sure_classifier_is_named():
+    source = model(
+        "g (float[N,6] x) => (float[N,6] logits, float[N,6] price) { logits = Dropout(x) price = Neg(logits) }"
+    )
+    assert "no spread in 'price'" in MonteCarlo(source, sure=0.9).notices[-1]
+
+
+def test_a_single_row_passes_nodes_that_omit_their_first_output():
+    nodes = """t = Transpose<perm=[1,0,2]>(x) d = Dropout(t) "", a = GRU<hidden_size=5>(d, w, r)
+        "", b = GRU<hidden_size=5>(t, w, r) s = Add(a, b) y = Squeeze(s, zero)"""
+    source = model(f"g (float[N,4,6] x) => (float[N,5] y) {{ {nodes} }}", w=(1, 15, 6), r=(1, 15, 5), zero=ints(0))
+    mc, x = MonteCarlo(source), normal(2, 4, 6)
+    np.testing.assert_allclose(mc.run({"x": x[:1]})["y"].std, mc.run({"x": x})["y"].std[:1], 1e-4)
 
 
 def test_a_cost_limit_chooses_sure(cli, tmp_path):
