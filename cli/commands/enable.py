@@ -7,6 +7,10 @@ from .. import options
 from ..console import JsonFlag, notice, say, say_json, say_table
 from ..dropouts import counted, rate_text
 
+Inline = Annotated[
+    bool, typer.Option("--inline", help="With --portable: write standard operators alone, as OpenVINO needs.")
+]
+
 
 def command(
     model: options.Model,
@@ -30,13 +34,16 @@ def command(
         ),
     ] = "",
     portable: options.Portable = False,
+    inline: Inline = False,
     json: JsonFlag = False,
 ) -> None:
     """Switch dropout on, with operators that runtimes keep."""
     from onnxdrop.passes.enable import enable
 
     names = [name.strip() for name in inputs.split(",") if name.strip()]
-    result = enable(model, mode, sites=sites, rate=rate, variant=variant, inputs=names, portable=portable)
+    result = enable(
+        model, mode, sites=sites, rate=rate, variant=variant, inputs=names, portable=portable, inline=inline
+    )
     result.save(output)
     report = result.report
     for text in report.notices:

@@ -10,6 +10,7 @@ from ..calibrating import CalibrationFile, Coverage, FittedSamples, check_destin
 from ..console import JsonFlag, notice, say, say_json
 from ..dropouts import counted
 from ..inputs import Task
+from .enable import Inline
 
 
 def command(
@@ -28,6 +29,7 @@ def command(
     calibration: CalibrationFile = None,
     coverage: Coverage = None,
     portable: options.Portable = False,
+    inline: Inline = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Write one model whose outputs are the Monte Carlo statistics."""
@@ -50,7 +52,7 @@ def command(
         "precision": precision,
     }
     if calibration is None:
-        result = build_export(loaded, Settings.of(seed=seed, row_keys=row_keys, **asked), portable)
+        result = build_export(loaded, Settings.of(seed=seed, row_keys=row_keys, **asked), portable, inline=inline)
     else:
         fitted = Calibration.load(calibration)
         fitted.settings(**asked)

@@ -28,8 +28,8 @@ from onnxdrop.graph.notes import declare_dropouts
 from onnxdrop.graph.rows import with_rows
 from onnxdrop.graph.trace import example_shapes
 from onnxdrop.passes.conversion import EnabledSite
-from onnxdrop.passes.portable import make_portable
-from onnxdrop.passes.result import Result
+from onnxdrop.passes.portable import check_inline, make_portable
+from onnxdrop.passes.result import Result, TriedResult
 from onnxdrop.runtime.providers import EXACT, resolve_device
 from onnxdrop.signature import fixed_batch
 
@@ -75,21 +75,24 @@ def mc_export(
     row_keys: str | None = None,
     shared_masks: bool = False,
     precision: str = "exact",
+    inline: bool = False,
 ) -> Result[ExportReport]:
     """A model with the same inputs, whose outputs `OUTPUT.FIELD` are what `MonteCarlo` gives for these arguments.
 
     Args:
         seed: the default of the new, optional input `onnxdrop.seed`.
         portable: also define the operators in standard ONNX, so that the model runs without the library.
+        inline: with `portable`, write standard operators alone, for a runtime that has no functions.
     """
-    given = {name: value for name, value in locals().items() if name not in ("model", "portable")}
-    return build_export(model, Settings(**given), portable)
+    given = {name: value for name, value in locals().items() if name not in ("model", "portable", "inline")}
+    return build_export(model, Settings(**given), portable, inline=inline)
 
 
 def build_export(
-    model: model_io.Source, settings: Settings, portable: bool, amend: Amendment | None = None
+    model: model_io.Source, settings: Settings, portable: bool, amend: Amendment | None = None, inline: bool = False
 ) -> Result[ExportReport]:
     """`mc_export`, with a place for a calibration."""
+    check_inline(portable, inline)
     precision = resolve_device("cpu", settings.precision).precision
     subject = prepare(model, settings, _LEAST_OPSET)
     planner = Planner(subject, settings)
@@ -115,11 +118,16 @@ def build_export(
     proto = _finished(subject, flow.needed(tape.nodes, [value.name for value in ends]), ends, settings.seed)
     built, reduced = in_precision(subject.model.with_proto(proto), precision, portable)
     idle = [f"the model has no large product to run in {precision}."] * (precision != EXACT and not reduced)
-    notices = (*planner.notices, *layout.notices(plan), *idle, *(make_portable(built.proto) if portable else ()))
+    notices = (
+        *planner.notices,
+        *layout.notices(plan),
+        *idle,
+        *(make_portable(built.proto, inline) if portable else ()),
+    )
     tasks, names = {name: task.name for name, task in planner.tasks.items()}, tuple(value.name for value in ends)
     how = settings.samples, settings.seed, plan.kind, plan.reason, subject.sites, tasks, names, notices
     report = ExportReport(*how, layout.rows, layout.reason, layout.row_axes(planner.inputs), precision)
-    return Result(built, report)
+    return TriedResult(built, report)
 
 
 def _for_any_shape(planner: Planner) -> Program:

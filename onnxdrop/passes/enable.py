@@ -16,8 +16,8 @@ from onnxdrop.passes import batch_norm, removal, wiring
 from onnxdrop.passes.conversion import Conversion, EnabledSite
 from onnxdrop.passes.find import Analysis, can_drop
 from onnxdrop.passes.found import DEAD, Found
-from onnxdrop.passes.portable import make_portable, remove_portable
-from onnxdrop.passes.result import Result
+from onnxdrop.passes.portable import check_inline, make_portable, remove_portable
+from onnxdrop.passes.result import Result, TriedResult
 from onnxdrop.passes.sites import choose_sites
 
 MODES: Final = ("mc", "train")
@@ -49,6 +49,7 @@ def enable(
     variant: str | None = None,
     inputs: Collection[str] = (),
     portable: bool = False,
+    inline: bool = False,
 ) -> Result[EnableReport]:
     """Switch dropout on in a model, given as a path or a ModelProto, which is left as it is.
 
@@ -60,8 +61,10 @@ def enable(
         variant: "inverted", "classic" or "alpha". By default each node keeps its own.
         inputs: any of "keys", "ratio" and "active". Each becomes a graph input, named `onnxdrop.keys` and so on.
         portable: also define the operators in standard ONNX, so that the model runs without the library.
+        inline: with `portable`, write standard operators alone, for a runtime that has no functions.
     """
     inputs = [inputs] if isinstance(inputs, str) else list(inputs)
+    check_inline(portable, inline)
     _check_choice("mode", mode, MODES)
     if variant is not None:
         _check_choice("variant", variant, schema.VARIANTS)
@@ -109,9 +112,9 @@ def enable(
 
     if portable or any(function.domain == schema.DOMAIN for function in proto.functions):
         remove_portable(proto)
-        notices += make_portable(proto)
+        notices += make_portable(proto, inline)
     added = tuple(name for key, name in wiring.INPUTS.items() if key in inputs)
-    return Result(edited, EnableReport(mode, enabled, added, len(norms) if mode == "mc" else 0, tuple(notices)))
+    return TriedResult(edited, EnableReport(mode, enabled, added, len(norms) if mode == "mc" else 0, tuple(notices)))
 
 
 def _check_choice(what: str, value: object, choices: Sequence[str]) -> None:

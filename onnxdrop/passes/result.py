@@ -32,4 +32,11 @@ class Result(Generic[Report]):
         if "model" in vars(self):
             # Only a model that came from memory can be too long to serialise in one piece.
             loaded = loaded.with_proto(self.model) if loaded.path else model_io.load(self.model)
+        self._write(loaded, path)
+
+    def _write(self, loaded: model_io.Model, path: str | os.PathLike[str]) -> None:
         model_io.save(loaded, path)
+
+
+class TriedResult(Result[Report]):
+    """The result of a pass that adds nodes, which a runtime may refuse."""

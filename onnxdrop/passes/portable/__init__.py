@@ -7,16 +7,18 @@ need are stored. The opset and the IR version are raised when a function needs i
 from collections.abc import Iterable, Mapping
 from typing import Final
 
+import onnx.inliner
 from onnx import FunctionProto, GraphProto, ModelProto, helper
 
 from onnxdrop import ops, schema
-from onnxdrop.errors import ModelError
-from onnxdrop.graph.view import OWN_DOMAINS, View, standard_opset, subgraphs
+from onnxdrop.errors import ModelError, OptionError
+from onnxdrop.graph.functions import inlined
+from onnxdrop.graph.view import OWN_DOMAINS, View, node_protos, standard_opset, subgraphs
 from onnxdrop.passes.portable import dropout, int8, reducer, window
 from onnxdrop.passes.portable.definition import Definition
 from onnxdrop.passes.portable.opset import raise_opset
 
-__all__ = ["make_portable", "remove_portable"]
+__all__ = ["check_inline", "make_portable", "remove_portable"]
 
 # Each comes after those that it calls, which onnx.reference relies on.
 _DEFINITIONS: Final = {
@@ -31,12 +33,21 @@ _DEFAULTS: Final = {
 } | {name: helper.make_attribute(name, 0) for name in reducer.ATTRIBUTES}
 
 
-def make_portable(model: ModelProto) -> list[str]:
+def check_inline(portable: bool, inline: bool) -> None:
+    if inline and not portable:
+        raise OptionError("--inline has no effect without --portable. Add that, or leave it out.")
+
+
+def make_portable(model: ModelProto, inline: bool = False) -> list[str]:
     """Add or renew the functions, in place, and return notices. No weights are read.
+
+    With `inline`, every function's nodes replace its calls, those of the model's own functions too.
 
     Raises:
         ModelError: a custom node has no portable form, or the opset cannot be raised.
     """
+    if inline:
+        model.CopyFrom(inlined(model))
     view = View(model)
     nodes = [node for node in view.nodes() if node.domain in OWN_DOMAINS]
     definitions = _DEFINITIONS | {(each.domain, each.name): each for each in reducer.definitions(nodes)}
@@ -71,6 +82,8 @@ def make_portable(model: ModelProto) -> list[str]:
     _keep_functions(model, set())
     for index, definition in enumerate(needed):
         model.functions.insert(index, definition.build(standard_opset(model)))
+    if inline:
+        _inline(model)
     return notices
 
 
@@ -79,6 +92,14 @@ def remove_portable(model: ModelProto) -> None:
     if any(function.domain in OWN_DOMAINS for function in model.functions):
         used = {(node.domain, node.op) for node in View(model).nodes()}
         _keep_functions(model, used | {(each.domain, each.name) for each in _with_helpers(used, _DEFINITIONS)})
+
+
+def _inline(model: ModelProto) -> None:
+    model.CopyFrom(onnx.inliner.inline_local_functions(model))
+    used = {*schema.STANDARD_DOMAINS, *(node.domain for node in node_protos(model))}
+    for index in reversed(range(len(model.opset_import))):
+        if model.opset_import[index].domain not in used:
+            del model.opset_import[index]
 
 
 def _with_helpers(
