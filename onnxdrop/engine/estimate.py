@@ -1,7 +1,7 @@
 """What a Monte Carlo run knows about one output."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -45,6 +45,8 @@ class Estimate:
     mutual_information: Floats | None = None
     angular_spread: Floats | None = None
     samples: NDArray[np.floating[Any]] | None = None
+    # For a calibration: the mean of each of `Settings.taps`, as [rows, values].
+    _taps: tuple[Floats, ...] = field(default=(), repr=False)
 
     def fields(self) -> dict[str, NDArray[Any]]:
         """The arrays that are present, by name."""
