@@ -22,12 +22,19 @@ Sites = Annotated[
     ),
 ]
 
+
+def _rate(text: str) -> float | str:
+    return text if text == "auto" else float(text)
+
+
 Rate = Annotated[
     float | None,
     typer.Option(
         "--rate",
         metavar="P",
-        help="The share of elements to drop, from 0 to below 1. By default each node keeps its own; new ones get 0.1.",
+        parser=_rate,
+        help="The share of elements to drop, from 0 to below 1. By default each node keeps its own; new ones get 0.1. "
+        "With rows to try it on, auto lowers that until the model's answers stand.",
     ),
 ]
 

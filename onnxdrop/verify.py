@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Final
 
 import numpy as np
-from onnx import ModelProto, TensorProto, TypeProto, helper
+from onnx import ModelProto, TensorProto, helper
 
 from onnxdrop import schema
 from onnxdrop.errors import ModelError, OnnxdropError
@@ -22,13 +22,12 @@ from onnxdrop.model_io import Model
 from onnxdrop.passes import batch_norm, removal, wiring
 from onnxdrop.passes.find import Analysis
 from onnxdrop.passes.found import CHAIN, OWN, STANDARD
-from onnxdrop.runtime.unoptimised import unoptimised_session
+from onnxdrop.runtime.made_up import OPEN_SIZES, defaults, made_up_feeds
+from onnxdrop.runtime.unoptimised import first_line, unoptimised_session
 from onnxdrop.signature import InputSpec
 
 Feeds = dict[str, Any]
 
-# Sizes for open axes: the first that the model accepts is used.
-_OPEN_SIZES: Final = (2, 1, 32, 224)
 # A runtime computes half-precision nodes in float32, and rounds at other places once a node is gone.
 _HALF_TOLERANCE: Final = 1e-2
 
@@ -45,14 +44,14 @@ class Verification:
 
 def input_specs(model: Model) -> list[InputSpec]:
     """The tensor inputs that a user's files can fill."""
-    defaults = _defaults(model.proto)
+    optional = defaults(model.proto)
     specs = []
     for info in model.proto.graph.input:
         if info.type.tensor_type.elem_type and info.name not in wiring.INPUTS.values():
             shape = declared_shape(info)
             row_axis = 0 if shape and not isinstance(shape[0], int) else None
             dtype = helper.tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type)
-            specs.append(InputSpec(info.name, dtype, shape, row_axis, optional=info.name in defaults))
+            specs.append(InputSpec(info.name, dtype, shape, row_axis, optional=info.name in optional))
     return specs
 
 
@@ -78,7 +77,7 @@ def verify(
         except OnnxdropError:
             raise
         except Exception as error:  # The runtimes' errors have no base class of their own.
-            failures.append(f"{runtime} says: {_first_line(error)}")
+            failures.append(f"{runtime} says: {first_line(error)}")
             continue
         tolerance = _HALF_TOLERANCE if halves else 0.0
         _compare(start, after, cases, tolerance)
@@ -144,18 +143,14 @@ def _seed(model: ModelProto) -> None:
 
 def _expected(run: Runner, model: ModelProto, given: Mapping[str, Any]) -> list[tuple[Feeds, Sequence[Any]]]:
     """The original's outputs with its boolean inputs true, and with them false. Raises if neither runs."""
-    needed = [info for info in model.graph.input if info.name not in given and info.name not in _defaults(model)]
-    own = {
-        schema.KEYS: np.zeros((1, 4), np.int64),
-        schema.RATIO: np.array([*wiring.stored_rates(model).values()], np.float32),
-    }
+    needed = {info.name for info in model.graph.input} - {*given, *defaults(model)}
+    if schema.RATIO in needed:
+        given = {**given, schema.RATIO: np.array([*wiring.stored_rates(model).values()], np.float32)}
     errors: list[Exception] = []
-    for size in _OPEN_SIZES if needed else (0,):
+    for size in OPEN_SIZES if needed else (0,):
         cases = []
         for flag in (True, False) if needed else (True,):
-            generator = np.random.default_rng(flag)
-            feeds = {info.name: own.get(info.name, _make_up(info.type, size, flag, generator)) for info in needed}
-            feeds.update(given)
+            feeds = made_up_feeds(model, size, flag, given)
             try:
                 with np.errstate(all="ignore"):
                     cases.append((feeds, _comparable(run(feeds))))
@@ -174,28 +169,6 @@ def _comparable(outputs: Sequence[Any]) -> Sequence[Any]:
     return outputs
 
 
-def _make_up(kind: TypeProto, size: int, flag: bool, generator: np.random.Generator) -> Any:
-    if kind.HasField("optional_type"):
-        return _make_up(kind.optional_type.elem_type, size, flag, generator)
-    if kind.HasField("sequence_type"):
-        return [_make_up(kind.sequence_type.elem_type, size, flag, generator) for _ in range(2)]
-    if not kind.tensor_type.elem_type:
-        raise NotImplementedError("only tensors, sequences and optionals can be made up as inputs")
-    dims = kind.tensor_type.shape.dim
-    shape = [dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else size for dim in dims]
-    if len(shape) > 1 and dims[0].dim_value <= 0:
-        shape[0] = min(shape[0], 2)
-    dtype = helper.tensor_dtype_to_np_dtype(kind.tensor_type.elem_type)
-    if dtype.kind == "O":
-        return np.full(shape, "text", dtype)
-    if dtype.kind in "biu":
-        # 0 and 1 are valid as nearly any index, count or mask.
-        return np.asarray(np.ones(shape) if flag else generator.integers(0, 2, shape) * bool(shape)).astype(dtype)
-    # A scalar may be a ratio, and a tensor may go into a logarithm.
-    values = generator.standard_normal(shape) if shape and not flag else generator.uniform(0.1, 0.9, shape)
-    return np.asarray(values).astype(dtype)
-
-
 def _compare(
     start: Callable[[Model], Runner], after: Model, cases: list[tuple[Feeds, Sequence[Any]]], tolerance: float
 ) -> None:
@@ -205,7 +178,7 @@ def _compare(
         with np.errstate(all="ignore"):
             results = [run({name: value for name, value in feeds.items() if name in names}) for feeds, _ in cases]
     except Exception as error:
-        raise _failure(f"the stripped model does not run ({_first_line(error)})") from error
+        raise _failure(f"the stripped model does not run ({first_line(error)})") from error
     for (_, expected), result in zip(cases, results, strict=True):
         for info, old, new in zip(after.proto.graph.output, expected, result, strict=True):
             if difference := _difference(old, new, tolerance):
@@ -233,13 +206,3 @@ def _difference(old: Any, new: Any, tolerance: float) -> str:
 
 def _failure(what: str) -> ModelError:
     return ModelError(f"verification failed: {what}. Nothing was written; go on using the original model.")
-
-
-def _defaults(model: ModelProto) -> set[str]:
-    return {each.name for each in model.graph.initializer} | {
-        each.values.name for each in model.graph.sparse_initializer
-    }
-
-
-def _first_line(error: Exception) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)[:300]

@@ -14,10 +14,6 @@ if TYPE_CHECKING:
     from onnxdrop.calibration.fits import Fit
     from onnxdrop.calibration.stored import Record
 
-Rate = Annotated[
-    float | None,
-    typer.Option("--rate", metavar="P", help="The dropout rate. By default the model's own, or else the best found."),
-]
 MaxCost = Annotated[
     float | None,
     typer.Option(
@@ -37,7 +33,7 @@ def command(
     max_cost: MaxCost = None,
     samples: options.Samples = 30,
     sites: options.Sites = None,
-    rate: Rate = None,
+    rate: options.Rate = None,
     task: Task = "auto",
     output_name: OutputName = None,
     tolerance: Tolerance = None,

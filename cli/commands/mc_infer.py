@@ -102,10 +102,12 @@ def command(
     from onnxdrop import model_io
     from onnxdrop.calibration.calibration import Calibration, record_of, settle
     from onnxdrop.data import Source, read_class_names
+    from onnxdrop.data.labels import problem_of
     from onnxdrop.data.writers.results import DELIMITERS, FORMAT, check_suffix
     from onnxdrop.engine.monte_carlo import device_of, sampler_for, settings_of
     from onnxdrop.pipeline.job import run_job
     from onnxdrop.pipeline.listing import Shortlist
+    from onnxdrop.pipeline.rate import settle_rate
     from onnxdrop.pipeline.stream import Runner
 
     suffix = output and check_suffix(output)
@@ -126,13 +128,15 @@ def command(
     fitted = Calibration.load(calibration) if calibration else None
     if fitted:
         fitted.check(loaded.sha256(), coverage)
+    names = read_class_names(class_names) if class_names else None
     settings = settle(
         fitted, numbered=True, samples=samples, seed=seed, threads=threads, device=device, rows=options.axis(rows),
-        row_keys=row_keys, shared_masks=shared_masks, sure=sure, precision=precision, **asked,
+        row_keys=row_keys, shared_masks=shared_masks, sure=sure, precision=precision,
+        problem_type=problem_of(names), **asked,
     )  # fmt: skip
-    names = read_class_names(class_names) if class_names else None
     sampler = sampler_for(loaded, settings)
     source = Source.random(sampler.inputs, seed=sampler.seed) if random_input else reading.open(inputs, sampler.inputs)
+    settle_rate(sampler, source)
     runner = Runner(sampler, class_names=names, keep_samples=keep_samples, calibration=fitted, coverage=coverage)
     metadata = {
         "onnxdrop": onnxdrop.__version__,
@@ -142,7 +146,7 @@ def command(
         "samples": sampler.samples,
         "tasks": dict(sampler.tasks),
         "settings": {
-            name: getattr(settings, name)
+            name: getattr(settings_of(sampler), name)
             for name in asked
             if (fitted.settings() if fitted else asked)[name] is not None
         }

@@ -11,20 +11,24 @@ from onnxdrop import model_io
 from onnxdrop.calibration import fingerprints, fits, search
 from onnxdrop.calibration.calibration import Calibration
 from onnxdrop.calibration.conformal import DEFAULT_COVERAGE, check_coverage
-from onnxdrop.calibration.examples import Inputs, PathLike
+from onnxdrop.calibration.examples import Examples, Inputs, PathLike
 from onnxdrop.calibration.labels import check_class_names
 from onnxdrop.calibration.observing import Progress, idle_notices, load_problem, observe, only_output
 from onnxdrop.calibration.search import Placement
 from onnxdrop.calibration.stored import Record, Sampling, Trial
 from onnxdrop.data import ReadOptions
+from onnxdrop.data.labels import problem_of
+from onnxdrop.engine import standing
 from onnxdrop.engine.estimate import Floats
 from onnxdrop.engine.keys import content_of
 from onnxdrop.engine.monte_carlo import sampler_for, settings_of
-from onnxdrop.engine.settings import CONTENT, Settings
-from onnxdrop.errors import OptionError
+from onnxdrop.engine.settings import AUTO, CONTENT, Settings
+from onnxdrop.errors import ModelError, OptionError
 from onnxdrop.passes.find import has_dropout
 from onnxdrop.passes.sites import choose_sites, survey_sites
+from onnxdrop.passes.sites.site import DEFAULT_RATE
 from onnxdrop.passes.sites.survey import share_of_work
+from onnxdrop.pipeline.rate import settle_rate
 
 # What one trial of the search moves the progress by, as a share of the work that is left.
 TRIAL_SHARE = 0.08
@@ -41,7 +45,7 @@ def calibrate(
     max_cost: float | None = None,
     samples: int = 30,
     sites: str | None = None,
-    rate: float | None = None,
+    rate: float | str | None = None,
     task: str | Mapping[str, str] = "auto",
     output: str | None = None,
     tolerance: float | None = None,
@@ -74,7 +78,7 @@ def calibrate(
 
     The other arguments are MonteCarlo's. `seed` also splits the rows.
     """
-    coverage, class_names = check_coverage(coverage), check_class_names(class_names)
+    coverage, told, class_names = check_coverage(coverage), problem_of(class_names), check_class_names(class_names)
     if max_cost is not None and not (isinstance(max_cost, Real) and max_cost >= 1):
         raise OptionError(f"the cost limit counts plain passes, so it must be at least 1, but is {max_cost!r}.")
     if not isinstance(sites, str | None):
@@ -84,12 +88,12 @@ def calibrate(
     settings = Settings.of(
         samples=samples, seed=seed, sites=sites, rate=rate, task=task, outputs=only_output(output), rows=rows,
         threads=threads, tolerance=tolerance, min_samples=min_samples, row_keys=row_keys, shared_masks=shared_masks,
-        device=device, sure=sure, precision=precision,
+        device=device, sure=sure, precision=precision, problem_type=told, watched=False,
     )  # fmt: skip
     sampler = sampler_for(loaded, settings)
-    settings = settings_of(sampler)
-
     problem = load_problem(sampler, inputs, labels, read_options, class_names, notices)
+    settings = settings_of(sampler)
+    rate = None if isinstance(settings.rate, str) else settings.rate
     examples, truth = problem.examples, problem.labels
     # A classifier can meet any limit above one pass, by sampling fewer rows.
     may_skip = problem.classes and sure is None and max_cost is not None and max_cost > 1
@@ -104,6 +108,7 @@ def calibrate(
     trials: list[Trial] = []
     if candidates:
         del sampler  # Its sessions hold a copy of the weights.
+        first = _first_rate(loaded, replace(settings, sites=candidates[-1].sites), examples) if rate is None else rate
         few = np.sort(tuning[: search.MOST_ROWS])
 
         def losses_of(sites: str, rate: float) -> Floats:
@@ -113,7 +118,7 @@ def calibrate(
             seen = observe(sampler_for(loaded, brief), problem, examples, lambda done: advance(done * share), only=few)
             return problem.fit.tuned_losses(seen.sampled, truth[few])
 
-        best, trials = search.search(candidates, rate, losses_of)
+        best, trials = search.search(candidates, first, rate is None, losses_of)
         trials += [Trial(each.sites, trials[0].rate, each.passes, None) for each in dearer]
         sites, rate = best.sites, best.rate
         settings = replace(settings, sites=sites, rate=rate)
@@ -156,6 +161,16 @@ def calibrate(
             row_keys=row_keys or (CONTENT if content_of(sampler.inputs) and not shared_masks else None),
         )
     )
+
+
+def _first_rate(model: model_io.Model, settings: Settings, examples: Examples) -> float:
+    """What `--rate auto` finds, or the lowest usual rate if even that wrecks the answers."""
+    sampler = sampler_for(model, replace(settings, rate=AUTO, samples=min(settings.samples, search.MOST_SAMPLES)))
+    try:
+        settle_rate(sampler, examples.source)
+    except ModelError:
+        return min(standing.RATES)
+    return float(settings_of(sampler).rate or DEFAULT_RATE)
 
 
 def _open_choices(

@@ -26,7 +26,7 @@ from onnxdrop.runtime.providers import EXACT, FAST, FLOAT16, INT8
 from onnxdrop.tasks import TASKS
 
 # The options that a calibration leaves to its caller.
-_FREE = ("seed", "threads", "device", "row_keys")
+_FREE = ("seed", "threads", "device", "row_keys", "problem_type")
 # The sampled field whose shape each calibrated one has.
 _LIKE = {"probs": "mean", "entropy": "entropy", "predictive_std": "mean", "lower": "mean", "upper": "mean"}
 

@@ -17,6 +17,7 @@ from onnxdrop.data import ReadOptions
 from onnxdrop.engine.estimate import Estimate, Floats, rows_first
 from onnxdrop.engine.monte_carlo import MonteCarlo, task_of
 from onnxdrop.errors import InputError, ModelError, OptionError
+from onnxdrop.pipeline.rate import settle_rate
 from onnxdrop.pipeline.rows import Rows
 from onnxdrop.tasks import Task
 
@@ -81,6 +82,7 @@ def load_problem(
         )
     output, fit = names[0], fit_for(sampler.tasks[names[0]], names[0])
     examples, written = open_labelled(inputs, labels, sampler.inputs, options, notices)
+    settle_rate(sampler, examples.source)
     first = next(Rows(sampler, notices).windows(examples.source))[0]
     columns = from_estimate(sampler.run(first.inputs)[output], output).center.shape[1]
     columns = task_of(sampler, output).class_count(columns) or columns

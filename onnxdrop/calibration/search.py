@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxdrop.calibration.stored import Trial
+from onnxdrop.engine import standing
 from onnxdrop.engine.estimate import Floats
 from onnxdrop.errors import ModelError
 from onnxdrop.passes.sites import Share
@@ -14,7 +15,6 @@ from onnxdrop.passes.sites import Share
 MOST_ROWS = 256
 MOST_SAMPLES = 12
 RATES = (0.02, 0.05, 0.1, 0.2, 0.35, 0.5)
-FIRST_RATE = 0.1
 DEFAULT_COST = 10.0
 
 
@@ -69,14 +69,13 @@ def placements(
 
 
 def search(
-    candidates: Sequence[Placement], rate: float | None, losses_of: Callable[[str, float], Floats]
+    candidates: Sequence[Placement], first: float, climb: bool, losses_of: Callable[[str, float], Floats]
 ) -> tuple[Trial, list[Trial]]:
     """The winner, and every trial. `candidates` come cheapest first, and `losses_of` gives each row's log loss.
 
-    The sites are compared at one rate. The cheapest within a standard error of the best wins, because on so few rows
-    the best is often luck. Unless `rate` is given, it then climbs RATES, or descends them, while the loss falls.
+    The sites are compared at the rate `first`. The cheapest within a standard error of the best wins, because on so
+    few rows the best is often luck. With `climb`, it then climbs RATES, or descends them, while the loss falls.
     """
-    first = FIRST_RATE if rate is None else rate
     losses = [losses_of(candidate.sites, first) for candidate in candidates]
     trials = [
         Trial(candidate.sites, first, candidate.passes, float(each.mean()))
@@ -84,16 +83,16 @@ def search(
     ]
     lowest = min(losses, key=lambda each: each.mean())
     best = next(trial for trial, each in zip(trials, losses, strict=True) if _close(each - lowest))
-    if rate is None:
-        start = RATES.index(FIRST_RATE)
-        for ladder in (RATES[start + 1 :], RATES[start - 1 :: -1]):
+    if climb:
+        above = sorted({rate for rate in (*RATES, *standing.RATES) if rate > first})
+        for ladder in (above, [rate for rate in RATES[::-1] if rate < first]):
             for step in ladder:
                 loss = float(losses_of(best.sites, step).mean())
                 trials.append(Trial(best.sites, step, best.passes, loss))
                 if best.log_loss is None or loss >= best.log_loss:
                     break
                 best = trials[-1]
-            if best.rate != FIRST_RATE:
+            if best.rate != first:
                 break
     return best, trials
 

@@ -68,27 +68,37 @@ def _plain(name: str) -> str:
     return " ".join(unicodedata.normalize("NFC", name).split())
 
 
+class ClassNames(list[str]):
+    """`problem_type` is what the config that held the names says of the model's task."""
+
+    problem_type: str | None = None
+
+
+def problem_of(names: object) -> str | None:
+    return names.problem_type if isinstance(names, ClassNames) else None
+
+
 def read_class_names(source: str | os.PathLike[str]) -> list[str]:
     """Names in the order of the classes.
 
     They come from a list such as "cat,dog", a text file with one on each line, a JSON list, or the `id2label` of a
     config.json, which may be given by its folder or its Hugging Face name.
     """
-    text = os.fspath(source)
+    text, found = os.fspath(source), ClassNames()
     if os.path.isfile(text):
-        names = _names_in(Path(text))
+        names, found.problem_type = _names_in(Path(text))
     elif "," in text:
         names = [name.strip() for name in text.split(",")]
     elif "/" not in text and is_repository(text):
         raise InputError(f"--class-names {text!r} is no file. Give a file, names with commas between, or org/model.")
     elif config := find_file(text, "config.json", "text"):
-        names = _names_in(config)
+        names, found.problem_type = _names_in(config)
     else:
         raise InputError(f"found no config.json in {text}. Give a file with a class name on each line.")
-    names = list(map(_plain, names)) or [""]
-    if not all(names):
-        raise InputError(f"class {names.index('')} has no name in {text}. Name every class.")
-    return names
+    found += map(_plain, names or [""])
+    if not all(found):
+        raise InputError(f"class {found.index('')} has no name in {text}. Name every class.")
+    return found
 
 
 def in_index_order(names: Mapping[Any, Any]) -> list[Any] | None:
@@ -111,15 +121,18 @@ def _unquoted(name: str) -> str:
     return match[1].replace('""', '"') if match else name
 
 
-def _names_in(path: Path) -> list[str]:
+def _names_in(path: Path) -> tuple[list[str], str | None]:
     context = Context(ReadOptions())
     if path.suffix.lower() != ".json":
         lines = [line.strip() for line in "".join(open_text(path, context).lines()).strip().splitlines()]
-        return [_unquoted(name) for name in (lines[0].split(",") if len(lines) == 1 else _by_number(lines))]
+        return [_unquoted(name) for name in (lines[0].split(",") if len(lines) == 1 else _by_number(lines))], None
     names = load_json(path, context)
+    problem = names.get("problem_type") if isinstance(names, dict) else None
     if isinstance(names, dict):
         by_index = names.get("id2label", names)
         names = in_index_order(by_index) if isinstance(by_index, dict) else None
     if not isinstance(names, list) or not all(isinstance(name, str | int) for name in names):
         raise InputError(f"{path} should hold a list of names, or an id2label that numbers them from 0.")
-    return [str(name).encode(errors="replace").decode() for name in names]
+    return [str(name).encode(errors="replace").decode() for name in names], problem if isinstance(
+        problem, str
+    ) else None

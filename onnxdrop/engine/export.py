@@ -28,7 +28,7 @@ from onnxdrop.graph.notes import declare_dropouts
 from onnxdrop.graph.rows import with_rows
 from onnxdrop.graph.trace import example_shapes
 from onnxdrop.passes.conversion import EnabledSite
-from onnxdrop.passes.portable import check_inline, make_portable
+from onnxdrop.passes.portable import NARROW, check_inline, make_portable
 from onnxdrop.passes.result import Result, TriedResult
 from onnxdrop.runtime.providers import EXACT, resolve_device
 from onnxdrop.signature import fixed_batch
@@ -122,6 +122,7 @@ def build_export(
         *planner.notices,
         *layout.notices(plan),
         *idle,
+        *[f"the seed is beyond 2^31. {NARROW}"] * (inline and not -(2**31) <= settings.seed < 2**31),
         *(make_portable(built.proto, inline) if portable else ()),
     )
     tasks, names = {name: task.name for name, task in planner.tasks.items()}, tuple(value.name for value in ends)

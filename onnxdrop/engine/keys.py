@@ -1,9 +1,11 @@
 """A row's id from its values. It is written in standard operators, so that a live run and any export agree.
 
-Stored results and exports rest on these ids: the arithmetic never changes. It is exact, and nothing wraps around.
+Stored results and exports rest on these ids: the arithmetic never changes. It is exact even where a runtime
+computes integers in float32: no product reaches 2^22, and the sums are of terms around 0.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Final
 
 import numpy as np
@@ -12,8 +14,10 @@ from onnx import TensorProto
 from onnxdrop.graph.flow import Tape
 from onnxdrop.signature import InputSpec, takes_text
 
-_PRIME: Final = 2**31 - 1
-_SALTS: Final = (1_234_567_891, 104_729)
+_PRIMES: Final = (2039, 2029)
+# A value's digits are its whole parts at these scales, where those are under the limit.
+_SCALES, _LIMIT = (2.0**-12, 1.0, 2.0**12, 2.0**24), 2.0**20
+_SALT: Final = 613
 
 
 def content_of(specs: Sequence[InputSpec]) -> list[InputSpec]:
@@ -25,28 +29,28 @@ def content_of(specs: Sequence[InputSpec]) -> list[InputSpec]:
 
 def write_content_ids(tape: Tape, specs: Sequence[InputSpec]) -> str:
     """int64 [rows]: a sum of each value times a weight for its place. So padding with zeros changes nothing."""
-    op = tape.op
-
-    def times(one: str, other: str) -> str:
-        return op("Mod", op("Mul", one, other), tape.constant(_PRIME))
-
-    def number(value: float) -> str:
-        return tape.constant(value, np.float64)
-
-    tables, total = {}, tape.constant(0)
+    op, number, whole = tape.op, partial(tape.constant, dtype=np.float32), partial(tape.constant, dtype=np.int32)
+    tables = {}
     for spec in specs:
-        values = op("Cast", spec.name, to=TensorProto.DOUBLE)
+        values = op("Cast", spec.name, to=TensorProto.FLOAT)
         values = tape.moveaxis(values, len(spec.shape or ()), spec.row_axis or 0, 0)
         tables[spec.name] = op("Flatten", values, axis=int(spec.row_axis is not None))
     # The id of the padding token is not always 0.
     pair = [spec.shape for spec in specs if spec.name in ("input_ids", "attention_mask")]
     if len(pair) == 2 and pair[0] == pair[1] and None not in (pair[0] or [None]):
         tables["input_ids"] = op("Mul", tables["input_ids"], tables["attention_mask"])
+    totals = dict.fromkeys(_PRIMES, whole(0))
     for index, values in enumerate(tables.values()):
-        squeezed = op("Div", values, op("Add", op("Abs", values), number(1)))
-        finite = op("Where", op("Less", op("Abs", squeezed), number(2)), squeezed, number(0))
-        digits = op("Mod", op("Cast", op("Mul", finite, number(2**52)), to=TensorProto.INT64), tape.constant(_PRIME))
-        places = op("Add", tape.count_to(tape.size(values, 1)), tape.constant(_SALTS[0] + index * _SALTS[1]))
-        square = times(places, places)
-        total = op("Add", total, tape.reduce("ReduceSum", times(digits, times(square, square)), 1))
-    return total
+        scaled = (op("Floor", op("Mul", values, number(scale))) for scale in _SCALES)
+        parts = [op("Where", op("Less", op("Abs", each), number(_LIMIT)), each, number(0)) for each in scaled]
+        digits = op("Cast", op("Sum", *parts), to=TensorProto.INT32)
+        places = op("Add", tape.count_to(tape.size(values, 1)), tape.constant((index + 1) * _SALT))
+        for prime in _PRIMES:
+            place, half = op("Mod", op("Cast", places, to=TensorProto.INT32), whole(prime)), whole(prime // 2)
+            cube = op("Mul", op("Mod", op("Mul", place, place), whole(prime)), place)
+            weights = op("Add", op("Mod", cube, whole(prime - 1)), whole(1))
+            terms = op("Add", op("Mul", op("Mod", digits, whole(prime)), weights), half)
+            centred = op("Sub", op("Mod", terms, whole(prime)), half)
+            totals[prime] = op("Add", totals[prime], tape.reduce("ReduceSum", centred, 1))
+    high, low = (op("Mod", total, whole(prime)) for prime, total in totals.items())
+    return op("Cast", op("Add", op("Mul", high, whole(_PRIMES[1])), low), to=TensorProto.INT64)

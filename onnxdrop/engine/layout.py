@@ -12,7 +12,7 @@ from typing import Final, NamedTuple
 from onnxdrop.engine.inputs import declared_inputs
 from onnxdrop.engine.plan import FOLDED, ROWWISE, Plan
 from onnxdrop.engine.probe import Probe
-from onnxdrop.engine.settings import NO_ROWS, Settings
+from onnxdrop.engine.settings import NO_ROWS
 from onnxdrop.engine.subject import Subject
 from onnxdrop.errors import ModelError, OptionError
 from onnxdrop.graph import rows_inputs
@@ -83,9 +83,10 @@ class Layout:
 class Surveyor:
     """Finds the layouts of one model."""
 
-    def __init__(self, subject: Subject, tracer: Tracer, tasks: Mapping[str, Task], settings: Settings) -> None:
-        self._subject, self._tracer, self._tasks, self._asked = subject, tracer, tasks, settings.rows
-        self.probe = Probe(subject, settings.threads)
+    def __init__(
+        self, subject: Subject, tracer: Tracer, tasks: Mapping[str, Task], asked: int | str | None, probe: Probe
+    ) -> None:
+        self._subject, self._tracer, self._tasks, self._asked, self.probe = subject, tracer, tasks, asked, probe
         self._tried: dict[object, Layout] = {}
         self.notices: list[str] = []
         self.inputs = self._find_rows(declared_inputs(tracer.model.graph))

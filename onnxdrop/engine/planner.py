@@ -5,22 +5,25 @@ from collections.abc import Mapping, Sequence
 from onnxdrop.engine.keys import content_of
 from onnxdrop.engine.layout import Layout, Surveyor
 from onnxdrop.engine.plan import Plan, make_plan
+from onnxdrop.engine.probe import Probe
 from onnxdrop.engine.program import Program
 from onnxdrop.engine.settings import CONTENT, Settings
 from onnxdrop.engine.subject import Subject
 from onnxdrop.errors import ModelError, OptionError
 from onnxdrop.graph.trace import Tracer, example_shapes
 from onnxdrop.signature import InputSpec
-from onnxdrop.tasks.reading import read_tasks
+from onnxdrop.tasks.reading import Reader
 
 
 class Planner:
     def __init__(self, subject: Subject, settings: Settings) -> None:
         self.subject, self.settings, self.tracer = subject, settings, Tracer(subject.model.proto)
-        self.tasks, assumed = read_tasks(self.tracer, subject.argmax_inputs, settings.task)
-        self.surveyor = Surveyor(subject, self.tracer, self.tasks, settings)
+        probe = Probe(subject, settings.threads)
+        reader = Reader(self.tracer, subject.argmaxes, settings.problem_type, probe.output)
+        self.tasks = reader.tasks(settings.task)
+        self.surveyor = Surveyor(subject, self.tracer, self.tasks, settings.rows, probe)
         self.inputs = self.surveyor.inputs
-        self.notices = [*subject.notices, *assumed, *self.surveyor.notices]
+        self.notices = [*subject.notices, *reader.notices, *self._about_slots(), *self.surveyor.notices]
         if settings.sure is not None and (others := [name for name, t in self.tasks.items() if not t.class_count(2)]):
             if len(others) == len(self.tasks):
                 raise OptionError(
@@ -35,6 +38,13 @@ class Planner:
             self.notices.append(
                 "strings cannot key a row's masks, so rows at one position of two requests share theirs."
             )
+
+    def _about_slots(self) -> list[str]:
+        return [
+            f"{name!r} follows {node}, so a slot of it can hold another item in each sample, and its mean then mixes "
+            "them. Give --task boxes for a detector, or name the scores before that node with --outputs."
+            for name, node in self.subject.ranked.items()
+        ]
 
     def plan(self, shapes: Mapping[str, Sequence[int] | None]) -> Plan:
         return make_plan(self.subject, self.tracer, self.inputs, shapes)

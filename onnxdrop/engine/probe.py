@@ -1,5 +1,6 @@
 """Real runs of the whole model with dropout off, for what the graph does not prove."""
 
+import contextlib
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Final
 
@@ -7,6 +8,7 @@ import numpy as np
 from onnx import helper
 
 from onnxdrop import schema
+from onnxdrop.engine.inputs import declared_inputs
 from onnxdrop.engine.sessions import Sessions
 from onnxdrop.engine.subject import Subject
 from onnxdrop.errors import ModelError
@@ -14,6 +16,7 @@ from onnxdrop.graph import flow
 from onnxdrop.graph.trace import example_shapes
 from onnxdrop.runtime.providers import Device
 from onnxdrop.signature import Array, InputSpec, fixed_batch, is_float, made_up, row_axes, take_rows
+from onnxdrop.tasks.distributions import TRIED_ROWS
 
 TRIAL_ROWS: Final = 8
 # A trial takes up to this many rows, while they hold few values. An integer is usually a token, and counts as 64.
@@ -43,9 +46,9 @@ class Probe:
         """Free the session, which holds a copy of the weights."""
         self._sessions = Sessions(self._subject.model, Device("cpu"), self._threads)
 
-    def made_up(self, specs: Sequence[InputSpec], extra: int = 0) -> dict[str, Array]:
+    def made_up(self, specs: Sequence[InputSpec], extra: int = 0, rows: int = 32) -> dict[str, Array]:
         """A few rows, or as many as the model fixes. An input of unknown rank is left out, so a run will fail."""
-        shapes, generator, feeds = example_shapes(self._subject.model.proto, extra, 32), np.random.default_rng(0), {}
+        shapes, generator, feeds = example_shapes(self._subject.model.proto, extra, rows), np.random.default_rng(0), {}
         for spec in specs:
             if spec.name in shapes and not spec.optional:
                 shape = list(shapes[spec.name])
@@ -68,6 +71,13 @@ class Probe:
         ends = {name: self._results.get(name, name) for name in names or self._results}
         nodes = flow.needed(self._nodes, ends.values())
         return dict(zip(ends, self._sessions.get(nodes, inputs, list(ends.values())).run(given).values(), strict=True))
+
+    def output(self, name: str) -> Array | None:
+        """One output for a made-up input, before it is known where the rows are. None if the model does not run."""
+        specs = declared_inputs(self._subject.model.proto.graph)
+        with contextlib.suppress(ModelError):
+            return self.run(specs, self.made_up(specs, rows=TRIED_ROWS), [0])[name]
+        return None
 
     def mixes(self, specs: Sequence[InputSpec], feeds: Mapping[str, Array], axes: Mapping[str, int | None]) -> bool:
         """Whether a row gives other values among other rows, or fails.

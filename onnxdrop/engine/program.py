@@ -162,9 +162,14 @@ class Program:
         return Drawn(sums, op("Concat", count, *sizes(value, 1, rank), axis=0), value)
 
 
+def classes_after_rows(class_axis: int | None, row_axis: int | None) -> int | None:
+    """Where an output's classes are once its rows come first."""
+    return None if class_axis is None else class_axis + (row_axis is None or class_axis < row_axis)
+
+
 def _output(task: Task, place: Place, settings: Settings) -> Output:
     class_axis = task.class_axis(len(place.shape) + (place.axis is not None), place.axis)
-    axis = None if class_axis is None else class_axis + (place.axis is None or class_axis < place.axis)
+    axis = classes_after_rows(class_axis, place.axis)
     classes = 0 if axis is None else place.shape[axis - 1] or None
     reading = task.reading(classes)
     given = reading in (Reading.PROBABILITIES, Reading.INDEPENDENT_PROBABILITIES) and not task.normalised

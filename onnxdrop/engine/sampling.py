@@ -56,7 +56,7 @@ class Run:
             for values, axis in [(fields["plain"], self._layout.outputs[name].axis)]
         }
 
-    def estimates(self, keep: bool, progress: Progress) -> dict[str, Estimate]:
+    def estimates(self, keep: bool = False, progress: Progress = float) -> dict[str, Estimate]:
         used = np.zeros(len(self._ids), np.int64)
         if self._machine.brief and len(used) == 1 and not keep:
             self._store_all(used, *self._machine.run_one(self._feeds, self._ids))
@@ -67,21 +67,21 @@ class Run:
                 self._sample(members, shared, keep, used, progress)
         return {name: self._estimate(name, used) for name in self._fields}
 
+    def unsampled(self) -> dict[str, Estimate]:
+        """The statistics of one plain pass, which has no spread."""
+        for members, shared in self._groups():
+            self._stage(shared, members, np.arange(len(members)), None, range(1), False, False, float)
+        return {name: self._estimate(name, np.zeros(len(self._ids), np.int64)) for name in self._fields}
+
     def _sample(self, members: Indices, shared: dict[str, Any], keep: bool, used: Indices, progress: Progress) -> None:
         """A plain pass if some rows may be sure, then stage after stage for the rows that are still going."""
         settings, active, sums = self._settings, np.arange(len(members)), None
-
-        def draw(stage: range, on: bool, progress: Progress) -> list[_Sums]:
-            parts = self._machine.parts(stage)
-            work = partial(self._draw, shared, members, active, sums, parts, {"active": on, "keep": keep})
-            return self._share_out(work, self._chunks(len(active), len(parts[0])), len(stage), progress)
-
         if settings.sure is not None:
-            draw(range(1), False, float)
+            self._stage(shared, members, active, None, range(1), False, keep, float)
             active = active[self._going(members, partial(self._is_unsure, settings.sure))]
             progress(float(len(members) - len(active)))
         for stage in settings.stages() if len(active) else ():
-            found = draw(stage, True, progress)
+            found = self._stage(shared, members, active, sums, stage, True, keep, progress)
             used[members[active]] = stage.stop
             if settings.tolerance is None or stage.stop == settings.samples:
                 break
@@ -92,6 +92,21 @@ class Run:
             sums = {name: np.concatenate([each[name] for each in found]) for name in self._fields}
             if not going.all():
                 active, sums = active[going], {name: each[going] for name, each in sums.items()}
+
+    def _stage(
+        self,
+        shared: Mapping[str, Any],
+        members: Indices,
+        active: Indices,
+        sums: _Sums | None,
+        stage: range,
+        on: bool,
+        keep: bool,
+        progress: Progress,
+    ) -> list[_Sums]:
+        parts = self._machine.parts(stage)
+        work = partial(self._draw, shared, members, active, sums, parts, {"active": on, "keep": keep})
+        return self._share_out(work, self._chunks(len(active), len(parts[0])), len(stage), progress)
 
     def _groups(self) -> Iterator[tuple[Indices, dict[str, Any]]]:
         """The rows that go through the prefix together, and what it makes of them."""

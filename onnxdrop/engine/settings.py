@@ -9,7 +9,7 @@ from typing import Any, Final, Self
 
 from onnxdrop.errors import OptionError
 
-POSITION, CONTENT, NO_ROWS = "position", "content", "none"
+POSITION, CONTENT, NO_ROWS, AUTO = "position", "content", "none", "auto"
 _MOST_THREADS: Final = 1024
 
 
@@ -19,12 +19,14 @@ class Settings:
 
     Attributes:
         calibrated: a calibration will be applied, so rows that the caller does not number are keyed by their content.
+        problem_type: what the model's config says of its task.
+        watched: where onnxdrop chose the sites, look whether they wreck the answers.
     """
 
     samples: int = 30
     seed: int = 0
     sites: str | Sequence[str] | None = None
-    rate: float | None = None
+    rate: float | str | None = None
     task: str | Mapping[str, str] = "auto"
     outputs: Sequence[str] | None = None
     tolerance: float | None = None
@@ -37,6 +39,8 @@ class Settings:
     threads: int | None = None
     device: str = "cpu"
     calibrated: bool = False
+    problem_type: str | None = None
+    watched: bool = True
 
     @classmethod
     def of(cls, **given: Any) -> Self:

@@ -7,10 +7,11 @@ from typing import Final
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from onnxdrop import model_io, schema
-from onnxdrop.engine.settings import Settings
+from onnxdrop.engine.settings import AUTO, Settings
 from onnxdrop.errors import ModelError, OptionError
 from onnxdrop.graph import flow
-from onnxdrop.graph.facts import declared_shape
+from onnxdrop.graph.bounds import MOVES
+from onnxdrop.graph.facts import attribute, declared_shape
 from onnxdrop.graph.functions import called_nodes, inlined
 from onnxdrop.graph.rows import DYNAMIC_QUANTISERS, FLOATS
 from onnxdrop.graph.trace import RANDOM_OPS, Tracer, example_shapes
@@ -18,8 +19,10 @@ from onnxdrop.graph.view import View, standard_opset
 from onnxdrop.passes.conversion import EnabledSite
 from onnxdrop.passes.enable import enable
 from onnxdrop.passes.portable.opset import raise_opset
+from onnxdrop.passes.sites.site import KINDS
 
 _SIEVES: Final = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
+_RANKERS: Final = ("ArgMax", "ArgMin", "NonMaxSuppression", "TopK", "Unique")
 _SHAPE_KEEPING: Final = ("Cast", "Identity", "LayerNormalization", "Relu")
 
 
@@ -29,21 +32,26 @@ class Subject:
 
     Attributes:
         model: its graph also takes `onnxdrop.keys` and `onnxdrop.active`.
+        placed: onnxdrop chose the sites, as the model has none of its own and the caller named none.
         noise: the outputs of nodes that draw random numbers which the keys do not govern.
         ragged: the outputs whose shapes may depend on values, as a list of detections does.
         hidden_sites: some dropout is not a plain node of the main graph, so it cannot be given a key for each row.
         couples_rows: it quantises dynamically, with one scale for a whole batch.
-        argmax_inputs: the tensors whose largest entry the model looks for, if only for an output that is left out.
+        argmaxes: the tensors whose largest entry the model looks for, if only for an output that is left out, with
+            the axis.
+        ranked: the outputs whose order or choice of items dropout can change, with the node that makes it.
     """
 
     model: model_io.Model
     outputs: tuple[str, ...]
     sites: tuple[EnabledSite, ...]
+    placed: bool
     noise: frozenset[str]
     ragged: frozenset[str]
     hidden_sites: bool
     couples_rows: bool
-    argmax_inputs: frozenset[str]
+    argmaxes: dict[str, int]
+    ranked: dict[str, str]
     notices: tuple[str, ...]
 
     def with_results(self) -> tuple[list[NodeProto], dict[str, str]]:
@@ -68,6 +76,11 @@ def prepare(model: model_io.Source, settings: Settings, least_opset: int = 0) ->
             "mc-export wrote this model, so its outputs are statistics already. Run it in onnxruntime as it is, or "
             "give the original model."
         )
+    if isinstance(settings.rate, str):
+        raise OptionError(
+            f"rate must be a number from 0 to below 1, but is {settings.rate!r}. To find one, run `onnxdrop mc-infer "
+            "--rate auto` on some rows."
+        )
     enabled = enable(model, sites=settings.sites, rate=settings.rate, inputs=("keys", "active"))
     notices = list(enabled.report.notices)
     proto = inlined(enabled.loaded.proto)
@@ -75,7 +88,7 @@ def prepare(model: model_io.Source, settings: Settings, least_opset: int = 0) ->
         notices.append(f"raised the opset from {opset} to {raise_opset(View(proto), least_opset)}, for the statistics.")
     graph = proto.graph
     nodes = _without_zipmap(proto, flow.in_order(graph.node))
-    argmax_inputs = frozenset(node.input[0] for node in nodes if flow.is_standard(node, "ArgMax"))
+    argmaxes = {node.input[0]: attribute(node, "axis", 0) for node in nodes if flow.is_standard(node, "ArgMax")}
     chosen = _choose_outputs(proto, nodes, settings.outputs, notices)
     nodes = flow.needed(_shapes_before_dropout(nodes), chosen)
 
@@ -108,11 +121,13 @@ def prepare(model: model_io.Source, settings: Settings, least_opset: int = 0) ->
         model=enabled.loaded.with_proto(_rebuilt(proto, nodes, chosen)),
         outputs=chosen,
         sites=enabled.report.sites,
+        placed=settings.sites in (None, AUTO, [AUTO]) and all(site.kind in KINDS for site in enabled.report.sites),
         noise=noise,
         ragged=frozenset(flow.downstream(nodes, sieved)).intersection(chosen),
         hidden_sites=plain < sum(node.domain == schema.DOMAIN and node.op_type != schema.SEED for node in everything),
         couples_rows=any(node.op_type in DYNAMIC_QUANTISERS for node in everything),
-        argmax_inputs=argmax_inputs,
+        argmaxes=argmaxes,
+        ranked=_ranked(nodes, chosen),
         notices=tuple(notices),
     )
 
@@ -135,8 +150,16 @@ def _without_zipmap(proto: ModelProto, nodes: list[NodeProto]) -> list[NodeProto
 def _choose_outputs(
     proto: ModelProto, nodes: flow.Nodes, asked: Sequence[str] | None, notices: list[str]
 ) -> tuple[str, ...]:
-    """An inner tensor that is asked for becomes an output."""
+    """An inner tensor that is asked for becomes an output. So do the scores of a model that returns only classes."""
     names = list(dict.fromkeys(value.name for value in proto.graph.output))
+    if asked is None and (scores := _scores_of_classes(nodes, names)):
+        floats = [v.name for v in proto.graph.output if v.type.tensor_type.elem_type in FLOATS]
+        if not floats or not scores.keys().isdisjoint(floats):
+            asked = [scores.get(name, name) for name in names if name in scores or name in floats]
+            notices += [
+                f"{name!r} is an ArgMax, so its scores, {each!r}, are sampled in its place."
+                for name, each in scores.items()
+            ]
     if inner := {name for node in nodes for name in node.output if name in (asked or ()) and name not in names}:
         facts = Tracer(proto).run(example_shapes(proto), nodes)
         proto.graph.output.extend(
@@ -158,6 +181,35 @@ def _choose_outputs(
             f"float tensors of its main graph, but are {list(asked)}."
         )
     return tuple(dict.fromkeys(asked))
+
+
+def _scores_of_classes(nodes: flow.Nodes, outputs: Sequence[str]) -> dict[str, str]:
+    """For each output that is an ArgMax, or a label that one looks up, the tensor that it ranks."""
+    scores: dict[str, str] = {}
+    made = {name for node in nodes if not _is_weight(node) for name in node.output}
+    for node in nodes:
+        looks_up = node.op_type in ("ArrayFeatureExtractor", "Gather") and node.input[0] not in made
+        moves = flow.is_standard(node, *MOVES) or node.op_type in ("CategoryMapper", "LabelEncoder")
+        if flow.is_standard(node, "ArgMax"):
+            scores[node.output[0]] = node.input[0]
+        elif (looks_up or moves) and node.input[looks_up] in scores:
+            scores[node.output[0]] = scores[node.input[looks_up]]
+    return {name: scores[name] for name in outputs if name in scores}
+
+
+def _ranked(nodes: flow.Nodes, outputs: Sequence[str]) -> dict[str, str]:
+    def forgets_order(node: NodeProto) -> bool:
+        return flow.is_standard(node, "Shape", "Size") or node.op_type.startswith("Reduce")
+
+    random = flow.downstream(nodes, [schema.KEYS], lambda node: flow.is_standard(node, "Shape", "Size"))
+    after: dict[str, str] = {}
+    for node in nodes:
+        ranker = next((each for each in flow.nested([node]) if flow.is_standard(each, *_RANKERS)), None)
+        if ranker is not None and not random.isdisjoint(node.output):
+            after |= dict.fromkeys(node.output, flow.describe(ranker))
+        elif not forgets_order(node) and (read := [after[name] for name in flow.reads(node) if name in after]):
+            after |= dict.fromkeys(node.output, read[0])
+    return {name: after[name] for name in outputs if name in after}
 
 
 def _shapes_before_dropout(nodes: flow.Nodes) -> list[NodeProto]:

@@ -19,6 +19,7 @@ from onnxdrop.calibration.labels import check_class_names
 from onnxdrop.calibration.observing import Observed, Problem, Progress, idle_notices, load_problem, observe, only_output
 from onnxdrop.calibration.stored import Record
 from onnxdrop.data import ReadOptions
+from onnxdrop.data.labels import problem_of
 from onnxdrop.engine.monte_carlo import sampler_for, settings_of
 from onnxdrop.errors import InputError, OptionError
 from onnxdrop.evaluation import metrics, scoring
@@ -43,7 +44,7 @@ def evaluate(
     coverage: float | None = None,
     samples: int | None = None,
     sites: str | None = None,
-    rate: float | None = None,
+    rate: float | str | None = None,
     task: str | Mapping[str, str] = "auto",
     output: str | None = None,
     tolerance: float | None = None,
@@ -70,7 +71,7 @@ def evaluate(
         coverage = check_coverage(coverage)
     if not isinstance(calibration, Calibration | str | os.PathLike | None):
         raise OptionError(f"calibration must be a Calibration or its file's path, but is {calibration!r:.60}.")
-    class_names = check_class_names(class_names)
+    problem_type, class_names = problem_of(class_names), check_class_names(class_names)
     model = model_io.load(model)
     if calibration is not None and not isinstance(calibration, Calibration):
         calibration = Calibration.load(calibration)
@@ -78,6 +79,7 @@ def evaluate(
         calibration, numbered=True, samples=samples, seed=seed, sites=sites, rate=rate, task=task,
         outputs=only_output(output), tolerance=tolerance, min_samples=min_samples, rows=rows, row_keys=row_keys,
         shared_masks=shared_masks, threads=threads, device=device, sure=sure, precision=precision,
+        problem_type=problem_type,
     )  # fmt: skip
     record = record_of(calibration) if calibration else None
     coverage = coverage or (record.coverage if record else DEFAULT_COVERAGE)
@@ -112,7 +114,7 @@ def evaluate(
         notices.append(f"the model is wrong on {errors} of the rows, too few for reliable intervals. Give more rows.")
     spread = seen.sampled.spread.mean(axis=1)
     used = {"samples": sampler.samples, "seed": sampler.seed}
-    numbers = {"rate": settings.rate, "tolerance": settings.tolerance}
+    numbers = {"rate": settings_of(sampler).rate, "tolerance": settings.tolerance}
     return Evaluation(
         verdict=word,
         summary=summary,

@@ -1,15 +1,23 @@
 """How a graph ends: in which activation, if any, and on which axis its classes lie."""
 
+from functools import cached_property
 from typing import Final
 
 from onnx import NodeProto
 
+from onnxdrop import schema
 from onnxdrop.graph import flow
 from onnxdrop.graph.axes import RESHAPES
+from onnxdrop.graph.bounds import MOVES, SIGMOIDS, SOFTMAXES, chances
 from onnxdrop.graph.facts import UNKNOWN, Fact, attribute
 
 LOGITS, LOG_PROBABILITIES, PROBABILITIES = "logits", "log_probabilities", "probabilities"
-_MOVES: Final = ("Cast", "DequantizeLinear", "Identity", "QuantizeLinear", "Transpose", *RESHAPES)
+_LAYERS: Final = (
+    *("Conv", "ConvInteger", "ConvTranspose", "Einsum", "Gemm", "GRU", "LSTM", "MatMul", "MatMulInteger", "RNN"),
+    *("FusedConv", "FusedGemm", "FusedMatMul", "MatMulNBits", "QGemm", "QLinearConv", "QLinearMatMul"),
+)
+# A distribution needs one of these, or an operator that ONNX itself does not define.
+_NORMALISERS: Final = (*SOFTMAXES, "Div", "Exp", "LogSoftmax", "LpNormalization", "Reciprocal", "ReduceLogSumExp")
 
 
 def _is(node: NodeProto | None, *op_types: str) -> bool:
@@ -21,34 +29,57 @@ _Path = list[tuple[str, NodeProto | None]]
 
 class Endings:
     def __init__(self, nodes: flow.Nodes, facts: dict[str, Fact], opset: int) -> None:
-        self.facts, self._opset = facts, opset
+        self.facts, self._opset, self._nodes = facts, opset, nodes
         self._makers = {name: node for node in nodes for name in node.output}
 
     def path(self, name: str) -> _Path:
         """The tensors and their makers, from `name` back to the first node that does more than move values."""
         path: _Path = [(name, self._makers.get(name))]
-        while (node := path[-1][1]) is not None and _is(node, *_MOVES):
+        while (node := path[-1][1]) is not None and _is(node, *MOVES, "Clip", "Expand"):
             path.append((node.input[0], self._makers.get(node.input[0])))
         return path
+
+    def tail(self, name: str) -> set[str]:
+        """The operators that may make a distribution of `name`: those since the last layers, or just before them."""
+        found, wanted = set(), {name}
+        for node in reversed(self._nodes):
+            if wanted.isdisjoint(node.output) or _is(node, "Shape", "Size"):
+                continue
+            if node.op_type in _LAYERS:
+                # A product can merge classes. That of attention has no constant weights.
+                before = self.path(node.input[0])[-1][1]
+                merges = _is(before, "Softmax") and self._makers.get(node.input[1]) is None
+                found |= {"Softmax"} if merges else set()
+                continue
+            wanted.update(flow.reads(node))
+            for each in flow.nested([node]):
+                if each.op_type in _NORMALISERS or each.domain not in (*schema.STANDARD_DOMAINS, schema.DOMAIN):
+                    found.add(each.op_type)
+        return found
+
+    @cached_property
+    def chances(self) -> set[str]:
+        return chances(self._nodes, self.facts)
 
     def ending(self, path: _Path) -> tuple[str, int, bool] | None:
         """The kind, the classes' axis, and whether the classes are independent, if the graph ends in an activation."""
         name, node = path[-1]
         if node is None or not node.input:
             return None
-        source = self._makers.get(node.input[0])
+        source = self.path(node.input[0])[-1][1]
         shape = self.facts.get(name, UNKNOWN).shape or ()
         if _is(node, "Log") and (inner := self.ending(path + self.path(node.input[0]))):
             return (LOG_PROBABILITIES, *inner[1:]) if inner[0] == PROBABILITIES else None
-        if _is(node, "Sigmoid"):
+        if node.op_type in SIGMOIDS:
             return PROBABILITIES, self.channels(path + self.path(node.input[0]), self._shape(path[0][0])), True
-        if _is(node, "Softmax", "LogSoftmax"):
-            axis = attribute(node, "axis", 1 if self._opset < 13 else -1)
+        if node.op_type in (*SOFTMAXES, "LogSoftmax"):
+            opset = attribute(node, "opset", self._opset)
+            axis = attribute(node, "axis", 1 if opset < 13 else -1)
             # Before opset 13 it ran over all the axes from that one on.
-            if self._opset < 13 and any(size != 1 for size in shape[axis:][1:]):
+            if opset < 13 and any(size != 1 for size in shape[axis:][1:]):
                 return None
-            return PROBABILITIES if node.op_type == "Softmax" else LOG_PROBABILITIES, self._moved(path, axis), False
-        other = self._makers.get(node.input[-1])
+            return PROBABILITIES if node.op_type in SOFTMAXES else LOG_PROBABILITIES, self._moved(path, axis), False
+        other = self.path(node.input[-1])[-1][1]
         if _is(node, "Div") and _is(source, "Exp") and other is not None and _is(other, "ReduceSum"):
             axes = self.facts[other.input[1]].value if any(other.input[1:]) else attribute(other, "axes")
             if other.input[0] == node.input[0] and axes is not None and len(axes) == 1:

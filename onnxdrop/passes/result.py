@@ -1,8 +1,9 @@
 """What a pass returns."""
 
 import os
+from dataclasses import replace
 from functools import cached_property
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from onnx import ModelProto
 
@@ -39,4 +40,14 @@ class Result(Generic[Report]):
 
 
 class TriedResult(Result[Report]):
-    """The result of a pass that adds nodes, which a runtime may refuse."""
+    """The result of a pass that adds nodes, which a runtime may refuse.
+
+    `save` first tries the model in onnxruntime. Where it cannot, it says so in the report's notices.
+    """
+
+    def _write(self, loaded: model_io.Model, path: str | os.PathLike[str]) -> None:
+        from onnxdrop.runtime.trial import try_out
+
+        report: Any = self.report
+        self.report = replace(report, notices=tuple(dict.fromkeys((*report.notices, *try_out(loaded)))))
+        super()._write(loaded, path)

@@ -8,6 +8,7 @@ import numpy as np
 
 from onnxdrop.data.feed import listing
 from onnxdrop.engine.estimate import Estimate, rows_first
+from onnxdrop.engine.program import classes_after_rows
 from onnxdrop.errors import InputError
 from onnxdrop.signature import Array
 from onnxdrop.tasks import TASKS, Task
@@ -48,11 +49,9 @@ class Block:
 
     def add(self, output: str, estimate: Estimate, class_names: Sequence[str] | None) -> None:
         """An output without a row axis is the answer of each row."""
-        task, axis, rows = TASKS[estimate.task], estimate.class_axis, len(self)
+        task, axis, rows = TASKS[estimate.task], classes_after_rows(estimate.class_axis, estimate.row_axis), len(self)
         fields = {name: np.broadcast_to(v[:rows], (rows, *v.shape[1:])) for name, v in rows_first(estimate).items()}
         axes = {name: int(name == "samples") if (at := estimate.row_axis_of(name)) is None else at for name in fields}
-        if axis is not None:
-            axis += estimate.row_axis is None or axis < estimate.row_axis
         decided = task.decode(fields, axis, class_names)
         axis = None if axis is None or (task.exclusive and fields["mean"].shape[axis] == 1) else axis
         self.answers[output] = Answer(task, dict.fromkeys(decided, axes.get("entropy", 0)) | axes, axis, class_names)

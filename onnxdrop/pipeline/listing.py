@@ -51,8 +51,8 @@ class Shortlist:
         """No later row can enter."""
         return not self._ranked and len(self._heap) >= self._size
 
-    def add(self, scores: Mapping[str, Array], shown: Mapping[str, Array]) -> None:
-        """`scores` holds the column that ranks these rows, and `shown` the ones to keep."""
+    def add(self, scores: Mapping[str, Array], shown: Mapping[str, Array]) -> Array:
+        """The positions of the rows that enter. `scores` has the column that ranks them, and `shown` those kept."""
         rows = shown["row"]
         values = self._scores(scores) if self._ranked else np.zeros(len(rows))
         sampled = next(each for name, each in scores.items() if name.endswith(".samples_used")) > 0
@@ -61,10 +61,11 @@ class Shortlist:
         if len(self._heap) == self._size and self._heap:
             best = best[[(sampled[at], values[at]) > self._heap[0].score for at in best]]
         if not len(best):
-            return
+            return best
         for at, record in zip(best, records({name: column[best] for name, column in shown.items()}), strict=True):
             push = heapq.heappush if len(self._heap) < self._size else heapq.heappushpop
             push(self._heap, _Entry((sampled[at], values[at]), rows[at], record))
+        return best
 
     def rows(self) -> list[dict[str, Any]]:
         return [entry.record for entry in sorted(self._heap, reverse=True)]

@@ -1,68 +1,116 @@
-"""What each output means. The graph or the caller says so; the values never do."""
+"""What each output means: by the caller's word, the model's config, the graph and its name, in that order."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Final
+
+from onnx import ValueInfoProto
 
 from onnxdrop.errors import OptionError
 from onnxdrop.graph import flow
+from onnxdrop.graph.bounds import SOFTMAXES
 from onnxdrop.graph.endings import LOGITS, PROBABILITIES, Endings
 from onnxdrop.graph.facts import UNKNOWN, declared_shape
 from onnxdrop.graph.trace import Tracer, example_shapes
+from onnxdrop.signature import Array
 from onnxdrop.tasks import TASKS
 from onnxdrop.tasks.classes import Classification, Segmentation
+from onnxdrop.tasks.distributions import EXACTLY, ROUGHLY, distribution
 from onnxdrop.tasks.embeddings import Embedding
 from onnxdrop.tasks.labels import Multilabel
 from onnxdrop.tasks.values import Regression, Task
 
 # What a caller may ask for. "probabilities" is classification, of an output that already holds them.
 CHOICES: Final[dict[str, type[Task]]] = {**TASKS, PROBABILITIES: Classification}
+# The values of `problem_type` in a config of transformers.
+_PROBLEMS: Final[dict[str | None, type[Task]]] = {
+    "single_label_classification": Classification,
+    "multi_label_classification": Multilabel,
+    "regression": Regression,
+}
 _EMBEDDING = re.compile("embed|hidden_state|pooler", re.IGNORECASE)
 
 
-def read_tasks(
-    tracer: Tracer, argmax_inputs: frozenset[str], task: str | Mapping[str, str]
-) -> tuple[dict[str, Task], list[str]]:
-    """A task for each output, and notices about what had to be assumed."""
-    outputs = [value.name for value in tracer.model.graph.output]
-    asked = dict(task) if isinstance(task, Mapping) else dict.fromkeys(outputs, task)
-    for name, value in asked.items():
-        if name not in outputs:
-            raise OptionError(f"task names the output {name!r}, but the outputs are {outputs}.")
-        if value not in ("auto", *CHOICES):
-            raise OptionError(f"task must be one of auto, {', '.join(CHOICES)}, but is {value!r}.")
-    graph = tracer.model.graph
-    reader = Endings(graph.node, tracer.run(example_shapes(tracer.model)), tracer.opsets.get("", 1))
-    tasks: dict[str, Task] = {}
-    notices = []
-    for value in graph.output:
-        name, wish = value.name, asked.get(value.name, "auto")
-        shape = reader.facts.get(name, UNKNOWN).shape or declared_shape(value) or ()
-        path = reader.path(name)
-        ending = reader.ending(path)
-        kind, axis, independent = ending or (LOGITS, reader.channels(path, shape), False)
+class Reader:
+    """Reads the outputs of one model.
+
+    Args:
+        argmaxes: the tensors whose largest entry the model looks for, with the axis.
+        trial: an output's values on a made-up input, or None if the model does not run on one.
+
+    Attributes:
+        notices: what had to be assumed, or disagrees.
+    """
+
+    def __init__(
+        self, tracer: Tracer, argmaxes: Mapping[str, int], problem: str | None, trial: Callable[[str], Array | None]
+    ) -> None:
+        self._graph, self._argmaxes, self._problem, self._trial = tracer.model.graph, argmaxes, problem, trial
+        self._endings = Endings(self._graph.node, tracer.run(example_shapes(tracer.model)), tracer.opsets.get("", 1))
+        self.notices: list[str] = []
+
+    def tasks(self, task: str | Mapping[str, str]) -> dict[str, Task]:
+        outputs = [value.name for value in self._graph.output]
+        asked = dict(task) if isinstance(task, Mapping) else dict.fromkeys(outputs, task)
+        for name, value in asked.items():
+            if name not in outputs:
+                raise OptionError(f"task names the output {name!r}, but the outputs are {outputs}.")
+            if value not in ("auto", *CHOICES):
+                raise OptionError(f"task must be one of auto, {', '.join(CHOICES)}, but is {value!r}.")
+        return {value.name: self._task(value, asked.get(value.name, "auto")) for value in self._graph.output}
+
+    def _task(self, value: ValueInfoProto, wish: str) -> Task:
+        if CHOICES.get(wish) in (Regression, Embedding):
+            return CHOICES[wish]()
+        name, endings = value.name, self._endings
+        shape = endings.facts.get(name, UNKNOWN).shape or declared_shape(value) or ()
+        path = endings.path(name)
+        embedding = wish not in CHOICES and _EMBEDDING.search(name)
+        ending = endings.ending(path) or (None if embedding else self._unusual_ending(name, shape))
+        kind, axis, independent = ending or (LOGITS, endings.channels(path, shape), False)
+        if not ending and name in self._argmaxes and shape:
+            axis = self._argmaxes[name] % len(shape) - len(shape)
         many = not shape or (len(shape) > 1 and shape[axis] != 1)
+        spatial = len(shape) > 3 and any(size != 1 for size in (*shape[1:axis], *shape[axis:][1:]))
+        scores = ending or "logit" in name.lower() or any(each in self._argmaxes for each, _ in path)
+        told = _PROBLEMS.get(self._problem) if scores or len(self._graph.output) == 1 else None
         if wish in CHOICES:
             chosen = CHOICES[wish]
-        elif ending or "logit" in name.lower() or not argmax_inputs.isdisjoint(each for each, _ in path):
-            spatial = len(shape) > 3 and any(size != 1 for size in (*shape[1:axis], *shape[axis:][1:]))
+        elif told and not ending:
+            chosen = told
+        elif scores:
             chosen = Multilabel if independent and many else Segmentation if spatial else Classification
-        elif _EMBEDDING.search(name) or (path[-1][1] and flow.is_standard(path[-1][1], "LpNormalization")):
+            if told and told.name != chosen.name:
+                self._disagree(name, f"the config's problem_type is {self._problem}", f"as {chosen.name}")
+        elif embedding or (path[-1][1] and flow.is_standard(path[-1][1], "LpNormalization")):
             chosen = Embedding
         else:
-            chosen = Regression
-            notices.append(
+            self.notices.append(
                 f"nothing in the graph says that {name!r} holds class scores, so it is treated as regression. "
-                "For probabilities and entropy, give --task classification."
+                "If it holds logits, give --task classification."
             )
+            return Regression(assumed=True)
         if chosen in (Regression, Embedding):
-            tasks[name] = chosen()
-        elif independent and many and chosen.exclusive:
+            return chosen()
+        if independent and many and chosen.exclusive:
             raise OptionError(
-                f"{name!r} comes from a Sigmoid, so its classes do not exclude each other, as {wish} needs. "
-                "Give --task multilabel."
+                f"{name!r} holds probabilities that do not sum to 1, so its classes do not exclude each other, as "
+                f"{wish} needs. Give --task multilabel."
             )
-        else:
-            kind = PROBABILITIES if (wish, kind) == (PROBABILITIES, LOGITS) else kind
-            tasks[name] = chosen(kind, axis, normalised=ending is not None and not independent)
-    return tasks, notices
+        if kind == PROBABILITIES and "logit" in name.lower():
+            self._disagree(name, "its name says logits", "as probabilities, with no second softmax")
+        kind = PROBABILITIES if (wish, kind) == (PROBABILITIES, LOGITS) else kind
+        return chosen(kind, axis, normalised=ending is not None and not independent)
+
+    def _unusual_ending(self, name: str, shape: tuple[int | str | None, ...]) -> tuple[str, int, bool] | None:
+        """As `Endings.ending`, for a softmax or a sigmoid that is spelled out, or that further nodes follow."""
+        if (tail := self._endings.tail(name)) and (values := self._trial(name)) is not None:
+            slack = EXACTLY if tail.isdisjoint(SOFTMAXES) and values.itemsize > 2 else ROUGHLY
+            if found := distribution(values, slack):
+                return *found, False
+        if name in self._endings.chances:
+            return PROBABILITIES, self._endings.channels(self._endings.path(name), shape), True
+        return None
+
+    def _disagree(self, name: str, claim: str, read: str) -> None:
+        self.notices.append(f"the graph makes probabilities of {name!r}, though {claim}. It is read {read}.")

@@ -17,6 +17,7 @@ class Task:
         kind: what the graph ends in: logits, probabilities, their logarithms, or plain values.
         axis: the classes' axis, counted from the end.
         normalised: the graph itself makes the classes sum to 1 along that axis.
+        assumed: nothing said what the output holds.
     """
 
     name: ClassVar[str]
@@ -24,6 +25,7 @@ class Task:
     kind: str = "values"
     axis: int = -1
     normalised: bool = False
+    assumed: bool = False
 
     def class_axis(self, rank: int, row_axis: int | None) -> int | None:
         """The axis of the classes, or of an embedding's features. A one-logit head shaped [rows] has none."""

@@ -32,7 +32,7 @@ def test_only_a_limit_that_was_asked_for_can_rule_out_every_placement():
 @pytest.mark.parametrize(("gain", "winner"), [(0.05, "head"), (0.2, "auto")])
 def test_dearer_sites_must_win_by_more_than_a_standard_error(gain, winner):
     losses = {"head": np.ones(100), "auto": 1 - gain + (-1.0) ** np.arange(100)}
-    best, trials = search(CANDIDATES, 0.3, lambda sites, rate: losses[sites])
+    best, trials = search(CANDIDATES, 0.3, False, lambda sites, rate: losses[sites])
     assert (best.sites, best.rate, len(trials)) == (winner, 0.3, 2)
 
 
@@ -40,6 +40,11 @@ def test_dearer_sites_must_win_by_more_than_a_standard_error(gain, winner):
     ("ideal", "tried"), [(0.5, [0.2, 0.35, 0.5]), (0.2, [0.2, 0.35]), (0.1, [0.2, 0.05]), (0.02, [0.2, 0.05, 0.02])]
 )
 def test_the_rate_moves_while_the_loss_falls(ideal, tried):
-    best, trials = search(CANDIDATES, None, lambda sites, rate: np.full(10, abs(rate - ideal)))
+    best, trials = search(CANDIDATES, 0.1, True, lambda sites, rate: np.full(10, abs(rate - ideal)))
     assert best.rate == ideal
     assert [trial.rate for trial in trials] == [0.1, 0.1, *tried]
+
+
+def test_a_search_that_starts_low_climbs_through_the_low_rates():
+    best, trials = search(CANDIDATES, 0.002, True, lambda sites, rate: np.full(10, abs(rate - 0.01)))
+    assert (best.rate, [trial.rate for trial in trials]) == (0.01, [0.002, 0.002, 0.005, 0.01, 0.02])

@@ -13,17 +13,15 @@ from onnx import FunctionProto, GraphProto, ModelProto, helper
 from onnxdrop import ops, schema
 from onnxdrop.errors import ModelError, OptionError
 from onnxdrop.graph.functions import inlined
-from onnxdrop.graph.view import OWN_DOMAINS, View, node_protos, standard_opset, subgraphs
+from onnxdrop.graph.types import Types
+from onnxdrop.graph.view import OWN_DOMAINS, Node, View, node_protos, standard_opset, subgraphs
 from onnxdrop.passes.portable import dropout, int8, reducer, window
 from onnxdrop.passes.portable.definition import Definition
 from onnxdrop.passes.portable.opset import raise_opset
 
-__all__ = ["check_inline", "make_portable", "remove_portable"]
+__all__ = ["NARROW", "check_inline", "make_portable", "remove_portable"]
 
-# Each comes after those that it calls, which onnx.reference relies on.
-_DEFINITIONS: Final = {
-    (each.domain, each.name): each for each in (*dropout.DEFINITIONS, *window.DEFINITIONS, *int8.DEFINITIONS)
-}
+NARROW: Final = "A runtime with 32-bit integers, such as OpenVINO, draws other masks for that, which are as sound."
 _FUNCTIONS_IR: Final = 8
 # A function cannot serve an omitted attribute, so a node gets the value that the kernels would assume.
 _DEFAULTS: Final = {
@@ -50,7 +48,7 @@ def make_portable(model: ModelProto, inline: bool = False) -> list[str]:
         model.CopyFrom(inlined(model))
     view = View(model)
     nodes = [node for node in view.nodes() if node.domain in OWN_DOMAINS]
-    definitions = _DEFINITIONS | {(each.domain, each.name): each for each in reducer.definitions(nodes)}
+    definitions = _definitions(dropout.Needs.of(nodes, Types(view)), view.main.opset, *reducer.definitions(nodes))
     for node in nodes:
         definition = definitions.get((node.domain, node.op))
         if definition is None:
@@ -68,6 +66,8 @@ def make_portable(model: ModelProto, inline: bool = False) -> list[str]:
     notices = []
     if any(node.is_own(schema.SEED) and node.literal("seed") != -1 for node in nodes):
         notices.append("without the native library, a Seed node ignores its seed attribute and draws a random value.")
+    if inline and any(map(_mixes_twice, nodes)):
+        notices.append(f"some dropout lies in nested loops or calls. {NARROW}")
     if needed:
         old, least = view.main.opset, max(each.opset for each in needed)
         if old < least:
@@ -91,7 +91,22 @@ def remove_portable(model: ModelProto) -> None:
     """Drop, in place, the functions of the custom operators that no node uses any more."""
     if any(function.domain in OWN_DOMAINS for function in model.functions):
         used = {(node.domain, node.op) for node in View(model).nodes()}
-        _keep_functions(model, used | {(each.domain, each.name) for each in _with_helpers(used, _DEFINITIONS)})
+        helpers = _with_helpers(used, _definitions(dropout.Needs(), 0))
+        _keep_functions(model, used | {(each.domain, each.name) for each in helpers})
+
+
+def _definitions(needs: dropout.Needs, opset: int, *more: Definition) -> dict[tuple[str, str], Definition]:
+    """Each comes after those that it calls, which onnx.reference relies on."""
+    ordered = (*dropout.definitions(needs, opset), *window.DEFINITIONS, *int8.DEFINITIONS, *more)
+    return {(each.domain, each.name): each for each in ordered}
+
+
+def _mixes_twice(node: Node) -> bool:
+    """Whether a node's keys pass through two loops or calls, whose numbers then fill all 64 bits of the stream."""
+    products, maker = 0, node.inputs[2].producer if node.is_own(*schema.KEYED_OPS) else None
+    while maker is not None and maker.is_standard("Add", "Mul", "Identity") and schema.KEYS in maker.outputs[0].name:
+        products, maker = products + (maker.op == "Mul"), maker.inputs[0].producer
+    return products > 1
 
 
 def _inline(model: ModelProto) -> None:

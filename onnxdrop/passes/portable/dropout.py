@@ -1,14 +1,19 @@
 """The operators of `ai.onnxdrop` in standard operators, with the masks and values of `onnxdrop.reference`.
 
 One body serves every rank, so shapes are handled as vectors, with four 1s in front. No size is left for Reshape to
-infer, since tensors may be empty. An If on an attribute or a type is folded away when the model loads.
+infer, since tensors may be empty. The functions are written for the nodes that the model has: an If that none of them
+needs is left out, as onnxruntime takes long to fold one away.
 """
 
-from typing import Final
+from collections.abc import Iterable
+from typing import Final, NamedTuple
 
 import numpy as np
+from onnx import TensorProto, numpy_helper
 
 from onnxdrop import schema
+from onnxdrop.graph.types import Types
+from onnxdrop.graph.view import Node
 from onnxdrop.passes.portable import philox
 from onnxdrop.passes.portable.definition import Definition
 from onnxdrop.reference.dropout import ALPHA, CLASSIC, SELU_FLOOR
@@ -31,9 +36,10 @@ _CONSTANTS: Final = {
     "AXES_123": _vector(1, 2, 3),
     "AXES_023": _vector(0, 2, 3),
     "AXES_013": _vector(0, 1, 3),
-    "LOW_DRAW": np.int64(0xFFFF),
-    "HIGH_DRAW": np.int64(0xFFFF0000),
-    "DRAWS": np.int64(65536),
+    "LOW_DRAW": np.int32(0xFFFF),
+    "SIGN": np.int32(-(2**31)),
+    "MIDDLE_DRAW": np.int32(32768),
+    "DRAWS": np.int32(65536),
     "DRAWS_FLOAT": np.float32(65536),
     "BITS": (1 << np.arange(8)).astype(np.int32),
     "NO_BITS": np.int32(0),
@@ -103,9 +109,10 @@ _DRAW: Final = _define(
     """
     scaled = Mul (ratio, DRAWS_FLOAT)
     rounded = Round (scaled)
-    unbounded = Cast <to = 7> (rounded)
+    unbounded = Cast <to = 6> (rounded)
     least = Min (unbounded, LOW_DRAW)
-    least_high = Mul (least, DRAWS)
+    centred = Sub (least, MIDDLE_DRAW)
+    least_high = Mul (centred, DRAWS)
 
     leading = Slice (drawn, V0, BACK3)
     flattened = ReduceProd (leading)
@@ -113,10 +120,12 @@ _DRAW: Final = _define(
     sizes = Concat <axis = 0> (flattened, trailing)
     filled = Add (sizes, LAST_SEVEN)
     grid = Div (filled, LAST_BY_EIGHT)
+    count = Shape <start = 1, end = 2> (key)
+    blocks = ReduceProd (grid)
+    size3, size2, size1, size0 = Split <num_outputs = 4> (grid)
     """
     + "".join(
         f"""
-        size{word} = Gather (grid, V{3 - word})
         limit{word} = Squeeze (size{word}, V0)
         range{word} = Range (ZERO, limit{word}, ONE)
         line{word} = Unsqueeze (range{word}, AXES_{"".join(str(axis) for axis in range(4) if axis != 3 - word)})
@@ -125,21 +134,22 @@ _DRAW: Final = _define(
         for word in range(4)
     )
     + """
-    blocks = ReduceProd (grid)
-    pair = Concat <axis = 0> (V2, V1, blocks)
-    even_grid = Concat <axis = 0> (counter0, counter2)
-    odd_grid = Concat <axis = 0> (counter1, counter3)
-    even_counter = Reshape <allowzero = 1> (even_grid, pair)
-    odd_counter = Reshape <allowzero = 1> (odd_grid, pair)
+    long_grid = Concat <axis = 0> (counter0, counter2, counter1, counter3)
+    short_grid = Cast <to = 6> (long_grid)
+    by_pair = Concat <axis = 0> (V4, V1, blocks)
+    counter = Reshape <allowzero = 1> (short_grid, by_pair)
+    by_part = Concat <axis = 0> (V4, count, blocks)
+    counters = Expand (counter, by_part)
+    even_counter, odd_counter = Split <num_outputs = 2> (counters)
     even, odd = ai.onnxdrop.Philox (even_counter, odd_counter, key)
 
     words = Concat <axis = 1> (even, odd)
-    count = Shape <start = 1, end = 2> (key)
     all_blocks = Mul (count, blocks)
     by_word = Concat <axis = 0> (V4, V1, all_blocks)
     ordered = Reshape <allowzero = 1> (words, by_word)
     low = BitwiseAnd (ordered, LOW_DRAW)
-    high = BitwiseAnd (ordered, HIGH_DRAW)
+    # With the sign flipped, signed words are in the order of unsigned ones.
+    high = BitwiseXor (ordered, SIGN)
     low_kept = GreaterOrEqual (low, least)
     high_kept = GreaterOrEqual (high, least_high)
     halves = Concat <axis = 1> (low_kept, high_kept)
@@ -172,66 +182,87 @@ def _join(flags: str, part: str, shape: str, joined: str) -> str:
     """
 
 
-def _arithmetic(bits: int, element: int) -> str:
-    """One branch of Scale. Its steps are those of the reference, one rounding each."""
-    return """
-        given# = Cast <to = ELEMENT> (ratio)
+class Needs(NamedTuple):
+    """What some node of the model may be."""
+
+    idle: bool = True
+    alpha: bool = True
+    double: bool = True
+
+    @classmethod
+    def of(cls, nodes: Iterable[Node], types: Types) -> "Needs":
+        scaling = [node for node in nodes if node.is_own(schema.DROPOUT, schema.DROPOUT_GRAD, schema.DROPOUT_APPLY)]
+        makers = [switch.producer if (switch := node.input(3)) else None for node in scaling]
+        stored = [maker.literal("value") if maker and maker.is_standard("Constant") else None for maker in makers]
+        return cls(
+            not all(isinstance(each, TensorProto) and numpy_helper.to_array(each).all() for each in stored),
+            any(node.literal(schema.VARIANT, 0) in (ALPHA, None) for node in scaling),
+            any(types.element(node.outputs[0]) in (TensorProto.UNDEFINED, TensorProto.DOUBLE) for node in scaling),
+        )
+
+
+_ALPHA_DIVISOR: Final = """
+    square# = Mul (FLOOR#, FLOOR#)
+    spread# = Mul (square#, p#)
+    widened# = Add (spread#, UNIT#)
+    variance# = Mul (widened#, rest#)
+    deviation# = Sqrt (variance#)
+    divisor# = Where (is_alpha, deviation#, unless_alpha#)
+"""
+_ALPHA_SHIFT: Final = """
+    y# = If (shifts) <
+        then_branch = shifted# () => (sum#) {
+            lift# = Mul (FLOOR#, scale#)
+            minus_rest# = Sub (p#, UNIT#)
+            if_kept# = Mul (lift#, p#)
+            if_dropped# = Mul (lift#, minus_rest#)
+            offsets# = Where (kept, if_kept#, if_dropped#)
+            sum# = Add (product#, offsets#)
+        },
+        else_branch = plain# () => (same#) { same# = Identity (product#) }
+    >
+"""
+
+
+def _arithmetic(needs: Needs, element: int, result: str) -> str:
+    """Its steps are those of the reference, one rounding each."""
+    return f"""
+        given# = Cast <to = {element}> (ratio)
         from_nil# = GreaterOrEqual (given#, NIL#)
         below_unit# = Less (given#, UNIT#)
         valid# = And (from_nil#, below_unit#)
         p# = Where (valid#, given#, NAN#)
         rest# = Sub (UNIT#, p#)
-        square# = Mul (FLOOR#, FLOOR#)
-        spread# = Mul (square#, p#)
-        widened# = Add (spread#, UNIT#)
-        variance# = Mul (widened#, rest#)
-        deviation# = Sqrt (variance#)
         unit# = Where (valid#, UNIT#, NAN#)
         unless_alpha# = Where (is_classic, unit#, rest#)
-        divisor# = Where (is_alpha, deviation#, unless_alpha#)
-        scale# = Div (UNIT#, divisor#)
-        idle# = Where (is_classic, rest#, unit#)
-        factor# = Where (active, scale#, idle#)
-        flags# = Cast <to = ELEMENT> (kept)
-        factors# = Mul (flags#, factor#)
-        x# = Cast <to = ELEMENT> (X)
+        {_ALPHA_DIVISOR * needs.alpha}
+        scale# = Div (UNIT#, {"divisor#" if needs.alpha else "unless_alpha#"})
+        {"idle# = Where (is_classic, rest#, unit#) factor# = Where (active, scale#, idle#)" * needs.idle}
+        flags# = Cast <to = {element}> (kept)
+        factors# = Mul (flags#, {"factor#" if needs.idle else "scale#"})
+        x# = Cast <to = {element}> (X)
         product# = Mul (x#, factors#)
-        y# = If (shifts) <
-            then_branch = shifted# () => (sum#) {
-                lift# = Mul (FLOOR#, scale#)
-                minus_rest# = Sub (p#, UNIT#)
-                if_kept# = Mul (lift#, p#)
-                if_dropped# = Mul (lift#, minus_rest#)
-                offsets# = Where (kept, if_kept#, if_dropped#)
-                sum# = Add (product#, offsets#)
-            },
-            else_branch = plain# () => (same#) { same# = Identity (product#) }
+        {_ALPHA_SHIFT * needs.alpha}
+        {result} = CastLike ({"y#" if needs.alpha else "product#"}, X)
+    """.replace("#", "64" if element == TensorProto.DOUBLE else "32")
+
+
+def _scale(needs: Needs) -> Definition:
+    """A ratio outside [0, 1) gives NaN, as on CUDA: a function has no way to raise an error."""
+    alpha = "is_alpha = Equal (variant, ALPHA) may_shift = And (is_alpha, forward) shifts = And (may_shift, active)"
+    either = f"""
+        narrowed = CastLike (TINY, X)
+        probe = Cast <to = 11> (narrowed)
+        is_double = Greater (probe, NIL64)
+        Y = If (is_double) <
+            then_branch = in_float64 () => (wide) {{ {_arithmetic(needs, TensorProto.DOUBLE, "wide")} }},
+            else_branch = in_float32 () => (narrow) {{ {_arithmetic(needs, TensorProto.FLOAT, "narrow")} }}
         >
-        result# = CastLike (y#, X)
-    """.replace("#", str(bits)).replace("ELEMENT", str(element))
+    """
+    body = either if needs.double else _arithmetic(needs, TensorProto.FLOAT, "Y")
+    signature = "(X, kept, ratio, active, variant, forward) => (Y)"
+    return _define("Scale", signature, f"is_classic = Equal (variant, CLASSIC) {alpha * needs.alpha} {body}")
 
-
-# A ratio outside [0, 1) gives NaN, as on CUDA: a function has no way to raise an error.
-_SCALE: Final = _define(
-    "Scale",
-    "(X, kept, ratio, active, variant, forward) => (Y)",
-    f"""
-    is_classic = Equal (variant, CLASSIC)
-    is_alpha = Equal (variant, ALPHA)
-    may_shift = And (is_alpha, forward)
-    narrowed = CastLike (TINY, X)
-    probe = Cast <to = 11> (narrowed)
-    is_double = Greater (probe, NIL64)
-    shifts = If (may_shift) <
-        then_branch = alpha () => (if_active) {{ if_active = Identity (active) }},
-        else_branch = others () => (never) {{ never = Identity (FALSE) }}
-    >
-    Y = If (is_double) <
-        then_branch = in_float64 () => (result64) {{ {_arithmetic(64, 11)} }},
-        else_branch = in_float32 () => (result32) {{ {_arithmetic(32, 1)} }}
-    >
-    """,
-)
 
 _KEYED_DRAW: Final = f"""
     count = Shape <end = 1> (keys)
@@ -242,19 +273,17 @@ _KEYED_DRAW: Final = f"""
 """
 
 
-def _multiplying(name: str, forward: str) -> Definition:
-    return _define(
-        name,
-        f"{_ATTRIBUTES} (X, ratio, keys, active) => (Y)",
-        f"""
+def _multiplying(name: str, forward: str, needs: Needs) -> Definition:
+    draw = f"""
+        {_KEYED_DRAW}
+        flags = ai.onnxdrop.Draw (drawn, ratio, key)
+        padded_whole = Where (is_shared, ONE, padded)
+        whole = Slice (padded_whole, V4, END)
+        {_join("flags", "drawn", "whole", "joined" if needs.idle else "kept")}
+    """
+    switched = f"""
         kept = If (active) <
-            then_branch = draw () => (joined) {{
-                {_KEYED_DRAW}
-                flags = ai.onnxdrop.Draw (drawn, ratio, key)
-                padded_whole = Where (is_shared, ONE, padded)
-                whole = Slice (padded_whole, V4, END)
-                {_join("flags", "drawn", "whole", "joined")}
-            }},
+            then_branch = draw () => (joined) {{ {draw} }},
             else_branch = idle () => (all) {{
                 sizes = Shape (X)
                 dimensions = Shape (sizes)
@@ -262,9 +291,10 @@ def _multiplying(name: str, forward: str) -> Definition:
                 all = Expand (TRUE, singles)
             }}
         >
-        {_attribute("variant")}
-        Y = ai.onnxdrop.Scale (X, kept, ratio, active, variant, {forward})
-        """,
+    """
+    scale = f"{_attribute('variant')} Y = ai.onnxdrop.Scale (X, kept, ratio, active, variant, {forward})"
+    return _define(
+        name, f"{_ATTRIBUTES} (X, ratio, keys, active) => (Y)", f"{switched if needs.idle else draw} {scale}"
     )
 
 
@@ -327,27 +357,32 @@ _APPLY: Final = _define(
     """,
 )
 
-# Three draws of 21 bits, which a float32 holds exactly.
-_SEED: Final = Definition(
-    schema.DOMAIN,
-    schema.SEED,
-    9,
-    "<seed> () => (value)",
-    """
-    draws = RandomUniform <shape = [3], high = 2097152.0> ()
-    digits = Cast <to = 7> (draws)
-    value = MatMul (digits, PLACES)
-    """,
-    {"PLACES": _vector(1, 2**21, 2**42)},
-)
 
-DEFINITIONS: Final = (
-    *philox.DEFINITIONS,
-    _DRAW,
-    _SCALE,
-    _multiplying(schema.DROPOUT, "TRUE"),
-    _multiplying(schema.DROPOUT_GRAD, "FALSE"),
-    _MASK,
-    _APPLY,
-    _SEED,
-)
+def _seed(opset: int) -> Definition:
+    """Three digits of 21 bits, which a float32 holds exactly. From opset 22, onnxruntime draws only in Dropout."""
+    uniform = "draws = RandomUniform <shape = [3], high = 2097152.0> ()"
+    tossed = """
+        ignored, heads = Dropout (COINS, HALF, TRUE)
+        bits = Cast <to = 1> (heads)
+        draws = MatMul (bits, BITS)
+    """
+    body = """
+        digits = Cast <to = 7> (draws)
+        first = Gather (digits, ZERO)
+        second = Gather (digits, ONE)
+        third = Gather (digits, TWO)
+        raised = Mul (first, BASE)
+        pair = Add (raised, second)
+        raised_pair = Mul (pair, BASE)
+        value = Add (raised_pair, third)
+    """
+    constants: dict[str, object] = {"BASE": np.int64(2**21), "TWO": np.int64(2), "HALF": np.float32(0.5)}
+    constants |= {"COINS": np.ones((3, 21), np.float32), "BITS": 2 ** np.arange(21, dtype=np.float32)}
+    text = (uniform if opset < 22 else tossed) + body
+    return Definition(schema.DOMAIN, schema.SEED, 9, "<seed> () => (value)", text, {**_CONSTANTS, **constants})
+
+
+def definitions(needs: Needs, opset: int) -> tuple[Definition, ...]:
+    """Each comes after those that it calls."""
+    both = (_multiplying(schema.DROPOUT, "TRUE", needs), _multiplying(schema.DROPOUT_GRAD, "FALSE", needs))
+    return (*philox.DEFINITIONS, _DRAW, _scale(needs), *both, _MASK, _APPLY, _seed(opset))
