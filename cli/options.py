@@ -97,6 +97,10 @@ Portable = Annotated[
     ),
 ]
 
+Inline = Annotated[
+    bool, typer.Option("--inline", help="With --portable: write standard operators alone, as OpenVINO needs.")
+]
+
 
 def check_needed(flag: str, given: object, needed: str, present: object) -> None:
     """Refuse a flag that was given without the one that it needs."""

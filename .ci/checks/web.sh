@@ -9,6 +9,6 @@ if ! command -v npm > /dev/null; then
     PATH=$work/node/bin:$PATH
 fi
 npm install --prefix "$work" --ignore-scripts --no-audit --no-fund --loglevel error onnxruntime-web@1.31
-python -m tests.web.cases "$work"
+python -m tests.runtimes.cases "$work"
 # Optimising the runtime's WebAssembly takes longer than these models do.
-node --no-wasm-tier-up --no-wasm-dynamic-tiering tests/web/run.mjs "$work"
+node --no-wasm-tier-up --no-wasm-dynamic-tiering tests/runtimes/web.mjs "$work"

@@ -7,10 +7,6 @@ from .. import options
 from ..console import JsonFlag, notice, say, say_json, say_table
 from ..dropouts import counted, rate_text
 
-Inline = Annotated[
-    bool, typer.Option("--inline", help="With --portable: write standard operators alone, as OpenVINO needs.")
-]
-
 
 def command(
     model: options.Model,
@@ -34,7 +30,7 @@ def command(
         ),
     ] = "",
     portable: options.Portable = False,
-    inline: Inline = False,
+    inline: options.Inline = False,
     json: JsonFlag = False,
 ) -> None:
     """Switch dropout on, with operators that runtimes keep."""

@@ -10,7 +10,6 @@ from ..calibrating import CalibrationFile, Coverage, FittedSamples, check_destin
 from ..console import JsonFlag, notice, say, say_json
 from ..dropouts import counted
 from ..inputs import Task
-from .enable import Inline
 
 
 def command(
@@ -29,13 +28,16 @@ def command(
     calibration: CalibrationFile = None,
     coverage: Coverage = None,
     portable: options.Portable = False,
-    inline: Inline = False,
+    inline: options.Inline = False,
+    seed_input: Annotated[
+        bool, typer.Option("--seed-input", help="Make onnxdrop.seed a required input, as a browser needs to feed it.")
+    ] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Write one model whose outputs are the Monte Carlo statistics."""
     from onnxdrop import model_io
     from onnxdrop.calibration.calibration import Calibration
-    from onnxdrop.engine.export import build_export
+    from onnxdrop.engine.export import Form, build_export
     from onnxdrop.engine.settings import Settings
 
     options.check_needed("--coverage", coverage, "--calibration", calibration)
@@ -51,12 +53,13 @@ def command(
         "shared_masks": shared_masks,
         "precision": precision,
     }
+    form = Form(portable, inline, seed_input)
     if calibration is None:
-        result = build_export(loaded, Settings.of(seed=seed, row_keys=row_keys, **asked), portable, inline=inline)
+        result = build_export(loaded, Settings.of(seed=seed, row_keys=row_keys, **asked), form)
     else:
         fitted = Calibration.load(calibration)
         fitted.settings(**asked)
-        result = fitted.mc_export(loaded, coverage=coverage, seed=seed, portable=portable, row_keys=row_keys)
+        result = fitted.mc_export(loaded, coverage=coverage, seed=seed, row_keys=row_keys, **form._asdict())
     result.save(output)
     report = result.report
     for text in report.notices:

@@ -15,7 +15,7 @@ from onnxdrop.calibration.conformal import check_coverage
 from onnxdrop.calibration.fits import Fit
 from onnxdrop.calibration.tables import from_estimate
 from onnxdrop.engine.estimate import BY_ROW, Estimate, Floats, placed, rows_first
-from onnxdrop.engine.export import ExportReport, build_export
+from onnxdrop.engine.export import ExportReport, Form, build_export
 from onnxdrop.engine.monte_carlo import MonteCarlo, sampler_for
 from onnxdrop.engine.settings import POSITION, Settings
 from onnxdrop.errors import InputError, OptionError
@@ -114,6 +114,8 @@ class Calibration:
         seed: int = 0,
         portable: bool = False,
         row_keys: str | None = None,
+        inline: bool = False,
+        seed_input: bool = False,
     ) -> Result[ExportReport]:
         """As `onnxdrop.mc_export`, with the calibrated settings, and with outputs that are what `apply` gives."""
         loaded, settings = model_io.load(model), settle(self, seed=seed, row_keys=row_keys)
@@ -137,7 +139,7 @@ class Calibration:
                 if name in (*_LIKE, *BY_ROW)
             }
 
-        built = build_export(loaded, settings, portable, amend)
+        built = build_export(loaded, settings, Form(portable, inline, seed_input), amend)
         built.report = dataclasses.replace(built.report, coverage=coverage)
         return built
 

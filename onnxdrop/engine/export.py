@@ -6,7 +6,7 @@ The prefix runs once, a Loop runs the step, and the finish follows. Rows that mu
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Final
+from typing import Final, NamedTuple
 
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
@@ -40,6 +40,14 @@ _DOUBLE, _INT64 = TensorProto.DOUBLE, TensorProto.INT64
 # Writes the fields that replace or join an output's statistics. All have their rows first. It is told whether a row
 # is a single value.
 Amendment = Callable[[flow.Tape, Mapping[str, str], bool], Mapping[str, str]]
+
+
+class Form(NamedTuple):
+    """The arguments of `mc_export` that suit a file to its runtime, and change no result."""
+
+    portable: bool
+    inline: bool
+    seed_input: bool
 
 
 @dataclass(frozen=True)
@@ -76,6 +84,7 @@ def mc_export(
     shared_masks: bool = False,
     precision: str = "exact",
     inline: bool = False,
+    seed_input: bool = False,
 ) -> Result[ExportReport]:
     """A model with the same inputs, whose outputs `OUTPUT.FIELD` are what `MonteCarlo` gives for these arguments.
 
@@ -83,15 +92,17 @@ def mc_export(
         seed: the default of the new, optional input `onnxdrop.seed`.
         portable: also define the operators in standard ONNX, so that the model runs without the library.
         inline: with `portable`, write standard operators alone, for a runtime that has no functions.
+        seed_input: make `onnxdrop.seed` a required input, for a runtime that cannot feed an optional one.
     """
-    given = {name: value for name, value in locals().items() if name not in ("model", "portable", "inline")}
-    return build_export(model, Settings(**given), portable, inline=inline)
+    given = {name: value for name, value in locals().items() if name not in ("model", *Form._fields)}
+    return build_export(model, Settings(**given), Form(portable, inline, seed_input))
 
 
 def build_export(
-    model: model_io.Source, settings: Settings, portable: bool, amend: Amendment | None = None, inline: bool = False
+    model: model_io.Source, settings: Settings, form: Form, amend: Amendment | None = None
 ) -> Result[ExportReport]:
     """`mc_export`, with a place for a calibration."""
+    portable, inline, seed_input = form
     check_inline(portable, inline)
     precision = resolve_device("cpu", settings.precision).precision
     subject = prepare(model, settings, _LEAST_OPSET)
@@ -115,7 +126,9 @@ def build_export(
             fields[field] = tape.op("Reshape", flat, tape.op("Gather", shape, tape.constant(kept)))
         fields |= amend(tape, fields, set(output.place.shape) <= {1}) if amend else {}
         ends += [_end(tape, declared[name], output, field, tensor) for field, tensor in fields.items()]
-    proto = _finished(subject, flow.needed(tape.nodes, [value.name for value in ends]), ends, settings.seed)
+    proto = _finished(subject, flow.needed(tape.nodes, [value.name for value in ends]), ends)
+    if not seed_input:
+        proto.graph.initializer.append(numpy_helper.from_array(np.array(settings.seed, np.int64), schema.SEED_INPUT))
     built, reduced = in_precision(subject.model.with_proto(proto), precision, portable)
     idle = [f"the model has no large product to run in {precision}."] * (precision != EXACT and not reduced)
     notices = (
@@ -208,7 +221,9 @@ def _sample_each_row(tape: flow.Tape, planner: Planner, program: Program, ids: s
 def _starts(tape: flow.Tape, program: Program, values: tuple[object, object]) -> dict[str, int]:
     """The first values of a Loop that carries two for each output."""
     arrays = [np.asarray(value) for _ in program.outputs for value in values]
-    return {tape.constant(each, each.dtype): helper.np_dtype_to_tensor_dtype(each.dtype) for each in arrays}
+    # OpenVINO reads an empty constant as a scalar.
+    starts = [tape.op("Expand", tape.constant(0, each.dtype), tape.constant(each.shape)) for each in arrays]
+    return {name: helper.np_dtype_to_tensor_dtype(each.dtype) for name, each in zip(starts, arrays, strict=True)}
 
 
 def _end(tape: flow.Tape, declared: ValueInfoProto, output: Output, field: str, tensor: str) -> ValueInfoProto:
@@ -234,7 +249,7 @@ def _end(tape: flow.Tape, declared: ValueInfoProto, output: Output, field: str, 
     return helper.make_tensor_value_info(tape.op("Cast", tensor, output=name, to=dtype), dtype, sizes)
 
 
-def _finished(subject: Subject, nodes: list[NodeProto], ends: list[ValueInfoProto], seed: int) -> ModelProto:
+def _finished(subject: Subject, nodes: list[NodeProto], ends: list[ValueInfoProto]) -> ModelProto:
     base, source = subject.model.proto, subject.model.source
     inputs = [value for value in base.graph.input if value.name not in (schema.KEYS, schema.ACTIVE)]
     taken = {value.name for value in (*base.graph.input, *base.graph.initializer)}
@@ -243,7 +258,6 @@ def _finished(subject: Subject, nodes: list[NodeProto], ends: list[ValueInfoProt
         raise ModelError(f"the model already has a tensor named {min(clash)!r}. Rename it first.")
     proto = flow.assemble(base, nodes, [], ends)
     proto.graph.input.extend([*inputs, helper.make_tensor_value_info(schema.SEED_INPUT, TensorProto.INT64, [])])
-    proto.graph.initializer.append(numpy_helper.from_array(np.array(seed, np.int64), schema.SEED_INPUT))
     for field in ("producer_name", "producer_version", "domain", "model_version", "doc_string"):
         if source.HasField(field):
             setattr(proto, field, getattr(source, field))

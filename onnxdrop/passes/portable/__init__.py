@@ -4,7 +4,6 @@ A runtime that has the native library registered ignores the functions. Only the
 need are stored. The opset and the IR version are raised when a function needs it, and never lowered.
 """
 
-from collections.abc import Iterable, Mapping
 from typing import Final
 
 import onnx.inliner
@@ -12,11 +11,11 @@ from onnx import FunctionProto, GraphProto, ModelProto, helper
 
 from onnxdrop import ops, schema
 from onnxdrop.errors import ModelError, OptionError
+from onnxdrop.graph.flow import nested
 from onnxdrop.graph.functions import inlined
 from onnxdrop.graph.types import Types
 from onnxdrop.graph.view import OWN_DOMAINS, Node, View, node_protos, standard_opset, subgraphs
 from onnxdrop.passes.portable import dropout, int8, reducer, window
-from onnxdrop.passes.portable.definition import Definition
 from onnxdrop.passes.portable.opset import raise_opset
 
 __all__ = ["NARROW", "check_inline", "make_portable", "remove_portable"]
@@ -48,7 +47,9 @@ def make_portable(model: ModelProto, inline: bool = False) -> list[str]:
         model.CopyFrom(inlined(model))
     view = View(model)
     nodes = [node for node in view.nodes() if node.domain in OWN_DOMAINS]
-    definitions = _definitions(dropout.Needs.of(nodes, Types(view)), view.main.opset, *reducer.definitions(nodes))
+    dropouts = dropout.definitions(dropout.Needs.of(nodes, Types(view)), view.main.opset)
+    everything = (*dropouts, *window.DEFINITIONS, *int8.DEFINITIONS, *reducer.definitions(nodes))
+    definitions = {(each.domain, each.name): each for each in everything}
     for node in nodes:
         definition = definitions.get((node.domain, node.op))
         if definition is None:
@@ -62,7 +63,8 @@ def make_portable(model: ModelProto, inline: bool = False) -> list[str]:
                     f"the {node.op} node {node.label!r} lacks the attribute {name!r}. Build the node with onnxdrop.ops."
                 )
             node.proto.attribute.append(_DEFAULTS[name])
-    needed = _with_helpers(((node.domain, node.op) for node in nodes), definitions)
+    used = {(node.domain, node.op) for node in nodes}
+    needed = [each for key, each in definitions.items() if key in used]
     notices = []
     if any(node.is_own(schema.SEED) and node.literal("seed") != -1 for node in nodes):
         notices.append("without the native library, a Seed node ignores its seed attribute and draws a random value.")
@@ -91,14 +93,11 @@ def remove_portable(model: ModelProto) -> None:
     """Drop, in place, the functions of the custom operators that no node uses any more."""
     if any(function.domain in OWN_DOMAINS for function in model.functions):
         used = {(node.domain, node.op) for node in View(model).nodes()}
-        helpers = _with_helpers(used, _definitions(dropout.Needs(), 0))
-        _keep_functions(model, used | {(each.domain, each.name) for each in helpers})
-
-
-def _definitions(needs: dropout.Needs, opset: int, *more: Definition) -> dict[tuple[str, str], Definition]:
-    """Each comes after those that it calls, which onnx.reference relies on."""
-    ordered = (*dropout.definitions(needs, opset), *window.DEFINITIONS, *int8.DEFINITIONS, *more)
-    return {(each.domain, each.name): each for each in ordered}
+        # A function of the first release comes after the helpers that it calls.
+        for function in reversed(model.functions):
+            if (function.domain, function.name) in used:
+                used |= {(node.domain, node.op_type) for node in nested(function.node)}
+        _keep_functions(model, used)
 
 
 def _mixes_twice(node: Node) -> bool:
@@ -115,16 +114,6 @@ def _inline(model: ModelProto) -> None:
     for index in reversed(range(len(model.opset_import))):
         if model.opset_import[index].domain not in used:
             del model.opset_import[index]
-
-
-def _with_helpers(
-    operators: Iterable[tuple[str, str]], definitions: Mapping[tuple[str, str], Definition]
-) -> list[Definition]:
-    wanted = set(operators)
-    for key, definition in reversed(list(definitions.items())):
-        if key in wanted:
-            wanted |= definition.calls
-    return [definition for key, definition in definitions.items() if key in wanted]
 
 
 def _keep_functions(model: ModelProto, kept: set[tuple[str, str]]) -> None:

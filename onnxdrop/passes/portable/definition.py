@@ -8,8 +8,6 @@ from typing import Any
 import numpy as np
 from onnx import FunctionProto, helper, numpy_helper, parser
 
-from onnxdrop import schema
-
 
 @dataclass(frozen=True)
 class Definition:
@@ -31,17 +29,11 @@ class Definition:
     def attributes(self) -> list[str]:
         return re.findall(r"\w+", self.signature.partition("(")[0])
 
-    @property
-    def calls(self) -> set[tuple[str, str]]:
-        return {(schema.DOMAIN, name) for name in re.findall(rf"{re.escape(schema.DOMAIN)}\.(\w+)", self.body)}
-
     def build(self, opset: int) -> FunctionProto:
         """The checker wants a function to import the same opset as its model."""
         function = parser.parse_function(f"{self.name} {self.signature} {{ {self.body} }}")
         function.domain = self.domain
         function.opset_import.add(domain="", version=opset)
-        if self.calls:
-            function.opset_import.add(domain=schema.DOMAIN, version=schema.DOMAIN_VERSION)
         named = set(re.findall(r"\w+", re.sub("#.*", "", self.body)))
         for name, value in self.constants.items():
             if name in named:

@@ -5,7 +5,7 @@ infer, since tensors may be empty. The functions are written for the nodes that 
 needs is left out, as onnxruntime takes long to fold one away.
 """
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Final, NamedTuple
 
 import numpy as np
@@ -24,6 +24,7 @@ def _vector(*values: int) -> object:
 
 
 _CONSTANTS: Final = {
+    **philox.CONSTANTS,
     **{name: np.int64(value) for name, value in {"ZERO": 0, "ONE": 1, "SEVEN": 7, "EIGHT": 8}.items()},
     **{f"V{value}": _vector(value) for value in range(5)},
     **{f"BACK{value}": _vector(-value) for value in range(1, 4)},
@@ -32,14 +33,11 @@ _CONSTANTS: Final = {
     "ONES": _vector(1, 1, 1, 1),
     "LAST_BY_EIGHT": _vector(1, 1, 1, 8),
     "LAST_SEVEN": _vector(0, 0, 0, 7),
-    "AXES_012": _vector(0, 1, 2),
-    "AXES_123": _vector(1, 2, 3),
-    "AXES_023": _vector(0, 2, 3),
-    "AXES_013": _vector(0, 1, 3),
-    "LOW_DRAW": np.int32(0xFFFF),
+    "MINUS_FOUR": np.int64(-4),
+    "COUNTER_WORDS": np.array([[3], [1], [2], [0]], np.int64),
+    "LANES": _vector(0, 4, 2, 6, 1, 5, 3, 7),
     "SIGN": np.int32(-(2**31)),
     "MIDDLE_DRAW": np.int32(32768),
-    "DRAWS": np.int32(65536),
     "DRAWS_FLOAT": np.float32(65536),
     "BITS": (1 << np.arange(8)).astype(np.int32),
     "NO_BITS": np.int32(0),
@@ -67,110 +65,112 @@ def _attribute(name: str) -> str:
     return f"{name} = Constant <value_int: int = @{name}> ()"
 
 
-# `axes` numbers the padded axes from the end, as `batch` does. `count` is the number of parts, as a vector.
-_LAYOUT: Final = f"""
-    {_attribute("batch_axis")}
-    shape = Shape (X)
-    rank = Size (shape)
-    padded = Concat <axis = 0> (ONES, shape)
-    padded_rank = Size (padded)
-    lowest = Neg (padded_rank)
-    axes = Range (lowest, ZERO, ONE)
-    from_end = Less (batch_axis, ZERO)
-    turned = Sub (batch_axis, rank)
-    batch = Where (from_end, batch_axis, turned)
-    is_batch = Equal (axes, batch)
-    before_batch = Less (axes, batch)
-    parts = Max (count, ONE)
-    divisors = Where (is_batch, parts, ONE)
-    part = Div (padded, divisors)
-"""
+class Needs(NamedTuple):
+    """What some node of the model may be."""
 
-# `drawn` is the shape of a part's draws, and `whole` that of all parts' draws, with the rank of X.
+    idle: bool = True
+    rows_inside: bool = True
+    shared: bool = True
+    alpha: bool = True
+    double: bool = True
+
+    @classmethod
+    def of(cls, nodes: Sequence[Node], types: Types) -> "Needs":
+        scaling = [node for node in nodes if node.is_own(schema.DROPOUT, schema.DROPOUT_GRAD, schema.DROPOUT_APPLY)]
+        makers = [switch.producer if (switch := node.input(3)) else None for node in scaling]
+        stored = [maker.literal("value") if maker and maker.is_standard("Constant") else None for maker in makers]
+        return cls(
+            not all(isinstance(each, TensorProto) and numpy_helper.to_array(each).all() for each in stored),
+            any(node.literal(schema.BATCH_AXIS, 0) != 0 for node in nodes),
+            any(node.literal(schema.SHARED_AXES, []) != [] for node in nodes),
+            any(node.literal(schema.VARIANT, 0) in (ALPHA, None) for node in scaling),
+            any(types.element(node.outputs[0]) in (TensorProto.UNDEFINED, TensorProto.DOUBLE) for node in scaling),
+        )
+
+
+def _layout(needs: Needs) -> str:
+    """`part` is the padded shape of one of `count` parts. `axes` numbers its axes from the end, as `batch` does."""
+    anywhere = f"""
+        {_attribute("batch_axis")}
+        from_end = Less (batch_axis, ZERO)
+        turned = Sub (batch_axis, rank)
+        batch = Where (from_end, batch_axis, turned)
+        before_batch = Less (axes, batch)
+    """
+    return f"""
+        shape = Shape (X)
+        rank = Size (shape)
+        padded = Concat <axis = 0> (ONES, shape)
+        lowest = Sub (MINUS_FOUR, rank)
+        axes = Range (lowest, ZERO, ONE)
+        {anywhere if needs.rows_inside else "batch = Neg (rank)"}
+        is_batch = Equal (axes, batch)
+        parts = Max (count, ONE)
+        divisors = Where (is_batch, parts, ONE)
+        part = Div (padded, divisors)
+    """
+
+
+# `drawn` is the shape of a part's draws.
 _SHARING: Final = """
     shared_axes = Constant <value_ints: ints = @shared_axes> ()
     # The extra entry matches no axis, and keeps the list from being empty.
     shared_list = Concat <axis = 0> (shared_axes, END)
-    shared_from_end = Less (shared_list, ZERO)
-    shared_turned = Sub (shared_list, rank)
-    shared = Where (shared_from_end, shared_list, shared_turned)
-    shared_column = Unsqueeze (shared, V1)
-    matches = Equal (shared_column, axes)
-    match_counts = Cast <to = 6> (matches)
-    any_match = ReduceMax <keepdims = 0> (match_counts, V0)
-    is_shared = Cast <to = 9> (any_match)
-    drawn = Where (is_shared, ONE, part)
+    shared_column = Unsqueeze (shared_list, V1)
+    from_front = Add (axes, rank)
+    named_from_end = Equal (shared_column, axes)
+    named_from_front = Equal (shared_column, from_front)
+    matches = Or (named_from_end, named_from_front)
+    choices = Where (matches, ONE, part)
+    drawn = ReduceMin <keepdims = 0> (choices, V0)
 """
 
-# The draws of each part, compared with the ratio: key [2, parts, 1] -> kept [parts, draws / width, width].
-_DRAW: Final = _define(
-    "Draw",
-    "(drawn, ratio, key) => (kept)",
-    """
-    scaled = Mul (ratio, DRAWS_FLOAT)
-    rounded = Round (scaled)
-    unbounded = Cast <to = 6> (rounded)
-    least = Min (unbounded, LOW_DRAW)
-    centred = Sub (least, MIDDLE_DRAW)
-    least_high = Mul (centred, DRAWS)
 
-    leading = Slice (drawn, V0, BACK3)
-    flattened = ReduceProd (leading)
-    trailing = Slice (drawn, BACK3, END)
-    sizes = Concat <axis = 0> (flattened, trailing)
-    filled = Add (sizes, LAST_SEVEN)
-    grid = Div (filled, LAST_BY_EIGHT)
-    count = Shape <start = 1, end = 2> (key)
-    blocks = ReduceProd (grid)
-    size3, size2, size1, size0 = Split <num_outputs = 4> (grid)
-    """
-    + "".join(
-        f"""
-        limit{word} = Squeeze (size{word}, V0)
-        range{word} = Range (ZERO, limit{word}, ONE)
-        line{word} = Unsqueeze (range{word}, AXES_{"".join(str(axis) for axis in range(4) if axis != 3 - word)})
-        counter{word} = Expand (line{word}, grid)
-        """
-        for word in range(4)
-    )
-    + """
-    long_grid = Concat <axis = 0> (counter0, counter2, counter1, counter3)
-    short_grid = Cast <to = 6> (long_grid)
-    by_pair = Concat <axis = 0> (V4, V1, blocks)
-    counter = Reshape <allowzero = 1> (short_grid, by_pair)
-    by_part = Concat <axis = 0> (V4, count, blocks)
-    counters = Expand (counter, by_part)
-    even_counter, odd_counter = Split <num_outputs = 2> (counters)
-    even, odd = ai.onnxdrop.Philox (even_counter, odd_counter, key)
-
-    words = Concat <axis = 1> (even, odd)
-    all_blocks = Mul (count, blocks)
-    by_word = Concat <axis = 0> (V4, V1, all_blocks)
-    ordered = Reshape <allowzero = 1> (words, by_word)
-    low = BitwiseAnd (ordered, LOW_DRAW)
-    # With the sign flipped, signed words are in the order of unsigned ones.
-    high = BitwiseXor (ordered, SIGN)
-    low_kept = GreaterOrEqual (low, least)
-    high_kept = GreaterOrEqual (high, least_high)
-    halves = Concat <axis = 1> (low_kept, high_kept)
-    by_draw = Concat <axis = 0> (V8, all_blocks)
-    lanes = Reshape <allowzero = 1> (halves, by_draw)
-    interleaved = Transpose <perm = [1, 0]> (lanes)
-
-    outer = Slice (grid, V0, V3)
-    lines = ReduceProd (outer)
-    room = Mul (size0, EIGHT)
-    by_line = Concat <axis = 0> (count, lines, room)
-    overlong = Reshape <allowzero = 1> (interleaved, by_line)
-    width = Slice (drawn, BACK1, END)
-    kept = Slice (overlong, V0, width, V2)
-    """,
-)
-
-
-def _join(flags: str, part: str, shape: str, joined: str) -> str:
-    """[parts, *part] -> `shape`. Parts that do not fill that shape make the runtime fail."""
+def _draw(needs: Needs, ratio: str) -> str:
+    """The draws of each part, compared with the ratio: `flags` [parts, draws / width, width]."""
     return f"""
+        count = Shape <end = 1> (keys)
+        {_layout(needs)}
+        {_SHARING if needs.shared else "drawn = Identity (part)"}
+        {_attribute("site")}
+        scaled = Mul ({ratio}, DRAWS_FLOAT)
+        rounded = Round (scaled)
+        unbounded = Cast <to = 6> (rounded)
+        least = Min (unbounded, LOW)
+        centred = Sub (least, MIDDLE_DRAW)
+        least_high = Mul (centred, BASE)
+
+        leading = Slice (drawn, V0, BACK3)
+        flattened = ReduceProd (leading)
+        trailing = Slice (drawn, BACK3, END)
+        lengths = Concat <axis = 0> (flattened, trailing)
+        filled_up = Add (lengths, LAST_SEVEN)
+        grid = Div (filled_up, LAST_BY_EIGHT)
+        blocks = Expand (TRUE, grid)
+        positions = NonZero (blocks)
+        long_counters = Gather (positions, COUNTER_WORDS)
+        counters = Cast <to = 6> (long_counters)
+        {philox.WORDS}
+
+        low = BitwiseAnd (words, LOW)
+        # With the sign flipped, signed words are in the order of unsigned ones.
+        high = BitwiseXor (words, SIGN)
+        low_kept = GreaterOrEqual (low, least)
+        high_kept = GreaterOrEqual (high, least_high)
+        halves = Concat <axis = 0> (low_kept, high_kept)
+        lanes = Gather (halves, LANES)
+        interleaved = Transpose <perm = [1, 2, 0]> (lanes)
+        rooms = Mul (grid, LAST_BY_EIGHT)
+        by_line = Concat <axis = 0> (count, rooms)
+        overlong = Reshape <allowzero = 1> (interleaved, by_line)
+        width = Gather (drawn, BACK1)
+        flags = Slice (overlong, V0, width, BACK1)
+    """
+
+
+def _join(needs: Needs, flags: str, part: str, shape: str, joined: str) -> str:
+    """[parts, *part] -> `shape`. Parts that do not fill that shape make the runtime fail."""
+    moves = f"""
         front_sizes = Where (before_batch, {part}, ONE)
         back_sizes = Where (before_batch, ONE, {part})
         front = ReduceProd (front_sizes)
@@ -178,27 +178,9 @@ def _join(flags: str, part: str, shape: str, joined: str) -> str:
         split_shape = Concat <axis = 0> (count, front, back)
         split = Reshape <allowzero = 1> ({flags}, split_shape)
         moved = Transpose <perm = [1, 0, 2]> (split)
-        {joined} = Reshape <allowzero = 1> (moved, {shape})
     """
-
-
-class Needs(NamedTuple):
-    """What some node of the model may be."""
-
-    idle: bool = True
-    alpha: bool = True
-    double: bool = True
-
-    @classmethod
-    def of(cls, nodes: Iterable[Node], types: Types) -> "Needs":
-        scaling = [node for node in nodes if node.is_own(schema.DROPOUT, schema.DROPOUT_GRAD, schema.DROPOUT_APPLY)]
-        makers = [switch.producer if (switch := node.input(3)) else None for node in scaling]
-        stored = [maker.literal("value") if maker and maker.is_standard("Constant") else None for maker in makers]
-        return cls(
-            not all(isinstance(each, TensorProto) and numpy_helper.to_array(each).all() for each in stored),
-            any(node.literal(schema.VARIANT, 0) in (ALPHA, None) for node in scaling),
-            any(types.element(node.outputs[0]) in (TensorProto.UNDEFINED, TensorProto.DOUBLE) for node in scaling),
-        )
+    source = "moved" if needs.rows_inside else flags
+    return f"{moves * needs.rows_inside} {joined} = Reshape <allowzero = 1> ({source}, {shape})"
 
 
 _ALPHA_DIVISOR: Final = """
@@ -237,9 +219,10 @@ def _arithmetic(needs: Needs, element: int, result: str) -> str:
         unless_alpha# = Where (is_classic, unit#, rest#)
         {_ALPHA_DIVISOR * needs.alpha}
         scale# = Div (UNIT#, {"divisor#" if needs.alpha else "unless_alpha#"})
-        {"idle# = Where (is_classic, rest#, unit#) factor# = Where (active, scale#, idle#)" * needs.idle}
+        idle# = Where (is_classic, rest#, unit#)
+        factor# = Where (active, scale#, idle#)
         flags# = Cast <to = {element}> (kept)
-        factors# = Mul (flags#, {"factor#" if needs.idle else "scale#"})
+        factors# = Mul (flags#, factor#)
         x# = Cast <to = {element}> (X)
         product# = Mul (x#, factors#)
         {_ALPHA_SHIFT * needs.alpha}
@@ -247,9 +230,9 @@ def _arithmetic(needs: Needs, element: int, result: str) -> str:
     """.replace("#", "64" if element == TensorProto.DOUBLE else "32")
 
 
-def _scale(needs: Needs) -> Definition:
+def _scale(needs: Needs, forward: bool) -> str:
     """A ratio outside [0, 1) gives NaN, as on CUDA: a function has no way to raise an error."""
-    alpha = "is_alpha = Equal (variant, ALPHA) may_shift = And (is_alpha, forward) shifts = And (may_shift, active)"
+    alpha = f"is_alpha = Equal (variant, ALPHA) shifts = And (is_alpha, {'active' if forward else 'FALSE'})"
     either = f"""
         narrowed = CastLike (TINY, X)
         probe = Cast <to = 11> (narrowed)
@@ -260,27 +243,13 @@ def _scale(needs: Needs) -> Definition:
         >
     """
     body = either if needs.double else _arithmetic(needs, TensorProto.FLOAT, "Y")
-    signature = "(X, kept, ratio, active, variant, forward) => (Y)"
-    return _define("Scale", signature, f"is_classic = Equal (variant, CLASSIC) {alpha * needs.alpha} {body}")
+    return f"{_attribute('variant')} is_classic = Equal (variant, CLASSIC) {alpha * needs.alpha} {body}"
 
 
-_KEYED_DRAW: Final = f"""
-    count = Shape <end = 1> (keys)
-    {_LAYOUT}
-    {_SHARING}
-    {_attribute("site")}
-    key = ai.onnxdrop.PartKeys (keys, site)
-"""
-
-
-def _multiplying(name: str, forward: str, needs: Needs) -> Definition:
-    draw = f"""
-        {_KEYED_DRAW}
-        flags = ai.onnxdrop.Draw (drawn, ratio, key)
-        padded_whole = Where (is_shared, ONE, padded)
-        whole = Slice (padded_whole, V4, END)
-        {_join("flags", "drawn", "whole", "joined" if needs.idle else "kept")}
-    """
+def _multiplying(name: str, needs: Needs) -> Definition:
+    whole = "own = Equal (drawn, part) padded_whole = Where (own, padded, ONE) whole = Slice (padded_whole, V4, END)"
+    joined = _join(needs, "flags", "drawn", "whole" if needs.shared else "shape", "joined" if needs.idle else "kept")
+    draw = f"{_draw(needs, 'ratio')} {whole * needs.shared} {joined}"
     switched = f"""
         kept = If (active) <
             then_branch = draw () => (joined) {{ {draw} }},
@@ -292,19 +261,16 @@ def _multiplying(name: str, forward: str, needs: Needs) -> Definition:
             }}
         >
     """
-    scale = f"{_attribute('variant')} Y = ai.onnxdrop.Scale (X, kept, ratio, active, variant, {forward})"
-    return _define(
-        name, f"{_ATTRIBUTES} (X, ratio, keys, active) => (Y)", f"{switched if needs.idle else draw} {scale}"
-    )
+    body = f"{switched if needs.idle else draw} {_scale(needs, name == schema.DROPOUT)}"
+    return _define(name, f"{_ATTRIBUTES} (X, ratio, keys, active) => (Y)", body)
 
 
 _MASK: Final = _define(
     schema.DROPOUT_MASK,
     f"{_ATTRIBUTES} (X, ratio, keys, active) => (mask)",
     f"""
-    {_KEYED_DRAW}
     effective = Where (active, ratio, NIL32)
-    flags = ai.onnxdrop.Draw (drawn, effective, key)
+    {_draw(Needs(), "effective")}
     drawn_shape = Concat <axis = 0> (count, drawn)
     part_shape = Concat <axis = 0> (count, part)
     shaped = Reshape <allowzero = 1> (flags, drawn_shape)
@@ -337,7 +303,7 @@ _APPLY: Final = _define(
     f"{_ATTRIBUTES} (X, ratio, mask, active) => (Y)",
     f"""
     count = Shape <end = 1> (mask)
-    {_LAYOUT}
+    {_layout(Needs())}
     numbers = Cast <to = 6> (mask)
     column = Unsqueeze (numbers, V2)
     bits = BitwiseAnd (column, BITS)
@@ -349,11 +315,10 @@ _APPLY: Final = _define(
     flat_shape = Concat <axis = 0> (count, room)
     flat = Reshape <allowzero = 1> (set, flat_shape)
     flags = Slice (flat, V0, size, V1)
-    {_join("flags", "part", "shape", "joined")}
+    {_join(Needs(), "flags", "part", "shape", "joined")}
     idle = Not (active)
     kept = Or (joined, idle)
-    {_attribute("variant")}
-    Y = ai.onnxdrop.Scale (X, kept, ratio, active, variant, FALSE)
+    {_scale(Needs(), forward=False)}
     """,
 )
 
@@ -383,6 +348,4 @@ def _seed(opset: int) -> Definition:
 
 
 def definitions(needs: Needs, opset: int) -> tuple[Definition, ...]:
-    """Each comes after those that it calls."""
-    both = (_multiplying(schema.DROPOUT, "TRUE", needs), _multiplying(schema.DROPOUT_GRAD, "FALSE", needs))
-    return (*philox.DEFINITIONS, _DRAW, _scale(needs), *both, _MASK, _APPLY, _seed(opset))
+    return _multiplying(schema.DROPOUT, needs), _multiplying(schema.DROPOUT_GRAD, needs), _MASK, _APPLY, _seed(opset)

@@ -2,15 +2,13 @@
 
 Some runtimes, such as OpenVINO, hold every integer in 32 bits and divide in float32. So words are int32, a product's
 upper half is put together from 16-bit pieces, and only multiples of 65536 are divided. Words travel in pairs along axis
-0, and the rounds are a Loop: a file loads in a time that follows its number of nodes.
+0, and Loops make the rounds and the stages: a file loads in a time that follows its number of nodes.
 """
 
 from typing import Final
 
 import numpy as np
 
-from onnxdrop import schema
-from onnxdrop.passes.portable.definition import Definition
 from onnxdrop.reference.philox import KEY_STEPS, MULTIPLIERS, ROUNDS
 
 # The first opset with bitwise operators.
@@ -27,7 +25,16 @@ _LOWER: Final = _FACTORS.astype(np.int16)
 # Keeps the middle sum within int32.
 _LIFT: Final = 1 << 14
 
-_CONSTANTS: Final = {
+# The rows of a stage's sources: the lower words of the key's fields, the site and 0, their upper words, and the last
+# stage's result. A plan gives the two sources whose XOR is each counter word, and how many counters are drawn.
+_SEED, _ROW, _SAMPLE, _STREAM, _SITE, _NONE, _UPPER, _LAST = 0, 1, 2, 3, 4, 5, 6, 12
+_PLANS: Final = [
+    [_ROW, _SAMPLE, _UPPER + _ROW, _UPPER + _SAMPLE, *[_NONE] * 4, 1],
+    [_STREAM, _SITE, _UPPER + _STREAM, _UPPER + _SITE, _LAST + 1, _NONE, _LAST + 3, _NONE, 1],
+    [*[_NONE] * 8, 2**31 - 1],
+]
+
+CONSTANTS: Final = {
     "FACTORS": _pair(_FACTORS),
     "LOWER": _pair(_LOWER),
     "UPPER": _pair((_FACTORS - _LOWER - 2**32) >> 16),
@@ -35,16 +42,18 @@ _CONSTANTS: Final = {
     "LIFT": np.int32(_LIFT),
     "KEY_STEPS": _pair(KEY_STEPS),
     "ROUNDS": np.int64(ROUNDS),
-    "TRUE": np.True_,
     "LOW": np.int32(0xFFFF),
     "HIGH": np.int32(-0x10000),
     "BASE": np.int32(0x10000),
     "LONG_HIGH": np.int64(-0x10000),
     "LONG_BASE": np.int64(0x10000),
-    "V0": np.array([0], np.int64),
+    "STAGES": np.int64(len(_PLANS)),
+    "PLANS": np.array(_PLANS, np.int64),
+    "ONE_AND_NONE": np.array([[1], [0]], np.int64),
+    "PLAN_PARTS": np.array([8, 1], np.int64),
+    "SEED": np.array([_SEED, _SEED, _UPPER + _SEED, _SEED], np.int64),
     "SWAP": np.array([1, 0], np.int64),
     "EVEN": np.array([0, 2], np.int64),
-    "ODD": np.array([1, 3], np.int64),
 }
 
 
@@ -54,79 +63,64 @@ def _shift(value: str, result: str, width: str = "") -> str:
 
 
 # Counter words (0, 2) and (1, 3) as [2, parts, blocks], and the key's two words as [2, parts, 1].
-_PHILOX: Final = Definition(
-    schema.DOMAIN,
-    "Philox",
-    OPSET,
-    "(first_even, first_odd, first_key) => (last_even, last_odd)",
-    f"""
+_ROUNDS: Final = f"""
     last_even, last_odd, last_key = Loop (ROUNDS, TRUE, first_even, first_odd, first_key) <
         body = round (int64 number, bool going, int32[2, ?, ?] even, int32[2, ?, ?] odd, int32[2, ?, ?] key) => (
             bool still_going, int32[2, ?, ?] next_even, int32[2, ?, ?] next_odd, int32[2, ?, ?] next_key
         ) {{
-            x = Gather (even, SWAP)
-            next_odd = Mul (x, FACTORS)
-            low = BitwiseAnd (x, LOW)
-            {_shift("x", "signed_high")}
-            high = BitwiseAnd (signed_high, LOW)
-            bottom = Mul (low, LOWER)
+            still_going = Identity (going)
+            word = Gather (even, SWAP)
+            next_odd = Mul (word, FACTORS)
+            low_piece = BitwiseAnd (word, LOW)
+            {_shift("word", "signed_piece")}
+            high_piece = BitwiseAnd (signed_piece, LOW)
+            bottom = Mul (low_piece, LOWER)
             {_shift("bottom", "carry")}
-            one_cross = Mul (low, UPPER)
-            other_cross = Mul (high, LOWER)
+            one_cross = Mul (low_piece, UPPER)
+            other_cross = Mul (high_piece, LOWER)
             lifted = Add (one_cross, LIFTED)
             crosses = Add (lifted, other_cross)
             middle = Add (crosses, carry)
             {_shift("middle", "lifted_carry")}
             middle_carry = Sub (lifted_carry, LIFT)
-            top = Mul (high, UPPER)
+            top = Mul (high_piece, UPPER)
             carried = Add (top, middle_carry)
-            upper_half = Add (carried, x)
+            upper_half = Add (carried, word)
             mixed = BitwiseXor (upper_half, odd)
             next_even = BitwiseXor (mixed, key)
             next_key = Add (key, KEY_STEPS)
-            still_going = Identity (going)
         }}
     >
-    """,
-    _CONSTANTS,
-)
+"""
 
-# keys [parts, 4] -> key [2, parts, 1]
-_PART_KEYS: Final = Definition(
-    schema.DOMAIN,
-    "PartKeys",
-    OPSET,
-    "(keys, site) => (key)",
-    f"""
-    parts = Shape <end = 1> (keys)
-    single = Constant <value_ints = [1]> ()
-    column = Concat <axis = 0> (parts, single)
-    sites = Expand (site, column)
-    table = Concat <axis = 1> (keys, sites)
-    lower = Unsqueeze (table, V0)
-    {_shift("lower", "middle", "LONG_")}
-    {_shift("middle", "upper", "LONG_")}
-    long_halves = Concat <axis = 0> (lower, upper)
-    halves = Cast <to = 6> (long_halves)
-    seed, row, sample, stream, place = Split <axis = 2, num_outputs = 5> (halves)
-
-    counter = Concat <axis = 0> (row, sample)
-    even = Gather (counter, EVEN)
-    odd = Gather (counter, ODD)
-    a_even, a_odd = ai.onnxdrop.Philox (even, odd, seed)
-    a = Concat <axis = 0> (a_even, a_odd)
-    a01 = Gather (a, EVEN)
-    a23 = Gather (a, ODD)
-
-    mixed = BitwiseXor (stream, a23)
-    second_counter = Concat <axis = 0> (mixed, place)
-    second_even = Gather (second_counter, EVEN)
-    second_odd = Gather (second_counter, ODD)
-    b_even, b_odd = ai.onnxdrop.Philox (second_even, second_odd, a01)
-    b = Concat <axis = 0> (b_even, b_odd)
-    key = Gather (b, EVEN)
-    """,
-    _CONSTANTS,
-)
-
-DEFINITIONS: Final = (_PHILOX, _PART_KEYS)
+# keys [parts, 4], site, and int32 counters [4, 1, blocks] -> words [4, parts, blocks], both in the order 0, 2, 1, 3.
+# Two stages make a part's key, each keyed by the one before, and the third draws. The first counter is 0.
+WORDS: Final = f"""
+    by_field = Transpose (keys)
+    site_and_none = Mul (site, ONE_AND_NONE)
+    sites = Expand (site_and_none, count)
+    columns = Concat <axis = 0> (by_field, sites)
+    {_shift("columns", "halfway", "LONG_")}
+    {_shift("halfway", "upper_words", "LONG_")}
+    long_fields = Concat <axis = 0> (columns, upper_words)
+    short_fields = Cast <to = 6> (long_fields)
+    fields = Unsqueeze (short_fields, V2)
+    seeded = Gather (fields, SEED)
+    words = Loop (STAGES, TRUE, seeded) <
+        body = stage (int64 step, bool staging, int32[4, ?, ?] before) => (bool again, int32[4, ?, ?] after) {{
+            again = Identity (staging)
+            plan = Gather (PLANS, step)
+            places, reach = Split (plan, PLAN_PARTS)
+            first_key = Gather (before, EVEN)
+            sources = Concat <axis = 0> (fields, before)
+            terms = Gather (sources, places)
+            given_words, fed_words = Split <num_outputs = 2> (terms)
+            base = BitwiseXor (given_words, fed_words)
+            offsets_used = Slice (counters, V0, reach, V2)
+            counter = BitwiseXor (base, offsets_used)
+            first_even, first_odd = Split <num_outputs = 2> (counter)
+            {_ROUNDS}
+            after = Concat <axis = 0> (last_even, last_odd)
+        }}
+    >
+"""

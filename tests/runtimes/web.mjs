@@ -1,5 +1,5 @@
 // Runs the models that cases.py wrote in onnxruntime-web's WebAssembly backend, and compares the results.
-// Usage: node run.mjs FOLDER, where FOLDER also holds node_modules.
+// Usage: node web.mjs FOLDER, where FOLDER also holds node_modules.
 import assert from "node:assert/strict";
 import { readFileSync } from "node:fs";
 import { createRequire } from "node:module";
