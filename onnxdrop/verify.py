@@ -21,7 +21,7 @@ from onnxdrop.graph.view import OWN_DOMAINS, node_protos
 from onnxdrop.model_io import Model
 from onnxdrop.passes import batch_norm, removal, wiring
 from onnxdrop.passes.find import Analysis
-from onnxdrop.passes.found import CHAIN, OWN, STANDARD
+from onnxdrop.passes.found import CHAIN, FUSED, OWN, STANDARD
 from onnxdrop.runtime.made_up import OPEN_SIZES, defaults, made_up_feeds
 from onnxdrop.runtime.unoptimised import first_line, unoptimised_session
 from onnxdrop.signature import InputSpec
@@ -121,7 +121,7 @@ def _switch_off(analysis: Analysis) -> None:
             node.set_input(index, Builder(view, node.scope, "off", node).constant(np.array(False)))
         elif each.info.form == STANDARD and node.scope.opset < 7:
             node.set_attribute("is_test", 1)
-    removal.remove(analysis, [each for each in found if each.info.form == CHAIN])
+    removal.remove(analysis, [each for each in found if each.info.form in (CHAIN, FUSED)])
     for node in batch_norm.in_training_mode(view, analysis.constants):
         batch_norm.freeze(view, node)
     view.write_back()

@@ -209,7 +209,7 @@ def _open_choices(
 def _spelled_out(model: model_io.Model, sites: str) -> str:
     """`auto` as the kinds that it stands for today, so that a stored calibration does not follow a later default."""
     limits = [item for item in sites.split(",") if item != "auto"]
-    if not all(item.startswith("last=") for item in limits):
+    if not all(item.startswith(("last=", "in=")) for item in limits):
         return sites
     chosen = choose_sites(model.proto, sites, None, False).sites
     explicit = ",".join([*dict.fromkeys(site.kind for site in chosen), *limits])

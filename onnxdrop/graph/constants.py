@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from dataclasses import dataclass
 from typing import Any, Final
 
@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import AttributeProto, FunctionProto, NodeProto, SparseTensorProto, TensorProto, helper
 
+from onnxdrop.errors import ModelError
 from onnxdrop.graph.view import Node, Scope, Value
 from onnxdrop.model_io import Model
 
@@ -62,6 +63,12 @@ class Constants:
         self._model = model
         self._known: dict[Value, Known] = {}
 
+    def assuming(self, given: Mapping[Value, Array]) -> "Constants":
+        """What is constant once some inputs are given."""
+        other = Constants(self._model)
+        other._known = {value: Known((array,)) for value, array in given.items()}
+        return other
+
     def of(self, value: Value | None) -> Known:
         # Each evaluation yields the values that it needs, so a long chain uses this stack and not Python's.
         stack: list[tuple[Value, _Steps]] = []
@@ -85,6 +92,22 @@ class Constants:
         """The one number that `value` always is."""
         numbers = self.of(value).scalars(math.nan)
         return numbers[0] if numbers and len(numbers) == 1 and not math.isnan(numbers[0]) else None
+
+    def fill(self, value: Value) -> float | None:
+        """The one number that always fills a tensor, which may be large or of an unknown shape."""
+        node, stored = value.producer, None if value.is_input else value.initializer
+        if node is not None and node.is_standard("ConstantOfShape"):
+            numbers = self.attribute(node, "value").scalars(0)
+            return numbers[0] if numbers and len(numbers) == 1 else None
+        if node is not None and node.is_standard("Constant"):
+            stored = node.literal("value")
+        array = self.of(value).only
+        if array is None and isinstance(stored, TensorProto):
+            with contextlib.suppress(ModelError):
+                array = self._model.array(stored)
+        if array is None or not array.size or array.dtype.kind in "OSUc" or (array != array.flat[0]).any():
+            return None
+        return float(array.flat[0])
 
     def attribute(self, node: Node, name: str) -> Known:
         """A numeric attribute, which a function's callers may supply."""

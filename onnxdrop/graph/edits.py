@@ -106,15 +106,16 @@ def sweep(values: Iterable[Value], removable: Callable[[Value], bool] = lambda _
         if node is None:
             value.scope.forget(value)
         elif (not node.domain or node.is_own(node.op) or node.callee) and not any(each.used for each in node.outputs):
-            pending += _remove_with_bodies(node)
+            pending += remove_with_bodies(node)
 
 
-def _remove_with_bodies(node: Node) -> list[Value]:
+def remove_with_bodies(node: Node) -> list[Value]:
+    """Returns what the node and its subgraphs read."""
     node.scope.remove(node)
     if node.callee is not None:
         node.callee.calls.remove(node)
     inner = (each for body in node.bodies for each in body.nodes if not each.removed)
-    return [*node.inputs, *(value for each in inner for value in _remove_with_bodies(each))]
+    return [*node.inputs, *(value for each in inner for value in remove_with_bodies(each))]
 
 
 def _imports(owner: ModelProto | FunctionProto, domain: str) -> bool:

@@ -3,7 +3,7 @@
 import heapq
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,6 +15,9 @@ from onnxdrop.graph.names import Names
 from onnxdrop.graph.view import standard_opset, subgraphs
 
 Nodes = Sequence[NodeProto]
+
+# Operators that read only the shape or the type of one input, and that input's position.
+BLIND_TO: Final = {"Shape": 0, "Size": 0, "EyeLike": 0, "RandomNormalLike": 0, "RandomUniformLike": 0, "CastLike": 1}
 
 
 def is_standard(node: NodeProto, *op_types: str) -> bool:
@@ -34,7 +37,7 @@ def reads(node: NodeProto, blind: Callable[[NodeProto], int | None] = lambda _: 
     skipped = blind(node)
     names = [name for index, name in enumerate(node.input) if name and index != skipped]
     for _, graph in subgraphs(node.attribute):
-        own = {*_defined(graph), *(name for inner in graph.node for name in inner.output)}
+        own = {*defined(graph), *(name for inner in graph.node for name in inner.output)}
         used = [*(name for each in graph.node for name in reads(each, blind)), *(value.name for value in graph.output)]
         names += [name for name in used if name not in own]
     return names
@@ -107,7 +110,7 @@ def renamed(node: NodeProto, names: Mapping[str, str]) -> NodeProto:
     """A copy that reads other tensors, in its subgraphs too."""
     copy = rewired(node, {index: names[name] for index, name in enumerate(node.input) if name in names})
     for _, graph in subgraphs(copy.attribute):
-        own = set(_defined(graph))
+        own = set(defined(graph))
         for inner in graph.node:
             inner.CopyFrom(renamed(inner, {old: new for old, new in names.items() if old not in own}))
     return copy
@@ -142,10 +145,10 @@ class Tape:
         self._stem = f"{schema.PREFIX}{stem}."
 
         def in_use() -> Iterator[str]:
-            yield from _defined(base.graph)
+            yield from defined(base.graph)
             for node in nested(others):
                 yield from (*node.input, *node.output)
-                yield from (name for _, graph in subgraphs(node.attribute) for name in _defined(graph))
+                yield from (name for _, graph in subgraphs(node.attribute) for name in defined(graph))
 
         self._names = Names(in_use)
 
@@ -204,12 +207,27 @@ class Tape:
         inputs += [info(name, dtype, None) for name, dtype in zip(values, carried.values(), strict=True)]
         ends = zip([going, *body(trip, *values)], [TensorProto.BOOL, *carried.values(), *stacked], strict=True)
         outputs = [info(self.op("Identity", name), dtype, None) for name, dtype in ends]
-        graph = helper.make_graph(self.nodes[start:], self.name("body"), inputs, outputs)
+        graph = helper.make_graph(self._unfoldable(self.nodes[start:], going), self.name("body"), inputs, outputs)
         del self.nodes[start:]
         limits = [self.op("Gather", trips, self.constant(0)), self.constant(True, np.bool_)]
         results = [self.name("Loop") for _ in outputs[1:]]
         self.nodes.append(helper.make_node("Loop", [*limits, *carried], results, body=graph))
         return results
+
+    def _unfoldable(self, nodes: Nodes, going: str) -> list[NodeProto]:
+        """An If whose result both a Shape and a later subgraph read gets a condition that is no constant.
+
+        In a Loop's body, onnxruntime would fold that If and the Shape, and then delete the branch's nodes as unused.
+        """
+        measured = {node.input[0] for node in nodes if is_standard(node, "Shape", "Size")}
+        measured &= {name for node in nodes for name in reads(node)[len(node.input) :]}
+        written = []
+        for node in nodes:
+            if is_standard(node, "If") and not measured.isdisjoint(node.output):
+                written.append(helper.make_node("And", [node.input[0], going], [self.name("And")]))
+                node = rewired(node, {0: written[-1].output[0]})
+            written.append(node)
+        return written
 
     def replace_entry(self, vector: str, place: ArrayLike, entry: str, output: str | None = None) -> str:
         """An int64 vector with `entry` where the booleans of `place` are true."""
@@ -217,6 +235,6 @@ class Tape:
         return self.op("Add", others, self.op("Mul", entry, self.constant(place)), output=output)
 
 
-def _defined(graph: GraphProto) -> Iterator[str]:
+def defined(graph: GraphProto) -> Iterator[str]:
     yield from (value.name for value in (*graph.input, *graph.initializer))
     yield from (tensor.values.name for tensor in graph.sparse_initializer)

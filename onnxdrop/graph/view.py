@@ -145,9 +145,15 @@ class Node(gs.Node):  # type: ignore[misc]
         (self.attribute(name) or self.proto.attribute.add()).CopyFrom(helper.make_attribute(name, value))
 
     @property
-    def outermost(self) -> Node:
-        """This node, or the one in the main graph or a function's body that holds it."""
-        return self.scope.holder.outermost if self.scope.holder else self
+    def holders(self) -> list[Node]:
+        """This node, then each one that has it in a subgraph."""
+        return [self, *(self.scope.holder.holders if self.scope.holder else ())]
+
+    def branches(self) -> tuple[Scope, Scope] | None:
+        """An If's then and else. In a function, the caller may supply one, and then there are none."""
+        bodies = dict(zip((name for name, _ in subgraphs(self.proto.attribute)), self.bodies, strict=False))
+        whole = self.is_standard("If") and bodies.keys() == {"then_branch", "else_branch"}
+        return (bodies["then_branch"], bodies["else_branch"]) if whole else None
 
 
 class Scope:
@@ -189,6 +195,10 @@ class Scope:
     @property
     def is_function(self) -> bool:
         return isinstance(self.proto, FunctionProto)
+
+    def lies_in(self, other: Scope) -> bool:
+        """Whether it is `other`, or sees its names."""
+        return self is other or (self.parent is not None and self.parent.lies_in(other))
 
     def define(self, name: str) -> Value:
         value = self.values.get(name)
@@ -244,6 +254,15 @@ class Scope:
         self.proto.output.insert(index, info)
         self.outputs.insert(index, self.find(info.name))
         self.outputs[index].pinned = True
+
+    def copy_output(self, value: Value, name: str) -> Node:
+        """Return `value` through a last Identity, which others can then be put before."""
+        node = self.add(helper.make_node("Identity", [value.name], [name]))
+        node.order = (math.inf, len(self.nodes), math.inf)
+        for index in (at for at, each in enumerate(self.outputs) if each is value):
+            self.proto.output[index].name, self.outputs[index] = name, node.outputs[0]
+        node.outputs[0].pinned = True
+        return node
 
     def delete_output(self, index: int) -> Value:
         del self.proto.output[index]

@@ -11,9 +11,10 @@ from onnx import TensorProto, helper
 from onnxdrop import ops, schema
 from onnxdrop.errors import ModelError
 from onnxdrop.graph.edits import Builder, redirect, sweep
+from onnxdrop.graph.flat import by_flat_name
 from onnxdrop.graph.types import Shape
 from onnxdrop.graph.view import Node, Scope, Value
-from onnxdrop.passes import removal, wiring
+from onnxdrop.passes import fused, headroom, removal, wiring
 from onnxdrop.passes.find import Analysis
 from onnxdrop.passes.found import CHAIN, OWN, STANDARD, SWITCHABLE, Found
 from onnxdrop.passes.sites import Site
@@ -63,6 +64,8 @@ class Conversion:
         self._inputs, self._variant = inputs, variant
         self._keeps_switches = keeps_switches and "active" not in inputs
         self._groups: list[_Group] = []
+        self._tensors = by_flat_name(self._view)
+        self.notices: list[str] = []
         self.always_on = False  # Whether `apply` met a node that has no switch of the model's own.
 
     def plan(self, existing: Sequence[Found], existing_rate: float | None, sites: Sequence[Site]) -> None:
@@ -83,7 +86,8 @@ class Conversion:
         inserted = [self._insert(site, next(numbers)) for site in sites]
         draws = {each: groups[self._draw(each)] for each in existing}
         for each in existing:
-            (self._open if each.info.form == OWN else self._convert)(each, draws[each], *types[each])
+            write = self._open if each.info.form == OWN else self._convert
+            write(fused.without_sums(self._view, each), draws[each], *types[each])
         self._groups = [*groups.values(), *inserted]
 
     def apply(self) -> tuple[tuple[EnabledSite, ...], list[Value]]:
@@ -99,6 +103,8 @@ class Conversion:
                 if node.input(3) is None:
                     self.always_on = True
                     node.set_input(3, wires.active(node.scope))
+        for node, _ in (each for group in self._groups for each in group.nodes):
+            self.notices += headroom.add(self._view, node, self._types)
         if "ratio" in self._inputs:
             wiring.store_rates(self._view.model, {group.site: group.rate or 0.0 for group in self._groups})
         sites = tuple(
@@ -131,7 +137,8 @@ class Conversion:
         if rate is not None and not 0 <= rate < 1:
             raise ModelError(f"{found.describe()} has the ratio {rate}, not one from 0 to below 1. Give --rate.")
         if rate is None:
-            cases, tensor = self._analysis.ratio(found.node).cases, found.node.input(1)
+            tensor = found.rate[0] if found.rate else found.node.input(1)
+            cases = (self._analysis.constants.of(tensor) if found.rate else self._analysis.ratio(found.node)).cases
             if "ratio" in self._inputs or any(case is None for case in cases) or (tensor and wiring.is_ours(tensor)):
                 raise ModelError(f"{found.describe()} has no one ratio that the model fixes. Give --rate.")
         return rate
@@ -151,33 +158,36 @@ class Conversion:
         return node
 
     def _insert(self, site: Site, number: int) -> _Group:
-        main = self._view.main
-        x = main.find(site.tensor)
-        consumers = {main.find(name).producer for name in site.consumers}
-        readers = [reader for reader in x.readers if reader.outermost in consumers]
-        first = min((reader.outermost for reader in readers), key=lambda node: node.order)
+        x = self._tensors[site.tensor]
+        scope, made = x.scope, [self._tensors[name] for name in site.consumers]
+        # A subgraph's input stands for the node that feeds it, and a holder's output for the subgraph's own.
+        consumers = {each.producer or each.scope.holder for each in made if each.scope.lies_in(scope)}
+        if scope.holder and not all(each.scope.lies_in(scope) for each in made):
+            consumers.add(scope.copy_output(x, self._view.names.fresh(f"{schema.PREFIX}result")))
+        readers = [reader for reader in x.readers if not consumers.isdisjoint(reader.holders)]
+        first = min((n for each in readers for n in each.holders if n.scope is scope), key=lambda node: node.order)
         group = _Group(site.kind, site.rate, number)
         y = self._view.names.fresh(f"{schema.PREFIX}{site.kind}.{number}")
-        build = Builder(self._view, main, y, first)
-        grid = [main.find(name) for name in site.quantization or ()]
+        build = Builder(self._view, scope, y, first)
+        grid = [self._tensors[name] for name in site.quantization or ()]
         if grid:
             floats = build.op("DequantizeLinear", x, *grid)
             element, shape = self._types.element(grid[0]), self._types.shape(x)
         else:
             floats, (element, shape) = x, self._type(x, x, f"the site {site.tensor!r}")
         node = self._node(build, floats, y, group, site.shared_axes, self._variant or "inverted", y)
-        main.declare(node.outputs[0], element, shape)
+        scope.declare(node.outputs[0], element, shape)
         dropped = build.op("QuantizeLinear", node.outputs[0], *grid) if grid else node.outputs[0]
         for reader in readers:
             redirect(reader, x, dropped)
-        group.nodes.append((node, main))
+        group.nodes.append((node, scope))
         return group
 
     def _convert(self, found: Found, group: _Group, element: int, shape: Shape | None) -> None:
         old, scope = found.node, found.node.scope
         y = found.y.name or self._view.names.fresh("dropped")
         build = Builder(self._view, scope, y, old)
-        ratio = self._own_ratio(build, old) if group.rate is None else None
+        ratio = self._own_ratio(build, found) if group.rate is None else None
         variant = self._variant or found.variant
         nodes = [self._node(build, found.x, y, group, found.shared_axes, variant, old.name)]
         scope.declare(scope.find(y), element, shape)
@@ -187,14 +197,14 @@ class Conversion:
                 nodes[0].proto.doc_string = old.proto.doc_string
         if found.mask is not None:
             nodes.append(self._mask(build, found, group, element, shape))
-        switch = old.input(2) if found.info.form == STANDARD and self._stays_switched(found) else None
+        switch = self._own_switch(build, found) if self._stays_switched(found) else None
         for node in nodes:
             for index, value in ((1, ratio), (3, switch)):
                 if value is not None:
                     node.set_input(index, value)
             # A chain may draw its mask outside the loop that applies it.
             drawn_in = found.draw.scope if found.info.form == CHAIN and isinstance(found.draw, Node) else scope
-            group.nodes.append((node, drawn_in))
+            group.nodes.append((node, drawn_in if scope.lies_in(drawn_in) else scope))
         removal.discard(self._analysis, found)
 
     def _mask(self, build: Builder, found: Found, group: _Group, element: int, shape: Shape | None) -> Node:
@@ -212,8 +222,18 @@ class Conversion:
             build.op("Min", build.op("Ceil", build.op("Relu", kept)), ones, output=found.mask.name)
         return node
 
-    def _own_ratio(self, build: Builder, node: Node) -> Value:
-        """The ratio that a standard node gets at run time or from its function's caller, as a float32 tensor."""
+    def _own_switch(self, build: Builder, found: Found) -> Value | None:
+        if found.switch is None or found.info.form == STANDARD:
+            return found.switch and found.switch[0]
+        flag = build.reshape(build.cast(found.switch[0], TensorProto.BOOL), [])
+        return flag if found.switch[1] else build.op("Not", flag)
+
+    def _own_ratio(self, build: Builder, found: Found) -> Value:
+        """The ratio that a dropout gets at run time or from its function's caller, as a float32 tensor."""
+        if found.rate is not None:
+            given = build.reshape(build.cast(found.rate[0], TensorProto.FLOAT), [])
+            return given if found.rate[1] else build.op("Sub", build.constant(np.array(1, np.float32)), given)
+        node = found.node
         if (ratio := node.input(1)) is not None:
             return build.cast(ratio, TensorProto.FLOAT)
         # No Constant of these opsets takes a number as its attribute, but LeakyRelu(-1) is minus its alpha.
@@ -225,15 +245,13 @@ class Conversion:
         return build.op("Neg", build.add(proto))
 
     def _stays_switched(self, found: Found) -> bool:
-        return (
-            self._keeps_switches
-            and found.info.state == SWITCHABLE
-            and not self._analysis.constants.of(found.node.input(3 if found.info.form == OWN else 2)).cases
-        )
+        switch = found.switch[0] if found.switch else found.node.input(3)
+        return self._keeps_switches and found.info.state == SWITCHABLE and not self._analysis.constants.of(switch).cases
 
     def _open(self, found: Found, group: _Group, element: int, shape: Shape | None) -> None:
         """Disconnect a custom node that is already there."""
         node = found.node
+        headroom.remove(self._view, node)
         slots = [1] if group.rate is not None else []
         if node.op in schema.KEYED_OPS:
             slots.append(2)

@@ -93,6 +93,7 @@ def enable(
     elif idle and choice.existing_rate is None:
         notices.append("the model's own dropout has a ratio of 0, so it drops nothing. Give --rate.")
     enabled, outputs = conversion.apply()
+    notices += dict.fromkeys(conversion.notices)
     if reaching(view).isdisjoint(outputs):
         raise ModelError(
             f"no dropout reaches an output, so every run would give the same result: nothing that the model returns "

@@ -10,15 +10,16 @@ from onnx import ModelProto
 from onnxdrop import schema
 from onnxdrop.errors import ModelError
 from onnxdrop.graph.constants import Constants, Known
+from onnxdrop.graph.trials import Trials
 from onnxdrop.graph.types import Types
 from onnxdrop.graph.view import Node, View, node_protos
 from onnxdrop.model_io import Model
-from onnxdrop.passes import chains, wiring
-from onnxdrop.passes.found import DEAD, LIVE, OWN, STANDARD, SWITCHABLE, DropoutInfo, Found, kind_of
+from onnxdrop.passes import chains, fused, wiring
+from onnxdrop.passes.found import DEAD, FUSED, OWN, STANDARD, DropoutInfo, Found, kind_of, state_of
 
 DEFAULT_RATIO: Final = 0.5
 _OWN_KINDS: Final = {schema.DROPOUT_GRAD: "gradient", schema.DROPOUT_MASK: "mask", schema.DROPOUT_APPLY: "apply"}
-_TELLING_OPS: Final = frozenset((schema.DROPOUT, *_OWN_KINDS, *chains.RANDOM_OPS))
+_TELLING_OPS: Final = frozenset((schema.DROPOUT, *_OWN_KINDS, *chains.RANDOM_OPS, *fused.OPS))
 
 
 class Analysis:
@@ -34,6 +35,10 @@ class Analysis:
         """Ask for this before the first edit."""
         return Types(self.view)
 
+    @cached_property
+    def _trials(self) -> Trials:
+        return Trials(self.view, self.constants, self.types)
+
     def dropouts(self) -> list[Found]:
         """Outer scopes first, each in the order of its nodes."""
         found = []
@@ -42,8 +47,10 @@ class Analysis:
                 found.append(self._standard(node))
             elif node.is_own(schema.DROPOUT, *_OWN_KINDS):
                 found.append(self._own(node))
+            elif node.domain == fused.DOMAIN and node.op in fused.OPS:
+                found.append(self._fused(node))
             elif node.is_standard(*chains.RANDOM_OPS):
-                found += chains.match(node, self.constants, self.types)
+                found += chains.match(node, self._trials)
         return found
 
     def ratio(self, node: Node) -> Known:
@@ -59,11 +66,19 @@ class Analysis:
         if 7 <= opset < 12:
             state, reason = DEAD, f"Dropout has no training mode in opset {opset}"
         elif opset < 7:
-            state, reason = _state("is_test", self.constants.attribute(node, "is_test"), ratios, off_when=True)
+            state, reason = state_of("is_test", self.constants.attribute(node, "is_test"), ratios == [0], off_when=True)
         else:
-            state, reason = _state("training_mode", self.constants.of(node.input(2)), ratios, off_when=False)
+            state, reason = state_of("training_mode", self.constants.of(node.input(2)), ratios == [0], off_when=False)
         info = DropoutInfo(node.label, node.scope.place, STANDARD, "dropout", _single(ratios), state, reason)
-        return Found(info, node, (node, 0), node)
+        return Found(info, node, (node, 0), node, switch=(flag, True) if (flag := node.input(2)) else None)
+
+    def _fused(self, node: Node) -> Found:
+        _check_arity(node, 1)
+        rate, switch = node.input(fused.OPS[node.op]), node.input(fused.OPS[node.op] + 1)
+        ratios = self.constants.of(rate).scalars(DEFAULT_RATIO)
+        state, reason = state_of("training_mode", self.constants.of(switch), ratios == [0], off_when=False)
+        info = DropoutInfo(node.label, node.scope.place, FUSED, "dropout", _single(ratios), state, reason)
+        return Found(info, node, (node, 0), node, rate=rate and (rate, True), switch=switch and (switch, True))
 
     def _own(self, node: Node) -> Found:
         _check_arity(node, 4)
@@ -78,7 +93,7 @@ class Analysis:
                 "Build it with onnxdrop.ops."
             )
         variant, ratios = schema.VARIANTS[index], self.ratio(node).scalars(DEFAULT_RATIO)
-        state, reason = _state("active", self.constants.of(node.input(3)), ratios, off_when=False)
+        state, reason = state_of("active", self.constants.of(node.input(3)), ratios == [0], off_when=False)
         ratio = _single(ratios)
         if ratio is None and node.inputs[1].name.startswith(schema.RATIO):
             ratio = self.stored_rates.get(site)
@@ -106,23 +121,6 @@ def may_have_dropout(model: ModelProto, *more_ops: str) -> bool:
 def _check_arity(node: Node, inputs: int) -> None:
     if not node.outputs or not all(map(node.input, range(inputs))):
         raise ModelError(f"the {node.op} {node.label!r} lacks an input or its output. Export the model again.")
-
-
-def _state(name: str, switch: Known, ratios: list[float] | None, *, off_when: bool) -> tuple[str, str]:
-    """The state and its reason. An omitted switch is false."""
-    settings = {bool(number) for number in switch.scalars(0) or ()}
-    if len(settings) == 1:
-        omitted = all(case is None for case in switch.cases)
-        reason = f"it has no {name}" if omitted else f"{name} is {str(True in settings).lower()}"
-    elif settings:
-        reason = f"{name} is true in some calls, branches or iterations, and false in others"
-    else:
-        reason = f"{name} is not a scalar" if switch.cases else f"{name} {switch.why}"
-    if settings == {off_when}:
-        return DEAD, reason
-    if ratios == [0]:
-        return DEAD, "its ratio is 0"
-    return LIVE if len(settings) == 1 else SWITCHABLE, reason
 
 
 def _single(ratios: list[float] | None) -> float | None:

@@ -9,11 +9,11 @@ from onnx import ModelProto, TensorProto, helper
 
 from onnxdrop import schema
 from onnxdrop.errors import ModelError
-from onnxdrop.graph.edits import Builder, bypass, sweep
+from onnxdrop.graph.edits import Builder, bypass, remove_with_bodies, sweep
 from onnxdrop.graph.view import Value, View, node_protos
-from onnxdrop.passes import wiring
+from onnxdrop.passes import fused, headroom, wiring
 from onnxdrop.passes.find import Analysis
-from onnxdrop.passes.found import OWN, STANDARD, Found
+from onnxdrop.passes.found import FUSED, OWN, STANDARD, Found
 
 
 def needs_types(found: Found) -> bool:
@@ -27,17 +27,20 @@ def remove(analysis: Analysis, dropouts: Sequence[Found]) -> None:
     for found in sorted(dropouts, key=lambda each: each.node.op == schema.DROPOUT_MASK):
         if found.node.removed:
             continue
+        if found.info.form == OWN:
+            headroom.remove(analysis.view, found.node)
+        element, found = elements.get(found, TensorProto.UNDEFINED), fused.without_sums(analysis.view, found)
         build = Builder(analysis.view, found.node.scope, found.y.name.removeprefix(schema.PREFIX), found.node)
         restorers = found.y.readers if found.y.name.startswith(wiring.UNTYPED) else []
         if found.node.op == schema.DROPOUT_MASK:
             if found.y.used:
                 _packed_ones(build, found)
         elif found.variant == "classic" and found.info.ratio != 0:
-            _scale(build, found, elements[found])
+            _scale(build, found, element)
         elif found.y.used:
             bypass(analysis.view, found.node, found.y, found.x)
         if found.mask is not None:
-            build.filled_like(found.x, mask_one(found, elements.get(found, TensorProto.UNDEFINED)), found.mask.name)
+            build.filled_like(found.x, mask_one(found, element), found.mask.name)
         discard(analysis, found)
         _remove_requantization(analysis.view, found.x)
         for node in restorers:
@@ -50,12 +53,12 @@ def remove(analysis: Analysis, dropouts: Sequence[Found]) -> None:
 def discard(analysis: Analysis, found: Found) -> None:
     """Remove a dropout's node, and what served it alone. Whatever makes its data stays."""
     x = found.x
-    found.node.scope.remove(found.node)
+    read = remove_with_bodies(found.node)
 
     def removable(value: Value) -> bool:
-        return value is not x and (found.info.form != STANDARD or bool(analysis.constants.of(value).cases))
+        return value is not x and (found.info.form not in (STANDARD, FUSED) or bool(analysis.constants.of(value).cases))
 
-    sweep(found.node.inputs, removable)
+    sweep(read, removable)
 
 
 def mask_one(found: Found, element: int) -> NDArray[Any] | None:

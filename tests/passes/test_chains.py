@@ -55,6 +55,24 @@ CHAINS = {
         (),
     ),
     "bernoulli": (f"s = Shape(x) t = Expand(keep, s) m = Bernoulli(t) {INVERTED}", "dropout", ()),
+    "tensorflow": (
+        """v = Mul(x, gain) s = Shape(x) t = ConstantOfShape(s) u = RandomUniformLike(t) l = GreaterOrEqual(u, p)
+        m = Cast<to = 1>(l) k = Mul(m, v) n = Not(l) c = Cast<to = 1>(n) z = Sub(p, p) o = Mul(z, c) d = Add(k, o)""",
+        "dropout",
+        (),
+    ),
+    "tensorflow 1": (
+        f"""z = Sub(p, p) {ELEMENTS} r = Mul(u, one) w = Add(r, z) a = Add(keep, w) m = Floor(a) v = Div(x, keep)
+        d = Mul(v, m)""",
+        "dropout",
+        (),
+    ),
+    "jax, broadcast": (
+        f"""{CHANNELS} l = Less(u, keep) h = Shape(x) e = Expand(l, h) z = Sub(p, p) zs = Expand(z, h) v = Div(x, keep)
+        d = Where(e, v, zs)""",
+        "channel",
+        (2,),
+    ),
     "lower rank": (f"u = RandomUniform<shape = [5, 1]>() {MASK} {INVERTED}", "channel", (0, 2)),
 }
 

@@ -48,7 +48,7 @@ def choose_sites(model: ModelProto, spec: str | Sequence[str] | None, rate: floa
         rate = checked_rate(rate, "rate")
     if has_dropout and not parsed.patterns and parsed.last is None and parsed.words.keys() <= {AUTO, EXISTING}:
         return Choice(True, _first(parsed.words.get(EXISTING), parsed.words.get(AUTO), rate), (), ())
-    return resolve(find(Flow(model)), parsed, rate, has_dropout)
+    return resolve(find(Flow(model, parsed.main_only)), parsed, rate, has_dropout)
 
 
 def resolve(findings: Findings, spec: Spec, rate: float | None, has_dropout: bool) -> Choice:
@@ -131,7 +131,7 @@ def _named(findings: Findings, pattern: str, has_dropout: bool) -> list[Site]:
         close = difflib.get_close_matches(pattern, [AUTO, EXISTING, *KINDS, *_usable(flow, names)], n=3)
         hint = f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
         raise ModelError(
-            f"sites has {pattern!r}, which is no kind of site and matches no tensor of the main graph.{hint} "
+            f"sites has {pattern!r}, which is no kind of site and matches no tensor.{hint} "
             f"{_what_there_is(findings, has_dropout)}"
         )
     usable = _usable(flow, matches)
@@ -144,7 +144,10 @@ def _named(findings: Findings, pattern: str, has_dropout: bool) -> list[Site]:
         raise ModelError(
             f"sites has {pattern!r}, but the tensor {name!r} {reason}. {_what_there_is(findings, has_dropout)}"
         )
-    return [Site(name, tuple(node.output for node in flow.readers[name]), NAMED) for name in usable]
+    return [
+        Site(name, tuple(node.output for node in flow.inner_readers(name) or flow.readers[name]), NAMED)
+        for name in usable
+    ]
 
 
 def _usable(flow: Flow, names: Iterable[str]) -> list[str]:

@@ -99,7 +99,7 @@ def _embeddings(flow: Flow, lineage: Lineage) -> Iterator[_Place]:
         after_ffn = origin.merged and origin.stage is Stage.DENSE
         if not (origin.past_attention or projected or after_ffn):
             served.add(origin.table)
-            yield _Place("embedding", residual.fork, tuple(flow.readers[residual.fork]))
+            yield _Place("embedding", residual.fork, flow.inner_readers(residual.fork))
     for node, tensor in lineage.layers.items():
         origin = lineage.origins[tensor]
         if origin.stage is Stage.LOOKUP and origin.table not in served:
@@ -142,7 +142,7 @@ def _activations(flow: Flow, lineage: Lineage, feeding: set[str]) -> Iterator[_P
         tensor = _activation_end(flow, lineage, node, seen)
         if tensor is None or tensor not in feeding:
             continue
-        origin, readers = lineage.origins[tensor], tuple(flow.readers[tensor])
+        origin, readers = lineage.origins[tensor], flow.inner_readers(tensor)
         # A feed-forward net may hold a convolution, whose map is then flattened to tokens again (SegFormer, PVT).
         if origin.stage is Stage.DENSE or (not origin.axes and tensor in read_densely):
             yield _Place("hidden", tensor, readers, origin.depth)

@@ -1,4 +1,4 @@
-"""An index of the main graph: who makes and reads each tensor, and which tensors hold the rows' data."""
+"""An index of a model: who makes and reads each tensor, and which tensors hold the rows' data."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -7,9 +7,11 @@ from functools import cached_property
 from typing import Any
 
 from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
+from onnx.helper import make_node
 
 from onnxdrop.graph.facts import SMALL, Fact, attribute, declared_shape
-from onnxdrop.graph.flow import in_order, reads
+from onnxdrop.graph.flat import ENTER, LEAVE, flattened
+from onnxdrop.graph.flow import BLIND_TO, nested, reads
 from onnxdrop.graph.trace import Tracer, example_shapes
 from onnxdrop.passes.sites import operators
 
@@ -44,30 +46,35 @@ class Node:
 class Flow:
     """
     Attributes:
-        nodes: in an order in which they can run.
+        nodes: in an order in which they can run. Unless `main_only`, subgraphs that hold layers are among them.
+        carried: the inputs of loops' bodies.
         varying: the position of each tensor that depends on the inputs' values, not only on their shapes.
         readers: for each varying tensor, the nodes that read its values.
         integers: the varying tensors that are known not to be floats.
     """
 
-    def __init__(self, model: ModelProto) -> None:
+    def __init__(self, model: ModelProto, main_only: bool = False) -> None:
         graph = model.graph
         self.model = model
         self.outputs = {each.name for each in graph.output}
-        self.nodes = [_node(each) for each in in_order(graph.node) if any(each.output)]
+        nodes, inner = flattened(
+            graph, lambda node: not main_only and any(_op(each) in operators.LAYERS for each in nested([node]))
+        )
+        self.nodes = [_node(each) for each in nodes if any(each.output)]
+        self.carried = [node.output for node in self.nodes if node.op == ENTER]
         self.producer = {name: node for node in self.nodes for name in node.outputs}
         self._stored = {each.name: each for each in graph.initializer}
         fixed = {*self._stored, *(each.values.name for each in graph.sparse_initializer)}
         self.inputs = [each.name for each in graph.input if each.name not in fixed]
         self.varying = dict.fromkeys(self.inputs, -1)
         self.readers: dict[str, list[Node]] = defaultdict(list)
-        self._declared = {each.name: each for each in (*graph.value_info, *graph.output, *graph.input)}
+        self._declared = {each.name: each for each in (*inner, *graph.value_info, *graph.output, *graph.input)}
         self.integers = {name for name in self.inputs if self._declared_integer(name)}
         for position, node in enumerate(self.nodes):
             node.data = tuple(name for name in node.reads if name in self.varying)
             for name in node.data:
                 self.readers[name].append(node)
-            if node.data:
+            if node.data or node.op == ENTER:
                 self.varying.update(dict.fromkeys(node.outputs, position))
                 integer = self._makes_integers(node)
                 self.integers.update(name for name in node.outputs if integer or self._declared_integer(name))
@@ -79,7 +86,23 @@ class Flow:
     @cached_property
     def facts(self) -> dict[str, Fact]:
         """Shapes and types for one example row. Sites are found without them, since tracing can fail."""
-        return Tracer(self.model).run(example_shapes(self.model), [node.proto for node in self.nodes])
+        nodes = [make_node("Identity", n.inputs[:1], n.outputs) if n.op == LEAVE else n.proto for n in self.nodes]
+        return Tracer(self.model).run(example_shapes(self.model), nodes)
+
+    @cached_property
+    def returned(self) -> set[str]:
+        """The tensors whose values come out of the model as they are."""
+        found = set(self.outputs)
+        for node in reversed(self.nodes):
+            if node.op in operators.PICKS and not found.isdisjoint(node.outputs):
+                found.update(node.inputs if node.op in ("Concat", LEAVE) else node.inputs[:1])
+        return found
+
+    def inner_readers(self, tensor: str) -> tuple[Node, ...]:
+        """Those that do not just hand it on to an output, which dropout must leave as it is."""
+        picks = (node for node in self.readers[tensor] if node.op in operators.PICKS)
+        passing = [node for node in picks if not self.returned.isdisjoint(node.outputs)]
+        return tuple(node for node in self.readers[tensor] if node not in passing)
 
     def holds_floats(self, tensor: str) -> bool:
         """True unless it is known not to."""
@@ -137,7 +160,7 @@ class Flow:
     def _makes_integers(self, node: Node) -> bool:
         if node.op == "Cast":
             return node.attribute("to") not in operators.FLOATS
-        if node.op in operators.KEEP_TYPE:
+        if node.op in (*operators.KEEP_TYPE, ENTER, LEAVE):
             stored = self._stored.get(node.input(0))
             if stored is not None and node.input(0) not in self.producer:
                 return stored.data_type not in operators.FLOATS
@@ -148,9 +171,11 @@ class Flow:
 
 
 def _op(proto: NodeProto) -> str:
+    if proto.name in (ENTER, LEAVE):
+        return proto.name
     return proto.op_type if proto.domain in operators.DOMAINS else f"{proto.domain}::{proto.op_type}"
 
 
 def _node(proto: NodeProto) -> Node:
-    read = dict.fromkeys(reads(proto, lambda each: operators.BLIND_TO.get(_op(each))))
+    read = dict.fromkeys(reads(proto, lambda each: BLIND_TO.get(_op(each))))
     return Node(proto, _op(proto), tuple(proto.input), tuple(filter(None, proto.output)), tuple(read))

@@ -5,6 +5,7 @@ from typing import Final
 from onnx import TensorProto
 
 from onnxdrop import schema
+from onnxdrop.graph.flat import ENTER, LEAVE
 from onnxdrop.graph.view import OWN_DOMAINS
 
 DOMAINS: Final = (*schema.STANDARD_DOMAINS, "ai.onnx.ml", "com.microsoft", *OWN_DOMAINS)
@@ -15,14 +16,13 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-# Operators that read only the shape or the type of one input, and that input's position.
-BLIND_TO: Final = {"Shape": 0, "Size": 0, "EyeLike": 0, "RandomNormalLike": 0, "RandomUniformLike": 0, "CastLike": 1}
-
 QUANTIZERS: Final = _names("QuantizeLinear DynamicQuantizeLinear")
 RESHAPES: Final = _names("Reshape Flatten Squeeze Unsqueeze Transpose")
 # The first output holds the first input's values in the same positions.
 COPIES: Final = QUANTIZERS | _names("Identity Cast CastLike Dropout DequantizeLinear")
 CARRIERS: Final = COPIES | RESHAPES
+# Each of their results is one of the values that they were given.
+PICKS: Final = CARRIERS | {*_names("Concat Expand Gather Pad Slice Split Tile"), ENTER, LEAVE}
 # The outputs have the first input's element type.
 KEEP_TYPE: Final = RESHAPES | _names(
     "Identity MaxPool Concat Gather Slice Split Resize Pad Expand Tile Add Sub Mul Div Neg CumSum ReduceSum"

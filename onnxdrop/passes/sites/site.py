@@ -14,7 +14,7 @@ class Site:
     """A dropout node would read `tensor`, and `consumers` would read that node instead.
 
     Attributes:
-        consumers: nodes of the main graph, each named by its first output.
+        consumers: nodes, each named by its first output. Names in subgraphs are those of `graph.flat`.
         shared_axes: the axes along which one draw is shared.
         block: counted from 0 at the input. None for embeddings, heads and named tensors.
         quantization: the names of the scale and the zero point, if `tensor` holds quantised values. The node then

@@ -12,6 +12,7 @@ from onnxdrop.passes.sites.site import KINDS
 
 AUTO: Final = "auto"
 EXISTING: Final = "existing"
+MAIN_ONLY: Final = "in=main"
 _LAST: Final = "last"
 _TENSOR: Final = "tensor:"
 
@@ -28,6 +29,7 @@ class Spec:
     words: dict[str, float | None] = field(default_factory=dict)
     patterns: dict[str, float | None] = field(default_factory=dict)
     last: int | None = None
+    main_only: bool = False
 
 
 def parse(spec: str | Sequence[str] | None) -> Spec:
@@ -63,6 +65,9 @@ def _add(spec: Spec, item: str) -> None:
     name, equals, value = (part.strip() for part in item.rpartition("="))
     if not equals:
         name, value = item, ""
+    if item == MAIN_ONLY:
+        spec.main_only = True
+        return
     if name == _LAST:
         if spec.last is not None or not (value.isascii() and value.isdigit() and len(value) < 10 and int(value)):
             raise OptionError(f"sites takes one last=N, where N is a number of blocks from 1 up, but has {item!r}.")

@@ -6,6 +6,7 @@ from onnx import ModelProto
 
 from onnxdrop import schema
 from onnxdrop.errors import ModelError
+from onnxdrop.passes import fused
 from onnxdrop.passes.sites.choose import Choice, resolve
 from onnxdrop.passes.sites.family import family_of
 from onnxdrop.passes.sites.find import find
@@ -15,7 +16,7 @@ from onnxdrop.passes.sites.spec import AUTO, EXISTING, parse
 from onnxdrop.passes.sites.unseen import nodes_holding
 from onnxdrop.passes.sites.work import work_by_node
 
-_RANDOM = {schema.DROPOUT, "RandomUniformLike", "RandomUniform", "Bernoulli"}
+_RANDOM = {schema.DROPOUT, "RandomUniformLike", "RandomUniform", "Bernoulli", *fused.OPS}
 
 
 @dataclass(frozen=True)
@@ -62,8 +63,9 @@ def survey_sites(model: ModelProto, has_dropout: bool) -> Survey:
 
 def share_of_work(model: ModelProto, sites: str | None, has_dropout: bool) -> float | None:
     """`Share.work` for any sites."""
-    flow = Flow(model)
-    choice = resolve(find(flow), parse(sites or (EXISTING if has_dropout else AUTO)), None, has_dropout)
+    spec = parse(sites or (EXISTING if has_dropout else AUTO))
+    flow = Flow(model, spec.main_only)
+    choice = resolve(find(flow), spec, None, has_dropout)
     return _random_share(flow, choice, work_by_node(flow))
 
 

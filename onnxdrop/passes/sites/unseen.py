@@ -1,4 +1,4 @@
-"""Sites that a model has in principle, but that no tensor of its main graph stands for."""
+"""Sites that a model has in principle, but that no tensor stands for."""
 
 from collections import Counter
 from collections.abc import Container, Iterator
@@ -70,8 +70,7 @@ def behind_calls(flow: Flow) -> Iterator[Unseen]:
     if flows:
         yield Unseen(
             KINDS,
-            f"layers inside the subgraphs of {' and '.join(sorted(flows))} nodes are not searched for sites. To reach "
-            "them, export the model without control flow, or with its own dropout.",
+            f"layers inside the subgraphs of {' and '.join(sorted(flows))} nodes are not searched for sites.",
         )
 
 

@@ -4,6 +4,7 @@ import math
 
 from onnxdrop import schema
 from onnxdrop.graph.facts import UNKNOWN
+from onnxdrop.graph.flat import LEAVE
 from onnxdrop.passes.sites import operators
 from onnxdrop.passes.sites.flow import Flow, Node
 from onnxdrop.passes.sites.unseen import nodes_holding
@@ -17,7 +18,7 @@ class _UnknownShapeError(Exception):
 
 def work_by_node(flow: Flow) -> dict[Node, int] | None:
     """None if the work of any layer is unknown. What depends only on weights and shapes is not counted."""
-    if any(nodes_holding(flow, operators.LAYERS)):
+    if any(nodes_holding(flow, operators.LAYERS)) or any(node.op == LEAVE for node in flow.nodes):
         return None
     try:
         return {node: _work(flow, node) for node in flow.nodes if node.data and node.op not in _FREE}

@@ -327,10 +327,7 @@ def test_fused_operators_say_what_they_hide(build):
     [
         ("y = local.F (x, W)", "inline_local_functions"),
         ("y = com.microsoft.nchwc.Conv (x, K)", "nchwc::Conv has weights but is unknown"),
-        (
-            "y = If (c) <then_branch = a () => (t) { t = MatMul (x, W) }, else_branch = b () => (e) { e = Neg (x) }>",
-            "subgraphs of If",
-        ),
+        ("y = SequenceMap (x) <body = a (i) => (t) { t = MatMul (i, W) }>", "subgraphs of SequenceMap"),
     ],
 )
 def test_layers_out_of_sight_are_reported(build, body, words):

@@ -1,0 +1,69 @@
+"""Dropout beside static quantisers, in files that onnxruntime's own quantiser wrote."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+from onnxruntime import quantization
+
+import onnxdrop
+from tests.passes.graphs import parse, run
+
+RANDOM = np.random.default_rng(0)
+X = RANDOM.normal(size=(64, 8, 2, 2)).astype(np.float32)
+FORMATS = [quantization.QuantFormat.QDQ, quantization.QuantFormat.QOperator]
+
+
+def net(middle="d = Identity(t)", last="Conv(d, v, b)"):
+    model = parse(
+        f"""(float[n, 8, 2, 2] x) => (float[n, 4, 2, 2] y) <float p = {{0.5}}>
+        {{ a = Conv(x, w) t = Sigmoid(a) {middle} z = {last} y = Identity(z) }}""",
+        opset=17,
+        ir=8,
+        check=False,
+    )
+    # The last layer's range is wide, so that only the dropped tensor can be clipped.
+    weights = {"w": RANDOM.normal(size=(64, 8, 1, 1)), "v": RANDOM.uniform(0, 0.1, (4, 64, 1, 1)), "b": [9, -9, 0, 1]}
+    model.graph.initializer.extend(numpy_helper.from_array(np.float32(v), name) for name, v in weights.items())
+    return model
+
+
+def quantised(model, folder, form):
+    class Rows(quantization.CalibrationDataReader):
+        batches = iter([{"x": X}])
+
+        def get_next(self):
+            return next(self.batches, None)
+
+    onnx.save(model, folder / "float.onnx")
+    quantization.quantize_static(folder / "float.onnx", folder / "q.onnx", Rows(), quant_format=form)
+    return onnx.load(folder / "q.onnx")
+
+
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("own", [False, True])
+def test_the_mean_stays_and_strip_undoes_it(tmp_path, form, own):
+    model = quantised(net("d = Dropout(t, p)") if own else net(), tmp_path, form)
+    (plain,) = run(model, x=X)
+    mc = onnxdrop.MonteCarlo(model, 300, rate=0.5, task="regression")
+    estimate = mc.run({"x": X})["y"]
+    assert estimate.std.min() > 0.1
+    np.testing.assert_allclose((estimate.mean - plain).mean((0, 2, 3)), 0, atol=0.05)
+    np.testing.assert_allclose(mc.run_plain({"x": X})["y"], plain, atol=0.11)
+
+    # The order that works: quantise, then enable.
+    onnxdrop.enable(model, rate=0.5).save(tmp_path / "live.onnx")
+    again = onnxdrop.enable(tmp_path / "live.onnx", rate=0.25).model
+    for live in (onnx.load(tmp_path / "live.onnx"), again):
+        session = onnxdrop.InferenceSession(live.SerializeToString())
+        mean = np.mean([session.run(None, {"x": X})[0] for _ in range(50)], axis=0)
+        np.testing.assert_allclose((mean - plain).mean((0, 2, 3)), 0, atol=0.05)
+        stripped = onnxdrop.strip(live, force=True).model
+        assert not any("onnxdrop" in name for node in stripped.graph.node for name in node.input)
+        np.testing.assert_array_equal(run(stripped, x=X)[0], plain)
+
+
+def test_a_quantiser_that_cannot_be_given_room_draws_a_notice():
+    model = parse("""(float[n, 4] x) => (int8[n, 4] y) <float s = {0.1}, int8 z = {0}>
+        { d = Dropout(x) y = QuantizeLinear(d, s, z) }""")
+    assert "clips what dropout keeps" in onnxdrop.enable(model).report.notices[0]
