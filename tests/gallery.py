@@ -83,7 +83,7 @@ def inputs(name):
         "common.onnx": lambda: {"input1": writing(64, 160, "a7k3", size=48)[:, :1]},
         "common_old.onnx": lambda: {"input1": writing(64, 160, "a7k3", size=48)[:, :1]},
         "common_det.onnx": lambda: {"images": 255 * writing(416, 416, "A  B\nK  4", size=90)},
-        "model.onnx": lambda: {"bytes": np.int32([[*text[:1024], *text[-1024:]]])},
+        "model.onnx": lambda: {"bytes": np.int32([text[:2048], text[-2048:]])},
         "nmp.onnx": lambda: {"serving_default_input_2:0": tones(22050, 43844, 220)[..., None]},
         "320n.onnx": lambda: {"images": photo(160)},
     }[name]()

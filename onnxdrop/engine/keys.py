@@ -16,7 +16,7 @@ from onnxdrop.signature import InputSpec, takes_text
 
 _PRIMES: Final = (2039, 2029)
 # A value's digits are its whole parts at these scales, where those are under the limit.
-_SCALES, _LIMIT = (2.0**-12, 1.0, 2.0**12, 2.0**24), 2.0**20
+_SCALES, _LIMIT = (2.0**-12, 1.0, 2.0**12, 2.0**24, 2.0**36), 2.0**20
 _SALT: Final = 613
 
 

@@ -1,6 +1,8 @@
 """What a live run and an export decide alike, from a model and its settings."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
+from typing import Final
 
 from onnxdrop.engine.keys import content_of
 from onnxdrop.engine.layout import Layout, Surveyor
@@ -13,6 +15,9 @@ from onnxdrop.errors import ModelError, OptionError
 from onnxdrop.graph.trace import Tracer, example_shapes
 from onnxdrop.signature import InputSpec
 from onnxdrop.tasks.reading import Reader
+
+# What is added to the open sizes for a model that fails on the likely ones, as one for audio does.
+_LONGER: Final = 256
 
 
 class Planner:
@@ -54,13 +59,14 @@ class Planner:
 
     def example(self, extra: int = 0, plan: Plan | None = None) -> Program:
         """For a made-up input of a likely shape, whose open sizes are `extra` larger."""
-        shapes = example_shapes(self.subject.model.proto, extra)
-        plan = plan or self.plan({spec.name: shapes.get(spec.name) for spec in self.inputs})
-        try:
-            layout = self.surveyor.layout(plan, self.surveyor.probe.made_up(self.inputs, extra), cache=False)
-        except ModelError:
-            layout = self.surveyor.assumed(plan)
-        return self.program(plan, layout)
+        plans = []
+        for more in (extra, extra + _LONGER):
+            shapes = example_shapes(self.subject.model.proto, more)
+            plans.append(plan or self.plan({spec.name: shapes.get(spec.name) for spec in self.inputs}))
+            with contextlib.suppress(ModelError):
+                feeds = self.surveyor.probe.made_up(self.inputs, more)
+                return self.program(plans[-1], self.surveyor.layout(plans[-1], feeds, cache=False))
+        return self.program(plans[0], self.surveyor.assumed(plans[0]))
 
     def keyed_by(self, numbered: bool) -> list[InputSpec]:
         """The inputs whose values give the rows their ids. With none, a row's id is its number."""

@@ -23,6 +23,8 @@ TRIAL_ROWS: Final = 8
 _MOST_ROWS, _MOST_VALUES = 256, 1 << 15
 # How far a row may move with its batch, as a share of the usual size of its values, by the bytes of a value.
 _ROUNDING: Final = {1: 2e-2, 2: 1e-2, 4: 1e-4, 8: 1e-9}
+# A single row takes other kernels, whose rounding a normalisation of nearly equal values can magnify this far.
+_ALONE: Final = 0.1
 # A spread of exactly 0 aborts the process.
 _STILL: Final[dict[str, dict[str, Any]]] = {
     "RandomNormal": {"scale": 1e-30},
@@ -89,7 +91,7 @@ class Probe:
         # Another order and a repeated row leave a batch's range, and so a dynamic quantiser's scale, as they were.
         others = [rows[::-1] + [0] * (not group)]
         if not self._subject.couples_rows:
-            others += [[0] * (group or 1), rows[1:] + [1] * bool(group)]
+            others += [[0] * (group or 2), rows[1:] + [1] * bool(group), *[[0]] * (not group)]
         try:
             expected, *runs = (self.run(specs, feeds, each, axes) for each in (rows, *others))
         except ModelError:
@@ -110,7 +112,8 @@ class Probe:
         """Each column has a limit of its own, so that a huge one, such as a masked class, hides no other."""
         sizes = np.where(np.isfinite(table), np.abs(table), 0).max(axis=0).astype(np.float64)
         usual = np.quantile(sizes[sizes > 0], 0.25, method="lower") if sizes.any() else 0
-        limit = _ROUNDING[1 if self._quantised else table.itemsize] * np.maximum(sizes, usual)
+        share = _ALONE if len(rows) == 1 else _ROUNDING[1 if self._quantised else table.itemsize]
+        limit = share * np.maximum(sizes, usual)
         return bool(np.isclose(found, table[rows], 0, limit, equal_nan=True).all())
 
 

@@ -23,6 +23,7 @@ _MOST_VALUES: Final = 1 << 20
 _CLEAR, _CERTAIN, _KEPT = 0.6, 0.9, 0.85
 # How far plain values may move, as a share of their spread, and how many values have one.
 _MOVED, _ENOUGH = 0.5, 8
+_CANDIDATES: Final = 100
 
 
 def rows_wanted(layout: Layout, feeds: Mapping[str, Array], count: int) -> int:
@@ -45,15 +46,19 @@ class Comparison:
             after = {field: values[: len(before["mean"])] for field, values in rows_first(sampled[name]).items()}
             if before["mean"].shape != after["mean"].shape:
                 continue
-            if estimate.probs is None:
-                table, judge = np.stack([before["mean"], after["mean"], after["stderr"]], -1), _moved
-            else:
+            if estimate.probs is not None:
                 table = _answers(before["probs"], after["probs"], _exclusive_axis(estimate, before))
-                judge = _lost if table[0].size == 3 else _lost_of_many
-            if MASK in feeds and table.ndim > 2 and (mask := np.asarray(feeds[MASK])).shape == table.shape[:2]:
-                table = table[mask != 0]
-            table = table.reshape(-1, 3)
-            self._tables.setdefault((name, judge), []).append(table[np.isfinite(table).all(axis=1)])
+                self._keep(name, _lost if table[0].size == 3 else _lost_of_many, table, feeds)
+                continue
+            if (scores := _scores(before["mean"])) is not None:
+                self._keep(name, _lost_of_many, _answers(before["mean"][scores], after["mean"][scores], None), {})
+            self._keep(name, _moved, np.stack([before["mean"], after["mean"], after["stderr"]], -1), feeds)
+
+    def _keep(self, name: str, judge: Callable[[Array], str | None], table: Array, feeds: Mapping[str, Array]) -> None:
+        if MASK in feeds and table.ndim > 2 and (mask := np.asarray(feeds[MASK])).shape == table.shape[:2]:
+            table = table[mask != 0]
+        table = table.reshape(-1, 3)
+        self._tables.setdefault((name, judge), []).append(table[np.isfinite(table).all(axis=1)])
 
     def damage(self) -> str | None:
         """What dropout does to the first output that it wrecks."""
@@ -74,6 +79,18 @@ def remedy(sites: Sequence[EnabledSite], damage: Callable[..., str | None]) -> t
             if not damage(sites=fewer, rate=None):
                 return None, f"No usual rate saves them, but they stand with --sites {fewer}."
     return None, "No usual rate saves them. Choose fewer --sites; `onnxdrop inspect` lists them."
+
+
+def _scores(values: Array) -> Array | None:
+    """Which values are scores, if these are a detector's candidates: [rows, many, few], with the last two either way.
+
+    Its scores lie from 0 to 1, so the boxes beside them would hide any change.
+    """
+    if values.ndim != 3 or max(values.shape[1:]) < _CANDIDATES:
+        return None
+    many = 0, 1 + int(values.shape[2] > values.shape[1])
+    bounded = (values.min(many, keepdims=True) >= 0) & (values.max(many, keepdims=True) <= 1)
+    return np.broadcast_to(bounded, values.shape) if 0 < bounded.sum() < bounded.size else None
 
 
 def _exclusive_axis(estimate: Estimate, fields: Mapping[str, Array]) -> int | None:

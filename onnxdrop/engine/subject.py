@@ -152,8 +152,8 @@ def _choose_outputs(
 ) -> tuple[str, ...]:
     """An inner tensor that is asked for becomes an output. So do the scores of a model that returns only classes."""
     names = list(dict.fromkeys(value.name for value in proto.graph.output))
-    if asked is None and (scores := _scores_of_classes(nodes, names)):
-        floats = [v.name for v in proto.graph.output if v.type.tensor_type.elem_type in FLOATS]
+    floats = [v.name for v in proto.graph.output if v.type.tensor_type.elem_type in FLOATS]
+    if asked is None and (scores := _scores_of_classes(nodes, names, looked_up=not floats)):
         if not floats or not scores.keys().isdisjoint(floats):
             asked = [scores.get(name, name) for name in names if name in scores or name in floats]
             notices += [
@@ -183,12 +183,12 @@ def _choose_outputs(
     return tuple(dict.fromkeys(asked))
 
 
-def _scores_of_classes(nodes: flow.Nodes, outputs: Sequence[str]) -> dict[str, str]:
-    """For each output that is an ArgMax, or a label that one looks up, the tensor that it ranks."""
+def _scores_of_classes(nodes: flow.Nodes, outputs: Sequence[str], looked_up: bool) -> dict[str, str]:
+    """For each output that is an ArgMax, or a label that is `looked_up` by one, the tensor that it ranks."""
     scores: dict[str, str] = {}
     made = {name for node in nodes if not _is_weight(node) for name in node.output}
     for node in nodes:
-        looks_up = node.op_type in ("ArrayFeatureExtractor", "Gather") and node.input[0] not in made
+        looks_up = looked_up and node.op_type in ("ArrayFeatureExtractor", "Gather") and node.input[0] not in made
         moves = flow.is_standard(node, *MOVES) or node.op_type in ("CategoryMapper", "LabelEncoder")
         if flow.is_standard(node, "ArgMax"):
             scores[node.output[0]] = node.input[0]

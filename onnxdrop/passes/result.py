@@ -49,5 +49,6 @@ class TriedResult(Result[Report]):
         from onnxdrop.runtime.trial import try_out
 
         report: Any = self.report
-        self.report = replace(report, notices=tuple(dict.fromkeys((*report.notices, *try_out(loaded)))))
+        notices = try_out(loaded, self.loaded.with_proto(self.loaded.source))
+        self.report = replace(report, notices=tuple(dict.fromkeys((*report.notices, *notices))))
         super()._write(loaded, path)

@@ -16,13 +16,12 @@ from onnxdrop.runtime.unoptimised import first_line, quiet_session
 _PATIENCE_SECONDS: Final = 5
 
 
-def try_out(model: Model) -> list[str]:
+def try_out(model: Model, source: Model) -> list[str]:
     """Returns notices. A portable model is tried without the library, and then with it.
 
     Raises:
-        ModelError: it fails, and the model that it was made from does not.
+        ModelError: it fails, and `source`, which it was made from, does not.
     """
-    source = model.with_proto(model.source)
     portable = any(function.domain in OWN_DOMAINS for function in model.proto.functions)
     for custom in (False, True) if portable else (_has_own_nodes(model),):
         try:

@@ -192,12 +192,13 @@ def test_content_keys_follow_the_values_alone(kind, rows):
 
 
 def test_a_content_key_is_the_documented_sum():
-    x, prime = np.float32([[0.5, -3, 1e-3]]), 2**31 - 1
-    terms = (
-        int(v / (abs(v) + 1) * 2**52) * pow(1_234_567_891 + at, 4, prime) % prime for at, v in enumerate(x[0].tolist())
-    )
+    x, sums = np.float32([[0.5, -3, 1e-3]]), []
+    wholes = ([int(np.floor(v * 2.0**power)) for power in (-12, 0, 12, 24, 36)] for v in x[0].tolist())
+    digits = [sum(each for each in five if abs(each) < 2**20) for five in wholes]
+    for p in (2039, 2029):
+        sums.append(sum(d * (pow(at, 2, p) * at % (p - 1) + 1) for at, d in enumerate(digits, 613)) % p)
     source = model(ECHO.format("float"), a=ints(40), w=np.float32(1))
-    by_id = dropped(MonteCarlo(source), {"x": x}, row_ids=[sum(terms)])
+    by_id = dropped(MonteCarlo(source), {"x": x}, row_ids=[sums[0] * 2029 + sums[1]])
     assert (dropped(MonteCarlo(source, row_keys="content"), {"x": x}) == by_id).all()
 
 

@@ -72,14 +72,15 @@ def test_the_graph_says_what_a_classifier_returns(ending, output, to_probs, clas
     assert_distribution(estimate, to_probs(estimate.samples.astype(np.float64)), -1)
 
 
-def test_values_that_look_like_probabilities_say_nothing():
-    source = classifier("s = Softmax(z) y = Relu(s)", "y")
-    mc = MonteCarlo(source)
-    assert (mc.run(FEEDS)["y"].probs, mc.tasks) == (None, {"y": "regression"})
-    assert "--task classification" in mc.notices[0]
-    as_logits, as_probs = run(source, task="classification"), run(source, task={"y": "probabilities"})
-    assert_distribution(as_logits, special.softmax(as_logits.samples.astype(np.float64), -1), -1)
-    assert_distribution(as_probs, as_probs.samples.astype(np.float64), -1)
+def test_values_that_look_like_probabilities_draw_a_notice_and_decide_nothing():
+    source = model("g (float[N,3] x) => (float[N,3] y) { y = Dropout(x) }")
+    feeds = {"x": np.float32([[0.2, 0.3, 0.5], [0.9, 0.1, 0]])}
+    for task, read in (("auto", "regression"), ("classification", "logits, which applies a second softmax")):
+        mc = MonteCarlo(source, rate=0, task=task)
+        mc.run(feeds)
+        assert any(f"read as {read}. Give --task probabilities" in text for text in mc.notices)
+    told = run(source, feeds, rate=0, task={"y": "probabilities"})
+    assert_distribution(told, told.samples.astype(np.float64), -1)
 
 
 def test_logits_that_are_called_probabilities_are_refused():
