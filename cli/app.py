@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 import onnxdrop
+from onnxdrop.atomic import guarding
 from onnxdrop.errors import OnnxdropError, OptionError
 
 from . import commands
@@ -45,7 +46,8 @@ def main(arguments: list[str] | None = None) -> None:
     # An exception unwinds, and so removes a half-written file.
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        app(arguments, prog_name="onnxdrop")
+        with guarding():
+            app(arguments, prog_name="onnxdrop")
     except OnnxdropError as error:
         notice(str(error), "error")
         sys.exit(2 if isinstance(error, OptionError) else 1)

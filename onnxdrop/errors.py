@@ -18,6 +18,10 @@ class InputError(OnnxdropError, ValueError):
     """The data given to a model cannot be read, or does not fit it."""
 
 
+class RowError(InputError):
+    """One row is at fault, and the others could still be run."""
+
+
 class OptionError(OnnxdropError, ValueError):
     """An argument has a value that is never valid. The command line exits with status 2."""
 

@@ -103,12 +103,12 @@ def command(
     from onnxdrop.calibration.calibration import Calibration, record_of, settle
     from onnxdrop.data import Source, read_class_names
     from onnxdrop.data.labels import problem_of
-    from onnxdrop.data.writers.results import DELIMITERS, FORMAT, check_suffix
     from onnxdrop.engine.monte_carlo import device_of, sampler_for, settings_of
     from onnxdrop.pipeline.job import run_job
     from onnxdrop.pipeline.listing import Shortlist
     from onnxdrop.pipeline.rate import settle_rate
     from onnxdrop.pipeline.stream import Runner
+    from onnxdrop.writers.results import DELIMITERS, FORMAT, check_suffix
 
     suffix = output and check_suffix(output)
     if keep_samples and (suffix in DELIMITERS or not (output or as_json)):

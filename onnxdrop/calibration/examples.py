@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from onnxdrop.calibration import fingerprints
 from onnxdrop.data import ReadOptions, Source, read_labels
-from onnxdrop.data.formats import split_key
+from onnxdrop.data.formats import SUFFIXES, split_key
 from onnxdrop.data.source import in_arrays
 from onnxdrop.engine.inputs import check_feeds
 from onnxdrop.errors import InputError
@@ -20,8 +20,6 @@ PathLike = str | os.PathLike[str]
 Inputs = Mapping[str, ArrayLike] | PathLike | Sequence[PathLike]
 
 LONGEST_CAPTION = 300
-# A missing file is reported as one, not as a missing column.
-_FILE_SUFFIXES = (".csv", ".tsv", ".txt", ".npy", ".npz", ".json", ".jsonl", ".parquet", ".gz")
 
 
 class Examples:
@@ -77,7 +75,8 @@ def label_column(labels: ArrayLike | PathLike, inputs: Inputs) -> str | None:
     if not isinstance(labels, str) or isinstance(inputs, Mapping) or os.path.isfile(labels):
         return None
     file, _ = split_key(labels)
-    return None if file.suffix.lower() in _FILE_SUFFIXES or labels.startswith(("/", "./", "../")) else labels
+    # A missing file is reported as one, not as a missing column.
+    return None if file.suffix.lower() in SUFFIXES or labels.startswith(("/", "./", "../")) else labels
 
 
 def open_labelled(
@@ -91,8 +90,10 @@ def open_labelled(
     if (column := label_column(labels, inputs)) is not None:
         rows = Examples(inputs, specs, dataclasses.replace(options or ReadOptions(), label_column=column))
         return rows, rows.source.labels()
-    found = read_labels(labels, notices) if isinstance(labels, str | os.PathLike) else _array(labels)
-    return Examples(inputs, specs, options), found
+    rows = Examples(inputs, specs, options)
+    return rows, read_labels(labels, notices, rows=rows.count) if isinstance(labels, str | os.PathLike) else _array(
+        labels
+    )
 
 
 def open_unlabelled(

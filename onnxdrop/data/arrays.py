@@ -13,9 +13,10 @@ from typing import IO, Any
 
 import numpy as np
 
+from onnxdrop.cells import listing, objects
 from onnxdrop.data import fit
-from onnxdrop.data.feed import CHUNK_BYTES, Chunk, Context, Feed, Role, listing, objects, reading
-from onnxdrop.errors import InputError
+from onnxdrop.data.feed import CHUNK_BYTES, Chunk, Context, Feed, Role, beside, reading
+from onnxdrop.errors import InputError, RowError
 from onnxdrop.signature import Array, InputSpec, Shape, is_float, made_up, takes_text
 
 Opener = Callable[[], contextlib.AbstractContextManager[IO[bytes]]]
@@ -79,11 +80,11 @@ def from_json(value: object, where: str) -> Stored:
     try:
         array = np.array(value)
     except ValueError:
-        raise InputError(
+        raise RowError(
             f"the lists in {where} differ in length. Make them equal, or write one row a line in a .jsonl file."
         ) from None
     if array.dtype == object:
-        raise InputError(f"{where} holds a null, an object or a huge integer among its values. Give plain numbers.")
+        raise RowError(f"{where} holds a null, an object or a huge integer among its values. Give plain numbers.")
     return in_memory(array, where)
 
 
@@ -108,26 +109,34 @@ def array_feed(name: str, arrays: Mapping[str | Role, Stored], specs: Sequence[I
 
     def column(key: str | Role) -> Iterator[Array]:
         array, (axis, row) = arrays[key], layouts[key]
-        first = total
-        for index, part in enumerate([array.whole()[None]] if axis is None else array.slices(axis, step)):
+        for part in [array.whole()[None]] if axis is None else array.slices(axis, step):
             part = part.reshape(len(part), *row)
-            if key is Role.ID:
-                part = objects([str(cell) for cell in (part.astype(str) if part.dtype.kind == "S" else part).tolist()])
-            elif isinstance(key, str):
-                with reading(array.where, "an array"):
-                    part = fit.convert(part, by_name[key], array.where, index * step)
-                if is_float(part.dtype) and not np.isfinite(part).all():
-                    first = min(first, index * step + int(np.argwhere(~np.isfinite(part))[0, 0]) + 1)
-                    context.notice(
-                        f"{array.where} holds NaN or infinity, first in row {first}. The model gets it as is."
-                    )
-            yield part
+            named = key is Role.ID
+            yield (
+                objects(list(map(str, (part.astype(str) if part.dtype.kind == "S" else part).tolist())))
+                if named
+                else part
+            )
+
+    def convert(raw: Chunk, start: int, part: slice) -> Chunk:
+        chunk: Chunk = {}
+        for name in (name for name in by_name if name in raw):
+            with reading(where := arrays[name].where, "an array"):
+                values = chunk[name] = fit.convert(raw[name][part], by_name[name], where, start + part.start)
+            if is_float(values.dtype) and name not in told and not np.isfinite(values).all():
+                first = told[name] = start + part.start + int(np.argwhere(~np.isfinite(values))[0, 0]) + 1
+                context.notice(f"{where} holds NaN or infinity, first in row {first}. The model gets it as is.")
+        return chunk
 
     def chunks(with_inputs: bool) -> Iterator[Chunk]:
         keys = [key for key in arrays if with_inputs or isinstance(key, Role)]
-        for parts in zip(*map(column, keys), strict=True):
-            yield dict(zip(keys, parts, strict=True))
+        for index, parts in enumerate(zip(*map(column, keys), strict=True)):
+            raw = dict(zip(keys, parts, strict=True))
+            found = context.salvaged(functools.partial(convert, raw, index * step), 0, len(parts[0]))
+            roles: Chunk = {key: values for key, values in raw.items() if isinstance(key, Role)}
+            yield from beside(found, roles) if with_inputs else [roles]
 
+    told: dict[str, int] = {}
     return Feed(name, total, tuple(by_name), chunks, Role.ID in arrays)
 
 

@@ -1,108 +1,100 @@
-"""Opening text files in the encodings that editors and spreadsheets write."""
+"""Opening text files, however they are packed and encoded."""
 
-import codecs
+import bz2
+import contextlib
 import gzip
 import io
 import json
-import re
-from collections.abc import Iterator
+import lzma
+import math
+import zipfile
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, Any, Final
 
-import numpy as np
+import charset_normalizer
 
+from onnxdrop.cells import shorten
 from onnxdrop.data import limits
-from onnxdrop.data.feed import Context, reading, shorten
+from onnxdrop.data.feed import Context, reading
 from onnxdrop.errors import InputError
 
-# UTF-32's little-endian mark starts with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
-_SIGNATURES = {b"PK\x03\x04": "a zip archive or a workbook", b"\xd0\xcf\x11\xe0": "an Excel 97 workbook"}
-_BLOCK = 1 << 20
-_JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"')
+_PACKED: Final[dict[str, Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_BLOCK: Final = 1 << 20
 
 
 @dataclass(frozen=True)
 class TextFile:
-    """A file whose encoding has been checked from end to end. `line_count` may count a last, empty line."""
+    """Text that has been decoded from end to end. `line_count` may count a last, empty line."""
 
     path: Path
-    encoding: str
+    open: Callable[[], contextlib.AbstractContextManager[IO[str]]]
     line_count: int
     has_quotes: bool
 
     def lines(self) -> Iterator[str]:
         """Each line with its ending, without byte-order marks, which joined files have in their middle too."""
-        with reading(self.path, "text"), io.TextIOWrapper(_open(self.path), self.encoding, newline="") as file:
-            for line in file:
-                if line == "\x1a":  # DOS's end of file
-                    return
-                yield line.lstrip("\ufeff")
+        with reading(self.path, "text"), self.open() as file:
+            # The first is DOS's end of file.
+            yield from (line.lstrip("\ufeff") for line in file if line != "\x1a")
 
 
-def open_text(path: Path, context: Context) -> TextFile:
+def inner_suffix(path: Path) -> str:
+    """The suffix of what the file holds, once it is unpacked."""
+    if path.suffix.lower() == ".zip":
+        with reading(path, "a zip archive"), zipfile.ZipFile(path) as archive:
+            return Path(_only_member(archive)).suffix.lower()
+    return (path.with_suffix("") if path.suffix.lower() in _PACKED else path).suffix.lower()
+
+
+def open_text(path: Path, context: Context, longest: int | None = None) -> TextFile:
     context.used.add("encoding")
+    longest, lines, run, quotes = longest or limits.LINE_CHARACTERS, 0, 0, False
     with reading(path, "text"):
-        with _open(path) as file:
-            head = file.read(4096)
-        for signature, kind in _SIGNATURES.items():
-            if head.startswith(signature):
-                raise InputError(f"{path} is {kind}, not text. Save the sheet as CSV.")
-        declared = context.options.encoding or _declared(head)
-        for encoding in [declared] if declared else ["utf-8", "cp1252"]:
-            try:
-                text = _scan(path, encoding)
-            except UnicodeError:
-                if encoding == "utf-8" and not declared and _has_utf8(path):
-                    raise InputError(
-                        f"{path} mixes UTF-8 with another encoding. Save it as UTF-8, or give --encoding."
-                    ) from None
-                continue
-            if encoding == "cp1252" and not declared:
-                context.notice(
-                    f"{path} is not UTF-8, so it is read as Windows-1252. If that is wrong, give --encoding."
-                )
-            return text
-    raise InputError(f"{path} is not valid {declared or 'UTF-8 or Windows-1252'}. Name its encoding with --encoding.")
+        encoding = context.options.encoding or _encoding(path, context)
 
-
-def load_json(path: Path, context: Context) -> Any:
-    """The value of a whole JSON file."""
-    with reading(path, "JSON"), _open(path) as file:
-        # Seeking finds the size of a compressed file too, without holding it.
-        file.seek(limits.JSON_BYTES)
-        if file.read(1):
-            raise InputError(
-                f"{path} is over the limit of {limits.JSON_BYTES >> 20} MiB for JSON, which is read whole. "
-                "Use JSON Lines, .npy or Parquet, which stream."
-            )
-    encoding = context.options.encoding
-    with reading(path, "JSON"), _open(path) as file:
-        data = file.read()
+    @contextlib.contextmanager
+    def opened() -> Iterator[IO[str]]:
         try:
-            text = data.decode(encoding or _declared(data[:4096]) or "utf-8")
+            with _unpacked(path) as file:
+                yield io.TextIOWrapper(file, encoding, newline="")
         except UnicodeError:
-            text = "".join(open_text(path, context).lines())
-    context.used.add("encoding")
-    return parse_json(text.lstrip("\ufeff").rstrip("\x1a"), str(path))
+            raise InputError(f"{path} is not {encoding} throughout. Save it as UTF-8, or give --encoding.") from None
+
+    with reading(path, "text"), opened() as file:
+        while text := file.read(_BLOCK):
+            if "\0" in text:
+                raise InputError(f"{path} holds NUL bytes, so it is not {encoding} text. Check it, or give --encoding.")
+            lines, quotes = lines + (text.count("\n") or text.count("\r")), quotes or '"' in text
+            end = max(text.rfind("\n"), text.rfind("\r"))
+            if (run := run + len(text) if end < 0 else len(text) - end - 1) > longest:
+                raise InputError(
+                    f"line {lines + 1} of {path} is over the limit of {longest:,} characters. "
+                    "Put each row on a line of its own."
+                )
+    return TextFile(path, opened, lines + (run > 0), quotes)
+
+
+def load_json(file: TextFile) -> Any:
+    with reading(file.path, "JSON"), file.open() as text:
+        whole = text.read(limits.JSON_BYTES + 1)
+    if len(whole) > limits.JSON_BYTES:
+        raise InputError(
+            f"{file.path} is over the limit of {limits.JSON_BYTES >> 20} MiB for JSON, which is read whole. "
+            "Use JSON Lines, .npy or Parquet, which stream."
+        )
+    return parse_json(whole.lstrip("\ufeff").rstrip("\x1a"), str(file.path))
 
 
 def parse_json(text: str, where: str) -> Any:
-    if text.count("[") + text.count("{") > limits.JSON_DEPTH and _depth(text) > limits.JSON_DEPTH:
-        raise InputError(f"{where} nests deeper than the limit of {limits.JSON_DEPTH} levels. Flatten it.")
     try:
         return _DECODER.decode(text)
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, character {error.colno}" if "\n" in text.strip() else f"character {error.colno}"
-        cure = "If it has a value on each line, name it .jsonl." if error.msg == "Extra data" else "Correct it there."
-        raise InputError(f"{where} is not valid JSON: {error.msg} ({place}). {cure}") from None
+        raise InputError(f"{where} is not valid JSON: {error.msg} ({place}). Correct it there.") from None
+    except RecursionError:
+        raise InputError(f"{where} nests deeper than the limit of 64 axes. Flatten it.") from None
     except ValueError as error:
         raise InputError(f"{where} is not usable JSON: {str(error)[:100]}. Correct it.") from None
 
@@ -110,65 +102,47 @@ def parse_json(text: str, where: str) -> Any:
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found = dict(pairs)
     if len(found) < len(pairs):
-        seen: set[str] = set()
-        for key, _ in pairs:
-            if key in seen:
-                raise ValueError(f"the key {shorten(key)} appears twice in one object")
-            seen.add(key)
+        keys = sorted(key for key, _ in pairs)
+        twice = next(key for key, after in zip(keys, keys[1:], strict=False) if key == after)
+        raise ValueError(f"the key {shorten(twice)} appears twice in one object")
     return found
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
+_DECODER: Final = json.JSONDecoder(object_pairs_hook=_without_repeats)
 
 
-def _depth(text: str) -> int:
-    codes = np.frombuffer(_JSON_STRING.sub("", text).encode(errors="replace"), np.uint8) | 0x20  # folds [] into {}
-    brackets = codes[(codes == ord("{")) | (codes == ord("}"))]
-    return int(np.cumsum(np.where(brackets == ord("{"), np.int8(1), np.int8(-1)), dtype=np.int32).max(initial=0))
+def _encoding(path: Path, context: Context) -> str:
+    """The library sees the first block that is not plain ASCII, up to the end of a character."""
+    with _unpacked(path) as file:
+        sample = first = file.read(_BLOCK)
+        while sample and sample.isascii():
+            sample = file.read(_BLOCK)
+        while not sample[-4:].isascii() and len(sample) < 2 * _BLOCK and (more := file.read(4)):
+            sample += more
+    if first.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise InputError(f"{path} is a zip archive or a workbook, not text. Save the sheet as CSV, or as .xlsx.")
+    # Left to weigh all encodings, it would take some valid UTF-8 for UTF-16.
+    among = [json.detect_encoding(first).removesuffix("-sig"), context.hint("encoding") or "cp1252"]
+    matches = charset_normalizer.from_bytes(sample, threshold=math.inf, cp_isolation=among)
+    if among[0] != "utf-8" or not matches or any("utf_8" in each.could_be_from_charset for each in matches):
+        return among[0]
+    name = among[1].replace("cp125", "Windows-125")
+    context.notice(f"{path} is not UTF-8, so it is read as {name}. If that is wrong, give --encoding.")
+    return among[1]
 
 
-def _open(path: Path) -> IO[bytes]:
-    return cast(IO[bytes], gzip.open(path)) if path.suffix.lower() == ".gz" else path.open("rb")
+@contextlib.contextmanager
+def _unpacked(path: Path) -> Iterator[IO[bytes]]:
+    if path.suffix.lower() == ".zip":
+        with zipfile.ZipFile(path) as archive, archive.open(_only_member(archive)) as member:
+            yield member
+    else:
+        with _PACKED.get(path.suffix.lower(), open)(path, "rb") as file:
+            yield file
 
 
-def _declared(head: bytes) -> str | None:
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) // 8 and min(even, odd) < max(even, odd) // 4 + 1:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return None
-
-
-def _scan(path: Path, encoding: str) -> TextFile:
-    decoder = codecs.getincrementaldecoder(encoding)()
-    lines = run = 0
-    quotes = False
-    with _open(path) as file:
-        while block := file.read(_BLOCK):
-            text = decoder.decode(block)
-            if "\0" in text:
-                raise InputError(f"{path} holds NUL bytes, so it is not {encoding} text. Check it, or give --encoding.")
-            lines += text.count("\n") or text.count("\r")
-            quotes = quotes or '"' in text
-            end = max(text.rfind("\n"), text.rfind("\r"))
-            run = run + len(text) if end < 0 else len(text) - end - 1
-            if run > limits.LINE_CHARACTERS:
-                raise InputError(
-                    f"line {lines + 1} of {path} is over the limit of {limits.LINE_CHARACTERS:,} characters. "
-                    "Put each row on a line of its own."
-                )
-    decoder.decode(b"", final=True)
-    return TextFile(path, encoding, lines + (run > 0), quotes)
-
-
-def _has_utf8(path: Path) -> bool:
-    """Whether valid UTF-8 sequences are too common to be chance, as they would be in a legacy encoding."""
-    valid = invalid = 0
-    with _open(path) as file:
-        while block := file.read(_BLOCK):
-            text = block.decode(errors="ignore")
-            valid += len(text) - len(text.encode("ascii", "ignore"))
-            invalid += len(block) - len(text.encode())
-    return valid >= invalid
+def _only_member(archive: zipfile.ZipFile) -> str:
+    names = [name for name in archive.namelist() if not name.endswith("/") and not name.startswith("__MACOSX")]
+    if len(names) != 1:
+        raise InputError(f"{archive.filename} holds {len(names)} files, where one table is expected. Unpack it.")
+    return names[0]

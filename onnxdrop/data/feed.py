@@ -2,13 +2,18 @@
 
 import contextlib
 import enum
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
+from onnxdrop.atomic import note_read
+from onnxdrop.cells import is_ragged, objects
 from onnxdrop.data.options import ReadOptions
-from onnxdrop.errors import InputError, OnnxdropError
+from onnxdrop.errors import InputError, OnnxdropError, RowError
 from onnxdrop.signature import Array
 
 # Large enough to hide Python's overhead, and small enough to stay in cache.
@@ -16,11 +21,14 @@ CHUNK_BYTES = 1 << 20
 
 
 class Role(enum.Enum):
-    """What a chunk may hold besides the model's inputs."""
+    """What a chunk may hold besides the model's inputs. A chunk of a row with an ERROR has none of those."""
 
     ID = enum.auto()
     TEXT = enum.auto()
     LABEL = enum.auto()
+    KEPT = enum.auto()
+    ERROR = enum.auto()
+    NOTE = enum.auto()
 
 
 # Every array has rows first. Where rows differ in shape, it is a vector of objects, each an array.
@@ -50,21 +58,42 @@ class Context:
     """What the readers of one source share.
 
     Attributes:
+        widths: the numbers of cells in a row of the model's inputs, where those are fixed.
         used: the options that some reader has a use for.
-        features: for each input, the names of the columns that the first table gave it.
+        features: for each input, the names of the columns that the first table gave it. It had `width` columns.
+        kept: the names of the columns that are handed on.
     """
 
     options: ReadOptions
     input_names: Sequence[str] = ()
+    widths: Sequence[int | None] = ()
     notices: list[str] = field(default_factory=list)
     used: set[str] = field(default_factory=set)
     features: dict[str, list[str]] = field(default_factory=dict)
+    width: int | None = None
+    kept: list[str] = field(default_factory=list)
     _topics: dict[str, int] = field(default_factory=dict)
 
     def notice(self, text: str, topic: str | None = None) -> None:
         """Add a notice once. A later one on the same topic replaces it."""
         index = self._topics.setdefault(topic or text, len(self.notices))
         self.notices[index : index + 1] = [text]
+
+    def hint(self, option: str) -> Any:
+        """What the option was at calibration. It settles only what this file leaves open."""
+        return self.options.remembered.options.get(option) if self.options.remembered else None
+
+    def salvaged(self, convert: Callable[[slice], Chunk], start: int, stop: int) -> Iterator[Chunk]:
+        """The chunk for these rows. Under `on_error="skip"`, a row that fails gets one with its reason."""
+        try:
+            yield convert(slice(start, stop))
+        except RowError as error:
+            if self.options.on_error != "skip":
+                raise
+            if stop - start == 1:
+                yield {Role.ERROR: objects([str(error)])}
+            for part in itertools.pairwise((start, (start + stop) // 2, stop)) if stop - start > 1 else ():
+                yield from self.salvaged(convert, *part)
 
 
 class Regrouper:
@@ -87,20 +116,25 @@ class Regrouper:
             wanted -= count(parts[-1])
         if len(parts) < 2:
             return parts[0] if parts else {}
-        return {key: join([part[key] for part in parts]) for key in parts[0]}
+        keys = dict.fromkeys(key for part in parts for key in part)
+        return {key: join([part[key] if key in part else _blank(key, count(part)) for part in parts]) for key in keys}
+
+
+def _blank(key: str | Role, rows: int) -> Array:
+    """For rows that lack a key: they have no error, or nothing but one."""
+    return objects(["" if key in (Role.ERROR, Role.TEXT, Role.NOTE) else np.empty(0)] * rows)
+
+
+def beside(chunks: Iterable[Chunk], keys: Chunk) -> Iterator[Chunk]:
+    """Consecutive parts of some rows, each with its share of `keys`."""
+    done = 0
+    for chunk in chunks:
+        yield chunk | {key: values[done : done + count(chunk)] for key, values in keys.items()}
+        done += count(chunk)
 
 
 def count(chunk: Chunk) -> int:
     return len(next(iter(chunk.values()), ()))
-
-
-def objects(items: Sequence[object]) -> Array:
-    """A vector of the items themselves, which `np.array` would unpack."""
-    return np.fromiter(items, object, len(items))
-
-
-def is_ragged(values: Array) -> bool:
-    return values.dtype == object and values.ndim == 1 and len(values) > 0 and isinstance(values[0], np.ndarray)
 
 
 def stack(rows: Sequence[Array]) -> Array:
@@ -124,26 +158,17 @@ def join(parts: list[Array]) -> Array:
     return objects([np.asarray(row) for part in parts for row in part])
 
 
-def listing(items: Sequence[object], most: int = 8) -> str:
-    """The first items, for a message."""
-    shown = ", ".join(map(shorten, items[:most]))
-    return shown if len(items) <= most else f"{shown} and {len(items) - most} more"
-
-
-def shorten(value: object) -> str:
-    text = repr(value)
-    return text if len(text) <= 60 else f"{text[:57]}..."
-
-
 @contextlib.contextmanager
-def reading(path: object, kind: str) -> Iterator[None]:
+def reading(path: str | os.PathLike[str], kind: str, fault: type[InputError] = InputError) -> Iterator[None]:
     """Turn whatever a parser raises on a damaged file into an InputError. Parsers document no closed set."""
+    if isinstance(path, os.PathLike):
+        note_read(path)
     try:
         yield
     except (OnnxdropError, MemoryError):
         raise
     except Exception as error:
         if isinstance(error, OSError) and error.strerror:
-            raise InputError(f"cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
+            raise fault(f"cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
         cause = str(error).strip().partition("\n")[0][:200].rstrip(".") or type(error).__name__
-        raise InputError(f"cannot read {path} as {kind}: {cause}. Is it cut short, or in another format?") from error
+        raise fault(f"cannot read {path} as {kind}: {cause}. Is it cut short, or in another format?") from error

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from onnxdrop.cells import shorten
 from onnxdrop.data import limits
-from onnxdrop.data.feed import shorten
-from onnxdrop.errors import InputError
+from onnxdrop.errors import InputError, RowError
 from onnxdrop.signature import Array, InputSpec, Pattern, Shape, cast, convertible, matches
 
 
@@ -16,6 +16,13 @@ def row_pattern(spec: InputSpec) -> Pattern | None:
     if spec.shape is None:
         return None
     return [size for axis, size in enumerate(spec.shape) if axis != spec.row_axis]
+
+
+def width(spec: InputSpec) -> int | None:
+    """The number of values in a row, if it is fixed."""
+    pattern = row_pattern(spec)
+    sizes = [size for size in pattern or () if isinstance(size, int)]
+    return math.prod(sizes) if pattern is not None and len(sizes) == len(pattern) else None
 
 
 def fit_row(shape: Shape, pattern: Pattern | None) -> Shape | None:
@@ -65,7 +72,7 @@ def convert(values: Array, spec: InputSpec, where: str, first_row: int = 0) -> A
     _check_dtype(spec, values.dtype, values.shape, where)
     converted, lost = cast(values, spec)
     if lost is not None:
-        raise InputError(
+        raise RowError(
             f"input {spec.name!r} expects {spec.describe()}, but row {first_row + lost[0] + 1} of {where} holds the "
             f"{values.dtype} value {shorten(values.item(lost))}, which {spec.dtype} cannot hold. Correct the data."
         )

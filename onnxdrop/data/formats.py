@@ -3,18 +3,20 @@
 import itertools
 from pathlib import Path
 
+from onnxdrop.cells import listing
 from onnxdrop.data import arrays, images
 from onnxdrop.data.arrays import Members, Stored
-from onnxdrop.data.decoding import load_json, open_text
-from onnxdrop.data.feed import Context, listing, reading
-from onnxdrop.data.tables import delimited, records
+from onnxdrop.data.decoding import inner_suffix, open_text
+from onnxdrop.data.feed import Context, reading
+from onnxdrop.data.tables import delimited, records, typed
 from onnxdrop.data.tables.table import Table
 from onnxdrop.errors import InputError
 
 _TEXT = {".csv", ".tsv", ".tab", ".txt", ".dat", ".data", ".json", ".jsonl", ".ndjson", ""}
-_BINARY = {".npy", ".npz", ".pb", ".parquet", ".pq"}
+_BINARY = {".npy", ".npz", ".pb", ".parquet", ".pq", ".feather", ".arrow", ".xlsx", ".xlsm"}
+SUFFIXES = frozenset({*_TEXT, *_BINARY, ".gz", ".bz2", ".xz", ".zip"}) - {""}
 _CURES = {
-    **dict.fromkeys((".xlsx", ".xls", ".ods"), "Save the sheet as CSV."),
+    **dict.fromkeys((".xls", ".ods"), "Save the sheet as CSV, or as .xlsx."),
     **dict.fromkeys((".pkl", ".pickle", ".pt", ".pth"), "Loading a pickle can run code: save the array as .npy."),
 }
 
@@ -32,8 +34,8 @@ def is_prose(path: Path, context: Context) -> bool:
 
 
 def split_key(text: str) -> tuple[Path, str | None]:
-    """A path, and the array that `FILE.npz:KEY` or `FILE.json:KEY` picks from it."""
-    for suffix in (".npz", ".json"):
+    """A path, and the array or the column that `FILE:KEY` picks from it."""
+    for suffix in sorted(SUFFIXES) if not Path(text).exists() else ():
         start, mark, key = text.partition(f"{suffix}:")
         if mark:
             return Path(start + suffix), key
@@ -47,10 +49,9 @@ def open_file(path: Path, key: str | None, context: Context, words: bool) -> Sto
             path.stat()
     if not path.is_file():
         raise InputError(f"{path} is a folder, a pipe or a device. Save the data to a file, and give that.")
-    zipped = path.suffix.lower() == ".gz"
-    suffix = (path.with_suffix("") if zipped else path).suffix.lower()
-    if suffix not in _TEXT and (zipped or suffix not in _BINARY):
-        known = ".npy, .npz, .pb, .json, .jsonl, .csv, .tsv, .parquet, .txt or an image"
+    suffix = inner_suffix(path)
+    if suffix not in _TEXT and not (suffix == path.suffix.lower() in _BINARY):
+        known = ".npy, .npz, .pb, .json, .jsonl, .csv, .tsv, .xlsx, .parquet, .feather, .txt or an image"
         raise InputError(f"cannot read {path}: its name must end in {known}. {_CURES.get(suffix, '')}".strip())
     opened = _open(path, suffix, context, words)
     if key is None:
@@ -70,25 +71,14 @@ def _open(path: Path, suffix: str, context: Context, words: bool) -> Stored | Me
         case ".pb":
             name, tensor = arrays.open_tensor(path)
             return {name: lambda: tensor} if name in context.input_names and len(context.input_names) > 1 else tensor
-        case ".parquet" | ".pq":
-            return records.open_parquet(path, context)
+        case ".parquet" | ".pq" | ".feather" | ".arrow":
+            return typed.open_arrow(path, context, is_parquet=suffix in (".parquet", ".pq"))
+        case ".xlsx" | ".xlsm":
+            return delimited.open_delimited(typed.sheet_as_text(path, context), context, not words, is_sheet=True)
         case ".jsonl" | ".ndjson":
-            return records.open_json_lines(path, context)
+            return records.open_json_lines(open_text(path, context), context)
         case ".json":
-            return _open_json(path, context, words)
+            return records.open_json(path, context, words)
         case ".txt" | "" if words and not (context.options.columns or context.options.delimiter):
-            return delimited.open_lines(path, context)
-    return delimited.open_delimited(path, context, numeric=not words)
-
-
-def _open_json(path: Path, context: Context, words: bool) -> Stored | Members | Table:
-    value = load_json(path, context)
-    if isinstance(value, dict):
-        if any(name in value for name in context.input_names) or not (words or context.options.columns):
-            return {key: lambda key=key: arrays.from_json(value[key], f"{key!r} in {path}") for key in value}
-        raise InputError(
-            f"{path} holds one object, with {listing(list(value))}. Write a list with an item for each row."
-        )
-    if isinstance(value, list) and (words or any(isinstance(item, dict) for item in value)):
-        return records.from_records(path, value, context)
-    return arrays.from_json(value, str(path))
+            return delimited.open_lines(open_text(path, context), context)
+    return delimited.open_delimited(open_text(path, context), context, numeric=not words)

@@ -4,8 +4,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from onnxdrop.data.decoding import load_json
+from onnxdrop.data.decoding import load_json, open_text
 from onnxdrop.data.feed import Context
+from onnxdrop.data.limits import JSON_BYTES
 from onnxdrop.data.options import ReadOptions
 from onnxdrop.errors import InputError
 from onnxdrop.extras import require
@@ -19,8 +20,11 @@ def is_repository(name: str) -> bool:
     )
 
 
-def find_file(place: str, filename: str, extra: str) -> Path | None:
-    """`filename` in a folder, beside a file, or in a Hugging Face repository. None if it is not there."""
+def find_file(place: str, filename: str, extra: str, needed: bool = True) -> Path | None:
+    """`filename` in a folder, beside a file, or in a Hugging Face repository. None if it is not there.
+
+    Offline, a file that is not in the cache is an error, unless it is not `needed`.
+    """
     if not is_repository(place):
         path = Path(place)
         if not path.exists():
@@ -32,6 +36,13 @@ def find_file(place: str, filename: str, extra: str) -> Path | None:
     hub = require("huggingface_hub", extra, f"fetching {place} from Hugging Face")
     try:
         return Path(hub.hf_hub_download(place, filename))
+    except hub.errors.LocalEntryNotFoundError as error:
+        if not needed:
+            return None
+        raise InputError(
+            f"Hugging Face cannot be reached, or is set to offline, and the {filename} of {place} is not in its cache. "
+            "Run once with a connection, or give a folder that holds the files."
+        ) from error
     except hub.errors.EntryNotFoundError:
         return None
     except Exception as error:
@@ -43,7 +54,7 @@ def find_file(place: str, filename: str, extra: str) -> Path | None:
 
 
 def load_config(path: Path) -> dict[str, Any]:
-    config = load_json(path, Context(ReadOptions()))
+    config = load_json(open_text(path, Context(ReadOptions()), JSON_BYTES))
     if not isinstance(config, dict):
         raise InputError(f"{path} should hold a JSON object, but holds a {type(config).__name__}.")
     return config

@@ -4,18 +4,22 @@ import os
 import re
 import warnings
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from onnxdrop.atomic import note_read
+from onnxdrop.cells import listing, objects
 from onnxdrop.data import fit, limits
-from onnxdrop.data.feed import Chunk, Context, Feed, Role, listing, objects, reading
+from onnxdrop.data.feed import Chunk, Context, Feed, Role, beside, reading
 from onnxdrop.data.options import IMAGE
 from onnxdrop.data.preprocess import make_recipe
-from onnxdrop.errors import InputError
+from onnxdrop.errors import InputError, RowError
 from onnxdrop.extras import require
-from onnxdrop.signature import Array, InputSpec, is_float, matches, takes_text
+from onnxdrop.notes import Frame
+from onnxdrop.signature import InputSpec, is_float, matches, takes_text
 
 SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm", ".pbm"}
@@ -72,9 +76,9 @@ def image_feed(paths: Sequence[Path], specs: Sequence[InputSpec], context: Conte
     if labelled:
         context.used.add("label_column")
 
-    def load(path: Path) -> Array:
-        with reading(path, "an image"):
-            pixels = recipe.pixels(_decode(path, "L" if channels == 1 else "RGB", context))
+    def load(path: Path, _: slice) -> Chunk:
+        with reading(path, "an image", RowError):
+            pixels = recipe.pixels(image := _decode(path, "L" if channels == 1 else "RGB", context))
         planes = recipe.normalise(pixels) if scaled else pixels.transpose(2, 0, 1)
         values = planes[0] if layout == "hw" else planes.transpose(1, 2, 0) if layout == "hwc" else planes
         if not matches(values.shape, pattern):
@@ -82,17 +86,17 @@ def image_feed(paths: Sequence[Path], specs: Sequence[InputSpec], context: Conte
                 f"input {spec.name!r} expects {spec.describe()}, but preprocessing makes {path} "
                 f"{list(values.shape)}. Check --preprocessor, or give --image-size."
             )
-        return fit.convert(values[None], spec, str(path))
+        note = Frame(path, (image.height, image.width), *recipe.window(image.height, image.width))
+        return {spec.name: fit.convert(values[None], spec, str(path)), Role.NOTE: objects([note])}
 
     def chunks(with_inputs: bool) -> Iterator[Chunk]:
         for path in paths:
             chunk: Chunk = {Role.ID: objects([os.fsencode(path).decode(errors="replace")])}
             if labelled:
                 chunk[Role.LABEL] = np.array([path.absolute().parent.name])
-            if with_inputs:
-                chunk[spec.name] = load(path)
-            yield chunk
+            yield from beside(context.salvaged(partial(load, path), 0, 1), chunk) if with_inputs else [chunk]
 
+    note_read(*paths)
     return Feed(str(paths[0]), len(paths), (spec.name,), chunks)
 
 
@@ -111,7 +115,7 @@ def _decode(path: Path, mode: str, context: Context) -> Any:
     """The image as a viewer shows it: upright, in 8 bits, and on white where it is transparent."""
     from PIL import Image, ImageOps
 
-    too_large = InputError(f"{path} is over the limit of {limits.IMAGE_PIXELS:,} pixels. Scale it down first.")
+    too_large = RowError(f"{path} is over the limit of {limits.IMAGE_PIXELS:,} pixels. Scale it down first.")
     Image.init()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -126,10 +130,15 @@ def _decode(path: Path, mode: str, context: Context) -> Any:
                 context.notice(f"{path} has several frames, and only the first is used.", "frames")
             image = ImageOps.exif_transpose(opened)
     if image.mode == "F":
-        raise InputError(f"{path} holds floating-point pixels, whose range is unknown. Save it as .npy.")
+        raise RowError(f"{path} holds floating-point pixels, whose range is unknown. Save it as .npy.")
     if image.mode.startswith("I"):
-        # Pillow's own conversion clips at 255.
-        image = Image.fromarray(np.rint(np.clip(np.asarray(image), 0, 65535) / 257).astype(np.uint8))
+        # Pillow's own conversion clips at 255. The file does not say how many of its bits are in use.
+        values = np.asarray(image)
+        if values.min() < 0 or values.max() >> 16:
+            raise RowError(f"{path} holds values outside 0 to 65,535, whose range is unknown. Save it as .npy.")
+        if (bits := next(bits for bits in (8, 12, 16) if not values.max() >> bits)) < 16:
+            context.notice(f"{path} has no value above {2**bits - 1:,}, so that is taken as white.", "bits")
+        image = Image.fromarray(np.rint(values * (255 / (2**bits - 1))).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert(mode)

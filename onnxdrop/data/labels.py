@@ -11,42 +11,71 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxdrop.data import formats
+from onnxdrop.cells import listing
+from onnxdrop.data import formats, limits
 from onnxdrop.data.arrays import Stored
 from onnxdrop.data.decoding import load_json, open_text
-from onnxdrop.data.feed import Context, listing
+from onnxdrop.data.feed import Context
 from onnxdrop.data.hub import find_file, is_repository
 from onnxdrop.data.options import ReadOptions
-from onnxdrop.data.tables.columns import label_cells
+from onnxdrop.data.tables.columns import LABEL_NAMES, holds_words, is_index
+from onnxdrop.data.tables.feeding import label_cells
 from onnxdrop.data.tables.numbers import NumberReader
 from onnxdrop.data.tables.table import Table
 from onnxdrop.errors import InputError
 from onnxdrop.signature import Array
 
 
-def read_labels(path: str | os.PathLike[str], notices: list[str] | None = None) -> NDArray[Any]:
+def read_labels(
+    path: str | os.PathLike[str], notices: list[str] | None = None, *, rows: int | None = None
+) -> NDArray[Any]:
     """The labels in a file of any table or array format: float64 if every one is a number, else strings.
 
-    A table gives [rows], or [rows, columns] if it has several. What was skipped is appended to `notices`.
+    A table gives [rows], or [rows, columns] if it has several besides an index. `FILE:NAME` picks a column or an array.
+    What was skipped is appended to `notices`. The number of `rows` settles whether a first line is a header.
     """
-    context = Context(ReadOptions())
-    file, key = formats.split_key(os.fspath(path))
-    opened = formats.open_file(file, key, context, words=False)
+    labels, told = _read_labels(os.fspath(path), None)
+    if rows is not None and abs(len(labels) - rows) == 1 and any("header" in text for text in told):
+        what = "a header" if len(labels) > rows else "data"
+        labels, told = _read_labels(os.fspath(path), len(labels) > rows)
+        told.append(f"{path}: its first line is taken as {what}, which gives a label for each row.")
+    if notices is not None:
+        notices += [text for text in told if rows is None or "is read as data" not in text]
+    return labels
+
+
+def _read_labels(path: str, header: bool | None) -> tuple[Array, list[str]]:
+    file, key = formats.split_key(path)
+    context = Context(ReadOptions(header=header, label_column=key), widths=[1])
+    opened = formats.open_file(file, None, context, words=False)
     if isinstance(opened, Table) and opened.delimiter == " " and opened.head.values[0, 0].isalpha():
-        opened = formats.open_file(file, key, context, words=True)  # class names with spaces in them
+        opened = formats.open_file(file, None, context, words=True)  # class names with spaces in them
     if isinstance(opened, Table):
-        numbers = NumberReader(opened)
-        columns = [at for at, name in enumerate(opened.names) if name or not any(opened.names)]
-        parts = [label_cells(opened, cells, columns, numbers) for cells in opened.chunks()]
+        columns = opened.select(key) if key else _label_columns(opened, context)
+        numbers = NumberReader(opened, columns)
+        parts = [label_cells(opened, each.sound(slice(0, len(each))), columns, numbers) for each in opened.chunks()]
+    elif key is not None:
+        picked = formats.open_file(file, key, context, words=False)
+        assert isinstance(picked, Stored)
+        parts = [np.atleast_1d(picked.whole())]
     elif isinstance(opened, Stored):
         parts = [np.atleast_1d(opened.whole())]
     elif len(opened) == 1:
         parts = [np.atleast_1d(next(iter(opened.values()))().whole())]
     else:
         raise InputError(f"{file} holds {listing(list(opened)) or 'nothing'}. Pick the labels as {file}:KEY.")
-    if notices is not None:
-        notices += context.notices
-    return as_labels(parts, str(file))
+    return as_labels(parts, str(file)), context.notices
+
+
+def _label_columns(table: Table, context: Context) -> list[int]:
+    every = list(range(len(table.names)))
+    columns = [at for at in every if not is_index(table, at)] or every[-1:]
+    named = [at for at in columns if LABEL_NAMES.fullmatch(table.names[at])]
+    if len(named) == 1 and any(holds_words(table, at) for at in columns):
+        columns = named
+    if left := [at for at in every if at not in columns]:
+        context.notice(f"{table.name}: the labels are {table.titles(columns)}, and {table.titles(left)} is left out.")
+    return columns
 
 
 def as_labels(parts: Sequence[Array], where: str) -> Array:
@@ -126,7 +155,7 @@ def _names_in(path: Path) -> tuple[list[str], str | None]:
     if path.suffix.lower() != ".json":
         lines = [line.strip() for line in "".join(open_text(path, context).lines()).strip().splitlines()]
         return [_unquoted(name) for name in (lines[0].split(",") if len(lines) == 1 else _by_number(lines))], None
-    names = load_json(path, context)
+    names = load_json(open_text(path, context, limits.JSON_BYTES))
     problem = names.get("problem_type") if isinstance(names, dict) else None
     if isinstance(names, dict):
         by_index = names.get("id2label", names)

@@ -4,9 +4,19 @@ import codecs
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from onnxdrop.data import limits
 from onnxdrop.errors import OptionError
+
+
+@dataclass(frozen=True)
+class Remembered:
+    """How some rows were read: the options that were given, each input's columns by name, and the table's width."""
+
+    options: dict[str, Any]
+    features: dict[str, list[str]]
+    width: int | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +37,9 @@ class ReadOptions:
         image_resize: resize the shorter side to this, then cut `image_size` from the centre.
         image_scale: multiplies pixel values of 0 to 255, before `image_mean` and `image_std` apply.
         bgr: the model takes blue first.
+        exclude: columns that are no features. `keep_columns` are also handed on, as `Batch.kept`.
+        on_error: with "skip", unreadable rows come as batches with `errors` and no inputs.
+        remembered: a calibration's `reading`. Its columns are found by name, and its options fill in for these.
     """
 
     columns: str | Sequence[str] = ()
@@ -45,8 +58,15 @@ class ReadOptions:
     image_mean: Sequence[float] | None = None
     image_std: Sequence[float] | None = None
     bgr: bool = False
+    exclude: str | None = None
+    keep_columns: str | None = None
+    sheet: str | None = None
+    on_error: str = "stop"
+    remembered: Remembered | None = None
 
     def __post_init__(self) -> None:
+        if self.on_error not in ("stop", "skip"):
+            raise OptionError(f"--on-error must be stop or skip, but is {self.on_error!r}.")
         if self.delimiter is not None:
             object.__setattr__(self, "delimiter", _SPELLED.get(self.delimiter.lower(), self.delimiter))
             if len(self.delimiter) != 1 or self.delimiter in '"\r\n':
@@ -75,6 +95,6 @@ _SPELLED = {"tab": "\t", "\\t": "\t", "space": " "}
 
 # The options that a kind of input uses. One that no input uses draws a notice.
 DELIMITED = frozenset({"header", "delimiter", "decimal", "encoding"})
-KEYS = frozenset({"id_column", "label_column"})
+KEYS = ("columns", "id_column", "label_column", "exclude", "keep_columns")
 TEXT = frozenset({"tokenizer", "max_length"})
 IMAGE = frozenset({"preprocessor", "image_size", "image_resize", "image_scale", "image_mean", "image_std", "bgr"})

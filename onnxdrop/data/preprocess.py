@@ -30,6 +30,15 @@ _FAMILIES: dict[str, dict[str, Any]] = {
     "clip": {"size": 224, "shortest": True, **_CROPPING, **_CLIP},
     "siglip": {"size": (224, 224), "shortest": True, "resample": _BICUBIC},
     "mobilenetv2": {"size": 256, "shortest": True, "do_center_crop": True, "crop_size": 224},
+    "mobilevit": {
+        **_CROPPING,
+        "size": 224,
+        "shortest": True,
+        "crop_size": 256,
+        "do_flip_channel_order": True,
+        "do_normalize": False,
+    },
+    "levit": {"size": 224, "shortest": True, "enlarged": 256 / 224, **_CROPPING, **_IMAGENET},
     "segformer": {"size": 512, **_IMAGENET},
     "detr": {"size": {"shortest_edge": 800, "longest_edge": 1333}, "shortest": True, **_IMAGENET},
 }
@@ -67,17 +76,19 @@ class Recipe:
             sides = self.shortest, int(self.shortest * long / short)
         return sides if height <= width else sides[::-1]
 
+    def window(self, height: int, width: int) -> tuple[Size, tuple[int, int, int, int]]:
+        """The size after resizing, and the left, top, right and bottom of what the model sees of that."""
+        height, width = self.resized(height, width)
+        rows, columns = self.crop or (height, width)
+        top, left = (height - rows) // 2, (width - columns) // 2
+        return (height, width), (left, top, left + columns, top + rows)
+
     def pixels(self, image: Any) -> Array:
         """uint8 [height, width, channels], before scaling."""
-        height, width = self.resized(image.height, image.width)
+        (height, width), box = self.window(image.height, image.width)
         if height * width > limits.IMAGE_PIXELS:
-            raise ValueError(
-                f"resizing would make it {width}x{height}, over the limit of {limits.IMAGE_PIXELS:,} pixels"
-            )
-        image = image.resize((width, height), self.resample)
-        if self.crop:
-            top, left = (height - self.crop[0]) // 2, (width - self.crop[1]) // 2
-            image = image.crop((left, top, left + self.crop[1], top + self.crop[0]))
+            raise ValueError(f"resizing makes it {width}x{height}, over the limit of {limits.IMAGE_PIXELS:,} pixels")
+        image = image.resize((width, height), self.resample).crop(box)
         pixels = np.atleast_3d(np.asarray(image))
         return pixels[..., ::-1] if self.bgr else pixels
 
@@ -111,13 +122,18 @@ def make_recipe(model_size: Size | None, scaled: bool, context: Context) -> Reci
 
 
 def _from_config(place: str, context: Context) -> Recipe:
-    path = Path(place) if Path(place).is_file() else find_file(place, "preprocessor_config.json", "image")
+    # From version 5, transformers saves a processor's steps as one member of another file.
+    path = Path(place) if Path(place).is_file() else find_file(place, "processor_config.json", "image", needed=False)
+    if path is None or not (Path(place).is_file() or "image_processor" in load_config(path)):
+        path = find_file(place, "preprocessor_config.json", "image")
     if path is None:
         raise InputError(
             f"found no preprocessor_config.json in {place}. Check the name and the connection, "
             "or give --image-size, --image-mean and --image-std."
         )
-    given = {key: value for key, value in load_config(path).items() if value is not None}
+    stored = load_config(path)
+    stored = inner if isinstance(inner := stored.get("image_processor"), dict) else stored
+    given = {key: value for key, value in stored.items() if value is not None}
     kind = str(given.get("image_processor_type") or given.get("feature_extractor_type") or "ViT")
     family = kind.removesuffix("Fast").removesuffix("Pil").removesuffix("ImageProcessor")
     family = family.removesuffix("FeatureExtractor").lower()
@@ -129,7 +145,10 @@ def _from_config(place: str, context: Context) -> Recipe:
             f"{path} asks for {steps[0]}, which is not supported. Preprocess the images into an .npy file."
         )
     if family not in _FAMILIES:
-        context.notice(f"{kind} is not among the processors known here: only the usual keys of {place} apply.")
+        context.notice(
+            f"warning: onnxdrop cannot reproduce {kind}, so the model may get other pixels than it was trained on. "
+            "Only the usual steps apply. To be sure, preprocess the images into an .npy file."
+        )
     assumed = _FAMILIES.get(family, {"shortest": given.get("do_center_crop")})
     config = {"image_mean": 0.5, "image_std": 0.5, **assumed, **given}
     with reading(path, "an image processor's config"):
@@ -155,7 +174,7 @@ def _resizing(config: dict[str, Any]) -> dict[str, Any]:
         size = {"shortest_edge": size, "longest_edge": config.get("max_size")}
     if not isinstance(size, dict) or "shortest_edge" not in size:
         return {"size": _size(size)}
-    side = _side(size["shortest_edge"])
+    side = _side(size["shortest_edge"] * config.get("enlarged", 1))
     if "crop_pct" not in config:
         return {"shortest": side, "longest": size.get("longest_edge") and _side(size["longest_edge"])}
     # ConvNeXt and ResNet crop below 384 pixels, and warp from there on.

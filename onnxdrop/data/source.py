@@ -11,12 +11,13 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from onnxdrop.cells import listing, shorten
 from onnxdrop.data import fit, formats, images
 from onnxdrop.data.arrays import Stored, array_feed, in_memory, pick, random_arrays
-from onnxdrop.data.feed import Chunk, Context, Feed, Regrouper, Role, count, listing, shorten, split_by_shape
+from onnxdrop.data.feed import Chunk, Context, Feed, Regrouper, Role, count, split_by_shape
 from onnxdrop.data.labels import as_labels
-from onnxdrop.data.options import ReadOptions
-from onnxdrop.data.tables.columns import table_feed
+from onnxdrop.data.options import IMAGE, KEYS, TEXT, ReadOptions, Remembered
+from onnxdrop.data.tables.feeding import table_feed
 from onnxdrop.data.tables.table import Table
 from onnxdrop.data.text import Encoder
 from onnxdrop.errors import InputError, OptionError
@@ -29,6 +30,7 @@ _WINDOW_ROWS = 4096
 _GROWTH = 16
 # An integer is usually an index, which the model turns into kilobytes.
 _BATCH_TOKENS = 4096
+_ANYWHERE = ("on_error", "remembered")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +42,8 @@ class Batch:
         ids: the cells of the id column, or the images' paths.
         texts: the texts, before tokenising.
         labels: the label column, rows first. From a table they are strings.
+        kept: the cells of `keep_columns` as text, by name.
+        errors: why these rows cannot be read. Such a batch has no inputs.
     """
 
     inputs: dict[str, NDArray[Any]]
@@ -47,6 +51,10 @@ class Batch:
     ids: list[str] | None = None
     texts: list[str] | None = None
     labels: NDArray[Any] | None = None
+    kept: dict[str, NDArray[Any]] = dataclasses.field(default_factory=dict)
+    errors: list[str] | None = None
+    # A Frame or a Passage for each row.
+    _notes: list[Any] | None = None
 
 
 class Source:
@@ -117,7 +125,18 @@ class Source:
                 for spec in inputs
             ]
         self._specs = {spec.name: spec for spec in inputs}
-        self._context = Context(options, list(self._specs))
+        before = options.remembered or Remembered({}, {}, None)
+        # These shape what the model sees. The others are about one file, so they are only hints for the next.
+        then = {name: value for name, value in before.options.items() if name in TEXT | IMAGE}
+        self._inherited = {name: value for name, value in then.items() if not getattr(options, name)}
+        options = dataclasses.replace(options, **self._inherited)
+        self._context = Context(
+            options, list(self._specs), list(map(fit.width, inputs)), features=dict(before.features)
+        )
+        for name in (name for name, value in then.items() if not _same(getattr(options, name), value)):
+            self._context.notice(
+                f"the calibration was made with {_flag(name)} {then[name]}, and may not hold for another."
+            )
         self._feeds: list[Feed] = []
         self._shared: dict[str, Array] = {}
         self._encoder: Encoder | None = None
@@ -212,16 +231,24 @@ class Source:
         options = self._context.options
         for field in dataclasses.fields(options):
             value = getattr(options, field.name)
-            if field.name not in self._context.used and value not in (field.default, []):
-                flag = "--labels" if field.name == "label_column" else f"--{field.name.replace('_', '-')}"
-                if field.name in ("columns", "id_column", "label_column"):
+            if field.name not in {*self._context.used, *self._inherited, *_ANYWHERE} and value not in (
+                field.default,
+                [],
+            ):
+                flag = _flag(field.name)
+                if field.name in KEYS:
                     asked = value if isinstance(value, str) else ",".join(value)
                     raise InputError(f"{flag} asks for {asked!r}, but {self._feeds[0].name} has no such column.")
                 self._context.notice(f"{flag} has no effect on this input.")
 
     def _split(self, chunk: Chunk, first: int, size: int | None) -> Iterator[Batch]:
-        for chosen, part in split_by_shape(chunk):
-            rows = np.arange(first, first + count(chunk), dtype=np.int64)[chosen]
+        numbers = np.arange(first, first + count(chunk), dtype=np.int64)
+        if (errors := chunk.pop(Role.ERROR, None)) is not None and (bad := errors != "").any():
+            keys: Chunk = {role: chunk[role][bad] for role in (Role.ID, Role.KEPT) if role in chunk}
+            yield dataclasses.replace(self._batch(keys, numbers[bad]), inputs={}, errors=errors[bad].tolist())
+            chunk, numbers = {key: values[~bad] for key, values in chunk.items()}, numbers[~bad]
+        for chosen, part in split_by_shape(chunk) if len(numbers) else ():
+            rows = numbers[chosen]
             indices = [v[0].size for key, v in part.items() if key in self._specs and v.dtype in (np.int32, np.int64)]
             step = size or max(1, _BATCH_TOKENS // max([1, *indices]))
             for start in range(0, len(rows), step):
@@ -233,8 +260,32 @@ class Source:
             for name, spec in self._specs.items()
             if name in part
         }
-        ids, texts = (part[role].tolist() if role in part else None for role in (Role.ID, Role.TEXT))
-        return Batch(inputs=inputs | self._shared, rows=rows, ids=ids, texts=texts, labels=part.get(Role.LABEL))
+        ids, texts, notes = (part[role].tolist() if role in part else None for role in (Role.ID, Role.TEXT, Role.NOTE))
+        kept = dict(zip(self._context.kept, part[Role.KEPT].T, strict=True)) if Role.KEPT in part else {}
+        labels = part.get(Role.LABEL)
+        return Batch(
+            inputs=inputs | self._shared, rows=rows, ids=ids, texts=texts, labels=labels, kept=kept, _notes=notes
+        )
+
+
+def how_read(source: Source) -> Remembered:
+    """For a calibration to store. A path is made absolute, as later runs may start elsewhere."""
+    context, options = source._context, source._context.options
+    given = {
+        each.name: getattr(options, each.name) for each in dataclasses.fields(options) if each.name in context.used
+    }
+    given = {name: value for name, value in given.items() if value != getattr(ReadOptions, name)}
+    for name in ("tokenizer", "preprocessor"):
+        given |= {name: os.path.abspath(given[name])} if os.path.exists(given.get(name, "")) else {}
+    return Remembered(given, context.features, context.width)
+
+
+def _same(one: Any, other: Any) -> bool:
+    return np.array_equal(one, other) or (isinstance(one, str) and os.path.abspath(one) == other)
+
+
+def _flag(option: str) -> str:
+    return "--labels" if option == "label_column" else f"--{option.replace('_', '-')}"
 
 
 def in_arrays(arrays: Mapping[str, Array], inputs: Sequence[InputSpec], name: str = "the input") -> Source:
@@ -261,7 +312,10 @@ def windows(source: Source, size: int | None, extra_bytes: Callable[[int], int] 
         if not counts[0]:
             break
         _check_ids(source._feeds, chunks, done)
-        window = list(source._split({key: v for chunk in chunks for key, v in chunk.items()}, done, size))
+        merged = {key: v for chunk in chunks for key, v in chunk.items()}
+        if errors := [chunk[Role.ERROR] for chunk in chunks if Role.ERROR in chunk]:
+            merged[Role.ERROR] = np.maximum.reduce(errors)
+        window = list(source._split(merged, done, size))
         yield window
         done += counts[0]
         held = extra_bytes(counts[0]) + sum(values.nbytes for batch in window for values in batch.inputs.values())

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from onnxdrop.cells import listing, objects
 from onnxdrop.data import fit, limits
-from onnxdrop.data.feed import Chunk, Context, listing, objects, reading
+from onnxdrop.data.feed import Chunk, Context, Role, reading
 from onnxdrop.data.options import TEXT
 from onnxdrop.data.tokenizer import Tokenizer, Tokens
-from onnxdrop.errors import InputError
+from onnxdrop.errors import InputError, RowError
+from onnxdrop.notes import Passage
 from onnxdrop.signature import InputSpec, takes_text
 
 # A part of an input's name, and the field of an encoding that it stands for. The first match wins.
@@ -30,17 +32,16 @@ class Encoder:
         if fixed and self._length > fixed:
             raise InputError(f"--max-length is {self._length}, but the model takes exactly {fixed} tokens.")
         self._fixed = fixed
-        self._cut: dict[str, tuple[int, int]] = {}
-
-    def restart(self) -> None:
-        self._cut.clear()
+        self._first_position = self._tokenizer.first_position() if "positions" in self._fields.values() else 0
+        # By file: how many texts were cut, the first of them, and the last.
+        self._cut: dict[str, tuple[int, int, int]] = {}
 
     def encode(self, texts: Sequence[tuple[str, ...]], first_row: int, where: str) -> Chunk:
         if self._length <= self._tokenizer.special_tokens(len(texts[0])):
             raise InputError(f"{self._length} tokens leave no room beside the special tokens. Raise --max-length.")
         for row, parts in enumerate(texts, first_row + 1):
             if max(map(len, parts)) > limits.TEXT_CHARACTERS:
-                raise InputError(
+                raise RowError(
                     f"row {row} of {where} is over the limit of {limits.TEXT_CHARACTERS:,} characters for a text. "
                     "Split it into rows."
                 )
@@ -48,31 +49,38 @@ class Encoder:
             encodings = self._tokenizer.encode(texts, self._length)
         for row, encoding in enumerate(encodings, first_row + 1):
             if not encoding.ids and not self._fixed:
-                raise InputError(f"row {row} of {where} gives no tokens. Fill it in, or remove the row.")
-            if encoding.truncated:
-                count, first = self._cut.get(where, (0, row))
-                self._cut[where] = count + 1, first
+                raise RowError(f"row {row} of {where} gives no tokens. Fill it in, or remove the row.")
+            count, first, last = self._cut.get(where, (0, row, 0))
+            if encoding.truncated and row > last:
+                self._cut[where] = count + 1, first, row
         if where in self._cut:
-            count, first = self._cut[where]
+            count, first, _ = self._cut[where]
             self._context.notice(
                 f"{where}: truncated {count} {'text' if count == 1 else 'texts'} to {self._length} tokens, "
                 f"the first in row {first}. --max-length sets the limit.",
                 f"truncation of {where}",
             )
         padded = [self._pad(encoding) for encoding in encodings]
-        return {
+        notes = (
+            Passage(parts, np.array(each["attention_mask"], bool)) for parts, each in zip(texts, padded, strict=True)
+        )
+        return {Role.NOTE: objects(list(notes))} | {
             spec.name: objects([np.array(fields[field], spec.dtype) for fields in padded])
             for spec, field in self._fields.items()
         }
 
-    def _pad(self, tokens: Tokens) -> dict[str, Sequence[int]]:
-        count = len(tokens.ids)
+    def _pad(self, tokens: Tokens) -> dict[str, list[int]]:
+        count, first, pad = len(tokens.ids), self._first_position, self._tokenizer.pad_id
         missing = (self._fixed or count) - count
+
+        def padded(values: list[int], filler: int) -> list[int]:
+            return [filler] * missing + values if self._tokenizer.pads_left else values + [filler] * missing
+
         return {
-            "ids": tokens.ids + [self._tokenizer.pad_id] * missing,
-            "type_ids": tokens.type_ids + [0] * missing,
-            "attention_mask": [1] * count + [0] * missing,
-            "positions": range(count + missing),
+            "ids": padded(tokens.ids, pad),
+            "type_ids": padded(tokens.type_ids, 0),
+            "attention_mask": padded([1] * count, 0),
+            "positions": padded([*range(first, first + count)], pad) if first else [*range(count + missing)],
         }
 
 

@@ -17,6 +17,14 @@ from onnxdrop.errors import InputError
 from onnxdrop.extras import require
 
 _DEFAULT_LENGTH = 512
+# Where a tokenizer's config overrides its tokenizer.json, as in transformers.
+_CONFIGURED = {
+    "lowercase": "do_lower_case",
+    "strip_accents": "strip_accents",
+    "handle_chinese_chars": "tokenize_chinese_chars",
+}
+_PAD_LEFT = ("llama", "codellama", "cohere", "gemma", "xlnet")
+_AFTER_PADDING = re.compile("roberta|camembert|mpnet|longformer|data2vec|luke|xmod|ibert|^esm")
 _BERT_SPECIALS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 
 
@@ -33,6 +41,7 @@ class Tokenizer:
     Attributes:
         limit: the most tokens that its model takes.
         pad_id: the id of its padding token, or 0 if it has none.
+        pads_left: padding comes before the text.
     """
 
     def __init__(self, place: str) -> None:
@@ -44,17 +53,29 @@ class Tokenizer:
                 f"found no tokenizer.json or vocab.txt in {place}. Check the name and the connection, "
                 "or give the path of a tokenizer.json."
             )
-        config_path = find_file(place, "tokenizer_config.json", "text")
-        config = load_config(config_path) if config_path else {}
+        self._place = place
+        config = self._config = self._companion("tokenizer_config.json")
         with reading(path, "a tokenizer"):
             text = path.read_bytes().decode("utf-8")
             document = _bert_document(place, text, config) if path.suffix == ".txt" else json.loads(text)
+            if (normalizer := document.get("normalizer") or {}).get("type") == "BertNormalizer":
+                normalizer |= {key: config[name] for key, name in _CONFIGURED.items() if name in config}
+            self._kind = str(config.get("tokenizer_class")).removesuffix("Fast").removesuffix("Tokenizer").lower()
+            self._kind += str((document.get("post_processor") or {}).get("type")).lower() * (self._kind == "none")
+            self.pads_left, self._cuts_left = (
+                self._side(document, step) == "left" for step in ("padding", "truncation")
+            )
             loaded = package.Tokenizer.from_str(json.dumps({**document, "truncation": None, "padding": None}))
             # From version 1.0, only a compiled tokenizer encodes.
             self._backend = loaded.compile() if hasattr(loaded, "compile") else loaded
             self.limit = _limit(document, config)
             self.pad_id = self._pad_id(document, config)
             self._specials = {parts: len(self._encode([("",) * parts])[0]) for parts in (1, 2)}
+
+    def first_position(self) -> int:
+        """RoBERTa and its kin count positions from the one after the padding token's id, which padding gets."""
+        kind = str(self._companion("config.json").get("model_type", self._kind))
+        return self.pad_id + 1 if _AFTER_PADDING.search(kind) else 0
 
     def special_tokens(self, parts: int) -> int:
         """How many it adds to a single text, or to a pair."""
@@ -77,7 +98,7 @@ class Tokenizer:
         return list(self._backend.encode_batch(inputs, add_special_tokens=specials))
 
     def _surplus(self, parts: tuple[str, ...], ids: list[int], length: int) -> list[slice]:
-        """The end of each part that does not fit, as places in `ids`. Only special tokens lie around the parts."""
+        """What does not fit of each part, as places in `ids`. Only special tokens lie around the parts."""
         bare = [each.ids for each in self._encode([(part,) for part in parts], specials=False)]
         specials = len(ids) - sum(map(len, bare))
         ends, end = [], 0
@@ -86,8 +107,15 @@ class Tokenizer:
             if not starts:
                 raise InputError("this tokenizer reorders or changes the texts of a row, so they cannot be cut to fit.")
             end = starts[0] + len(part)
-            ends.append(slice(starts[0] + kept, end))
+            ends.append(slice(starts[0], end - kept) if self._cuts_left else slice(starts[0] + kept, end))
         return ends
+
+    def _companion(self, name: str) -> dict[str, Any]:
+        return load_config(path) if (path := find_file(self._place, name, "text")) else {}
+
+    def _side(self, document: dict[str, Any], step: str) -> str:
+        usual = "left" if step == "padding" and self._kind in _PAD_LEFT else "right"
+        return str(self._config.get(f"{step}_side") or (document.get(step) or {}).get("direction", usual)).lower()
 
     def _pad_id(self, document: dict[str, Any], config: dict[str, Any]) -> int:
         if document.get("padding"):
@@ -129,9 +157,9 @@ def _bert_document(place: str, vocabulary: str, config: dict[str, Any]) -> dict[
         "normalizer": {
             "type": "BertNormalizer",
             "clean_text": True,
-            "handle_chinese_chars": config.get("tokenize_chinese_chars", True),
-            "strip_accents": config.get("strip_accents"),
-            "lowercase": config.get("do_lower_case", uncased),
+            "handle_chinese_chars": True,
+            "strip_accents": None,
+            "lowercase": uncased,
         },
         "pre_tokenizer": {"type": "BertPreTokenizer"},
         "model": {

@@ -153,13 +153,10 @@ def _choose_outputs(
     """An inner tensor that is asked for becomes an output. So do the scores of a model that returns only classes."""
     names = list(dict.fromkeys(value.name for value in proto.graph.output))
     floats = [v.name for v in proto.graph.output if v.type.tensor_type.elem_type in FLOATS]
-    if asked is None and (scores := _scores_of_classes(nodes, names, looked_up=not floats)):
-        if not floats or not scores.keys().isdisjoint(floats):
-            asked = [scores.get(name, name) for name in names if name in scores or name in floats]
-            notices += [
-                f"{name!r} is an ArgMax, so its scores, {each!r}, are sampled in its place."
-                for name, each in scores.items()
-            ]
+    scores = _scores_of_classes(nodes, names, looked_up=not floats) if asked is None else {}
+    if scores and (not floats or not scores.keys().isdisjoint(floats)):
+        asked = [scores.get(name, name) for name in names if name in scores or name in floats]
+        notices += [f"{name!r} is an ArgMax, so its scores, {each!r}, are sampled." for name, each in scores.items()]
     if inner := {name for node in nodes for name in node.output if name in (asked or ()) and name not in names}:
         facts = Tracer(proto).run(example_shapes(proto), nodes)
         proto.graph.output.extend(

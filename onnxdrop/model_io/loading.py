@@ -7,6 +7,7 @@ from typing import Final
 from google.protobuf.message import DecodeError
 from onnx import ModelProto
 
+from onnxdrop.atomic import note_read
 from onnxdrop.errors import ModelError
 from onnxdrop.model_io import external, wire
 from onnxdrop.model_io.model import Model
@@ -70,8 +71,7 @@ def _from_file(path: Path) -> Model:
     if not proto.HasField("graph") or not (proto.opset_import or proto.ir_version in (1, 2)):
         raise _not_a_model(path, data, cut_short=proto.ir_version > 0)
     model = Model(proto, path.absolute(), proto, store)
-    for tensor in model.external_tensors(proto):
-        external.locate(tensor, path)
+    note_read(path, *(external.locate(tensor, path).path for tensor in model.external_tensors(proto)))
     return model
 
 

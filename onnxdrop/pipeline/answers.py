@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnxdrop.data.feed import listing
+from onnxdrop.cells import listing
 from onnxdrop.engine.estimate import Estimate, rows_first
 from onnxdrop.engine.program import classes_after_rows
 from onnxdrop.errors import InputError

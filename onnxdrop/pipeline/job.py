@@ -8,12 +8,12 @@ from pathlib import Path
 from onnx import ModelProto
 
 from onnxdrop.data import Source, write_results
-from onnxdrop.data.writers.results import DELIMITERS, check_suffix
 from onnxdrop.pipeline.listing import Shortlist
 from onnxdrop.pipeline.maps import write_maps
 from onnxdrop.pipeline.rows import overlapped
 from onnxdrop.pipeline.stream import Runner
 from onnxdrop.pipeline.summary import Summary, varying_outputs
+from onnxdrop.writers.results import DELIMITERS, check_suffix
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from onnxdrop.data.feed import listing
-from onnxdrop.data.writers.text import records
+from onnxdrop.cells import listing
 from onnxdrop.errors import OptionError
 from onnxdrop.signature import Array
+from onnxdrop.writers.text import records
 
 # What ranks rows unless the user chooses: the first of these that the first output has.
 _UNCERTAINTIES = (

@@ -4,10 +4,10 @@ import math
 import re
 from pathlib import Path
 
-from onnxdrop.data.writers.overlays import write_overlay
 from onnxdrop.errors import InputError, OutputError
 from onnxdrop.pipeline.answers import Block
 from onnxdrop.signature import Array
+from onnxdrop.writers.overlays import write_overlay
 
 
 def write_maps(block: Block, folder: Path) -> int:

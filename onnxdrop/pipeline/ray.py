@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from onnxdrop.cells import is_ragged, listing, objects
 from onnxdrop.data import Batch, fit
-from onnxdrop.data.feed import Chunk, is_ragged, join, listing, objects, split_by_shape
+from onnxdrop.data.feed import Chunk, join, split_by_shape
 from onnxdrop.engine.monte_carlo import MonteCarlo, device_of
 from onnxdrop.errors import InputError, OptionError
 from onnxdrop.extras import require

@@ -5,8 +5,8 @@ from typing import Protocol
 
 import numpy as np
 
+from onnxdrop.cells import objects
 from onnxdrop.data import Batch, Source
-from onnxdrop.data.feed import objects
 from onnxdrop.engine.estimate import Estimate
 from onnxdrop.engine.monte_carlo import MonteCarlo
 from onnxdrop.errors import ModelError

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import onnx
 
-from onnxdrop.data.feed import objects
+from onnxdrop.cells import objects
 from onnxdrop.graph.facts import declared_shape
 from onnxdrop.pipeline.answers import Answer, Block
 from onnxdrop.signature import Array, InputSpec, Pattern

@@ -4,12 +4,26 @@ import json
 import numpy as np
 import pytest
 
+from onnxdrop.cells import objects
 from onnxdrop.data import write_results
 from onnxdrop.errors import OnnxdropError, OptionError, OutputError
+from tests.pipeline.models import read_rows
 
 METADATA = {"format": "onnxdrop.results", "version": 1, "seed": 7}
 FIRST = {"row": np.arange(2), "id": np.array(["a", 'b,"c"'], object), "y.mean": np.array([[0.1, 2], [np.nan, -4]])}
 SECOND = {"row": np.array([2]), "id": np.array(["é\nlonger"], object), "y.mean": np.array([[1e-30, 1 / 3]])}
+THING = np.dtype([("label", object), ("start", np.int64), ("score", np.float64), ("box", np.float64, (2,))])
+THINGS = [
+    [],
+    [],
+    [
+        {"label": '=é,"', "start": 3, "score": 0.5, "box": [1, 2]},
+        {"label": "007", "start": 0, "score": 1, "box": [3, 4]},
+    ],
+    [],
+    [{"label": "longer text", "start": 9, "score": 0.25, "box": [5, 6]}],
+]
+FOUND = objects([np.array([tuple(thing.values()) for thing in row], THING) for row in THINGS])
 
 
 def written(path, *blocks, row_axes=None):
@@ -46,6 +60,22 @@ def test_npz_is_a_stored_format(tmp_path):
         for name in FIRST:
             np.testing.assert_array_equal(stored[name], np.concatenate([FIRST[name], SECOND[name]]))
     assert [path.name for path in tmp_path.iterdir()] == ["a.npz"]
+
+
+@pytest.mark.parametrize(
+    "suffix", [".csv", ".tsv", ".json", ".jsonl", ".npz", pytest.param(".parquet", marks=pytest.mark.real)]
+)
+def test_lists_of_records_of_any_length(tmp_path, suffix):
+    path = written(tmp_path / f"a{suffix}", {"things": FOUND[:2]}, {"things": FOUND[2:]})
+    if suffix == ".npz":
+        with np.load(path, allow_pickle=False) as stored:
+            flat = zip(*(stored[f"things.{name}"].tolist() for name in THING.names), strict=True)
+            found = [
+                [dict(zip(THING.names, next(flat), strict=True)) for _ in range(n)] for n in stored["things.count"]
+            ]
+    else:
+        found = [row["things"] for row in read_rows(path)]
+    assert (list(map(json.loads, found)) if suffix.endswith("sv") else found) == THINGS
 
 
 @pytest.mark.parametrize("axis", [0, 1, 2])

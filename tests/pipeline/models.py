@@ -45,8 +45,23 @@ def segmenter(folder):
 
 def read_csv(path):
     with path.open(newline="", encoding="utf-8") as file:
-        return list(csv.DictReader(file))
+        return list(csv.DictReader(file, delimiter="\t" if path.suffix == ".tsv" else ","))
 
 
 def read_lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def read_rows(path):
+    """A result file of any format, as a dictionary for each row."""
+    if path.suffix == ".parquet":
+        from pyarrow import parquet
+
+        return parquet.read_table(path).to_pylist()
+    if path.suffix == ".npz":
+        with np.load(path, allow_pickle=False) as stored:
+            columns = {name: stored[name].tolist() for name in stored if name != "metadata"}
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    if path.suffix == ".json":
+        return json.loads(path.read_text())["rows"]
+    return read_lines(path) if path.suffix == ".jsonl" else read_csv(path)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import onnxdrop
-from onnxdrop.data.feed import objects
+from onnxdrop.cells import objects
 from onnxdrop.errors import InputError
 from tests.pipeline.models import linear, tagger
 

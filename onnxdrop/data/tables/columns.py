@@ -1,92 +1,96 @@
-"""Choosing a table's columns, and turning their cells into a model's inputs."""
+"""Which of a table's columns are features, texts, ids and labels."""
 
-import math
 import re
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-import numpy as np
-
+from onnxdrop.cells import listing
 from onnxdrop.data import fit
-from onnxdrop.data.arrays import from_json
-from onnxdrop.data.feed import Chunk, Context, Feed, Role, listing, objects, shorten, stack
+from onnxdrop.data.feed import Context
 from onnxdrop.data.options import KEYS
-from onnxdrop.data.tables.numbers import NumberReader, is_missing, is_number
-from onnxdrop.data.tables.table import TEXT_NAMES, Cells, Table, fold, mentioned_columns
-from onnxdrop.data.text import Encoder
+from onnxdrop.data.tables.numbers import is_missing, is_number
+from onnxdrop.data.tables.table import TEXT_NAMES, Table, as_text, fold, mentioned_columns
 from onnxdrop.errors import InputError
-from onnxdrop.signature import Array, InputSpec, cast, takes_text
+from onnxdrop.signature import InputSpec
 
-Converter = Callable[[Cells, NumberReader], Chunk]
+# The key of the columns that go to a tokenizer.
+TEXTS = ""
+LABEL_NAMES = re.compile(r"(?i)(.*[ _.])?(label|class|category|target|truth|outcome)s?|y|y[ _]?true")
+_ID_NAMES = re.compile(r"(?i:(.*[ _.])?(id|idx|index|uuid)|row(name|id)?s?|unnamed: 0(\.\d)?)|.*[a-z]I[dD]")
 
-_TOTALS = {"total", "totals", "grandtotal", "sum", "average", "mean"}
+
+@dataclass(frozen=True)
+class Columns:
+    """`inputs` has the columns of each input, and of TEXTS."""
+
+    inputs: dict[str, list[int]]
+    ids: list[int]
+    labels: list[int]
+    kept: list[int]
 
 
-def table_feed(table: Table, specs: Sequence[InputSpec], context: Context, encoder: Encoder | None) -> Feed:
-    options = context.options
-    context.used |= {"columns", *KEYS}
-    ids = table.select(options.id_column) if options.id_column else []
-    labels = table.select(options.label_column) if options.label_column else []
-    reserved = {*ids, *labels}
+def choose_columns(table: Table, specs: Sequence[InputSpec], context: Context, tokenised: bool) -> Columns:
+    options, before = context.options, context.options.remembered
+    context.used |= set(KEYS)
+    context.width = context.width or len(table.names)
+    # Without names to go by, the options of a calibration hold for a table that is as wide as its own was.
+    alike = before is not None and before.width == len(table.names) and not (before.features and any(table.names))
+
+    def selected(option: str) -> list[int]:
+        given, then = getattr(options, option), context.hint(option)
+        if not given and then and (table.find(then) is not None or (alike and not re.search("[^0-9 ,:-]", then))):
+            given = then
+        return table.select(given) if given else []
+
+    ids, excluded, kept, labels = map(selected, ("id_column", "exclude", "keep_columns", "label_column"))
+    reserved = {*ids, *labels, *excluded}
     free = [column for column in range(len(table.names)) if column not in reserved]
-    plain, by_input = _selections(table, specs, context)
+    then = context.hint("columns") if alike and not (before and before.features) else ()
+    plain, by_input = _selections(table, specs, options.columns or then or (), context)
     _tell_numbered(table, reserved.union(plain, *by_input.values()), context)
+    plain, by_input = (
+        [c for c in plain if c not in excluded],
+        {k: [c for c in v if c not in excluded] for k, v in by_input.items()},
+    )
     # A text can be its own id, but an id among numbers is a range that is off by one.
-    for role, columns in (("labels", labels), ("ids", () if encoder else ids)):
+    for role, columns in (("labels", labels), ("ids", () if tokenised else ids)):
         if leaked := set(columns) & set(plain).union(*by_input.values()):
             raise InputError(f"column {min(leaked) + 1} of {table.name} holds the {role}: leave it out of --columns.")
-
-    converters: list[Converter] = []
-    provided: list[str] = []
-    if encoder is not None:
-        converters.append(_text_converter(table, plain or _text_columns(table, free, context), encoder))
-        provided += encoder.inputs
+    if before and before.features and not options.columns:
+        names = [TEXTS] * tokenised + [spec.name for spec in specs]
+        by_input = _remembered(
+            table, {name: before.features[name] for name in names if name in before.features}, context
+        )
+        used = {*kept, *(column for columns in by_input.values() for column in columns)}
+        if by_input and (others := [column for column in free if column not in used and table.names[column]]):
+            context.notice(f"{table.name}: left out {table.titles(others)}, which the calibration's rows did not have.")
+    if tokenised:
+        found = by_input.get(TEXTS) or plain or _text_columns(table, free, kept, context)
+        by_input[TEXTS] = _in_first_order(table, found, TEXTS, context)
     else:
-        by_input = _assign(table, specs, free, plain, by_input, context)
-    for spec in specs:
-        if spec.name in by_input:
-            converters.append(_converter(table, by_input[spec.name], spec))
-            provided.append(spec.name)
-
-    def chunks(with_inputs: bool) -> Iterator[Chunk]:
-        numbers = NumberReader(table)
-        if encoder is not None and with_inputs:
-            encoder.restart()
-        for cells in table.chunks():
-            chunk: Chunk = {}
-            for convert in converters if with_inputs else ():
-                chunk |= convert(cells, numbers)
-            if ids:
-                chunk[Role.ID] = objects([" ".join(map(_as_text, row)).strip() for row in cells.values[:, ids]])
-            if labels:
-                chunk[Role.LABEL] = label_cells(table, cells, labels, numbers)
-            yield chunk
-        if table.delimiter and encoder is None:
-            for cell in cells.values[-1, [0, *ids]]:
-                if fold(cell).rstrip(":") in _TOTALS:
-                    context.notice(f"{table.name} ends in a row called {cell!r}, which is run like any other.")
-
-    return Feed(table.name, table.total, tuple(provided), chunks, bool(ids))
+        by_input = _assign(table, specs, free, kept, plain, by_input, context)
+    return Columns(by_input, ids, labels if options.label_column else [], kept)
 
 
-def label_cells(table: Table, cells: Cells, columns: list[int], numbers: NumberReader) -> Array:
-    """Strings, [rows] or [rows, columns], with numbers spelled so that `float` reads them."""
-    block = cells.values[:, columns]
-    if len(columns) == 1 and isinstance(block[0, 0], list):
-        return from_json(block[:, 0].tolist(), f"column {columns[0] + 1} of {table.name}").whole().astype(str)
-    numbers.settle(block.flat)
-    spelled = []
-    for (row, at), cell in np.ndenumerate(block):
-        text = _as_text(cell).strip()
-        if not text:
-            raise InputError(f"{table.place(cells, row, columns[at])} is empty, where a label is expected.")
-        spelled.append((isinstance(cell, str) and not text.isalpha() and numbers.spell(text)) or text)
-    return np.array(spelled).reshape(block.shape if len(columns) > 1 else -1)
+def _remembered(table: Table, features: dict[str, list[str]], context: Context) -> dict[str, list[int]]:
+    wanted = [name for names in features.values() for name in names]
+    if not any(table.names) or (all(name.isdigit() for name in table.names if name) and not wanted[0].isdigit()):
+        context.notice(
+            f"{table.name} does not name its columns, so they are taken to be {listing(wanted, 4)}, in order."
+        )
+        return {}
+    if missing := [name for name in wanted if table.find(name) is None]:
+        raise InputError(
+            f"the calibration was made on the column {listing(missing, 4)}, which {table.name} lacks. "
+            f"{table.describe_columns()} Rename them, or choose the features with --columns."
+        )
+    return {key: [column for name in names for column in table.select(name)] for key, names in features.items()}
 
 
-def _selections(table: Table, specs: Sequence[InputSpec], context: Context) -> tuple[list[int], dict[str, list[int]]]:
+def _selections(
+    table: Table, specs: Sequence[InputSpec], asked: str | Sequence[str], context: Context
+) -> tuple[list[int], dict[str, list[int]]]:
     """What --columns says: the columns for no input in particular, and those for each named one."""
-    asked = context.options.columns
     plain: list[int] = []
     by_input: dict[str, list[int]] = {}
     for selection in [asked] if isinstance(asked, str) else asked:
@@ -115,6 +119,7 @@ def _assign(
     table: Table,
     specs: Sequence[InputSpec],
     free: list[int],
+    kept: list[int],
     plain: list[int],
     by_input: dict[str, list[int]],
     context: Context,
@@ -124,8 +129,8 @@ def _assign(
     required = [spec for spec in specs if not spec.optional and spec.name not in assigned]
     for spec in () if plain else specs:
         column = None if spec.name in assigned else table.find(spec.name)
-        if column in free and (len(required) > 1 or _holds_lists(table, column) or _width(spec) == 1):
-            assigned[spec.name] = [column]
+        if column in free and (len(required) > 1 or holds_lists(table, column) or fit.width(spec) == 1):
+            assigned[spec.name] = _in_first_order(table, [column], spec.name, context)
     missing = [spec for spec in required or specs[: not assigned] if spec.name not in assigned]
     if len(missing) > 1 and not assigned:
         raise InputError(
@@ -137,7 +142,7 @@ def _assign(
         if plain:
             assigned[spec.name] = _in_first_order(table, plain, spec.name, context)
         else:
-            assigned[spec.name] = _as_before(table, _without_unnamed(table, free, spec, context), spec, context)
+            assigned[spec.name] = _as_before(table, _features(table, free, kept, spec, context), spec, context)
     return assigned
 
 
@@ -146,7 +151,7 @@ def _in_first_order(table: Table, columns: list[int], name: str, context: Contex
     by_name = {fold(table.names[column]): column for column in columns}
     if "" in by_name or len(by_name) < len(columns):
         return columns
-    before = context.features.setdefault(name, list(by_name))
+    before = list(map(fold, context.features.setdefault(name, [table.names[column] for column in columns])))
     return [by_name[key] for key in before] if by_name.keys() == set(before) else columns
 
 
@@ -155,128 +160,77 @@ def _as_before(table: Table, columns: list[int], spec: InputSpec, context: Conte
     names = [fold(table.names[column]) for column in columns]
     if not all(names) or len(set(names)) < len(names):
         return columns
-    before = context.features.setdefault(spec.name, names)
-    if before is names and len(names) > 1 and not table.ordered:
-        shown = listing([table.names[column] for column in columns], 4)
-        context.notice(f"{table.name}: the features are {shown}, in that order. --columns sets another.")
-    if set(before) != set(names):
+    if spec.name not in context.features and len(names) > 1 and not table.ordered:
+        context.notice(
+            f"{table.name}: the features are {table.titles(columns)}, in that order. --columns sets another."
+        )
+    ordered = _in_first_order(table, columns, spec.name, context)
+    if differing := set(map(fold, context.features[spec.name])) ^ set(names) if not context.options.remembered else ():
         raise InputError(
-            f"{table.name} has other columns than the file before it: {listing(sorted(set(before) ^ set(names)))} "
+            f"{table.name} has other columns than the file before it: {listing(sorted(differing))} "
             "are not in both. Rename them, or choose by position with --columns."
         )
-    by_name = dict(zip(names, columns, strict=True))
-    return [by_name[name] for name in before]
+    return ordered
 
 
-def _without_unnamed(table: Table, columns: list[int], spec: InputSpec, context: Context) -> list[int]:
-    """Leave out a margin of empty columns, and the unnamed index that pandas and R write."""
-    unnamed = [column for column in columns if not table.names[column] or table.names[column] == "Unnamed: 0"]
-    spare = [column for column in unnamed if not any(_as_text(cell).strip() for cell in table.head.values[:, column])]
-    if any(table.names):
-        spare = unnamed
-    if not spare or len(columns) == _width(spec):
-        return columns
-    context.notice(f"{table.name}: left out the unnamed column {listing([column + 1 for column in spare])}.")
-    return sorted(set(columns) - set(spare))
-
-
-def _width(spec: InputSpec) -> int | None:
-    pattern = fit.row_pattern(spec)
-    sizes = [size for size in pattern or () if isinstance(size, int)]
-    return math.prod(sizes) if pattern is not None and len(sizes) == len(pattern) else None
-
-
-def _holds_lists(table: Table, column: int) -> bool:
-    return any(isinstance(cell, list) for cell in table.head.values[:, column])
-
-
-def _converter(table: Table, columns: list[int], spec: InputSpec) -> Converter:
-    if len(columns) == 1 and _holds_lists(table, columns[0]):
-        return lambda cells, _: {spec.name: _nested(table, cells, columns[0], spec)}
-    shape = fit.fit_cells(len(columns), fit.row_pattern(spec)) if columns else None
-    if shape is None:
-        raise InputError(
-            f"input {spec.name!r} expects {spec.describe()}, but {table.name} gives {len(columns)} "
-            f"{'column' if len(columns) == 1 else 'columns'}. {table.describe_columns()} {_width_cure(table, spec)}"
-        )
-
-    def convert(cells: Cells, numbers: NumberReader) -> Chunk:
-        if takes_text(spec):
-            texts = objects([_as_text(cell) for cell in cells.values[:, columns].flat]).reshape(-1, len(columns))
-            return {spec.name: texts.reshape(-1, *shape), Role.TEXT: objects([" | ".join(row) for row in texts])}
-        values, lost = cast(numbers.read(cells, columns, exact=spec.dtype.kind in "iu"), spec)
-        if lost is not None:
-            row, column = lost[0], columns[lost[1]]
-            raise InputError(
-                f"{table.place(cells, row, column)} holds {shorten(cells.values[row, column])}, "
-                f"which input {spec.name!r} cannot hold as {spec.dtype}. Correct it."
+def _features(table: Table, free: list[int], kept: list[int], spec: InputSpec, context: Context) -> list[int]:
+    """The free columns. Those that are kept, and those with no name, are features only if the model needs them."""
+    unnamed = {column for column in free if not table.names[column] or table.names[column] == "Unnamed: 0"}
+    if not any(table.names):
+        unnamed = {column for column in free if not any(as_text(cell).strip() for cell in table.head.values[:, column])}
+    unlike = {column for column in kept if holds_words(table, column) or _looks_like(table, column)}
+    choices = [unnamed.union(kept), unnamed | unlike, unnamed, set(kept), set()]
+    left = next((each for each in choices if len(set(free) - each) == fit.width(spec)), choices[0])
+    if spare := sorted(unnamed & left - set(kept)):
+        context.notice(f"{table.name}: left out the unnamed column {listing([column + 1 for column in spare])}.")
+    features = [column for column in free if column not in left]
+    for column in features if len(features) > 1 and fit.fit_cells(len(features), fit.row_pattern(spec)) else ():
+        if role := _looks_like(table, column):
+            context.notice(
+                f"{table.name}: column {table.titles([column])} looks like {role}, but is fed as a feature. If it is "
+                "none, give --exclude; if it is one, --columns.",
+                f"features of {table.name}",
             )
-        return {spec.name: values.reshape(-1, *shape)}
-
-    return convert
+    return features
 
 
-def _width_cure(table: Table, spec: InputSpec) -> str:
-    if spec.dtype.kind in "iu" and any(_is_words(cell) for cell in table.head.values[0]):
-        return "For text, give --tokenizer."
-    if len(table.names) == 1 and table.delimiter:
-        return "If its cells were not split, give --delimiter."
-    return "Choose the features with --columns, or name the rows with --id-column."
+def is_index(table: Table, column: int) -> bool:
+    """By its name or lack of one, or as a first column that counts the rows."""
+    name, cells = table.names[column], [as_text(cell).strip() for cell in table.head.values[:20, column]]
+    counts = column == 0 and len(cells) > 3 and any(cells == [str(n + at) for at in range(len(cells))] for n in (0, 1))
+    return counts or bool(_ID_NAMES.fullmatch(name)) or (not name and any(table.names))
 
 
-def _nested(table: Table, cells: Cells, column: int, spec: InputSpec) -> Array:
-    """A column whose cells are whole rows."""
-    pattern = fit.row_pattern(spec)
-    rows = []
-    for row, cell in enumerate(cells.values[:, column]):
-        where = table.place(cells, row, column)
-        values = from_json(cell, where).whole()
-        shape = fit.fit_row(values.shape, pattern)
-        if shape is None and values.ndim == 1:
-            shape = fit.fit_cells(len(values), pattern)
-        if shape is None or not values.size:
-            raise InputError(f"input {spec.name!r} expects {spec.describe()}, but {where} holds {list(values.shape)}.")
-        if values.dtype.kind == "f" and not np.isfinite(values).all():
-            raise InputError(f"{where} holds a value that is not a finite number. Correct it.")
-        rows.append(fit.convert(values.reshape(1, *shape), spec, table.name, cells.first + row)[0, ...])
-    return stack(rows)
+def _looks_like(table: Table, column: int) -> str | None:
+    # Beside an x, a y is a coordinate.
+    labelled = LABEL_NAMES.fullmatch(name := table.names[column]) and not (fold(name) == "y" and "x" in table.names)
+    return "an index or an id" if is_index(table, column) else "a label" if labelled else None
 
 
-def _text_columns(table: Table, free: list[int], context: Context) -> list[int]:
+def _text_columns(table: Table, free: list[int], kept: list[int], context: Context) -> list[int]:
     """The one column with a usual name for text, or else the one that holds words."""
+    worded = [at for at in free if holds_words(table, at)]
     named = [at for at in free if TEXT_NAMES.fullmatch(fold(table.names[at]))]
-    worded = [at for at in free if any(map(_is_words, table.head.values[:, at]))]
-    found = free if len(free) == 1 else named if len(named) == 1 and set(named) <= set(worded) else worded
-    if len(found) != 1:
+    unmarked = [at for at in worded if at not in kept and not _looks_like(table, at)]
+    found = next(
+        (each for each in (free, [at for at in named if at in worded], worded, unmarked) if len(each) == 1), None
+    )
+    if found is None:
         raise InputError(
             f"cannot tell which column of {table.name} holds the text. {table.describe_columns()} "
             "Name it with --columns, or name two for pairs of texts."
         )
     if len(free) > 1:
-        context.notice(f"{table.name}: the text is column {table.names[found[0]] or found[0] + 1!r}.")
+        others = table.titles(at for at in worded if at not in (*found, *kept))
+        left = f", and {others} is left out. For pairs of texts, name both with --columns" * bool(others)
+        context.notice(f"{table.name}: the text is column {table.titles(found)}{left}.")
     return found
 
 
-def _text_converter(table: Table, columns: list[int], encoder: Encoder) -> Converter:
-    if len(columns) > 2:
-        raise InputError(f"a tokenizer takes one column, or two for pairs, but --columns names {len(columns)}.")
-
-    def convert(cells: Cells, _: NumberReader) -> Chunk:
-        texts = [tuple(_as_text(cell).strip() for cell in row) for row in cells.values[:, columns]]
-        for row, parts in enumerate(texts):
-            for column, text in zip(columns, parts, strict=True):
-                if not text or isinstance(cells.values[row, column], list | dict):
-                    raise InputError(f"{table.place(cells, row, column)} holds no text. Fill it in, or remove the row.")
-        return {**encoder.encode(texts, cells.first, table.name), Role.TEXT: objects([" | ".join(t) for t in texts])}
-
-    return convert
+def holds_lists(table: Table, column: int) -> bool:
+    return any(isinstance(cell, list) for cell in table.head.values[:, column])
 
 
-def _is_words(cell: object) -> bool:
-    return isinstance(cell, str) and not is_missing(cell) and not is_number(cell)
-
-
-def _as_text(cell: Any) -> str:
-    text = "" if cell is None else cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell)
-    # JSON can spell half of a surrogate pair, which no encoder accepts.
-    return text if text.isascii() else text.encode(errors="replace").decode()
+def holds_words(table: Table, column: int) -> bool:
+    cells = table.head.values[:, column]
+    return any(isinstance(cell, str) and not is_missing(cell) and not is_number(cell) for cell in cells)

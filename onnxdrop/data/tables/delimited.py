@@ -11,7 +11,7 @@ from typing import Any, Final
 import numpy as np
 
 from onnxdrop.data import limits
-from onnxdrop.data.decoding import TextFile, open_text
+from onnxdrop.data.decoding import TextFile
 from onnxdrop.data.feed import CHUNK_BYTES, Context
 from onnxdrop.data.options import DELIMITED
 from onnxdrop.data.tables.header import (
@@ -40,18 +40,16 @@ class _Dialect:
     quoted: bool = True
 
 
-def open_delimited(path: Path, context: Context, numeric: bool) -> Table:
+def open_delimited(file: TextFile, context: Context, numeric: bool, is_sheet: bool = False) -> Table:
     """`numeric` says that the table should hold numbers, so that spaces may be what separates them."""
     context.used |= DELIMITED
     # The limit is process-wide, so it is only ever raised.
     csv.field_size_limit(max(csv.field_size_limit(), limits.LINE_CHARACTERS))
-    file = open_text(path, context)
-    head = _head(file)
+    path, head = file.path, _head(file)
     hint = re.fullmatch(r'"?sep=(.)"?\s*', head[0], re.IGNORECASE) if head else None
     lone = not numeric and _names_one_column(head[bool(hint) :], context)
-    delimiter = context.options.delimiter or (
-        hint[1] if hint else _guess_delimiter([] if lone else head, path, numeric, asked_names(context))
-    )
+    given = "," if is_sheet else context.options.delimiter or (hint and hint[1])
+    delimiter = given or _guess_delimiter([] if lone else head, path, numeric, context)
     dialect = _Dialect(delimiter, file.has_quotes and (delimiter != "\t" or _quotes_are_syntax(file)))
     records = [
         record
@@ -66,7 +64,9 @@ def open_delimited(path: Path, context: Context, numeric: bool) -> Table:
     if numeric or not (lone or context.options.header is False):
         records = below_title(records, path, context, numeric)
     names: list[str] = []
+    start = records[0][0]
     if has_header(records, path, context, numeric):
+        start += 1
         names = [" ".join(cell.split()) for cell in records.pop(0)[1]]
         names[0] = names[0].removeprefix("#").strip() or names[0]
         if not records:
@@ -79,7 +79,6 @@ def open_delimited(path: Path, context: Context, numeric: bool) -> Table:
     # A last column that is seldom filled is still a column.
     width = max(width, 0 if names else min(len(records[0][1]), max(_extent(cells) for _, cells in records)))
     names = names[:width] or [""] * width
-    start = records[0][0]
 
     def chunks() -> Iterator[Cells]:
         unsplit = not dialect.quoted and delimiter in _DELIMITERS[:-1]
@@ -91,16 +90,25 @@ def open_delimited(path: Path, context: Context, numeric: bool) -> Table:
     step = max(1, min(CHUNK_CELLS // width, CHUNK_BYTES // line_length))
     first = next(_chunks(records, width, len(records), path, Context(context.options)))
     total = max(len(records), file.line_count - start + 1)
-    return Table(str(path), names, total, first, chunks, context.options.decimal, delimiter)
+    return Table(
+        str(path), names, total, first, chunks, context.options.decimal or ("." if is_sheet else None), delimiter
+    )
 
 
-def open_lines(path: Path, context: Context) -> Table:
-    """A text file as a table of one column, with a row on each line."""
-    file = open_text(path, context)
+def open_lines(file: TextFile, context: Context) -> Table:
+    """A text file with a text on each line, unless tabs or a header show it to be a table."""
+    path, head = file.path, [line.strip("\r\n") for line in _head(file) if line.strip()]
+    names = [fold(cell).strip('"') for line in head[:1] for cell in re.split("[\t,;]", line)]
+    tabs = [line.count("\t") for line in head]
+    headed = len(names) > 1 and any(map(TEXT_NAMES.fullmatch, names)) and not re.search(" ", head[0])
+    if headed or (len(tabs) > 1 and tabs.count(tabs[0]) * 10 >= len(tabs) * 9 and "\t" in head[0].strip()):
+        return open_delimited(file, context, numeric=False)
+    if context.options.header is None and len(names) == 1 and USUAL_NAMES.fullmatch(names[0]):
+        context.notice(f"{path}: its first line, {head[0]!r}, is read as a row. If it is a header, give --header.")
     context.used.add("header")
 
     def chunks() -> Iterator[Cells]:
-        records = ((line, [text.rstrip("\r\n")]) for line, text in enumerate(file.lines(), 1))
+        records = ((line, [text.rstrip("\r\n")] * bool(text.strip())) for line, text in enumerate(file.lines(), 1))
         return _chunks(itertools.islice(records, bool(context.options.header), None), 1, 256, path, context)
 
     first = next(chunks(), None)
@@ -154,19 +162,20 @@ def _full_lines(file: TextFile, delimiter: str, width: int) -> Iterator[tuple[in
     """Each line of a file without quoting: as it is where it plainly is a row, and else split."""
     for number, line in enumerate(file.lines(), 1):
         is_row = line.count(delimiter) == width - 1 and line[:1].strip() not in ("", delimiter)
-        yield number, line if is_row else line.rstrip("\r\n").split(delimiter)
+        yield number, line if is_row else line.rstrip("\r\n").split(delimiter) * bool(line.strip(" \r\n"))
 
 
-def _guess_delimiter(head: list[str], path: Path, numeric: bool, asked: set[str]) -> str:
+def _guess_delimiter(head: list[str], path: Path, numeric: bool, context: Context) -> str:
     """The delimiter that gives the most lines the same number of cells."""
     tabbed = bool({".tsv", ".tab"} & {suffix.lower() for suffix in path.suffixes})
-    if tabbed and not numeric and (not asked or any("\t" in line for line in head)):
+    if tabbed and not numeric and (not asked_names(context) or any("\t" in line for line in head)):
         return "\t"
     name, *below = [line.strip() for line in head if line.strip()] or [""]
     if below and "," not in name and not is_number(name) and all(re.fullmatch(r"-?\d+(,\d+)?", line) for line in below):
         return ";"  # one named column, with decimal commas
     best, best_share = "\t" if tabbed else ",", 0.0
-    for dialect in (_Dialect("\t", quoted=False), *map(_Dialect, _DELIMITERS if numeric else _DELIMITERS[:-1])):
+    marks = (context.hint("delimiter") or "") + (_DELIMITERS if numeric else _DELIMITERS[:-1])
+    for dialect in (_Dialect("\t", quoted=False), *map(_Dialect, marks)):
         delimiter = dialect.delimiter
         if not any(delimiter in line for line in head):
             continue
@@ -221,36 +230,42 @@ def _chunks(
     """With a `joint`, rows are kept as lines with that delimiter, and a record may be such a line already."""
     rows: list[Any] = []
     lines: list[int] = []
+    faults: dict[int, str] = {}
 
     def chunk() -> Cells:
-        return Cells(rows, done, lines, joint) if joint else Cells(np.array(rows, object), done, lines)
+        return Cells(rows if joint else np.array(rows, object), done, lines, joint or ",", faults)
 
-    done = blank = reported = first_blank = 0
+    def tell(where: str) -> None:
+        what = f"{blank} blank {'line' if blank == 1 else 'lines'} {where}, from line {first_blank} on"
+        context.notice(f"{path}: skipped {what}. Row numbers do not count them.", f"blank lines of {path}")
+
+    done = blank = reported = first_blank = hollow = 0
     for line, cells in records:
         if isinstance(cells, list) and (len(cells) != width or not cells[0].strip()):
             if not filled(cells):
-                blank, first_blank = blank + 1, first_blank or line
+                blank, first_blank, hollow = blank + 1, first_blank or line, hollow + (len(cells) == width)
                 continue
             if len(cells) < width or _extent(cells) > width:
                 cure = "Put the cell in double quotes" if width == 1 else "Correct the line"
-                raise InputError(
+                faults[done + len(rows)] = (
                     f"{path}, row {done + len(rows) + 1} (line {line}) has {len(cells)} cells, but the table has "
                     f"{width} columns. {cure}, or give --delimiter if the file was split wrongly."
                 )
-            cells = cells[:width]
-        # Blank lines at the end shift nothing, so they count only once a row follows.
+            cells = (cells + [""] * (width - len(cells)))[:width]
         if blank > reported:
-            reported = blank
-            context.notice(
-                f"{path}: skipped {blank} blank {'line' if blank == 1 else 'lines'} between rows, "
-                f"from line {first_blank} on. Row numbers do not count them.",
-                f"blank lines of {path}",
-            )
+            if done or rows or hollow:
+                tell("between rows")
+            else:
+                blank = first_blank = 0
+            reported, hollow = blank, 0
         rows.append(joint.join(cells) if joint and isinstance(cells, list) else cells)
         lines.append(line)
         if len(rows) == step:
             yield chunk()
-            done, rows, lines = done + step, [], []
+            done, rows, lines, faults = done + step, [], [], {}
+    # Blank lines at the ends shift nothing, but a line of empty cells may be a row.
+    if hollow:
+        tell("in all")
     if rows:
         yield chunk()
 

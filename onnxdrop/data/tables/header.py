@@ -1,5 +1,6 @@
 """Which of a delimited file's first records are a title, which is the header, and where the data starts."""
 
+import itertools
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -7,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxdrop.data.feed import Context, shorten
+from onnxdrop.cells import shorten
+from onnxdrop.data.feed import Context
 from onnxdrop.data.tables.numbers import is_missing, is_number
 from onnxdrop.data.tables.table import TEXT_NAMES, fold, mentioned_columns
 from onnxdrop.errors import InputError
@@ -24,6 +26,7 @@ Record = tuple[int, list[str]]
 def asked_names(context: Context) -> set[str]:
     """The names of columns that the options mention."""
     asked = re.split("[,:=]", mentioned_columns(context.options))
+    asked += itertools.chain(*(context.options.remembered.features.values() if context.options.remembered else ()))
     return {fold(name) for name in asked if not re.fullmatch(r"[\d\s-]*", name)}
 
 
@@ -77,6 +80,9 @@ def _is_header(records: Sequence[Record], context: Context) -> bool | None:
         for column, cell in enumerate(first)
         if 2 * sum(column < len(cells) and is_number(cells[column]) for cells in body) > len(body)
     ] or [cell for cell in first if is_number(cell)]
+    # pandas and R give their index no name.
+    if above_numbers == [""] == first[:1] and len(first) > 1 and counts_up(records[1:]):
+        return True
     if above_numbers:
         return not any(map(is_number, above_numbers)) and not all(map(is_missing, above_numbers))
     repeated = any(cell == cells[0] for cell in first[:1] for cells in body)
@@ -101,11 +107,15 @@ def has_header(records: list[Record], path: Path, context: Context, numeric: boo
         return True
     found = _is_header(records, context)
     if (found is None and not numeric) or (not found and (_could_be_a_scale(records) or _has_a_corner(records))):
+        if (before := context.hint("header")) is not None:
+            return bool(before)
         raise InputError(
             f"line {line} of {path} ({shorten(first[0])}) may be a header or a row. Give --header or --no-header."
         )
-    if not found and _may_number_the_columns(records):
-        context.notice(f"{path}: line {line} is read as data. If it only numbers the columns, give --header.")
+    if not found and not numeric and first == ["0"] and not any(is_number(cells[0]) for _, cells in records[1:]):
+        return True
+    if len(records) > 1 and not found and (found is None or _may_name_the_columns(records)):
+        context.notice(f"{path}: line {line} is read as data. If it names the columns, give --header.")
     return bool(found) or (found is None and len(records) == 1)
 
 
@@ -116,11 +126,13 @@ def _has_a_corner(records: list[Record]) -> bool:
     return bool(body) and named and (not first[0].strip() or _is_usual_name(first, 0, body))
 
 
-def _may_number_the_columns(records: list[Record]) -> bool:
-    """Whether the first record is 0, 1, 2..., but too short or too like the rest to be sure of."""
-    first = [cell.strip() for cell in records[0][1]]
-    counts = len(records) > 1 and first == [str(number) for number in range(len(first))]
-    return counts and (len(first) >= 3 or _are_fractional(records[1:]))
+def _may_name_the_columns(records: list[Record]) -> bool:
+    """Whether the first record has whole numbers that rise, as years do, and is not plainly like the rest."""
+    first = [int(cell) for cell in records[0][1] if re.fullmatch(r"\s*[0-9]{1,9}\s*", cell)]
+    if not first or len(first) < sum(map(is_number, records[0][1])) or sorted(set(first)) != first:
+        return False
+    even = first == list(range(len(first))) or (len(set(np.diff(first))) == 1 and first[0] > 99)
+    return even or _are_fractional(records[1:])
 
 
 def _are_fractional(records: list[Record]) -> bool:
@@ -152,7 +164,7 @@ def _could_be_a_scale(records: list[Record]) -> bool:
     return len(records) > 1 and rises_evenly(records[0][1]) and not rises_evenly(records[1][1])
 
 
-def counts_up(records: list[Record]) -> bool:
+def counts_up(records: Sequence[Record]) -> bool:
     """Whether the first column could name the rows."""
     cells = [cells[0].strip() for _, cells in records]
     return len(set(cells)) == len(cells) and all(cell.isdigit() or not is_number(cell) for cell in cells)

@@ -5,12 +5,13 @@ import math
 import re
 from collections.abc import Iterable
 from decimal import Decimal
+from typing import Any, TypeGuard
 
 import numpy as np
 
-from onnxdrop.data.feed import shorten
+from onnxdrop.cells import shorten
 from onnxdrop.data.tables.table import Cells, Table
-from onnxdrop.errors import InputError
+from onnxdrop.errors import InputError, RowError
 from onnxdrop.signature import Array
 
 _PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,4})?", re.IGNORECASE)
@@ -38,10 +39,10 @@ def is_missing(cell: str) -> bool:
 
 
 class NumberReader:
-    """Reads the numbers of one pass over a table, all with the same decimal mark."""
+    """Reads the numbers of some columns of a table, all with one decimal mark: `fallback`, if no cell shows it."""
 
-    def __init__(self, table: Table) -> None:
-        self._table = table
+    def __init__(self, table: Table, columns: list[int], fallback: str | None = None) -> None:
+        self._table, self._columns, self._fallback = table, columns, fallback
         self._decimal = table.decimal
 
     def read(self, cells: Cells, columns: list[int], exact: bool = False) -> Array:
@@ -71,26 +72,24 @@ class NumberReader:
         return cell if _PLAIN.fullmatch(cell) else _TRUTH.get(cell.lower())
 
     def settle(self, cells: Iterable[object]) -> None:
-        """Learn the decimal mark from the first cells that have one."""
-        if self._decimal is not None:
+        """Once one of `cells` has a mark, learn the decimal one from the first cell in the table that shows it."""
+        if self._decimal is not None or not any(map(_is_marked, cells)):
             return
         doubtful = None
-        for cell in cells:
-            if not isinstance(cell, str) or ("." not in cell and "," not in cell) or not is_number(cell):
-                continue
-            cell = _clean(cell)
-            if _EITHER.fullmatch(cell):
+        for chunk in self._table.chunks():
+            for cell in map(_clean, filter(_is_marked, chunk.values[:, self._columns].flat)):
+                if not _EITHER.fullmatch(cell):
+                    last = max(".,", key=cell.rfind)
+                    self._decimal = last if cell.count(last) == 1 else ".,".replace(last, "")
+                    return
                 if "," in cell or self._table.delimiter == ";":
                     doubtful = doubtful or cell
-                continue
-            last = max(".,", key=cell.rfind)
-            self._decimal = last if cell.count(last) == 1 else ".,".replace(last, "")
-            return
-        if doubtful:
+        if doubtful and not self._fallback:
             raise InputError(
                 f"{self._table.name} holds {doubtful!r}, whose mark may start the decimals or group the thousands. "
                 "Give the decimal mark, as --decimal ',' or --decimal '.'."
             )
+        self._decimal = self._fallback or "."
 
     def _read_lines(self, cells: Cells, columns: list[int]) -> Array | None:
         """Plain numbers, by NumPy's parser, which makes no object of a cell. None if they need a closer look."""
@@ -134,13 +133,17 @@ class NumberReader:
                 return value
         place = self._table.place(cells, row, column)
         if cell is None or (isinstance(cell, str) and not cell.strip()):
-            raise InputError(f"{place} is empty, where a number is expected. Fill it in, or remove the row.")
-        cure = "Correct it, or leave the column out with --columns or --id-column."
+            raise RowError(f"{place} is empty, where a number is expected. Fill it in, or remove the row.")
+        cure = "Correct it, or leave the column out with --exclude or --id-column."
         if isinstance(cell, str) and spelled is None and is_number(cell):
             cure = f"The file's decimal mark is taken to be {self._decimal or '.'!r}. Correct it, or give --decimal."
         elif cells.first + row == 0 and self._table.delimiter and not any(self._table.names):
             cure += " If this row is the header, give --header."
-        raise InputError(f"{place} holds {shorten(cell)}, which is not a finite number. {cure}")
+        raise RowError(f"{place} holds {shorten(cell)}, which is not a finite number. {cure}")
+
+
+def _is_marked(cell: Any) -> TypeGuard[str]:
+    return isinstance(cell, str) and ("." in cell or "," in cell) and is_number(cell)
 
 
 def _clean(cell: str) -> str:

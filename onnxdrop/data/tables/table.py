@@ -3,17 +3,18 @@
 import csv
 import re
 import unicodedata
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from onnxdrop.cells import listing, shorten
 from onnxdrop.data import limits
-from onnxdrop.data.feed import listing, shorten
-from onnxdrop.data.options import ReadOptions
-from onnxdrop.errors import InputError
+from onnxdrop.data.options import KEYS, ReadOptions
+from onnxdrop.errors import InputError, RowError
 from onnxdrop.signature import Array
 
 # A chunk holds about this many cells.
@@ -30,12 +31,28 @@ class Cells:
         first: the number of rows before these.
         lines: the line on which each row starts, if the format has lines.
         delimiter: splits `rows`, where they are lines.
+        faults: what is wrong with the rows that could not be split, by their number in the table.
     """
 
     rows: Array | list[str]
     first: int
     lines: Sequence[int] | None = None
     delimiter: str = ","
+    faults: Mapping[int, str] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def sound(self, part: slice) -> "Cells":
+        """Some of the rows, if none of them has a fault."""
+        if faults := [text for row, text in self.faults.items() if part.start <= row - self.first < part.stop]:
+            raise RowError(faults[0])
+        whole = part.stop - part.start == len(self)
+        return (
+            self
+            if whole
+            else Cells(self.rows[part], self.first + part.start, self.lines and self.lines[part], self.delimiter)
+        )
 
     @cached_property
     def values(self) -> Array:
@@ -89,6 +106,9 @@ class Table:
             return [whole]
         return [column for item in selection.split(",") for column in self._range(item.strip())]
 
+    def titles(self, columns: Iterable[int]) -> str:
+        return listing([self.names[column] or column + 1 for column in columns], 4)
+
     def describe_columns(self) -> str:
         if any(self.names):
             return f"Its {len(self.names)} columns are {listing(self.names)}."
@@ -137,8 +157,14 @@ def check_width(path: Path, columns: int) -> None:
 def mentioned_columns(options: ReadOptions) -> str:
     """Every option that names columns, joined by commas."""
     selections = [options.columns] if isinstance(options.columns, str) else options.columns
-    return ",".join([*selections, options.id_column or "", options.label_column or ""])
+    return ",".join([*selections, *(getattr(options, name) or "" for name in KEYS[1:])])
 
 
 def fold(name: str) -> str:
     return re.sub(r"[\s_\-\u200b]+", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def as_text(cell: Any) -> str:
+    text = "" if cell is None else cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell)
+    # JSON can spell half of a surrogate pair, which no encoder accepts.
+    return text if text.isascii() else text.encode(errors="replace").decode()

@@ -1,6 +1,7 @@
 """Results as CSV, TSV, JSON Lines and JSON."""
 
 import contextlib
+import itertools
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -11,6 +12,7 @@ import numpy as np
 
 from onnxdrop.errors import OutputError
 from onnxdrop.signature import Array
+from onnxdrop.writers.records import flatten, is_records
 
 Columns = Mapping[str, Array]
 Write = Callable[[Columns], None]
@@ -30,12 +32,20 @@ def inert(text: str) -> str:
 def records(columns: Columns) -> Iterator[dict[str, Any]]:
     """Each row as plain Python values, with None for what JSON cannot spell."""
     for piece in _pieces(columns):
-        lists = [
-            (values if values.dtype.kind != "f" or np.isfinite(values).all() else _with_none(values)).tolist()
-            for values in piece.values()
-        ]
-        for row in zip(*lists, strict=True):
+        for row in zip(*map(plain, piece.values()), strict=True):
             yield dict(zip(piece, row, strict=True))
+
+
+def plain(values: Array) -> list[Any]:
+    """A column's cells, as `records` gives them."""
+    if is_records(values):
+        counts, fields = flatten(values)
+        found = records(fields)
+        return [list(itertools.islice(found, count)) for count in counts]
+    if values.dtype.kind == "f" and not np.isfinite(values).all():
+        values = np.where(np.isfinite(values), values, np.array(None))
+    cells: list[Any] = values.tolist()
+    return cells
 
 
 @contextlib.contextmanager
@@ -107,11 +117,9 @@ def _pieces(columns: Columns) -> Iterator[Columns]:
         yield {name: values[start : start + step] for name, values in columns.items()}
 
 
-def _with_none(values: Array) -> Array:
-    return np.where(np.isfinite(values), values, np.array(None))
-
-
 def _cells(values: Array) -> list[Any]:
+    if is_records(values):
+        return [_quote(json.dumps(cell, ensure_ascii=False)) for cell in plain(values)]
     if values.dtype.kind == "b":
         return ["true" if value else "false" for value in values.tolist()]
     cells: list[Any] = values.tolist()

@@ -11,8 +11,14 @@ from typing import IO, Any
 
 import numpy as np
 
-from onnxdrop.data.writers.text import Columns, Write
 from onnxdrop.signature import Array
+from onnxdrop.writers.records import flatten, is_records
+from onnxdrop.writers.text import Columns, Write
+
+
+def filler(dtype: np.dtype[Any]) -> object:
+    """What stands where there is no value."""
+    return {"f": np.nan, "i": -1, "U": "", "O": ""}.get(dtype.kind, 0)
 
 
 class _Spool:
@@ -39,13 +45,12 @@ class _Spool:
             yield np.lib.format.read_array(self._file, allow_pickle=False)
 
     def padded(self) -> Iterator[Array]:
-        filler = {"f": np.nan, "i": -1, "U": ""}.get(self.dtype.kind, 0)
         for block in self.blocks():
             if block.shape[1:] == self.row_shape:
                 yield block.astype(self.dtype, copy=False)
                 continue
             for row in block:
-                full = np.full((1, *self.row_shape), filler, self.dtype)
+                full = np.full((1, *self.row_shape), filler(self.dtype), self.dtype)
                 full[0, ...][tuple(slice(size) for size in row.shape)] = row
                 yield full
 
@@ -59,7 +64,7 @@ def npz_writer(path: Path, metadata: Mapping[str, object], row_axes: Mapping[str
     spools: dict[str, _Spool] = {}
 
     def write(columns: Columns) -> None:
-        for name, values in columns.items():
+        for name, values in _arrays(columns):
             block = values.astype(str) if values.dtype == object else values
             if name not in spools:
                 spools[name] = _Spool(stack.enter_context(_scratch(path.parent)), block)
@@ -78,6 +83,16 @@ def npz_writer(path: Path, metadata: Mapping[str, object], row_axes: Mapping[str
                 spool.close()
             stored = np.array(json.dumps(metadata))
             _add(archive, "metadata", (), stored.dtype, iter([stored]))
+
+
+def _arrays(columns: Columns) -> Iterator[tuple[str, Array]]:
+    for name, values in columns.items():
+        if is_records(values):
+            counts, fields = flatten(values)
+            yield f"{name}.count", counts
+            yield from ((f"{name}.{field}", each) for field, each in fields.items())
+        else:
+            yield name, values
 
 
 def _scratch(folder: Path) -> IO[bytes]:

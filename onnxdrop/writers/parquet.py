@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from onnxdrop.data.writers.text import Columns, Write
 from onnxdrop.extras import require
 from onnxdrop.signature import Array
+from onnxdrop.writers.records import flatten, is_records
+from onnxdrop.writers.text import Columns, Write
 
 _GROUP_BYTES = 1 << 23
 _GROUP_BLOCKS = 1024
@@ -39,8 +40,8 @@ def parquet_writer(path: Path, metadata: Mapping[str, object]) -> Iterator[Write
 
     def write(columns: Columns) -> None:
         nonlocal held_bytes
-        held.append(pa.record_batch([_nest(values) for values in columns.values()], names=list(columns)))
-        held_bytes += sum(values.nbytes for values in columns.values())
+        held.append(pa.record_batch([to_arrow(values) for values in columns.values()], names=list(columns)))
+        held_bytes += held[-1].nbytes
         if held_bytes >= _GROUP_BYTES or len(held) >= _GROUP_BLOCKS:
             flush()
 
@@ -50,9 +51,13 @@ def parquet_writer(path: Path, metadata: Mapping[str, object]) -> Iterator[Write
             flush()
 
 
-def _nest(values: Array) -> Any:
+def to_arrow(values: Array) -> Any:
     import pyarrow as pa
 
+    if is_records(values):
+        counts, fields = flatten(values)
+        found = pa.StructArray.from_arrays(list(map(to_arrow, fields.values())), list(fields))
+        return pa.ListArray.from_arrays(pa.array(np.cumsum([0, *counts]), pa.int32()), found)
     nested = pa.array(values.ravel(), pa.string() if values.dtype.kind in "OU" else None)
     for axis in range(values.ndim - 1, 0, -1):
         offsets = np.arange(math.prod(values.shape[:axis]) + 1) * values.shape[axis]

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from onnxdrop.atomic import replacing
-from onnxdrop.data.feed import listing
-from onnxdrop.data.writers import npz, parquet, text
+from onnxdrop.cells import listing
 from onnxdrop.errors import OptionError, OutputError
 from onnxdrop.signature import Array
+from onnxdrop.writers import npz, parquet, text
 
 FORMAT = {"format": "onnxdrop.results", "version": 1}
 DELIMITERS = {".csv": ",", ".tsv": "\t"}

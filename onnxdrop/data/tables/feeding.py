@@ -1,0 +1,134 @@
+"""Turning a table's cells into a model's inputs."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import numpy as np
+
+from onnxdrop.cells import objects, shorten
+from onnxdrop.data import fit
+from onnxdrop.data.arrays import from_json
+from onnxdrop.data.feed import Chunk, Context, Feed, Role, beside, stack
+from onnxdrop.data.tables.columns import TEXTS, choose_columns, holds_lists, holds_words
+from onnxdrop.data.tables.numbers import NumberReader
+from onnxdrop.data.tables.table import Cells, Table, as_text, fold
+from onnxdrop.data.text import Encoder
+from onnxdrop.errors import InputError, RowError
+from onnxdrop.signature import Array, InputSpec, cast, takes_text
+
+Converter = Callable[[Cells, NumberReader], Chunk]
+
+_TOTALS = {"total", "totals", "grandtotal", "sum", "average", "mean"}
+
+
+def table_feed(table: Table, specs: Sequence[InputSpec], context: Context, encoder: Encoder | None) -> Feed:
+    chosen = choose_columns(table, specs, context, encoder is not None)
+    fed = [spec for spec in specs if spec.name in chosen.inputs]
+    converters = [_converter(table, chosen.inputs[spec.name], spec) for spec in fed]
+    converters += [_text_converter(table, chosen.inputs[TEXTS], encoder)] if encoder else []
+    numeric = [column for spec in fed if not takes_text(spec) for column in chosen.inputs[spec.name]]
+    numbers = NumberReader(table, numeric + chosen.labels, context.hint("decimal"))
+    context.kept = context.kept or [table.names[column] or f"column{column + 1}" for column in chosen.kept]
+
+    def convert(cells: Cells, with_inputs: bool, part: slice) -> Chunk:
+        cells = cells.sound(part)
+        chunk = {key: values for each in converters if with_inputs for key, values in each(cells, numbers).items()}
+        return chunk | ({Role.LABEL: label_cells(table, cells, chosen.labels, numbers)} if chosen.labels else {})
+
+    def chunks(with_inputs: bool) -> Iterator[Chunk]:
+        for cells in table.chunks():
+            keys: Chunk = {}
+            if chosen.ids:
+                keys[Role.ID] = objects([" ".join(map(as_text, row)).strip() for row in cells.values[:, chosen.ids]])
+            if chosen.kept:
+                keys[Role.KEPT] = np.frompyfunc(as_text, 1, 1)(cells.values[:, chosen.kept])
+            yield from beside(context.salvaged(partial(convert, cells, with_inputs), 0, len(cells)), keys)
+        if table.delimiter and encoder is None:
+            for cell in cells.values[-1, [0, *chosen.ids]]:
+                if fold(cell).rstrip(":") in _TOTALS:
+                    context.notice(f"{table.name} ends in a row called {cell!r}, which is run like any other.")
+
+    provided = (*(encoder.inputs if encoder else ()), *(spec.name for spec in fed))
+    return Feed(table.name, table.total, provided, chunks, bool(chosen.ids))
+
+
+def label_cells(table: Table, cells: Cells, columns: list[int], numbers: NumberReader) -> Array:
+    """Strings, [rows] or [rows, columns], with numbers spelled so that `float` reads them."""
+    block = cells.values[:, columns]
+    if len(columns) == 1 and isinstance(block[0, 0], list):
+        return from_json(block[:, 0].tolist(), f"column {columns[0] + 1} of {table.name}").whole().astype(str)
+    numbers.settle(block.flat)
+    spelled = []
+    for (row, at), cell in np.ndenumerate(block):
+        text = as_text(cell).strip()
+        if not text:
+            raise InputError(f"{table.place(cells, row, columns[at])} is empty, where a label is expected.")
+        spelled.append((isinstance(cell, str) and not text.isalpha() and numbers.spell(text)) or text)
+    return np.array(spelled).reshape(block.shape if len(columns) > 1 else -1)
+
+
+def _converter(table: Table, columns: list[int], spec: InputSpec) -> Converter:
+    if len(columns) == 1 and holds_lists(table, columns[0]):
+        return lambda cells, _: {spec.name: _nested(table, cells, columns[0], spec)}
+    shape = fit.fit_cells(len(columns), fit.row_pattern(spec)) if columns else None
+    if shape is None:
+        raise InputError(
+            f"input {spec.name!r} expects {spec.describe()}, but {table.name} gives {len(columns)} "
+            f"{'column' if len(columns) == 1 else 'columns'}. {table.describe_columns()} {_width_cure(table, spec)}"
+        )
+
+    def convert(cells: Cells, numbers: NumberReader) -> Chunk:
+        if takes_text(spec):
+            texts = objects([as_text(cell) for cell in cells.values[:, columns].flat]).reshape(-1, len(columns))
+            return {spec.name: texts.reshape(-1, *shape), Role.TEXT: objects([" | ".join(row) for row in texts])}
+        values, lost = cast(numbers.read(cells, columns, exact=spec.dtype.kind in "iu"), spec)
+        if lost is not None:
+            row, column = lost[0], columns[lost[1]]
+            raise RowError(
+                f"{table.place(cells, row, column)} holds {shorten(cells.values[row, column])}, "
+                f"which input {spec.name!r} cannot hold as {spec.dtype}. Correct it."
+            )
+        return {spec.name: values.reshape(-1, *shape)}
+
+    return convert
+
+
+def _width_cure(table: Table, spec: InputSpec) -> str:
+    if spec.dtype.kind in "iu" and any(holds_words(table, at) for at in range(len(table.names))):
+        return "For text, give --tokenizer."
+    if len(table.names) == 1 and table.delimiter:
+        return "If its cells were not split, give --delimiter."
+    return "Choose the features with --columns or --exclude, or name the rows with --id-column."
+
+
+def _nested(table: Table, cells: Cells, column: int, spec: InputSpec) -> Array:
+    """A column whose cells are whole rows."""
+    pattern = fit.row_pattern(spec)
+    rows = []
+    for row, cell in enumerate(cells.values[:, column]):
+        where = table.place(cells, row, column)
+        values = from_json(cell, where).whole()
+        shape = fit.fit_row(values.shape, pattern)
+        if shape is None and values.ndim == 1:
+            shape = fit.fit_cells(len(values), pattern)
+        if shape is None or not values.size:
+            raise RowError(f"input {spec.name!r} expects {spec.describe()}, but {where} holds {list(values.shape)}.")
+        if values.dtype.kind == "f" and not np.isfinite(values).all():
+            raise RowError(f"{where} holds a value that is not a finite number. Correct it.")
+        rows.append(fit.convert(values.reshape(1, *shape), spec, table.name, cells.first + row)[0, ...])
+    return stack(rows)
+
+
+def _text_converter(table: Table, columns: list[int], encoder: Encoder) -> Converter:
+    if len(columns) > 2:
+        raise InputError(f"a tokenizer takes one column, or two for pairs, but --columns names {len(columns)}.")
+
+    def convert(cells: Cells, _: NumberReader) -> Chunk:
+        texts = [tuple(as_text(cell).strip() for cell in row) for row in cells.values[:, columns]]
+        for row, parts in enumerate(texts):
+            for column, text in zip(columns, parts, strict=True):
+                if not text or isinstance(cells.values[row, column], list | dict):
+                    raise RowError(f"{table.place(cells, row, column)} holds no text. Fill it in, or remove the row.")
+        return {**encoder.encode(texts, cells.first, table.name), Role.TEXT: objects([" | ".join(t) for t in texts])}
+
+    return convert
