@@ -1,13 +1,9 @@
 """Options of the commands that make or use a calibration."""
 
-import os
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
 import typer
-
-from onnxdrop.errors import OutputError
 
 CalibrationFile = Annotated[
     Path | None,
@@ -46,13 +42,3 @@ Tolerance = Annotated[
 MinSamples = Annotated[
     int | None, typer.Option("--min-samples", metavar="N", help="With --tolerance, the fewest samples. By default 6.")
 ]
-
-
-def check_destination(path: Path, sources: Iterable[str | Path | None]) -> None:
-    """Refuse, before the sampling, a file that cannot be written or that the command reads."""
-    if not os.path.isdir(path.parent) or os.path.isdir(path):
-        raise OutputError(f"cannot write {path}. Name a file in a folder that exists.")
-    for source in filter(None, sources):
-        for name in (str(source), str(source).partition("=")[2], str(source).rpartition(":")[0]):
-            if os.path.exists(path) and os.path.exists(name) and path.samefile(name):
-                raise OutputError(f"cannot write {path}: this command reads that file. Name another.")

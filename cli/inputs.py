@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,8 +13,7 @@ import typer
 from onnxdrop.errors import OptionError
 
 if TYPE_CHECKING:
-    from onnxdrop.data import ReadOptions, Source
-    from onnxdrop.signature import InputSpec
+    from onnxdrop.data import ReadOptions
 
 
 def _option(flag: str, metavar: str | None, text: str) -> Any:
@@ -25,8 +24,8 @@ InputPaths = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="INPUT...",
-        help="Arrays (.npy, .npz, .pb, .json), tables (.csv, .tsv, .jsonl, .parquet), text, images or folders of them. "
-        "Write NAME=PATH for each of several inputs.",
+        help="Arrays (.npy, .npz, .pb, .json), tables (.csv, .tsv, .xlsx, .jsonl, .parquet, .feather), text, images "
+        "or folders of them. Write NAME=PATH for each of several inputs.",
         show_default=False,
     ),
 ]
@@ -61,6 +60,9 @@ class InputOptions:
         ),
     ] = None
     id_column: Annotated[str | None, _option("--id-column", "COLUMN", "The column that names each row.")] = None
+    exclude: Annotated[str | None, _option("--exclude", "LIST", "Columns that are no features.")] = None
+    keep_columns: Annotated[str | None, _option("--keep-columns", "LIST", "Columns to copy to the results.")] = None
+    sheet: Annotated[str | None, _option("--sheet", "NAME", "A workbook's sheet. By default the first.")] = None
     header: Annotated[
         bool | None, _option("--header/--no-header", None, "Whether the table has a header, if that is not plain.")
     ] = None
@@ -91,15 +93,6 @@ class InputOptions:
     bgr: Annotated[
         bool, _option("--bgr", None, "The model takes blue first, and the mean and std are in that order.")
     ] = False
-
-    def open(
-        self, paths: Sequence[str] | None, inputs: Sequence["InputSpec"], label_column: str | None = None
-    ) -> "Source":
-        from onnxdrop.data import Source
-
-        if not paths:
-            raise OptionError("no INPUT was given. Name a file or a folder after the model.")
-        return Source(paths, inputs, dataclasses.replace(self.read_options(), label_column=label_column))
 
     def read_options(self) -> "ReadOptions":
         from onnxdrop.data import ReadOptions

@@ -31,6 +31,8 @@ def print_rows(shortlist: "Shortlist", outputs: list[str]) -> None:
     rows = shortlist.rows()
     prefix = f"{outputs[0]}." if len(outputs) == 1 else ""
     names = [name for name in rows[0] if name != "text"] + ["text"] * ("text" in rows[0])
+    if "error" in names and not any(row["error"] for row in rows):
+        names.remove("error")
     for output in outputs:
         # The name says what the index does, and a count that never varies is in the last line.
         if f"{output}.label" in names:
@@ -52,6 +54,8 @@ def print_totals(
         samples = f"{totals.samples_used:.1f} samples each on average"
     rows = f"{totals.row_count:,} {'row' if totals.row_count == 1 else 'rows'}"
     say(f"\n{rows}, {samples}, seed {sampler.seed}, on {sampler.report.device}.")
+    if totals.skipped:
+        say(f"Skipped {totals.skipped:,}: the column `error` gives each one's reason.")
     if totals.abstained is not None:
         say(f"Abstained on {totals.abstained:,} ({totals.abstained / totals.row_count:.1%}).")
     if overlays:

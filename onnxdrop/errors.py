@@ -14,6 +14,10 @@ class ModelError(OnnxdropError):
     """The model cannot be read, rewritten or run."""
 
 
+class NotANumberError(ModelError):
+    """The model gives NaN for some row."""
+
+
 class InputError(OnnxdropError, ValueError):
     """The data given to a model cannot be read, or does not fit it."""
 

@@ -4,8 +4,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from onnxdrop.atomic import check_output
+
 from .. import options
-from ..calibrating import Coverage, Labels, MinSamples, OutputName, SplitSeed, Tolerance, check_destination
+from ..calibrating import Coverage, Labels, MinSamples, OutputName, SplitSeed, Tolerance
 from ..console import JsonFlag, notice, say, say_json, say_table
 from ..inputs import ClassNames, InputOptions, InputPaths, Task, with_input_options
 from ..progress import progress_bar
@@ -56,7 +58,7 @@ def command(
     from onnxdrop.calibration.conformal import DEFAULT_COVERAGE
     from onnxdrop.data import read_class_names
 
-    check_destination(output, [model, labels, class_names, *(inputs or ())])
+    check_output(output)
     with progress_bar(100, "calibrating") as advance:
         calibration = calibrate(
             model,

@@ -3,6 +3,8 @@ from typing import Annotated
 
 import typer
 
+from onnxdrop.atomic import check_output
+
 from .. import options
 from ..console import JsonFlag, notice, say, say_json, say_table
 from ..dropouts import counted, rate_text
@@ -36,6 +38,7 @@ def command(
     """Switch dropout on, with operators that runtimes keep."""
     from onnxdrop.passes.enable import enable
 
+    check_output(output, in_place=model)
     names = [name.strip() for name in inputs.split(",") if name.strip()]
     result = enable(
         model, mode, sites=sites, rate=rate, variant=variant, inputs=names, portable=portable, inline=inline

@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from onnxdrop.atomic import check_output
+
 from .. import options
 from ..calibrating import (
     CalibrationFile,
@@ -15,7 +17,6 @@ from ..calibrating import (
     OutputName,
     SplitSeed,
     Tolerance,
-    check_destination,
 )
 from ..console import JsonFlag, notice, say, say_json, say_table
 from ..inputs import ClassNames, InputOptions, InputPaths, Task, with_input_options
@@ -68,7 +69,7 @@ def command(
     from onnxdrop.evaluation.evaluation import heading
 
     if report is not None:
-        check_destination(report, [model, labels, calibration, class_names, *(inputs or ()), *(ood or ())])
+        check_output(report)
         require_matplotlib()
     with progress_bar(100, "evaluating") as advance:
         evaluation = evaluate(

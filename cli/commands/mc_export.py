@@ -5,8 +5,10 @@ from typing import Annotated, Any
 
 import typer
 
+from onnxdrop.atomic import check_output
+
 from .. import options
-from ..calibrating import CalibrationFile, Coverage, FittedSamples, check_destination
+from ..calibrating import CalibrationFile, Coverage, FittedSamples
 from ..console import JsonFlag, notice, say, say_json
 from ..dropouts import counted
 from ..inputs import Task
@@ -41,7 +43,7 @@ def command(
     from onnxdrop.engine.settings import Settings
 
     options.check_needed("--coverage", coverage, "--calibration", calibration)
-    check_destination(output, [model, calibration])
+    check_output(output)
     loaded = model_io.load(model)
     asked: dict[str, Any] = {
         "samples": samples,

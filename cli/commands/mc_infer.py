@@ -2,16 +2,16 @@
 
 import contextlib
 import dataclasses
-import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import onnxdrop
-from onnxdrop.errors import OptionError
+from onnxdrop.atomic import check_output, files_read
+from onnxdrop.errors import OptionError, RowError
 
 from .. import options
 from ..calibrating import CalibrationFile, Coverage
@@ -55,9 +55,29 @@ Overlays = Annotated[
     ),
 ]
 RandomInput = Annotated[bool, typer.Option("--random-input", help="Run on made-up rows, for a first look.")]
+OnError = Annotated[
+    str,
+    typer.Option(
+        "--on-error",
+        metavar="stop|skip",
+        help="With skip, a row that is unreadable or gives NaN keeps its place, with the reason.",
+    ),
+]
+Resume = Annotated[bool, typer.Option("--resume", help="Go on where the same command was stopped.")]
+
+
+@contextlib.contextmanager
+def _naming_the_way_out() -> Iterator[None]:
+    try:
+        yield
+    except RowError as error:
+        from onnxdrop.pipeline.skipping import WAY_OUT
+
+        raise RowError(f"{error} {WAY_OUT}") from error
 
 
 @with_input_options
+@_naming_the_way_out()
 def command(
     model: options.Model,
     inputs: InputPaths = None,
@@ -88,12 +108,15 @@ def command(
     batch_size: BatchSize = None,
     threads: options.Threads = None,
     device: options.Device = "cpu",
+    on_error: OnError = "stop",
+    resume: Resume = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Predict with dropout on, many times over, and report each row's uncertainty."""
     if random_input == bool(inputs):
         raise OptionError("give either INPUT, such as a .csv or .npy file, or --random-input for a first look.")
     options.check_needed("--coverage", coverage, "--calibration", calibration)
+    options.check_needed("--resume", resume or None, "-o", output)
     options.check_needed("--top-by", top_by, "--top", top)
     options.check_needed("--min-samples", min_samples, "--tolerance", calibration if tolerance is None else tolerance)
     if batch_size is not None and batch_size < 1:
@@ -105,6 +128,7 @@ def command(
     from onnxdrop.data.labels import problem_of
     from onnxdrop.engine.monte_carlo import device_of, sampler_for, settings_of
     from onnxdrop.pipeline.job import run_job
+    from onnxdrop.pipeline.journal import Header, Journal, digest
     from onnxdrop.pipeline.listing import Shortlist
     from onnxdrop.pipeline.rate import settle_rate
     from onnxdrop.pipeline.stream import Runner
@@ -113,10 +137,13 @@ def command(
     suffix = output and check_suffix(output)
     if keep_samples and (suffix in DELIMITERS or not (output or as_json)):
         raise OptionError("--keep-samples needs a place for them: --json, or -o with .npz, .parquet, .jsonl or .json.")
-    if output:
-        _protect(output, [model, calibration, class_names, reading.tokenizer, reading.preprocessor, *(inputs or ())])
+    check_output(output)
+    journal = Journal(output, resume) if output else None
+    if journal and journal.earlier and seed is None:
+        seed = journal.earlier.seed
 
     loaded = model_io.load(model)
+    of_model = len(files_read())
     asked: dict[str, Any] = {
         "sites": sites,
         "rate": rate,
@@ -135,9 +162,14 @@ def command(
         problem_type=problem_of(names), **asked,
     )  # fmt: skip
     sampler = sampler_for(loaded, settings)
-    source = Source.random(sampler.inputs, seed=sampler.seed) if random_input else reading.open(inputs, sampler.inputs)
+    how = dataclasses.replace(reading.read_options(), on_error=on_error)
+    how = fitted.read_options(how) if fitted else how
+    source = Source(inputs, sampler.inputs, how) if inputs else Source.random(sampler.inputs, seed=sampler.seed)
     settle_rate(sampler, source)
-    runner = Runner(sampler, class_names=names, keep_samples=keep_samples, calibration=fitted, coverage=coverage)
+    runner = Runner(
+        sampler, class_names=names or (fitted.class_names if fitted else None), keep_samples=keep_samples,
+        calibration=fitted, coverage=coverage, skips=on_error == "skip",
+    )  # fmt: skip
     metadata = {
         "onnxdrop": onnxdrop.__version__,
         "model": model.name,
@@ -153,6 +185,7 @@ def command(
         | settings_of(sampler).extras()
         | {"device": str(device_of(sampler))}
         | ({"batch_size": batch_size} if batch_size else {})
+        | ({"on_error": on_error} if runner.skips else {})
         | reading.given(),
     }
     if fitted and calibration:
@@ -168,6 +201,8 @@ def command(
 
     if random_input and reading.given():
         source.notices.append("options for reading files have no effect with --random-input.")
+    if resume and journal and not journal.earlier:
+        source.notices.append(f"no stopped run of {output} was found, so this one starts at the first row.")
     tell()
     # JSON for every row waits in a file, so that it streams and an error leaves no half of it on stdout.
     spooled = as_json and not output and not top
@@ -177,6 +212,14 @@ def command(
         with contextlib.ExitStack() as stack:
             # What was skipped or assumed often explains an error, so it is told then too.
             stack.callback(tell)
+            if journal and output:
+                facts = {
+                    "the model": sampler.model_hash,
+                    "an input": digest(files_read()[of_model:], inputs),
+                    "a setting": digest((), metadata, names, keep_samples, top, top_by, overlays, as_json),
+                }
+                folders = [output.resolve().parent, *filter(None, [overlays])]
+                stack.enter_context(journal.open(Header(sampler.seed, facts), folders))
             totals = run_job(
                 runner,
                 source,
@@ -188,6 +231,7 @@ def command(
                 overlays=overlays,
                 batch_size=batch_size,
                 progress=stack.enter_context(progress_bar(source.total, "sampling")),
+                journal=journal,
             )
         if as_json:
             run = {"report": dataclasses.asdict(sampler.report), "notices": told, "output": output and str(output)}
@@ -196,11 +240,3 @@ def command(
             return
     print_rows(shortlist, list(sampler.outputs))
     print_totals(totals, sampler, len(shortlist.rows()), output, overlays)
-
-
-def _protect(output: Path, sources: Sequence[Path | str | None]) -> None:
-    for source in map(str, filter(None, sources)):
-        for path in (source, source.partition("=")[2]):
-            for candidate in (path, path.rpartition(":")[0]):
-                if os.path.exists(candidate) and os.path.exists(output) and os.path.samefile(candidate, output):
-                    raise OptionError(f"-o {output} would overwrite an input. Choose another name.")

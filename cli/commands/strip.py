@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from onnxdrop.atomic import check_output
 from onnxdrop.errors import OptionError
 
 from .. import options
@@ -42,6 +43,8 @@ def command(
     if inputs and not verify:
         raise OptionError("--input gives the data for --verify. Add --verify, or leave out --input.")
     source = model_io.load(model)
+    output = output or model.with_name(f"{model.name.removesuffix('.onnx')}.stripped.onnx")
+    check_output(output, in_place=model)
     result = strip(source, force=force)
     report, verification = result.report, None
     if verify:
@@ -56,7 +59,6 @@ def command(
             for text in data.notices:
                 notice(text)
         verification = checking.verify(source, result.loaded, force=force, inputs=feeds)
-    output = output or model.with_name(f"{model.name.removesuffix('.onnx')}.stripped.onnx")
     result.save(output)
 
     for text in report.notices:

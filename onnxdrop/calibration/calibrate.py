@@ -18,6 +18,7 @@ from onnxdrop.calibration.search import Placement
 from onnxdrop.calibration.stored import Record, Sampling, Trial
 from onnxdrop.data import ReadOptions
 from onnxdrop.data.labels import problem_of
+from onnxdrop.data.source import how_read
 from onnxdrop.engine import standing
 from onnxdrop.engine.estimate import Floats
 from onnxdrop.engine.keys import content_of
@@ -159,6 +160,8 @@ def calibrate(
             one_pass=problem.fit.fit(seen.plain, truth, tuning, held_out, seen.sampled),
             fingerprints=fingerprints.pack(examples.prints),
             row_keys=row_keys or (CONTENT if content_of(sampler.inputs) and not shared_masks else None),
+            reading=None if isinstance(inputs, Mapping) else how_read(examples.source),
+            class_names=tuple(class_names) if class_names and problem.classes else None,
         )
     )
 

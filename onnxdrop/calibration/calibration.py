@@ -14,6 +14,7 @@ from onnxdrop.calibration import stored
 from onnxdrop.calibration.conformal import check_coverage
 from onnxdrop.calibration.fits import Fit
 from onnxdrop.calibration.tables import from_estimate
+from onnxdrop.data import ReadOptions
 from onnxdrop.engine.estimate import BY_ROW, Estimate, Floats, placed, rows_first
 from onnxdrop.engine.export import ExportReport, Form, build_export
 from onnxdrop.engine.monte_carlo import MonteCarlo, sampler_for
@@ -73,6 +74,15 @@ class Calibration:
     def notices(self) -> tuple[str, ...]:
         """What was worth saying about the fit."""
         return self._record.notices
+
+    @property
+    def class_names(self) -> tuple[str, ...] | None:
+        """Those that `calibrate` was given."""
+        return self._record.class_names
+
+    def read_options(self, options: ReadOptions | None = None) -> ReadOptions:
+        """`options`, for a `Source` that finds the calibration's columns by name and reads as it did."""
+        return dataclasses.replace(options or ReadOptions(), remembered=self._record.reading)
 
     def settings(self, **asked: Any) -> dict[str, Any]:
         """The arguments of MonteCarlo that the calibration holds for. The seed, threads and device are free.

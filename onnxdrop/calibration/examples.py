@@ -13,7 +13,7 @@ from onnxdrop.data import ReadOptions, Source, read_labels
 from onnxdrop.data.formats import SUFFIXES, split_key
 from onnxdrop.data.source import in_arrays
 from onnxdrop.engine.inputs import check_feeds
-from onnxdrop.errors import InputError
+from onnxdrop.errors import InputError, OptionError
 from onnxdrop.signature import InputSpec
 
 PathLike = str | os.PathLike[str]
@@ -31,6 +31,8 @@ class Examples:
     """
 
     def __init__(self, inputs: Inputs, specs: Sequence[InputSpec], options: ReadOptions | None) -> None:
+        if options and options.on_error != "stop":
+            raise OptionError("rows to calibrate or evaluate on cannot be skipped. Leave out on_error.")
         if isinstance(inputs, Mapping):
             batched = any(spec.row_axis is not None for spec in specs)
             arrays = check_feeds(specs, inputs)[0] if batched else {name: np.asarray(v) for name, v in inputs.items()}
@@ -91,9 +93,9 @@ def open_labelled(
         rows = Examples(inputs, specs, dataclasses.replace(options or ReadOptions(), label_column=column))
         return rows, rows.source.labels()
     rows = Examples(inputs, specs, options)
-    return rows, read_labels(labels, notices, rows=rows.count) if isinstance(labels, str | os.PathLike) else _array(
-        labels
-    )
+    if isinstance(labels, str | os.PathLike):
+        return rows, read_labels(labels, notices, rows=rows.count)
+    return rows, _array(labels)
 
 
 def open_unlabelled(

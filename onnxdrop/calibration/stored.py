@@ -9,18 +9,19 @@ from typing import Annotated, Any, Generic, TypeVar
 
 import msgspec
 
-from onnxdrop.atomic import replacing
+from onnxdrop.atomic import note_read, replacing
 from onnxdrop.calibration.conformal import Amount, Count
 from onnxdrop.calibration.fits import Fit
 from onnxdrop.calibration.tables import FITS
+from onnxdrop.data.options import Remembered
 from onnxdrop.errors import InputError
 
 FORMAT = "onnxdrop-calibration"
-VERSION = 1
+VERSION = 2
 LARGEST_FILE = 64 * 2**20
 FINGERPRINT_BYTES = 6
 # The members that a file may lack. They are written only where they are set.
-LATER = ("rows", "shared_masks", "row_keys", "sure", "precision")
+LATER = ("rows", "shared_masks", "row_keys", "sure", "precision", "reading", "class_names")
 
 _Rate = Annotated[float, msgspec.Meta(ge=0, lt=1)]
 _F = TypeVar("_F", bound=Fit, covariant=True)
@@ -62,6 +63,7 @@ class Record(Generic[_F]):
         one_pass: the baseline, fitted on the same rows as `monte_carlo`.
         fingerprints: short hashes of the rows' inputs, end to end.
         row_keys: how the commands key the rows of a file. Without it, by their position.
+        reading: how the rows were read, if they came from files.
     """
 
     model_hash: str
@@ -77,11 +79,17 @@ class Record(Generic[_F]):
     one_pass: _F
     fingerprints: bytes
     row_keys: Annotated[str, msgspec.Meta(pattern="^(position|content)$")] | None = None
+    reading: Remembered | None = None
+    class_names: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
         if len(self.fingerprints) % FINGERPRINT_BYTES:
             raise ValueError("fingerprints is cut short")
-        for name, value in (*vars(self.monte_carlo).items(), *vars(self.one_pass).items()):
+        for name, value in (
+            ("class_names", self.class_names),
+            *vars(self.monte_carlo).items(),
+            *vars(self.one_pass).items(),
+        ):
             if isinstance(value, tuple) and len(value) != self.columns:
                 raise ValueError(f"{name} should hold {self.columns} numbers, but holds {len(value)}")
 
@@ -113,6 +121,7 @@ def save(record: Record[Fit], path: str | os.PathLike[str]) -> None:
 
 def load(path: str | os.PathLike[str]) -> Record[Fit]:
     again = "Give a file that `onnxdrop calibrate` wrote."
+    note_read(path)
     try:
         with open(path, "rb") as file:
             text = file.read(LARGEST_FILE + 1)

@@ -4,6 +4,7 @@ import bz2
 import contextlib
 import gzip
 import io
+import itertools
 import json
 import lzma
 import math
@@ -103,7 +104,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found = dict(pairs)
     if len(found) < len(pairs):
         keys = sorted(key for key, _ in pairs)
-        twice = next(key for key, after in zip(keys, keys[1:], strict=False) if key == after)
+        twice = next(key for key, after in itertools.pairwise(keys) if key == after)
         raise ValueError(f"the key {shorten(twice)} appears twice in one object")
     return found
 

@@ -162,6 +162,5 @@ def _names_in(path: Path) -> tuple[list[str], str | None]:
         names = in_index_order(by_index) if isinstance(by_index, dict) else None
     if not isinstance(names, list) or not all(isinstance(name, str | int) for name in names):
         raise InputError(f"{path} should hold a list of names, or an id2label that numbers them from 0.")
-    return [str(name).encode(errors="replace").decode() for name in names], problem if isinstance(
-        problem, str
-    ) else None
+    spelled = [str(name).encode(errors="replace").decode() for name in names]
+    return spelled, problem if isinstance(problem, str) else None

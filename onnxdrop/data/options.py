@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from onnxdrop.data import limits
 from onnxdrop.errors import OptionError
 
@@ -17,6 +19,13 @@ class Remembered:
     options: dict[str, Any]
     features: dict[str, list[str]]
     width: int | None
+
+    def __post_init__(self) -> None:
+        """It comes from a file, so the options may be anything."""
+        try:
+            msgspec.convert(self.options, ReadOptions)
+        except (msgspec.ValidationError, OptionError) as error:
+            raise ValueError(f"a reading option is wrong: {error}") from None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +48,7 @@ class ReadOptions:
         bgr: the model takes blue first.
         exclude: columns that are no features. `keep_columns` are also handed on, as `Batch.kept`.
         on_error: with "skip", unreadable rows come as batches with `errors` and no inputs.
-        remembered: a calibration's `reading`. Its columns are found by name, and its options fill in for these.
+        remembered: set by `Calibration.read_options`. Its columns are found by name, and its options fill in for these.
     """
 
     columns: str | Sequence[str] = ()

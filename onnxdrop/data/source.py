@@ -229,12 +229,9 @@ class Source:
             raise InputError("no input with rows was given. Name a file for one of the model's inputs.")
         self.total = max(feed.total for feed in self._feeds)
         options = self._context.options
+        used = {*self._context.used, *self._inherited, *_ANYWHERE}
         for field in dataclasses.fields(options):
-            value = getattr(options, field.name)
-            if field.name not in {*self._context.used, *self._inherited, *_ANYWHERE} and value not in (
-                field.default,
-                [],
-            ):
+            if field.name not in used and (value := getattr(options, field.name)) not in (field.default, []):
                 flag = _flag(field.name)
                 if field.name in KEYS:
                     asked = value if isinstance(value, str) else ",".join(value)
@@ -277,6 +274,9 @@ def how_read(source: Source) -> Remembered:
     given = {name: value for name, value in given.items() if value != getattr(ReadOptions, name)}
     for name in ("tokenizer", "preprocessor"):
         given |= {name: os.path.abspath(given[name])} if os.path.exists(given.get(name, "")) else {}
+    given |= {
+        name: np.asarray(value).tolist() for name, value in given.items() if name not in ("tokenizer", "preprocessor")
+    }
     return Remembered(given, context.features, context.width)
 
 
@@ -341,7 +341,8 @@ def _chain(feeds: list[Feed]) -> Feed:
         keys = None
         for feed in feeds:
             for chunk in feed.chunks(with_inputs):
-                if chunk.keys() != (keys := keys or chunk.keys()):
+                held = chunk.keys() - {Role.NOTE}
+                if Role.ERROR not in chunk and held != (keys := keys or held):
                     raise InputError(
                         f"the rows of {feed.name} cannot follow those of {feeds[0].name}, as they hold other inputs "
                         "or ids. For a file that holds one of several inputs, write INPUT=PATH."

@@ -13,7 +13,7 @@ from onnxdrop.engine.layout import INDEPENDENT
 from onnxdrop.engine.plan import FOLDED
 from onnxdrop.engine.running import Indices, Machine, split
 from onnxdrop.engine.settings import Settings
-from onnxdrop.errors import ModelError
+from onnxdrop.errors import ModelError, NotANumberError
 from onnxdrop.runtime.providers import FLOAT16
 from onnxdrop.signature import MASK, Array, InputSpec, take_rows
 
@@ -218,7 +218,7 @@ class Run:
         output, fields = self._program.outputs[name], self._fields[name]
         if "entropy" in fields and math.isnan(fields["entropy"].sum()):
             if np.isnan(mean := fields["mean"]).any():
-                raise ModelError(
+                raise NotANumberError(
                     f"the output {name!r} holds NaN, so it has no class probabilities. Check the input for NaN and "
                     "for values far from those that the model was trained on."
                     + " Half precision overflows at 65,504: try --precision exact."

@@ -85,6 +85,7 @@ def evaluate(
     coverage = coverage or (record.coverage if record else DEFAULT_COVERAGE)
     if calibration:
         calibration.check(model.sha256(), coverage)
+        read_options, class_names = calibration.read_options(read_options), class_names or calibration.class_names
     sampler = sampler_for(model, settings)
 
     notices = idle_notices(settings.tolerance, min_samples)

@@ -15,6 +15,9 @@ from onnxdrop.model_io.store import HELD_FROM_BYTES, Store
 
 Source = str | os.PathLike[str] | ModelProto | Model
 
+# Protobuf parses 100 levels of messages. A subgraph takes three, and the shape of one of its values five more.
+MOST_NESTED: Final = 31
+
 # (offset, bytes, what such a file is)
 _LOOKALIKES: Final = (
     (0, b"version https://git-lfs", "a Git LFS pointer. Fetch the model with `git lfs pull`"),
@@ -81,6 +84,11 @@ def _not_a_model(path: Path, data: memoryview, *, cut_short: bool) -> ModelError
     for offset, magic, what in _LOOKALIKES:
         if data[offset : offset + len(magic)] == magic:
             return ModelError(f"{path} is not an ONNX model: it is {what}.")
+    if (depth := wire.nesting(data)) > MOST_NESTED:
+        return ModelError(
+            f"{path} nests If, Loop or Scan {depth} deep, over the limit of {MOST_NESTED} that protobuf sets for "
+            "onnx and onnxruntime too. Export it with fewer levels."
+        )
     # A model starts with the tag of its IR version.
     if cut_short and data[0] == 8:
         return ModelError(f"{path} is truncated: it ends after {len(data)} bytes. Export or download the model again.")

@@ -1,5 +1,6 @@
 """Editing the tensors of a serialised model without parsing the rest, which would copy every weight."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, Final
 
@@ -46,6 +47,20 @@ def rewrite(
         return [*pieces, data[low:high]]
 
     return descend(ModelProto.DESCRIPTOR, 0, len(data))
+
+
+def nesting(data: memoryview) -> int:
+    """How deep the subgraphs of a serialised model lie within each other, as far as it can be read."""
+    deepest, waiting = 0, [(ModelProto.DESCRIPTOR, 0, len(data), 0)]
+    with contextlib.suppress(WireError):
+        while waiting:
+            descriptor, low, high, depth = waiting.pop()
+            deepest = max(deepest, depth)
+            for number, _, _, start, end in _delimited_fields(data, low, high):
+                field = descriptor.fields_by_number.get(number)
+                if field and field.name in ("graph", "functions", "node", "attribute", "g", "graphs"):
+                    waiting.append((field.message_type, start, end, depth + (field.name in ("g", "graphs"))))
+    return deepest
 
 
 def split_tensor(data: memoryview, low: int, high: int) -> tuple[bytes, int, int] | None:

@@ -33,19 +33,36 @@ class Block:
     """The results of some rows, which have one shape.
 
     Attributes:
-        columns: `row`, then `id` and `text` where the input has them, then each OUTPUT.FIELD.
+        columns: `row`, then `id`, `text`, the kept columns and `error` where there are any, then each OUTPUT.FIELD.
         picture: the rows' input, if it is an image.
+        real: bool [rows, tokens], false for padding.
+        kept: the names of the columns that were copied from the input.
     """
 
     columns: dict[str, Array]
     answers: dict[str, Answer]
     picture: Array | None
+    real: Array | None = None
+    kept: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.columns["row"])
 
     def fields(self, output: str) -> dict[str, Array]:
         return {name: self.columns[f"{output}.{name}"] for name in self.answers[output].row_axes}
+
+    def keys(self) -> dict[str, Array]:
+        """The columns that belong to no output."""
+        fields = {f"{output}.{name}" for output, answer in self.answers.items() for name in answer.row_axes}
+        return {name: values for name, values in self.columns.items() if name not in fields}
+
+    def take(self, rows: Array | slice) -> "Block":
+        picture, real = (None if values is None else values[rows] for values in (self.picture, self.real))
+        columns = {name: values[rows] for name, values in self.columns.items()}
+        return replace(self, columns=columns, picture=picture, real=real)
+
+    def failed(self) -> Array:
+        return self.columns["error"] != "" if "error" in self.columns else np.zeros(len(self), bool)
 
     def add(self, output: str, estimate: Estimate, class_names: Sequence[str] | None) -> None:
         """An output without a row axis is the answer of each row."""
@@ -60,18 +77,19 @@ class Block:
 
 def in_order(blocks: list[Block]) -> Iterator[Block]:
     """The same rows, sorted: as one block if they have one shape, else one by one."""
-    shapes = {tuple(values.shape[1:] for values in block.columns.values()) for block in blocks}
+    shapes = {tuple(v.shape[1:] for v in (*block.columns.values(), block.real) if v is not None) for block in blocks}
     if len(blocks) == 1:
         yield blocks[0]
-    elif len(shapes) == 1 and blocks[0].picture is None:
+    elif len(shapes) == 1 and all(block.picture is None for block in blocks):
         joined = {name: np.concatenate([block.columns[name] for block in blocks]) for name in blocks[0].columns}
-        order = np.argsort(joined["row"])
-        yield replace(blocks[0], columns={name: values[order] for name, values in joined.items()})
+        real = [block.real for block in blocks if block.real is not None]
+        yield replace(blocks[0], columns=joined, real=np.concatenate(real) if real else None).take(
+            np.argsort(joined["row"])
+        )
     else:
         places = ((row, at, block) for block in blocks for at, row in enumerate(block.columns["row"]))
         for _, at, block in sorted(places, key=lambda place: place[0]):
-            picture = None if block.picture is None else block.picture[at : at + 1]
-            yield Block({name: values[at : at + 1] for name, values in block.columns.items()}, block.answers, picture)
+            yield block.take(slice(at, at + 1))
 
 
 def named_outputs(estimates: dict[str, Estimate], class_names: Sequence[str]) -> set[str]:

@@ -32,7 +32,7 @@ class _Entry:
 class Shortlist:
     """The `size` rows with the highest score, and of equal ones the earliest. Unranked, all scores are equal.
 
-    Rows that were not sampled rank after all others.
+    Rows that were not sampled rank after all others, and skipped rows after those.
 
     Attributes:
         column: the one that ranks the rows, once any have been added.
@@ -57,6 +57,7 @@ class Shortlist:
         values = self._scores(scores) if self._ranked else np.zeros(len(rows))
         sampled = next(each for name, each in scores.items() if name.endswith(".samples_used")) > 0
         sampled |= not self._ranked
+        values = np.where(scores["error"] != "", -np.inf, values) if self._ranked and "error" in scores else values
         best = np.lexsort((-values, ~sampled))[: self._size]
         if len(self._heap) == self._size and self._heap:
             best = best[[(sampled[at], values[at]) > self._heap[0].score for at in best]]

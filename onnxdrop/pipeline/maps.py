@@ -26,6 +26,7 @@ def write_maps(block: Block, folder: Path) -> int:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise OutputError(f"cannot create the folder {folder}: {error.strerror}. Choose another.") from error
+    block = block.take(~block.failed())
     for at, row in enumerate(block.columns["row"]):
         name = f"-{_safe(Path(block.columns['id'][at]).stem)}" if "id" in block.columns else ""
         picture = None if block.picture is None else _grey(block.picture[at])

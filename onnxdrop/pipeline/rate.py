@@ -10,5 +10,6 @@ from onnxdrop.pipeline.rows import Rows
 def settle_rate(sampler: MonteCarlo, source: Source) -> None:
     """After this, `settings_of(sampler).rate` is a number, or None for each site's own or usual rate."""
     if settings_of(sampler).rate == AUTO:
-        window = next(Rows(sampler, []).windows(source, FIRST_ROWS))
+        windows = Rows(sampler, []).windows(source, FIRST_ROWS)
+        window = next(each for each in windows if any(batch.inputs for batch in each))
         choose_rate(sampler, [(batch.inputs, batch.rows) for batch in window if batch.inputs])

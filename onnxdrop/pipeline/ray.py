@@ -69,8 +69,8 @@ class Sampler:
 def sample(dataset: Any, monte_carlo: MonteCarlo, *, workers: int, batch_size: int = 256, **options: Any) -> Any:
     """`dataset` with its rows sampled by `workers` actors. `options` are those of `Sampler`.
 
-    The model goes to Ray's object store once. Each actor asks for one CPU and, for the device "cuda", a GPU of its own.
-    With "cuda:N" all use that GPU of their machine.
+    The model goes to Ray's object store once. Each actor asks for one CPU, unless that would leave none to read the
+    rows. For the device "cuda" it also asks for a GPU of its own; with "cuda:N" all use that GPU of their machine.
     """
     ray = require("ray", "ray", "sampling with Ray")
     data = require("ray.data", "ray", "sampling with Ray")
@@ -81,14 +81,15 @@ def sample(dataset: Any, monte_carlo: MonteCarlo, *, workers: int, batch_size: i
     # Ray hides every GPU that it did not hand out, and renumbers those that it did.
     visible = {"runtime_env": {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}}
     gpus = {} if device.name == "cpu" else {"num_gpus": 1} if device.index is None else visible
+    stored = ray.put(monte_carlo)
     return dataset.map_batches(
         Sampler,
-        fn_constructor_args=(ray.put(monte_carlo),),
+        fn_constructor_args=(stored,),
         fn_constructor_kwargs=options,
         batch_size=batch_size,
         batch_format="numpy",
         compute=data.ActorPoolStrategy(size=workers),
-        num_cpus=1,
+        num_cpus=int(workers < ray.cluster_resources().get("CPU", 0)),
         **gpus,
     )
 

@@ -35,7 +35,7 @@ class Rows:
             held: the bytes that the caller held for the last run's rows, so that the next can be sized.
             only: the positions of the rows that are needed. Rows that mix come with all the others.
         """
-        first = next(source.batches(TRIAL_ROWS))
+        first = first_sound(source, TRIAL_ROWS)[0]
         row_bytes = max(sum(values.nbytes for values in first.inputs.values()) // len(first.rows), 1)
         try:
             layout = layout_of(self._sampler, first.inputs)
@@ -58,6 +58,8 @@ class Rows:
         for window in overlapped(windows(source, size, held), self._sampler):
             if not together:
                 yield [part for batch in window for part in self.cut(batch, only)]
+            elif errors := [batch.errors[0] for batch in window if batch.errors]:
+                raise InputError(f"{layout.reason}, so no row can be skipped, and {errors[0]}")
             elif len(window) > 1:
                 raise _refusal(layout, "they differ in shape. Give rows of one shape")
             elif not layout.group and len(window[0].rows) == size:
@@ -68,6 +70,8 @@ class Rows:
 
     def cut(self, batch: Batch, only: Array | None = None) -> list[Batch]:
         """For a batch that is only some of the rows."""
+        if batch.errors:
+            return [batch]
         layout = layout_of(self._sampler, batch.inputs)
         if layout.rows == TOGETHER:
             raise _refusal(layout, "these come in parts. Give them to MonteCarlo.run at once")
@@ -78,9 +82,16 @@ class Rows:
         return [batch] if len(chosen) == len(batch.rows) else [self.take(batch, chosen)] * bool(len(chosen))
 
     def take(self, batch: Batch, rows: Array) -> Batch:
-        ids, texts = (cells and [cells[row] for row in rows] for cells in (batch.ids, batch.texts))
+        lists = batch.ids, batch.texts, batch.errors, batch._notes
+        ids, texts, errors, notes = (cells and [cells[row] for row in rows] for cells in lists)
         return Batch(
-            inputs=take_rows(batch.inputs, self._sampler.inputs, rows), rows=batch.rows[rows], ids=ids, texts=texts
+            inputs=batch.inputs and take_rows(batch.inputs, self._sampler.inputs, rows),
+            rows=batch.rows[rows],
+            ids=ids,
+            texts=texts,
+            kept={name: cells[rows] for name, cells in batch.kept.items()},
+            errors=errors,
+            _notes=notes,
         )
 
     def _tell_of_whole(self, layout: Layout, what: str) -> None:
@@ -90,6 +101,20 @@ class Rows:
     def notice(self, text: str) -> None:
         if text not in self._notices:
             self._notices.append(text)
+
+
+def first_sound(source: Source, size: int) -> list[Batch]:
+    """The batches that could be read, of the first `size` rows that have any."""
+    first = None
+    for window in windows(source, size):
+        if sound := [batch for batch in window if not batch.errors]:
+            return sound
+        first = first or window[0].errors
+    raise nothing_left(first[0] if first else "")
+
+
+def nothing_left(first_error: str) -> InputError:
+    return InputError(f"every row would be skipped. The first: {first_error}")
 
 
 def overlapped(items: Iterator[_T], sampler: MonteCarlo) -> Iterator[_T]:

@@ -1,17 +1,21 @@
 """Running a source through a sampler, and handing the results on in the order of the rows."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Protocol
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from onnxdrop.cells import objects
 from onnxdrop.data import Batch, Source
 from onnxdrop.engine.estimate import Estimate
-from onnxdrop.engine.monte_carlo import MonteCarlo
-from onnxdrop.errors import ModelError
+from onnxdrop.engine.layout import TOGETHER
+from onnxdrop.engine.monte_carlo import MonteCarlo, layout_of
+from onnxdrop.errors import ModelError, NotANumberError
+from onnxdrop.notes import Passage
+from onnxdrop.pipeline import skipping
 from onnxdrop.pipeline.answers import Block, in_order, named_outputs
-from onnxdrop.pipeline.rows import Rows
+from onnxdrop.pipeline.rows import Rows, nothing_left
+from onnxdrop.signature import Array
 
 
 class Calibration(Protocol):
@@ -21,6 +25,14 @@ class Calibration(Protocol):
     def output(self) -> str: ...
     def check(self, model_hash: str, coverage: float | None = None) -> None: ...
     def apply(self, estimate: Estimate, *, coverage: float | None = None) -> Estimate: ...
+
+
+class Step(NamedTuple):
+    """The results of the rows up to `end`, and the bytes that each took, which size the next run of rows."""
+
+    blocks: list[Block]
+    end: int
+    row_bytes: int
 
 
 class Runner:
@@ -34,6 +46,7 @@ class Runner:
         keep_samples: bool = False,
         calibration: Calibration | None = None,
         coverage: float | None = None,
+        skips: bool = False,
     ) -> None:
         if calibration is not None:
             calibration.check(sampler.model_hash, coverage)
@@ -43,16 +56,44 @@ class Runner:
         self._keep_samples = keep_samples
         self._calibration = calibration
         self._coverage = coverage
+        self.skips = skips
         self.rows = Rows(sampler, self.notices)
 
-    def stream(
-        self, source: Source, batch_size: int | None = None, progress: Callable[[float], None] | None = None
-    ) -> Iterator[Block]:
-        held = 0  # bytes for each row
+    def steps(
+        self,
+        source: Source,
+        batch_size: int | None,
+        progress: Callable[[float], None],
+        done: Mapping[int, int],
+        least_bytes: int,
+    ) -> Iterator[Step]:
+        """Every row after those that are `done`, which has the `row_bytes` of each earlier step by its end.
+
+        A row counts as at least `least_bytes`, so that costly rows come in short steps.
+        """
+        held, start, end = least_bytes, max(done, default=0), 0
+        like: Block | None = None
+        # Skipped rows take their columns from a sound one, so they wait for the next.
+        waiting: list[Batch] = []
         for window in self.rows.windows(source, batch_size, lambda rows: rows * held):  # noqa: B023
-            blocks = [self.run(batch, progress) for batch in window]
-            held = sum(values.nbytes for block in blocks for values in block.columns.values()) // sum(map(len, blocks))
-            yield from in_order(blocks)
+            first, end = end, end + sum(len(batch.rows) for batch in window)
+            if first < start:
+                held = done.get(end, held)
+                progress(min(end, start) - first)
+                window = [
+                    self.rows.take(each, new) for each in window if len(new := np.flatnonzero(each.rows >= start))
+                ]
+            found = [part for batch in window for part in self._salvaged(batch, progress)]
+            waiting += [each for each in found if isinstance(each, Batch)]
+            if blocks := [each for each in found if isinstance(each, Block)]:
+                size = sum(values.nbytes for block in blocks for values in block.columns.values())
+                like, held = blocks[0], max(size // sum(map(len, blocks)), least_bytes)
+                yield Step(list(in_order([*blocks, *(skipping.blank(each, like) for each in waiting)])), end, held)
+                waiting = []
+        if waiting and like is None:
+            raise nothing_left((waiting[0].errors or [""])[0])
+        if waiting and like is not None:
+            yield Step(list(in_order([skipping.blank(each, like) for each in waiting])), end, held)
 
     def run(self, batch: Batch, progress: Callable[[float], None] | None = None) -> Block:
         """For a batch that `rows` gave. Rows that have one result between them become one row."""
@@ -63,13 +104,59 @@ class Runner:
             if output not in estimates:
                 raise ModelError(f"the calibration is for the output {output!r}, which the sampler does not compute.")
             estimates[output] = self._calibration.apply(estimates[output], coverage=self._coverage)
-        keys = {name: objects(cells[:count]) for name, cells in (("id", batch.ids), ("text", batch.texts)) if cells}
+        keys = {"row": batch.rows} | {
+            n: objects(cells) for n, cells in (("id", batch.ids), ("text", batch.texts)) if cells
+        }
+        taken, outputs = {*keys, "error", "metadata"}, tuple(f"{name}." for name in estimates)
+        kept = {"input." * (name in taken or name.startswith(outputs)) + name: v for name, v in batch.kept.items()}
+        keys |= kept | ({"error": objects([""] * count)} if self.skips else {})
         pictures = (batch.inputs.get(spec.name) for spec in self.sampler.inputs if spec.row_axis == 0)
         picture = next((values for values in pictures if values is not None and values.ndim == 4), None)
-        block = Block({"row": batch.rows[:count]} | keys, {}, picture)
+        block = Block({name: v[:count] for name, v in keys.items()}, {}, picture, _real(batch, count), tuple(kept))
         named = named_outputs(estimates, self._class_names) if self._class_names else ()
         for name, estimate in estimates.items():
             block.add(name, estimate, self._class_names if name in named else None)
-            if not np.isfinite(estimate.mean).all():
-                self.rows.notice(f"output {name!r} is NaN or infinite for some rows. Check their input.")
         return block
+
+    def _salvaged(self, batch: Batch, progress: Callable[[float], None]) -> Iterator[Block | Batch]:
+        """The results of the sound rows, and the other rows with their errors."""
+        if batch.errors:
+            progress(len(batch.rows))
+            yield batch
+            return
+        try:
+            block = self.run(batch, progress)
+        except NotANumberError as error:
+            if len(batch.rows) > 1 and layout_of(self.sampler, batch.inputs).rows == TOGETHER:
+                raise
+            if len(batch.rows) > 1:
+                for half in np.array_split(np.arange(len(batch.rows)), 2):
+                    yield from self._salvaged(self.rows.take(batch, half), lambda _: None)
+            elif self.skips:
+                yield skipping.failed(batch, str(error))
+            else:
+                raise ModelError(f"on row {batch.rows[0]}, counting from 0, {error} {skipping.WAY_OUT}") from error
+            return
+        sound = np.ones(len(block), bool)
+        for name in block.answers:
+            reason, bad = (
+                f"output {name!r} is NaN or infinite",
+                np.flatnonzero(skipping.not_finite(block, name) & sound),
+            )
+            if len(bad) and self.skips:
+                sound[bad] = False
+                yield skipping.failed(self.rows.take(batch, bad), f"{reason}.")
+            elif len(bad) and not any(text.startswith(reason) for text in self.notices):
+                self.notices.append(
+                    f"{reason} for some rows, first for row {batch.rows[bad[0]]}, counting from 0. Check their input. "
+                    "--on-error skip marks such rows."
+                )
+        if sound.any():
+            yield block if sound.all() else block.take(sound)
+
+
+def _real(batch: Batch, count: int) -> Array | None:
+    if batch._notes and isinstance(batch._notes[0], Passage):
+        return np.stack([note.real for note in batch._notes[:count]])
+    mask = batch.inputs.get("attention_mask")
+    return mask[:count] != 0 if mask is not None and mask.ndim == 2 and len(mask) == len(batch.rows) else None

@@ -32,7 +32,7 @@ class Summary:
 
     def columns(self, block: Block, brief: bool = False) -> dict[str, Array]:
         """A vector for each column. `brief` keeps what fits a terminal."""
-        flat: dict[str, Array] = {name: block.columns[name] for name in ("row", "id", "text") if name in block.columns}
+        flat = block.keys()
         for output in block.answers:
             flat |= {f"{output}.{name}": values for name, values in self._flatten(output, block, brief).items()}
         return flat
@@ -43,7 +43,11 @@ class Summary:
         fixed = output not in self.varying or fields["mean"].ndim == 1
         width = fields["mean"].size // rows
         narrow = fixed and width <= (_BRIEF if brief else _NARROW)
-        flat = _prediction(answer, fields)
+        # The tokens lie on the first axis that holds neither rows nor classes.
+        axis, real = 1 + (answer.class_axis == 1), block.real
+        pooled = fields["mean"].ndim == 2 and fixed and width <= _NARROW
+        real = None if real is None or pooled or fields["mean"].shape[axis:][:1] != real.shape[1:] else real
+        flat = _prediction(answer, fields, real)
 
         def spell_out(field: str) -> None:
             values = fields[field].reshape(rows, -1)
@@ -55,10 +59,15 @@ class Summary:
             if fields[field].ndim == 1 or (fixed and values.shape[1] == 1):
                 flat[field] = values[:, 0]
                 return
-            values = values if values.size else np.full((rows, 1), np.nan)
-            flat[f"mean_{field}"] = values.mean(axis=1)
+            counted = np.ones((rows, 1), bool)
+            if real is not None:
+                at = axis if fields[field].ndim == fields["mean"].ndim else 1
+                spread = np.expand_dims(real, [each for each in range(1, fields[field].ndim) if each != at])
+                counted = np.broadcast_to(spread, fields[field].shape).reshape(rows, -1)
+            sizes = np.broadcast_to(counted, values.shape).sum(axis=1)
+            flat[f"mean_{field}"] = values.sum(axis=1, where=counted) / np.where(sizes, sizes, np.nan)
             if field != "confidence":
-                flat[f"max_{field}"] = values.max(axis=1)
+                flat[f"max_{field}"] = np.where(sizes, values.max(axis=1, where=counted, initial=-np.inf), np.nan)
 
         for field in filter(fields.__contains__, _MEASURES):
             reduce(field)
@@ -96,7 +105,7 @@ def varying_outputs(model: onnx.ModelProto, inputs: Sequence[InputSpec], axes: M
     return set(axes) - {value.name for value in model.graph.output if is_fixed(value.name, declared_shape(value))}
 
 
-def _prediction(answer: Answer, fields: Mapping[str, Array]) -> dict[str, Array]:
+def _prediction(answer: Answer, fields: Mapping[str, Array], real: Array | None) -> dict[str, Array]:
     prediction, names = fields.get("prediction"), answer.class_names
     if prediction is None or prediction.ndim > 2:
         return {}
@@ -106,7 +115,11 @@ def _prediction(answer: Answer, fields: Mapping[str, Array]) -> dict[str, Array]
     decided: dict[str, Array] = {name: fields[name] for name in ("prediction", "label") if name in fields}
     if prediction.ndim == 1:
         return decided
-    return {name: objects([" ".join(map(str, row)) for row in values.tolist()]) for name, values in decided.items()}
+    real = np.ones(prediction.shape, bool) if real is None else real
+    return {
+        name: objects([" ".join(map(str, row[kept].tolist())) for row, kept in zip(values, real, strict=True)])
+        for name, values in decided.items()
+    }
 
 
 def _members(chosen: Array, names: Sequence[str] | None) -> Array:

@@ -1,7 +1,9 @@
 """A session for the library's own use: quiet, with onnxdrop's errors, and polite to the session that runs after it."""
 
 import contextlib
+import os
 import re
+import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,7 +11,7 @@ import onnxruntime
 from onnx import TensorProto, TypeProto, helper
 
 from onnxdrop import model_io
-from onnxdrop.errors import ModelError, OnnxdropError
+from onnxdrop.errors import ModelError, OnnxdropError, SetupError
 from onnxdrop.runtime.providers import Device
 from onnxdrop.runtime.resident import Bound
 from onnxdrop.runtime.session import InferenceSession
@@ -27,6 +29,8 @@ class Runner:
 
     def __init__(self, model: model_io.Model, device: Device, threads: int | None) -> None:
         data, folder = model.for_runtime()
+        if threads and threads > (os.cpu_count() or 1):
+            _try_threads(threads)
         options = onnxruntime.SessionOptions()
         options.log_severity_level = _FATAL_ONLY
         options.intra_op_num_threads = threads or 0
@@ -75,6 +79,29 @@ def plain_errors() -> Iterator[None]:
         raise
     except Exception as error:
         raise _failure(error) from error
+
+
+def _try_threads(count: int) -> None:
+    """onnxruntime hangs when the system refuses it a thread."""
+    finished, started = threading.Event(), []
+    try:
+        for _ in range(count):
+            thread = threading.Thread(target=finished.wait)
+            thread.start()
+            started.append(thread)
+    except (RuntimeError, MemoryError):
+        refused = True
+    else:
+        refused = False
+    finally:
+        finished.set()
+        for thread in started:
+            thread.join()
+    if refused:
+        raise SetupError(
+            f"cannot start {count} threads: the limits on memory or processes allow {len(started)} more. "
+            f"Lower --threads; this machine has {os.cpu_count()} cores."
+        )
 
 
 def _failure(error: Exception) -> Exception:

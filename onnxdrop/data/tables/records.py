@@ -79,14 +79,9 @@ def _nested_rows(value: dict[str, dict[str, Any]], path: Path, context: Context)
     """The orientations `columns` and `index`, which only their keys tell apart."""
     sides = list(value), list(dict.fromkeys(key for each in value.values() for key in each))
     known = {*asked_names(context), *map(fold, context.input_names)}
-    named, worded, fitting = (
-        [at for at, keys in enumerate(sides) if holds(keys)]
-        for holds in (
-            lambda keys: not known.isdisjoint(map(fold, keys)),
-            lambda keys: not all(key.isdigit() for key in keys),
-            lambda keys: len(keys) in context.widths,
-        )
-    )
+    named = [at for at, keys in enumerate(sides) if not known.isdisjoint(map(fold, keys))]
+    worded = [at for at, keys in enumerate(sides) if not all(key.isdigit() for key in keys)]
+    fitting = [at for at, keys in enumerate(sides) if len(keys) in context.widths]
     side = next((each[0] for each in (named, worded, fitting) if len(each) == 1), None)
     if side is None and list(map(len, sides)) != [1, 1]:
         raise InputError(f'cannot tell the rows of {path} from its columns. Save it with orient="records".')

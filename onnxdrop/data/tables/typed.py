@@ -38,20 +38,19 @@ def open_arrow(path: Path, context: Context, is_parquet: bool) -> Table:
 
     def chunks() -> Iterator[Cells]:
         done = 0
-        # Each column of each chunk costs a call, so a chunk is long unless its rows are huge.
-        for batch in batches(max(1, min(1024, 256 * CHUNK_CELLS // max(1, first.nbytes)))):
+        for batch in batches(step):
             cells = np.empty((batch.num_rows, len(names)), object)
             for at, column in enumerate(batch.columns):
-                plain = not column.null_count and (
-                    pa.types.is_floating(column.type) or pa.types.is_integer(column.type)
-                )
-                cells[:, at] = np.asarray(column) if plain else objects(column.to_pylist())
+                numeric = pa.types.is_floating(column.type) or pa.types.is_integer(column.type)
+                cells[:, at] = np.asarray(column) if numeric and not column.null_count else objects(column.to_pylist())
             yield Cells(cells, done)
             done += batch.num_rows
 
     if not (first := next(batches(1), None)) or not first.num_columns:
         raise InputError(f"{path} holds no rows.")
     check_width(path, first.num_columns)
+    # Each column of each chunk costs a call, so a chunk is long unless its rows are huge.
+    step = max(1, min(1024, 256 * CHUNK_CELLS // max(1, first.nbytes)))
     context.used.add("decimal")
     # pandas stores an unnamed index under such a name.
     names = ["" if name.startswith("__index_level_") else name for name in first.schema.names]

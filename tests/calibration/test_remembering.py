@@ -1,0 +1,52 @@
+"""A calibration knows its columns and its classes, and later files are read by them."""
+
+import json
+
+import numpy as np
+import pytest
+
+import onnxdrop
+from onnxdrop.data import Source
+from tests.pipeline.models import linear
+
+X = np.random.default_rng(0).standard_normal((60, 3)).round(3)
+COLUMNS = {"key": np.arange(60), "a": X[:, 0], "b": X[:, 1], "c": X[:, 2], "kind": ["cat", "dog"] * 30}
+
+
+def write(path, names):
+    rows = zip(*(COLUMNS.get(name, X[:, 0]) for name in names), strict=True)
+    path.write_text("\n".join(",".join(map(str, row)) for row in [names, *rows]))
+    return path
+
+
+@pytest.fixture
+def run(tmp_path, cli):
+    model, fitted = linear(tmp_path, 2), tmp_path / "c.json"
+    options = ("--labels", "kind", "--id-column", "key", "--class-names", "cat,dog")
+    assert cli("calibrate", model, write(tmp_path / "fit.csv", list(COLUMNS)), *options, "-o", fitted).status == 0
+    return lambda command, names, *more: cli(
+        command, model, write(tmp_path / "new.csv", names), "--calibration", fitted, "--seed", 0, "--json", *more
+    )
+
+
+@pytest.mark.parametrize("names", [["c", "b", "a"], ["kind", "b", "a", "c"], ["b", "other", "key", "c", "a"]])
+def test_columns_are_found_by_name(run, names):
+    expected, found = (json.loads(run("mc-infer", each).out)["rows"] for each in (["a", "b", "c"], names))
+    assert [row["logits.probs"] for row in found] == [row["logits.probs"] for row in expected]
+    assert {row["logits.label"] for row in found} == {"cat", "dog"}
+    assert ("id" in found[0]) == ("key" in names)
+
+
+def test_a_missing_column_is_an_error(run):
+    done = run("mc-infer", ["a", "b", "other"])
+    assert done.status == 1
+    assert "the column 'c'" in done.err
+
+
+def test_evaluate_and_python_read_alike(run, tmp_path):
+    one, other = (run("evaluate", names, "--labels", "kind") for names in (list(COLUMNS), ["kind", "c", "a", "b"]))
+    assert json.loads(one.out)["metrics"] == json.loads(other.out)["metrics"]
+    fitted = onnxdrop.Calibration.load(tmp_path / "c.json")
+    source = Source(tmp_path / "new.csv", fitted.monte_carlo(tmp_path / "model.onnx").inputs, fitted.read_options())
+    np.testing.assert_array_equal(np.concatenate([batch.inputs["x"] for batch in source]), X.astype(np.float32))
+    assert fitted.class_names == ("cat", "dog")
