@@ -68,6 +68,18 @@ def parquet():
     return ("pyarrow",)
 
 
+def excel():
+    import openpyxl
+
+    book = openpyxl.Workbook()
+    for row in [[f"pixel{at}" for at in range(64)], *np.loadtxt(ROWS, delimiter=",").tolist()]:
+        book.active.append(row)
+    book.save("digits.xlsx")
+    found, expected = (onnxdrop("mc-infer", DIGITS, rows, "--seed", 0)["rows"] for rows in ("digits.xlsx", ROWS))
+    assert found == expected
+    return ("openpyxl",)
+
+
 def plot():
     page = Path("report.html")
     page.unlink(missing_ok=True)
@@ -77,5 +89,5 @@ def plot():
     return ("matplotlib",)
 
 
-packages = {job.__name__: job for job in (text, image, parquet, plot)}[sys.argv[1]]()
+packages = {job.__name__: job for job in (text, image, parquet, excel, plot)}[sys.argv[1]]()
 print(f"[{sys.argv[1]}] works with", ", ".join(f"{name} {metadata.version(name)}" for name in packages))

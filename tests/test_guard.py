@@ -19,7 +19,7 @@ def files(tmp_path, cli, monkeypatch):
     onnx.save(onnx.load(DIGITS), "m.onnx", save_as_external_data=True, location="weights.npz", size_threshold=0)
     np.savez("x.npz", x=np.loadtxt(DIGIT_ROWS, np.float32, delimiter=",")[:60])
     np.savetxt("y.csv", np.loadtxt(DIGIT_LABELS)[:60], "%d")
-    (tmp_path / "names.json").write_text(str(list(range(10))))
+    (tmp_path / "n.json").write_text(str(list(range(10))))
     assert cli("calibrate", "m.onnx", "x.npz", "--labels", "y.csv", "-o", "c.json").status == 0
     os.link("x.npz", "link.npz")
     return tmp_path
@@ -29,7 +29,7 @@ COMMANDS = {
     "strip m.onnx --verify --input x.npz -o": "weights.npz x.npz",
     "enable m.onnx -o": "weights.npz",
     "mc-export m.onnx --calibration c.json -o": "m.onnx weights.npz c.json",
-    "mc-infer m.onnx x=x.npz:x --calibration c.json --class-names names.json -o": "weights.npz link.npz c.json names.json",
+    "mc-infer m.onnx x=x.npz:x --calibration c.json --class-names n.json -o": "weights.npz link.npz c.json n.json",
     "calibrate m.onnx x=x.npz:x --labels y.csv -o": "m.onnx weights.npz x.npz y.csv",
 }
 

@@ -232,7 +232,7 @@ def settle(calibration: Calibration | None, *, numbered: bool = False, **asked: 
                 "Give that seed, or calibrate again."
             )
         free["seed"] = record.seed
-    return Settings.of(**calibration.settings(**asked), **free, calibrated=True)
+    return Settings.of(**calibration.settings(**asked), **free, calibrated=True, main_only=record.version == 1)
 
 
 def record_of(calibration: Calibration) -> stored.Record[Fit]:

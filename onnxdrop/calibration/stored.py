@@ -58,6 +58,7 @@ class Record(Generic[_F]):
     """Everything that a calibration knows.
 
     Attributes:
+        version: of the format. Version 1 knew no sites inside If, Loop and Scan.
         columns: the number of classes or targets.
         rows: how many labelled rows there were, for tuning and held out.
         one_pass: the baseline, fitted on the same rows as `monte_carlo`.
@@ -66,6 +67,7 @@ class Record(Generic[_F]):
         reading: how the rows were read, if they came from files.
     """
 
+    version: int = VERSION
     model_hash: str
     output: str
     columns: Count
@@ -105,14 +107,14 @@ class Record(Generic[_F]):
     def summary(self) -> dict[str, Any]:
         """The members of the file, without the two long lists."""
         members = self.members()
-        del members["fingerprints"]
+        del members["version"], members["fingerprints"]
         for fit in ("monte_carlo", "one_pass"):
             del members[fit]["conformal"]["scores"]
         return members
 
 
 def save(record: Record[Fit], path: str | os.PathLike[str]) -> None:
-    document = {"format": FORMAT, "version": VERSION, **record.members()}
+    document = {"format": FORMAT, **record.members()}
     document["fingerprints"] = base64.b64encode(record.fingerprints).decode()
     lines = (f"  {json.dumps(key)}: {json.dumps(value, allow_nan=False)}" for key, value in document.items())
     with replacing(path) as temporary:

@@ -21,6 +21,7 @@ class Settings:
         calibrated: a calibration will be applied, so rows that the caller does not number are keyed by their content.
         problem_type: what the model's config says of its task.
         watched: where onnxdrop chose the sites, look whether they wreck the answers.
+        main_only: as `in=main` among the sites.
     """
 
     samples: int = 30
@@ -41,6 +42,7 @@ class Settings:
     calibrated: bool = False
     problem_type: str | None = None
     watched: bool = True
+    main_only: bool = False
 
     @classmethod
     def of(cls, **given: Any) -> Self:

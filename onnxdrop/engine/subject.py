@@ -20,6 +20,7 @@ from onnxdrop.passes.conversion import EnabledSite
 from onnxdrop.passes.enable import enable
 from onnxdrop.passes.portable.opset import raise_opset
 from onnxdrop.passes.sites.site import KINDS
+from onnxdrop.passes.sites.spec import MAIN_ONLY
 
 _SIEVES: Final = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
 _RANKERS: Final = ("ArgMax", "ArgMin", "NonMaxSuppression", "TopK", "Unique")
@@ -81,7 +82,8 @@ def prepare(model: model_io.Source, settings: Settings, least_opset: int = 0) ->
             f"rate must be a number from 0 to below 1, but is {settings.rate!r}. To find one, run `onnxdrop mc-infer "
             "--rate auto` on some rows."
         )
-    enabled = enable(model, sites=settings.sites, rate=settings.rate, inputs=("keys", "active"))
+    sites = f"{settings.sites or AUTO},{MAIN_ONLY}" if settings.main_only else settings.sites
+    enabled = enable(model, sites=sites, rate=settings.rate, inputs=("keys", "active"))
     notices = list(enabled.report.notices)
     proto = inlined(enabled.loaded.proto)
     if (opset := standard_opset(proto)) < least_opset:

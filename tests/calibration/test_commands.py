@@ -31,7 +31,8 @@ def test_labels_as_a_file_of_numbers_or_a_column_of_names_give_one_calibration(c
     naming = ("--labels", "digit", "--class-names", ",".join(NAMES))
     second = cli("calibrate", digits.model, table, *naming, "-o", tmp_path / "b.json", "--json")
     onnxdrop.calibrate(digits.model, {"x": digits.x}, digits.y).save(tmp_path / "c.json")
-    assert len({(tmp_path / f"{name}.json").read_text() for name in "abc"}) == 1
+    files = [json.loads((tmp_path / f"{name}.json").read_text()) | {"reading": 0, "class_names": 0} for name in "abc"]
+    assert files[0] == files[1] == files[2]
     assert f"180 tuning rows: temperature {json.loads(second.out)['monte_carlo']['temperature']:.3g}\n" in first.out
     assert re.search(r"coverage of 0\.9, \d+% of the rows get an empty set", first.err)
 
@@ -94,7 +95,7 @@ def test_a_destination_is_checked_before_the_work(cli, digits, tmp_path, monkeyp
     labels = shutil.copy(digits.labels, tmp_path)
     common = (digits.model, digits.table, "--labels", labels)
     assert "this command reads that file" in cli("calibrate", *common, "-o", labels).err
-    assert "a folder that exists" in cli("evaluate", *common, "--report", tmp_path / "absent" / "r.html").err
+    assert "does not exist" in cli("evaluate", *common, "--report", tmp_path / "absent" / "r.html").err
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     outcome = cli("evaluate", *common, "--report", tmp_path / "r.html")
     assert (outcome.status, outcome.out, "[plot]" in outcome.err) == (1, "", True)

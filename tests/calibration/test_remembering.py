@@ -7,7 +7,7 @@ import pytest
 
 import onnxdrop
 from onnxdrop.data import Source
-from tests.pipeline.models import linear
+from tests.pipeline.models import linear, save_model
 
 X = np.random.default_rng(0).standard_normal((60, 3)).round(3)
 COLUMNS = {"key": np.arange(60), "a": X[:, 0], "b": X[:, 1], "c": X[:, 2], "kind": ["cat", "dog"] * 30}
@@ -50,3 +50,15 @@ def test_evaluate_and_python_read_alike(run, tmp_path):
     source = Source(tmp_path / "new.csv", fitted.monte_carlo(tmp_path / "model.onnx").inputs, fitted.read_options())
     np.testing.assert_array_equal(np.concatenate([batch.inputs["x"] for batch in source]), X.astype(np.float32))
     assert fitted.class_names == ("cat", "dog")
+
+
+def test_a_version_1_file_keeps_its_sites_out_of_subgraphs(tmp_path):
+    body = """h = MatMul(x, w) a = Relu(h) s = ReduceSum<keepdims=0>(w) c = Equal(s, s) logits = If(c) <
+        then_branch = one () => (float[n, 2] p) { i = MatMul(a, u) j = Relu(i) p = MatMul(j, v) },
+        else_branch = two () => (float[n, 2] q) { q = MatMul(a, v) }>"""
+    model = save_model(tmp_path, "(float[n, 3] x) => (float[n, 2] logits)", body, w=(3, 8), u=(8, 8), v=(8, 2))
+    path = tmp_path / "c.json"
+    onnxdrop.calibrate(model, {"x": X}, np.arange(60) % 2, sites="auto", rate=0.1).save(path)
+    assert any(site.place for site in onnxdrop.Calibration.load(path).monte_carlo(model).report.sites)
+    path.write_text(path.read_text().replace('"version": 2', '"version": 1'))
+    assert not any(site.place for site in onnxdrop.Calibration.load(path).monte_carlo(model).report.sites)

@@ -93,7 +93,7 @@ def test_a_file_that_an_editor_saved_again_or_a_later_release_added_to_is_read(e
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2', "version 2, but this onnxdrop reads up to 1"),
+        ('"version": 1', '"version": 3', "version 3, but this onnxdrop reads up to 2"),
         ("onnxdrop-calibration", "other", "not a calibration"),
         ('"rows": 24,', '"rows": 24', "not JSON"),
         ('"rows": 24', '"rows": ' + "[" * 100_000, "not JSON"),

@@ -138,7 +138,7 @@ def test_mistakes_with_names(tmp_path):
         ([f"x={array}", f"k={short}"], PAIR, {}, "short.npy ends after 4 rows"),
         ([array], THREE, {"id_column": "id"}, "has no such column"),
         ([tmp_path / "none.npy"], THREE, {}, "No such file"),
-        ([put(tmp_path, "a.xlsx", "")], THREE, {}, "Save the sheet as CSV"),
+        ([put(tmp_path, "a.xls", "")], THREE, {}, "Save the sheet as CSV"),
     ]:
         with pytest.raises(InputError, match=message):
             values(open_source(paths, specs, **options))

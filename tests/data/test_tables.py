@@ -114,12 +114,16 @@ def test_a_clean_file_draws_no_notice(tmp_path):
         ("", "holds no rows"),
         (b"PK\x03\x04rest", "Save the sheet as CSV"),
         (b"1,2,3\n" * 9 + b"4,\0,6\n", "NUL bytes"),
-        ("é,è,ü\n".encode() + b"1,2,3\n\xff\n", "mixes UTF-8"),
     ],
 )
 def test_a_bad_file_is_an_error_that_names_the_place(tmp_path, content, message):
     with pytest.raises(InputError, match=message):
         values(open_source(put(tmp_path, "a.csv", content)))
+
+
+def test_a_file_that_mixes_encodings_is_not_read_in_silence(tmp_path):
+    source = open_source(put(tmp_path, "a.csv", "é,è,".encode() + b"\xfc\n1,2,3\n"))
+    assert any("is not UTF-8" in text for text in source.notices)
 
 
 def test_a_fault_far_down_the_file_names_its_own_row(tmp_path):

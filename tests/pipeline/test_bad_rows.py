@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.pipeline.models import linear, read_rows, tagger
+from tests.pipeline.models import linear, read_rows, save_model, tagger
 
 FORMATS = [".csv", ".jsonl", ".json", ".npz", pytest.param(".parquet", marks=pytest.mark.real)]
 
@@ -84,8 +84,6 @@ def test_a_kept_column_cannot_replace_a_result(tmp_path, infer):
 
 
 def test_padding_is_not_in_a_summary(tmp_path, infer):
-    from tests.pipeline.models import save_model
-
     signature = "(int64[n, 6] input_ids, int64[n, 6] attention_mask) => (float[n, 6, 3] logits)"
     model = save_model(tmp_path, signature, "e = Gather(table, input_ids) logits = Dropout(e, r)", table=(9, 3))
     mask = np.array([[1, 1, 0, 0, 0, 0], [0, 0, 0, 1, 1, 1]])

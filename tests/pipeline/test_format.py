@@ -9,7 +9,8 @@ from tests.data.specs import put
 from tests.pipeline.models import linear, read_csv, read_lines
 
 METADATA = ["format", "version", "onnxdrop", "model", "model_hash", "seed", "samples", "tasks", "settings"]
-RUN = ["report", "notices", "output", "row_count", "samples_used", "abstained", "overlays", "ranked_by", "rows"]
+RUN = ["report", "notices", "output", "row_count", "samples_used", "abstained", "overlays", "skipped"]
+RUN += ["ranked_by", "rows"]
 STATISTICS = {"mean": "f8 5,2", "variance": "f8 5,2", "std": "f8 5,2", "stderr": "f8 5,2", "samples_used": "i8 5"}
 CLASSIFIER = {
     "prediction": "i8 5",

@@ -59,12 +59,34 @@ def test_published_configs_give_the_pixels_of_transformers(photos, name, family)
     assert_like_transformers(photos, name, getattr(transformers, f"{family}ImageProcessorPil").from_pretrained(name))
 
 
-@pytest.mark.parametrize("family", ["ViT", "DeiT", "ConvNext", "Bit", "CLIP", "Siglip", "MobileNetV2", "Segformer"])
+@pytest.mark.parametrize(
+    "family", ["ViT", "DeiT", "ConvNext", "Bit", "CLIP", "Siglip", "MobileNetV2", "Segformer", "Levit", "MobileViT"]
+)
 @pytest.mark.parametrize("given", [{}, {"size": 61, "do_normalize": False}])
 def test_each_processors_defaults_are_those_of_transformers(tmp_path, photos, family, given):
     put(tmp_path, "preprocessor_config.json", json.dumps({"image_processor_type": f"{family}ImageProcessor", **given}))
     processor = getattr(transformers, f"{family}ImageProcessorPil").from_pretrained(tmp_path)
     assert_like_transformers(photos, str(tmp_path), processor)
+
+
+@pytest.mark.parametrize("family", ["EfficientNet", "Perceiver"])
+def test_another_processor_draws_a_warning(tmp_path, photos, family):
+    getattr(transformers, f"{family}ImageProcessorPil")().save_pretrained(tmp_path)
+    assert "cannot reproduce" in open_source(photos[0], ANY_SIZE, preprocessor=str(tmp_path)).notices[0]
+
+
+def test_the_config_of_a_whole_processor(tmp_path, photos):
+    images = transformers.CLIPImageProcessorPil(size={"shortest_edge": 70}, crop_size={"height": 64, "width": 64})
+    tokenizer = transformers.AutoTokenizer.from_pretrained(real_models.GPT2)
+    transformers.CLIPProcessor(images, tokenizer).save_pretrained(tmp_path)
+    assert (tmp_path / "processor_config.json").exists()
+    assert_like_transformers(photos, str(tmp_path), images)
+
+
+@pytest.mark.parametrize(("dtype", "scale"), [(np.int32, 1), (np.int32, 257), (np.uint16, 257)])
+def test_an_integer_tiff_keeps_its_greys(tmp_path, dtype, scale):
+    Image.fromarray(COLOURS[..., 0].astype(dtype) * scale).save(tmp_path / "a.tif")
+    np.testing.assert_array_equal(as_bytes(tmp_path / "a.tif")[..., 0], COLOURS[..., 0])
 
 
 def test_flags_describe_the_usual_imagenet_steps(photos):

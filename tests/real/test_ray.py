@@ -79,3 +79,14 @@ def test_the_example_in_the_manual(cli, capfd, tmp_path, monkeypatch):
     manual.run(manual.examples(manual.ROOT / "docs" / "ray.md"), cli)
     alone = onnxdrop.MonteCarlo(DIGITS, seed=0).run({"x": X})["logits"]
     assert str(alone.entropy.argmax()) in capfd.readouterr().out.splitlines()
+
+
+def test_rows_are_read_from_files_with_a_worker_on_every_cpu(ray, tmp_path):
+    import pyarrow as pa
+    from pyarrow import parquet
+
+    parquet.write_table(pa.table({"row": np.arange(len(X)), "x": list(X)}), tmp_path / "rows.parquet")
+    sampler = onnxdrop.MonteCarlo(DIGITS, seed=5, threads=1)
+    rows = onnxdrop.ray.sample(ray.data.read_parquet(tmp_path / "rows.parquet"), sampler, workers=3).take_all()
+    found = [row["logits.entropy"] for row in sorted(rows, key=lambda row: row["row"])]
+    np.testing.assert_allclose(found, sampler.run({"x": X})["logits"].entropy, atol=1e-6)

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from transformers import AutoTokenizer
+from transformers.models.roberta.modeling_roberta import RobertaEmbeddings
 
 from onnxdrop.errors import InputError
 from tests import real_models
@@ -114,3 +115,31 @@ def test_sentences_through_distilbert(cli, tmp_path, lines):
     spread = [float(row["logits.std.POSITIVE"]) for row in rows]
     assert min(spread) > 0.01
     np.testing.assert_allclose(spread, np.load(tmp_path / "b.npz")["logits.std"][:, 1], atol=1e-4)
+
+
+@pytest.mark.parametrize("padding", ["left", "right"])
+@pytest.mark.parametrize("truncation", ["left", "right"])
+def test_the_sides_are_those_of_transformers(tmp_path, lines, padding, truncation):
+    sides = {"padding_side": padding, "truncation_side": truncation}
+    AutoTokenizer.from_pretrained(real_models.MINILM, **sides).save_pretrained(tmp_path / "saved")
+    theirs = AutoTokenizer.from_pretrained(tmp_path / "saved")
+    wanted = theirs(TEXTS, padding="max_length", truncation=True, max_length=12)
+    specs = [spec("batch", 12, name=name, dtype="int64") for name in wanted]
+    source = open_source(lines, specs, tokenizer=str(tmp_path / "saved"))
+    assert {name: values(source, name) for name in wanted} == dict(wanted)
+
+
+def test_do_lower_case_and_robertas_positions(tmp_path, lines):
+    AutoTokenizer.from_pretrained(real_models.MINILM).save_pretrained(folder := tmp_path / "saved")
+    config = json.loads((folder / "tokenizer_config.json").read_text())
+    put(folder, "tokenizer_config.json", json.dumps(config | {"do_lower_case": False}))
+    wanted = AutoTokenizer.from_pretrained(folder)(TEXTS)["input_ids"]
+    put(folder, "config.json", json.dumps({"model_type": "roberta", "pad_token_id": 0}))
+    source = open_source(
+        lines, [*TOKENS, spec("n", "length", name="position_ids", dtype="int64")], tokenizer=str(folder)
+    )
+    assert (
+        values(source, "input_ids") == wanted != AutoTokenizer.from_pretrained(real_models.MINILM)(TEXTS)["input_ids"]
+    )
+    positions = RobertaEmbeddings.create_position_ids_from_input_ids
+    assert values(source, "position_ids") == [positions(torch.tensor([ids]), 0)[0].tolist() for ids in wanted]

@@ -141,7 +141,8 @@ def test_a_stored_model_without_keys_draws_new_masks(kind):
 
 @pytest.mark.parametrize("name", written("results/", "calibrations/", "evaluations/"))
 def test_a_command_gives_what_it_gave(name, repeat):
-    assert_holds(read(repeat(name)), read(RELEASE / name))
+    later = {"version": 2} if name.startswith("calibrations/") else None
+    assert_holds(read(repeat(name)), read(RELEASE / name) | later if later else read(RELEASE / name))
 
 
 @pytest.mark.parametrize("name", ["classifier", "one-logit", "regressor"])
