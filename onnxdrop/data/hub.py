@@ -37,7 +37,8 @@ def find_file(place: str, filename: str, extra: str, needed: bool = True) -> Pat
     try:
         return Path(hub.hf_hub_download(place, filename))
     except hub.errors.LocalEntryNotFoundError as error:
-        if not needed:
+        # A mirror's plain 404 is an answer too.
+        if not needed or getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404:
             return None
         raise InputError(
             f"Hugging Face cannot be reached, or is set to offline, and the {filename} of {place} is not in its cache. "

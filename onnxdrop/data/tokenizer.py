@@ -47,7 +47,8 @@ class Tokenizer:
     def __init__(self, place: str) -> None:
         package = require("tokenizers", "text", "reading text")
         path = Path(place) if Path(place).is_file() else None
-        path = path or find_file(place, "tokenizer.json", "text") or find_file(place, "vocab.txt", "text")
+        for name, needed in (("tokenizer.json", False), ("vocab.txt", False), ("tokenizer.json", True)):
+            path = path or find_file(place, name, "text", needed)
         if path is None:
             raise InputError(
                 f"found no tokenizer.json or vocab.txt in {place}. Check the name and the connection, "

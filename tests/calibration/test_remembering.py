@@ -53,7 +53,8 @@ def test_evaluate_and_python_read_alike(run, tmp_path):
 
 
 def test_a_version_1_file_keeps_its_sites_out_of_subgraphs(tmp_path):
-    body = """h = MatMul(x, w) a = Relu(h) s = ReduceSum<keepdims=0>(w) c = Equal(s, s) logits = If(c) <
+    body = """h = MatMul(x, w) g = Relu(h) k = MatMul(g, u) a = Relu(k) s = ReduceSum<keepdims=0>(w) c = Equal(s, s)
+        logits = If(c) <
         then_branch = one () => (float[n, 2] p) { i = MatMul(a, u) j = Relu(i) p = MatMul(j, v) },
         else_branch = two () => (float[n, 2] q) { q = MatMul(a, v) }>"""
     model = save_model(tmp_path, "(float[n, 3] x) => (float[n, 2] logits)", body, w=(3, 8), u=(8, 8), v=(8, 2))

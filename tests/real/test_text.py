@@ -143,3 +143,10 @@ def test_do_lower_case_and_robertas_positions(tmp_path, lines):
     )
     positions = RobertaEmbeddings.create_position_ids_from_input_ids
     assert values(source, "position_ids") == [positions(torch.tensor([ids]), 0)[0].tolist() for ids in wanted]
+
+
+def test_offline_and_not_cached_is_not_a_missing_file(lines, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    with pytest.raises(InputError, match=r"offline, and the tokenizer\.json of .* is not in its cache"):
+        open_source(lines, TOKENS, tokenizer=real_models.MINILM)
