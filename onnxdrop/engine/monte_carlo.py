@@ -31,6 +31,7 @@ from onnxdrop.tasks.values import Task
 
 # Calls with a row or two each are watched only this often.
 _WATCHED_CALLS: Final = 4
+_WRECKS: Final = "dropout at the usual sites wrecks the model's answers"
 _CHOOSING: Final = threading.Lock()
 
 _Rows = tuple[dict[str, Array], Array]
@@ -236,12 +237,13 @@ class MonteCarlo:
         if (room := self._room(first, feeds, ids)) > 0:
             first.append(head := self._head(feeds, ids, room))
             self._comparison.add(self._machines.do(*head, Run.unsampled), found, head[0])
+        # A verdict on more rows replaces an earlier one, so that it ends as that of the rate "auto".
+        for text in [each for each in self._notices if each.startswith(_WRECKS)]:
+            del self._notices[text]
         if damage := self._comparison.damage():
             way_out = remedy(self._subject.sites, partial(self._damage, first))[1]
-            self._notices[
-                f"dropout at the usual sites wrecks the model's answers: {damage}, on the first rows. {way_out}"
-            ] = None
-        elif room > len(ids) and len(first) < _WATCHED_CALLS:
+            self._notices[f"{_WRECKS}: {damage}, on the first rows. {way_out}"] = None
+        if room > len(ids) and len(first) < _WATCHED_CALLS:
             self._first = first
 
     def _damage(self, first: Sequence[_Rows], **changed: Any) -> str | None:

@@ -47,7 +47,7 @@ class Planner:
     def _about_slots(self) -> list[str]:
         return [
             f"{name!r} follows {node}, so a slot of it can hold another item in each sample, and its mean then mixes "
-            "them. Give --task boxes for a detector, or name the scores before that node with --outputs."
+            "them. Name the scores before that node with --outputs."
             for name, node in self.subject.ranked.items()
         ]
 

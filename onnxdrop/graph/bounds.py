@@ -19,16 +19,22 @@ SOFTMAXES: Final = ("Softmax", "QLinearSoftmax")
 _WITHIN_FIRST: Final = (
     *(*MOVES, "Clip", "Relu", "Expand", "Tile", "Slice", "Split", "Gather", "Resize", "Upsample"),
     *("ReduceMean", "ReduceMax", "ReduceMin", "AveragePool", "MaxPool", "GlobalAveragePool", "GlobalMaxPool"),
+    *("Compress", "GatherElements", "GatherND", "TopK"),
 )
 _WITHIN_ALL: Final = ("Concat", "Mean", "Max", "Min")
 
 _Range = tuple[float, float]
 
 
-def chances(nodes: flow.Nodes, facts: Mapping[str, Fact]) -> set[str]:
-    """Their range is all of 0 to 1: a sigmoid that is scaled to another range gives a bounded regression."""
+def bounded(nodes: flow.Nodes, facts: Mapping[str, Fact]) -> dict[str, _Range]:
+    """The least and the greatest value of each tensor that is made of chances and constants."""
     ranges: dict[str, _Range] = {}
     _follow(nodes, dict(facts), ranges)
+    return {name: ends for name, ends in ranges.items() if np.isfinite(ends).all()}
+
+
+def chances(ranges: Mapping[str, _Range]) -> set[str]:
+    """Their range is all of 0 to 1: a sigmoid that is scaled to another range gives a bounded regression."""
     return {name for name, (low, high) in ranges.items() if -1e-6 <= low < 0.01 and 0.99 < high <= 1 + 1e-6}
 
 
@@ -50,7 +56,7 @@ def _follow(nodes: flow.Nodes, facts: dict[str, Fact], ranges: dict[str, _Range]
         elif node.op_type in (*SIGMOIDS, *SOFTMAXES, "Exp"):
             ranges[node.output[0]] = (0, math.inf if node.op_type == "Exp" else 1)
         elif not ranges.keys().isdisjoint(node.input) and (found := _through(node, list(map(known, node.input)))):
-            ranges |= dict.fromkeys(node.output, found)
+            ranges |= dict.fromkeys(node.output[: None if node.op_type == "Split" else 1], found)
 
 
 @np.errstate(all="ignore")

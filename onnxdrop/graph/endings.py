@@ -8,7 +8,7 @@ from onnx import NodeProto
 from onnxdrop import schema
 from onnxdrop.graph import flow
 from onnxdrop.graph.axes import RESHAPES
-from onnxdrop.graph.bounds import MOVES, SIGMOIDS, SOFTMAXES, chances
+from onnxdrop.graph.bounds import MOVES, SIGMOIDS, SOFTMAXES, bounded, chances
 from onnxdrop.graph.facts import UNKNOWN, Fact, attribute
 
 LOGITS, LOG_PROBABILITIES, PROBABILITIES = "logits", "log_probabilities", "probabilities"
@@ -58,8 +58,16 @@ class Endings:
         return found
 
     @cached_property
+    def _ranges(self) -> dict[str, tuple[float, float]]:
+        return bounded(self._nodes, self.facts)
+
+    @cached_property
     def chances(self) -> set[str]:
-        return chances(self._nodes, self.facts)
+        return chances(self._ranges)
+
+    def is_scaled_softmax(self, name: str) -> bool:
+        """As percentages are, or the sum of several heads."""
+        return name in self._ranges and name not in self.chances and not self.tail(name).isdisjoint(SOFTMAXES)
 
     def ending(self, path: _Path) -> tuple[str, int, bool] | None:
         """The kind, the classes' axis, and whether the classes are independent, if the graph ends in an activation."""

@@ -22,6 +22,8 @@ _GAIN: Final = f"{schema.PREFIX}gain."
 _KEPT: Final = f"{schema.PREFIX}kept"
 # Their results are some of their first input's values.
 _PICKS: Final = (*RESHAPES, "Expand", "Gather", "Identity", "MaxPool", "Pad", "Resize", "Slice", "Split", "Transpose")
+# Their results grow with their inputs, so the gain is still there.
+_CARRIES: Final = ("Cast", "CastLike", "Clip", "Concat", "Div", "LeakyRelu", "Mul", "Neg", "PRelu", "Relu")
 # The position of a bias, which is stored in units of the input's scale.
 _BIASES: Final = {"QLinearConv": 8, "QGemm": 6}
 
@@ -45,7 +47,7 @@ def add(view: View, dropout: Node, types: Types) -> list[str]:
         node.set_input(index, build.op("Div", node.inputs[index], kept))
 
     while pending:
-        for quantiser, _ in list(_reads(pending.pop(), "Concat", "Relu")):
+        for quantiser, _ in list(_reads(pending.pop(), *_CARRIES)):
             if quantiser is None or not quantiser.is_standard("QuantizeLinear") or _is_widened(quantiser.inputs[1]):
                 continue
             found = list(_reads(quantiser.outputs[0]))

@@ -67,6 +67,15 @@ class Reader:
         path = endings.path(name)
         embedding = wish not in CHOICES and _EMBEDDING.search(name)
         ending = endings.ending(path) or (None if embedding else self._unusual_ending(name, shape))
+        if not ending and not embedding and endings.is_scaled_softmax(name):
+            logits = wish in CHOICES and wish != PROBABILITIES
+            read = "logits, which squashes them a second time" if logits else wish if wish in CHOICES else "regression"
+            self.notices.append(
+                f"{name!r} holds a softmax's probabilities on another scale than 0 to 1, and is read as {read}. "
+                "For the classes' statistics, name the softmax's own tensor with --outputs."
+            )
+            if wish not in CHOICES:
+                return Regression()
         kind, axis, independent = ending or (LOGITS, endings.channels(path, shape), False)
         if not ending and name in self._argmaxes and shape:
             axis = self._argmaxes[name] % len(shape) - len(shape)

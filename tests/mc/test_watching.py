@@ -44,6 +44,24 @@ def test_averaged_sigmoids_are_labels_and_a_scaled_one_is_a_number():
         MonteCarlo(averaged, task="classification")
 
 
+@pytest.mark.parametrize("name", ["y", "logits"])
+@pytest.mark.parametrize("ending", ["Div(s, step)", "Add(s, s)"])
+def test_a_scaled_softmax_is_not_taken_for_logits(name, ending):
+    source = classifier(f"{NUMBERS} s = Softmax(z) {name} = {ending}", name)
+    mc = MonteCarlo(source)
+    assert mc.tasks == {name: "regression"}
+    assert "on another scale" in mc.notices[0]
+    assert not any("--task" in text for text in mc.notices)
+    assert "a second time" in MonteCarlo(source, task="classification").notices[0]
+
+
+def test_the_largest_of_a_softmax_are_probabilities_and_their_indices_are_not():
+    top = "k = Constant<value_ints=[5]>() s = Softmax(z) t, at = TopK(s, k)"
+    estimate = MonteCarlo(classifier(f"{top} logits = Identity(t)")).run(FEEDS)["logits"]
+    np.testing.assert_allclose(estimate.probs, estimate.mean, atol=1e-6)
+    assert MonteCarlo(classifier(f"{top} y = Cast<to=1>(at)", "y")).tasks == {"y": "regression"}
+
+
 def test_an_export_that_ends_in_argmax_is_sampled_at_its_scores():
     body = "d = Dropout(x) z = MatMul(d, w) i = ArgMax<axis=1, keepdims=0>(z) y = Cast<to=6>(i)"
     mc = MonteCarlo(model(f"g (float[N,6] x) => (int32[N] y) {{ {body} }}", w=(6, 3)))
@@ -54,6 +72,7 @@ def test_an_export_that_ends_in_argmax_is_sampled_at_its_scores():
 def test_sorted_slots_draw_a_warning():
     mc = MonteCarlo(classifier("k = Constant<value_ints=[2]>() y, at = TopK(z, k)", "y"), task="regression")
     assert "follows TopK" in mc.notices[-1]
+    assert "--task" not in mc.notices[-1]
 
 
 @pytest.mark.parametrize(("problem", "task"), [("multi_label_classification", "multilabel"), (None, "classification")])
@@ -97,6 +116,14 @@ def test_wrecked_answers_draw_figures_and_a_rate_that_works():
     assert found(auto) == found(told) == found(pickle.loads(pickle.dumps(auto))) > 0.85
     assert f"chose {rate:g}" in auto.notices[-1]
     assert not any("wrecks" in text for text in (*auto.notices, *told.notices))
+
+
+def test_the_warning_is_for_all_the_first_rows_however_they_are_batched():
+    whole, split = MonteCarlo(deep(30), seed=0), MonteCarlo(deep(30), seed=0)
+    whole.run(PIXELS)
+    split.run({"x": PIXELS["x"][:1]}, [0])
+    split.run({"x": PIXELS["x"][1:]}, [1, 2])
+    assert split.notices == whole.notices
 
 
 def test_answers_that_stand_and_sites_that_were_asked_for_draw_no_warning():

@@ -67,3 +67,15 @@ def test_a_quantiser_that_cannot_be_given_room_draws_a_notice():
     model = parse("""(float[n, 4] x) => (int8[n, 4] y) <float s = {0.1}, int8 z = {0}>
         { d = Dropout(x) y = QuantizeLinear(d, s, z) }""")
     assert "clips what dropout keeps" in onnxdrop.enable(model).report.notices[0]
+
+
+@pytest.mark.parametrize("between", ["Cast<to=1>(d)", "Mul(one, d)", "Clip(d, low)", "LeakyRelu(d)"])
+def test_the_gain_is_followed_through_nodes_that_carry_it(between):
+    model = parse(f"""(float[n, 4] x) => (float[n, 4] y) <float s = {{0.01}}, int8 z = {{0}}, float one = {{1}},
+        float low = {{0}}> {{ d = Dropout(x) e = {between} q = QuantizeLinear(e, s, z) f = DequantizeLinear(q, s, z)
+        y = Identity(f) }}""")
+    x = np.full((16, 4), 1.2, np.float32)
+    mean = onnxdrop.MonteCarlo(model, 200, seed=0, task="regression").run({"x": x})["y"].mean
+    np.testing.assert_allclose(mean.mean(), 1.2, atol=0.05)
+    stripped = onnxdrop.strip(onnxdrop.enable(model).model, force=True).model
+    np.testing.assert_array_equal(run(stripped, x=x)[0], run(model, x=x)[0])

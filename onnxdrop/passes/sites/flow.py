@@ -13,6 +13,7 @@ from onnxdrop.graph.facts import SMALL, Fact, attribute, declared_shape
 from onnxdrop.graph.flat import ENTER, LEAVE, flattened
 from onnxdrop.graph.flow import BLIND_TO, nested, reads
 from onnxdrop.graph.trace import Tracer, example_shapes
+from onnxdrop.graph.view import subgraphs
 from onnxdrop.passes.sites import operators
 
 
@@ -94,15 +95,12 @@ class Flow:
         """The tensors whose values come out of the model as they are."""
         found = set(self.outputs)
         for node in reversed(self.nodes):
-            if node.op in operators.PICKS and not found.isdisjoint(node.outputs):
-                found.update(node.inputs if node.op in ("Concat", LEAVE) else node.inputs[:1])
+            found |= _handed_on(node.proto, found)
         return found
 
     def inner_readers(self, tensor: str) -> tuple[Node, ...]:
         """Those that do not just hand it on to an output, which dropout must leave as it is."""
-        picks = (node for node in self.readers[tensor] if node.op in operators.PICKS)
-        passing = [node for node in picks if not self.returned.isdisjoint(node.outputs)]
-        return tuple(node for node in self.readers[tensor] if node not in passing)
+        return tuple(node for node in self.readers[tensor] if tensor not in _handed_on(node.proto, self.returned))
 
     def holds_floats(self, tensor: str) -> bool:
         """True unless it is known not to."""
@@ -168,6 +166,22 @@ class Flow:
         if node.op == "QGemm":
             return bool(node.input(7))
         return node.op in operators.NEVER_FLOAT or node.op.startswith("QLinear")
+
+
+def _handed_on(proto: NodeProto, wanted: set[str]) -> set[str]:
+    """The tensors whose values the node puts into one of `wanted` as they are, through the branches of an If too."""
+    op = _op(proto)
+    if wanted.isdisjoint(proto.output):
+        return set()
+    if op in operators.PICKS:
+        return set(proto.input if op in ("Concat", LEAVE) else proto.input[:1])
+    handed: set[str] = set()
+    for _, branch in subgraphs(proto.attribute) if op == "If" else ():
+        found = {each.name for each, name in zip(branch.output, proto.output, strict=False) if name in wanted}
+        for node in reversed(branch.node):
+            found |= _handed_on(node, found)
+        handed |= found.intersection(reads(proto))
+    return handed
 
 
 def _op(proto: NodeProto) -> str:

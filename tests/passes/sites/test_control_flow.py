@@ -65,9 +65,18 @@ def test_sites_can_be_kept_to_the_main_graph():
     assert [site.place for site in onnxdrop.enable(model, sites="in=main").report.sites] == [""]
 
 
+PASSING = "() => (float[n, 8] o) { f = Flatten(r) o = Identity(f) }"
+
+
 @pytest.mark.parametrize("sites", ["auto", "r"])
 @pytest.mark.parametrize(
-    "chain", ["y = Identity(r)", "t = Transpose(r) u = Flatten(t) y = Transpose(u)", "y, v = Split<num_outputs=2>(r)"]
+    "chain",
+    [
+        "y = Identity(r)",
+        "t = Transpose(r) u = Flatten(t) y = Transpose(u)",
+        "y, v = Split<num_outputs=2>(r)",
+        f"y = If(on) <then_branch = t{PASSING}, else_branch = e{PASSING}>",
+    ],
 )
 def test_no_site_changes_a_tensor_that_is_returned(chain, sites):
     model = model_of(f"{LAYERS} z = MatMul(s, w) {chain}", "float[k, 8] y, float[n, 8] z")
