@@ -60,8 +60,10 @@ class InputOptions:
         ),
     ] = None
     id_column: Annotated[str | None, _option("--id-column", "COLUMN", "The column that names each row.")] = None
-    exclude: Annotated[str | None, _option("--exclude", "LIST", "Columns that are no features.")] = None
-    keep_columns: Annotated[str | None, _option("--keep-columns", "LIST", "Columns to copy to the results.")] = None
+    exclude: Annotated[list[str] | None, _option("--exclude", "LIST", "Columns that are no features.")] = None
+    keep_columns: Annotated[list[str] | None, _option("--keep-columns", "LIST", "Columns to copy to the results.")] = (
+        None
+    )
     sheet: Annotated[str | None, _option("--sheet", "NAME", "A workbook's sheet. By default the first.")] = None
     header: Annotated[
         bool | None, _option("--header/--no-header", None, "Whether the table has a header, if that is not plain.")
@@ -99,6 +101,8 @@ class InputOptions:
 
         parsed: dict[str, Any] = {
             "columns": tuple(self.columns or ()),
+            "exclude": ",".join(self.exclude or ()) or None,
+            "keep_columns": ",".join(self.keep_columns or ()) or None,
             "image_size": _size(self.image_size),
             "image_mean": _numbers(self.image_mean, "--image-mean"),
             "image_std": _numbers(self.image_std, "--image-std"),

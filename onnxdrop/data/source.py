@@ -133,10 +133,10 @@ class Source:
         self._context = Context(
             options, list(self._specs), list(map(fit.width, inputs)), features=dict(before.features)
         )
-        for name in (name for name, value in then.items() if not _same(getattr(options, name), value)):
-            self._context.notice(
-                f"the calibration was made with {_flag(name)} {then[name]}, and may not hold for another."
-            )
+        for name in sorted(TEXT | IMAGE) if options.remembered else ():
+            if (value := getattr(options, name)) and not _same(value, then.get(name)):
+                how = f"with {_flag(name)} {then[name]}" if name in then else f"with no {_flag(name)}"
+                self._context.notice(f"the calibration was made {how}, and may not hold for another.")
         self._feeds: list[Feed] = []
         self._shared: dict[str, Array] = {}
         self._encoder: Encoder | None = None

@@ -95,3 +95,19 @@ def test_padding_is_not_in_a_summary(tmp_path, infer):
         assert float(summary["logits.mean_entropy"]) == pytest.approx(entropy.mean())
         assert float(summary["logits.max_entropy"]) == pytest.approx(entropy.max())
         assert len(summary["logits.prediction"].split()) == real.sum()
+
+
+def test_repeated_lists_of_columns_add_up(tmp_path, infer):
+    model, path = linear(tmp_path, 4), table(tmp_path, 3)
+    infer(model, path, "--exclude", "name", "--exclude", "note")
+    row = infer(model, path, "--keep-columns", "name", "--keep-columns", "note", "--json")["rows"][0]
+    assert (row["name"], row["note"]) == ("r0", "=note 0")
+
+
+def test_class_names_unlike_the_calibrations_draw_a_notice(tmp_path, cli):
+    model, fitted = linear(tmp_path, 2), tmp_path / "c.json"
+    np.save(tmp_path / "y.npy", np.arange(100) % 2)
+    common = (model, table(tmp_path, 100), "--columns", "a:c", "--class-names")
+    assert not cli("calibrate", *common, "no,yes", "--labels", tmp_path / "y.npy", "--samples", 4, "-o", fitted).status
+    for names, differs in (("no,yes", False), ("yes,no", True)):
+        assert ("--class-names differs" in cli("mc-infer", *common, names, "--calibration", fitted).err) == differs

@@ -74,7 +74,8 @@ def choose_columns(table: Table, specs: Sequence[InputSpec], context: Context, t
 
 def _remembered(table: Table, features: dict[str, list[str]], context: Context) -> dict[str, list[int]]:
     wanted = [name for names in features.values() for name in names]
-    if not any(table.names) or (all(name.isdigit() for name in table.names if name) and not wanted[0].isdigit()):
+    unnamed = not any(table.names) or (all(name.isdigit() for name in table.names if name) and not wanted[0].isdigit())
+    if unnamed and len(features.get(TEXTS, ())) <= len(table.names):
         context.notice(
             f"{table.name} does not name its columns, so they are taken to be {listing(wanted, 4)}, in order."
         )

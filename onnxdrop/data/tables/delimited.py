@@ -32,6 +32,8 @@ from onnxdrop.errors import InputError
 # On a tie the earlier wins, since a comma may be a decimal mark and a space may be anything.
 _DELIMITERS = "\t;|, "
 _HEAD_LINES = 200
+# R's write.table: a line of quoted names, then a quoted row name and a space before the first cell.
+_BY_R = re.compile(r'"[^"]*"( "[^"]*")*\n"[^"]*" (["\d-]|NA|TRUE|FALSE)')
 
 
 @dataclass(frozen=True)
@@ -47,8 +49,9 @@ def open_delimited(file: TextFile, context: Context, numeric: bool, is_sheet: bo
     csv.field_size_limit(max(csv.field_size_limit(), limits.LINE_CHARACTERS))
     path, head = file.path, _head(file)
     hint = re.fullmatch(r'"?sep=(.)"?\s*', head[0], re.IGNORECASE) if head else None
-    lone = not numeric and _names_one_column(head[bool(hint) :], context)
-    given = "," if is_sheet else context.options.delimiter or (hint and hint[1])
+    spaced = _is_spaced(head)
+    given = "," if is_sheet else context.options.delimiter or (hint and hint[1]) or " " * spaced
+    lone = not (numeric or spaced) and _names_one_column(head[bool(hint) :], context)
     delimiter = given or _guess_delimiter([] if lone else head, path, numeric, context)
     dialect = _Dialect(delimiter, file.has_quotes and (delimiter != "\t" or _quotes_are_syntax(file)))
     records = [
@@ -61,7 +64,7 @@ def open_delimited(file: TextFile, context: Context, numeric: bool, is_sheet: bo
     width = usual_size(len(cells) for _, cells in records)
     check_width(path, width)
     # Without a header to end it, a title cannot be told from a text whose other cells are empty.
-    if numeric or not (lone or context.options.header is False):
+    if not spaced and (numeric or not (lone or context.options.header is False)):
         records = below_title(records, path, context, numeric)
     names: list[str] = []
     start = records[0][0]
@@ -101,7 +104,8 @@ def open_lines(file: TextFile, context: Context) -> Table:
     names = [fold(cell).strip('"') for line in head[:1] for cell in re.split("[\t,;]", line)]
     tabs = [line.count("\t") for line in head]
     headed = len(names) > 1 and any(map(TEXT_NAMES.fullmatch, names)) and not re.search(" ", head[0])
-    if headed or (len(tabs) > 1 and tabs.count(tabs[0]) * 10 >= len(tabs) * 9 and "\t" in head[0].strip()):
+    indexed = re.match(r'("")?[,;].*\n"?\d+"?[,;]', "\n".join(head[:2])) or _is_spaced(head)
+    if headed or indexed or (len(tabs) > 1 and tabs.count(tabs[0]) * 10 >= len(tabs) * 9 and "\t" in head[0].strip()):
         return open_delimited(file, context, numeric=False)
     if context.options.header is None and len(names) == 1 and USUAL_NAMES.fullmatch(names[0]):
         context.notice(f"{path}: its first line, {head[0]!r}, is read as a row. If it is a header, give --header.")
@@ -115,6 +119,10 @@ def open_lines(file: TextFile, context: Context) -> Table:
     if first is None:
         raise InputError(f"{path} holds no rows.")
     return Table(str(path), [""], file.line_count - bool(context.options.header), first, chunks)
+
+
+def _is_spaced(head: list[str]) -> bool:
+    return bool(_BY_R.match("\n".join(line.strip() for line in head[:2])))
 
 
 def _head(file: TextFile) -> list[str]:

@@ -102,8 +102,10 @@ def has_header(records: list[Record], path: Path, context: Context, numeric: boo
     if context.options.header is not None:
         return context.options.header
     line, first = records[0]
-    if _numbers_the_columns(records):
-        context.notice(f"{path}: line {line} counts the columns, so it is the header. If it is data, give --no-header.")
+    known = set(itertools.chain(*context.features.values()))
+    if (counts := _numbers_the_columns(records)) or (known and all(map(is_number, known)) and known <= set(first)):
+        does = "counts the columns" if counts else "has the names that the columns had before"
+        context.notice(f"{path}: line {line} {does}, so it is the header. If it is data, give --no-header.")
         return True
     found = _is_header(records, context)
     if (found is None and not numeric) or (not found and (_could_be_a_scale(records) or _has_a_corner(records))):

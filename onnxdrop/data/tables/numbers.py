@@ -89,7 +89,8 @@ class NumberReader:
                 f"{self._table.name} holds {doubtful!r}, whose mark may start the decimals or group the thousands. "
                 "Give the decimal mark, as --decimal ',' or --decimal '.'."
             )
-        self._decimal = self._fallback or "."
+        # Between commas, and in JSON, a point is a point, whatever another file had.
+        self._decimal = (self._fallback or ".") if doubtful or self._table.delimiter not in (",", None) else "."
 
     def _read_lines(self, cells: Cells, columns: list[int]) -> Array | None:
         """Plain numbers, by NumPy's parser, which makes no object of a cell. None if they need a closer look."""
