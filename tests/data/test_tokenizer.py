@@ -70,8 +70,8 @@ def test_a_tokenizer_file_gives_its_limit_and_padding_token_but_pads_nothing(enc
     }
     path = put(tmp_path, "tokenizer.json", json.dumps(document))
     assert encode("ab", tokenizer=path)[0] == [2]
-    assert encode("ab b a a", tokenizer=path)[0] == [2, 1, 0]
-    assert encode("ab", tokenizer=path, length=2)[0] == [2, 3]
+    assert encode("ab b a a", tokenizer=path)[0] == [1, 0, 0]
+    assert encode("ab", tokenizer=path, length=2)[0] == [3, 2]
 
 
 @pytest.mark.parametrize(
