@@ -34,7 +34,7 @@ Rate = Annotated[
         metavar="P",
         parser=_rate,
         help="The share of elements to drop, from 0 to below 1. By default each node keeps its own; new ones get 0.1. "
-        "With rows to try it on, auto lowers that until the model's answers stand.",
+        "In a command that reads rows, auto lowers that until the model's answers stand.",
     ),
 ]
 

@@ -309,6 +309,11 @@ def device_of(sampler: MonteCarlo) -> Device:
     return sampler._device
 
 
+def ragged_of(sampler: MonteCarlo) -> frozenset[str]:
+    """The outputs whose shapes may depend on a row's values."""
+    return sampler._subject.ragged
+
+
 def settings_of(sampler: MonteCarlo) -> Settings:
     """With the precision resolved."""
     return sampler._settings

@@ -2,6 +2,7 @@
 
 Their scales were calibrated with dropout off, so they would clip values that are 1 / (1 - p) times as large. Each gets
 a scale that is larger by that gain, and what reads its integers makes up for it. With dropout off the gain is 1.
+The gains of several dropouts multiply.
 """
 
 from collections.abc import Iterator
@@ -33,6 +34,7 @@ def add(view: View, dropout: Node, types: Types) -> list[str]:
     if not dropout.is_own(schema.DROPOUT) or dropout.literal(schema.VARIANT, 0) != INVERTED:
         return []
     stem, notices, pending = _stem(dropout), [], [dropout.outputs[0]]
+    widened: set[Node] = set()
 
     def gain(node: Node, element: int) -> tuple[Builder, Value]:
         """Where to write before `node`, and the share that is kept."""
@@ -48,8 +50,9 @@ def add(view: View, dropout: Node, types: Types) -> list[str]:
 
     while pending:
         for quantiser, _ in list(_reads(pending.pop(), *_CARRIES)):
-            if quantiser is None or not quantiser.is_standard("QuantizeLinear") or _is_widened(quantiser.inputs[1]):
+            if quantiser is None or not quantiser.is_standard("QuantizeLinear") or quantiser in widened:
                 continue
+            widened.add(quantiser)
             found = list(_reads(quantiser.outputs[0]))
             reads = [(node, index) for node, index in found if node is not None and _has_scale(node)]
             if len(reads) < len(found):
@@ -90,10 +93,6 @@ def _stem(dropout: Node) -> str:
     return f"{_GAIN}{dropout.literal(schema.SITE, 0)}.of"
 
 
-def _is_widened(scale: Value) -> bool:
-    return bool(scale.name.startswith(_GAIN))
-
-
 def _has_scale(node: Node) -> bool:
     """Whether each quantised input is followed by its scale, and the result can be given the gain."""
     if node.op == "DequantizeLinear":
@@ -109,7 +108,8 @@ def _reads(value: Value, *more: str) -> Iterator[tuple[Node | None, int]]:
         if value.pinned:
             yield None, 0
         for node in element_readers(value):
-            if node.is_standard(*more) or (node.is_standard(*_PICKS) and node.inputs[0] is value):
+            passes = node.is_standard(*_PICKS) or (bool(more) and node.is_own(schema.DROPOUT))
+            if node.is_standard(*more) or (passes and node.inputs[0] is value):
                 picked = [each for each in node.outputs[: None if node.op == "Split" else 1] if each not in seen]
                 seen.update(picked)
                 pending += picked

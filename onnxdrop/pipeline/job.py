@@ -12,7 +12,7 @@ import numpy as np
 from onnx import ModelProto
 
 from onnxdrop.data import Source, write_results
-from onnxdrop.engine.monte_carlo import device_of
+from onnxdrop.engine.monte_carlo import device_of, ragged_of
 from onnxdrop.pipeline.answers import Block
 from onnxdrop.pipeline.journal import Journal
 from onnxdrop.pipeline.listing import Shortlist
@@ -89,7 +89,7 @@ def run_job(
             runner.rows.notice(f"resumed after {max(done):,} rows.")
         for step in overlapped(runner.steps(source, batch_size, progress, done, least_bytes), sampler):
             if not row_axes:
-                summary.varying = varying_outputs(model, sampler.inputs, sampler.report.row_axes)
+                summary.varying = varying_outputs(model, sampler.inputs, sampler.report.row_axes) | ragged_of(sampler)
                 answers = step.blocks[0].answers
                 row_axes |= {f"{o}.{f}": at for o, each in answers.items() for f, at in each.row_axes.items()}
             entry = {"end": step.end, "row_bytes": step.row_bytes, "written": [], "listed": []}

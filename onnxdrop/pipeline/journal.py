@@ -53,12 +53,13 @@ class Journal:
         self.path = output.with_name(f".{name}.resume")
         self.earlier: Header | None = None
         self._file: IO[bytes] = io.BytesIO()
+        self._appended = 0
         with contextlib.suppress(FileNotFoundError), self.path.open("rb") if resume else io.BytesIO() as file:
             self.earlier = next((msgspec.convert(each, Header) for each, _ in _frames(file)), None)
 
     @contextlib.contextmanager
     def open(self, header: Header, folders: Sequence[Path]) -> Iterator[None]:
-        """The file outlasts the block only if that is interrupted. `folders` may hold a killed run's scraps."""
+        """The file outlasts the block only if that is interrupted after some work. `folders` may hold a killed run's scraps."""
         for what in (
             name for name in header.facts if self.earlier and header.facts[name] != self.earlier.facts.get(name)
         ):
@@ -84,6 +85,11 @@ class Journal:
                 if not isinstance(error, OutputError) or not self.earlier:
                     self.path.unlink(missing_ok=True)
                 raise
+            except BaseException:
+                # The header, and a step that would be run again, are not worth a file.
+                if not self.earlier and self._appended < 3:
+                    self.path.unlink(missing_ok=True)
+                raise
             self.path.unlink(missing_ok=True)
 
     def replay(self) -> Iterator[dict[str, Any]]:
@@ -102,6 +108,7 @@ class Journal:
         data = msgspec.msgpack.encode(entry, enc_hook=_pack)
         self._file.writelines([_FRAME.pack(len(data), zlib.crc32(data)), data])
         self._file.flush()
+        self._appended += 1
 
 
 def _frames(file: IO[bytes]) -> Iterator[tuple[Any, int]]:

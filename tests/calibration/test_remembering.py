@@ -41,6 +41,7 @@ def test_a_missing_column_is_an_error(run):
     done = run("mc-infer", ["a", "b", "other"])
     assert done.status == 1
     assert "the column 'c'" in done.err
+    assert "--exclude cannot" in run("mc-infer", ["a", "b", "c"], "--exclude", "c").err
 
 
 def test_evaluate_and_python_read_alike(run, tmp_path):

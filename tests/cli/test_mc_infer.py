@@ -206,4 +206,4 @@ def test_a_long_run_shows_progress_and_stops_cleanly_on_ctrl_c(tmp_path):
         os.close(terminal)
     assert b"/360" in shown
     assert b"Traceback" not in shown
-    assert not list(tmp_path.iterdir())
+    assert {path.name for path in tmp_path.iterdir()} <= {".a.npz.resume"}

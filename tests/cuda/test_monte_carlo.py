@@ -266,7 +266,7 @@ def test_reading_and_writing_overlap_with_sampling(bus, cli, monkeypatch, tmp_pa
             "-o",
             tmp_path / f"{device}.npz",
         )
-        assert device == "cpu" or len(readers | samplers | {threading.get_ident()}) == 3
+        assert device == "cpu" or (readers - samplers and threading.get_ident() not in readers | samplers)
     found, expected = (np.load(tmp_path / f"{device}.npz")["logits.probs"] for device in ("cuda", "cpu"))
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
@@ -275,6 +275,7 @@ def test_reading_and_writing_overlap_with_sampling(bus, cli, monkeypatch, tmp_pa
 @pytest.mark.parametrize(("index", "asked"), [(None, "num_gpus"), (1, "runtime_env")])
 def test_ray_is_asked_for_the_gpu(bus, monkeypatch, index, asked):
     monkeypatch.setattr("ray.put", lambda value: value)
+    monkeypatch.setattr("ray.cluster_resources", lambda: {"CPU": 2})
     mc = MonteCarlo(classifier(), device="cuda")
     mc._device = replace(mc._device, index=index)
     dataset = type("Dataset", (), {"map_batches": lambda *_, **options: options})()

@@ -79,3 +79,18 @@ def test_the_gain_is_followed_through_nodes_that_carry_it(between):
     np.testing.assert_allclose(mean.mean(), 1.2, atol=0.05)
     stripped = onnxdrop.strip(onnxdrop.enable(model).model, force=True).model
     np.testing.assert_array_equal(run(stripped, x=x)[0], run(model, x=x)[0])
+
+
+@pytest.mark.parametrize(
+    "both", ["b = Dropout(a, high) d = Concat<axis=1>(b, x)", "b = Dropout(x, high) d = Concat<axis=1>(a, b)"]
+)
+def test_two_dropouts_before_one_quantiser(both):
+    model = parse(
+        f"""(float[n, 4] x) => (float[n, 8] y) <float low = {{0.1}}, float high = {{0.4}}, float s = {{0.004}}>
+        {{ a = Dropout(x, low) {both} q = QuantizeLinear(d, s) f = DequantizeLinear(q, s) y = Neg(f) }}""",
+        check=False,
+    )
+    estimate = onnxdrop.MonteCarlo(model, 4000, task="regression").run({"x": np.ones((2, 4), np.float32)})["y"]
+    np.testing.assert_allclose(estimate.mean, -1, atol=0.06)
+    stripped = onnxdrop.strip(onnxdrop.enable(model).model, force=True).model
+    assert [node.op_type for node in stripped.graph.node] == ["Concat", "QuantizeLinear", "DequantizeLinear", "Neg"]

@@ -111,3 +111,11 @@ def test_class_names_unlike_the_calibrations_draw_a_notice(tmp_path, cli):
     assert not cli("calibrate", *common, "no,yes", "--labels", tmp_path / "y.npy", "--samples", 4, "-o", fitted).status
     for names, differs in (("no,yes", False), ("yes,no", True)):
         assert ("--class-names differs" in cli("mc-infer", *common, names, "--calibration", fitted).err) == differs
+
+
+def test_an_output_whose_length_follows_the_values_is_summarised(tmp_path, infer):
+    body = "k = Greater(x, r) flat = Reshape(k, all) d = Dropout(x, r) v = Reshape(d, all) y = Compress(v, flat)"
+    model = save_model(tmp_path, "(float[n, 3] x) => (float[m] y)", f"all = Constant<value_ints=[-1]>() {body}")
+    np.save(tmp_path / "x.npy", np.float32([[1, 1, 1], [1, 0, 0], [0, 1, 1]]))
+    assert "3 rows" in infer(model, tmp_path / "x.npy", "-o", tmp_path / "r.csv").out
+    assert all(float(row["y.mean_std"]) > 0 for row in read_rows(tmp_path / "r.csv"))

@@ -61,6 +61,8 @@ def choose_columns(table: Table, specs: Sequence[InputSpec], context: Context, t
         by_input = _remembered(
             table, {name: before.features[name] for name in names if name in before.features}, context
         )
+        if needed := [column for columns in by_input.values() for column in columns if column in excluded]:
+            raise InputError(f"the calibration was made on {table.titles(needed)}, so --exclude cannot leave it out.")
         used = {*kept, *(column for columns in by_input.values() for column in columns)}
         if by_input and (others := [column for column in free if column not in used and table.names[column]]):
             context.notice(f"{table.name}: left out {table.titles(others)}, which the calibration's rows did not have.")
