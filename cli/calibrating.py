@@ -42,3 +42,22 @@ Tolerance = Annotated[
 MinSamples = Annotated[
     int | None, typer.Option("--min-samples", metavar="N", help="With --tolerance, the fewest samples. By default 6.")
 ]
+Risk = Annotated[
+    float | None,
+    typer.Option("--risk", metavar="R", help="Abstain so that the error among answered rows is at most R."),
+]
+MaxError = Annotated[
+    float | None,
+    typer.Option("--max-error", metavar="E", help="For --risk: a regressor's answer is wrong if it is off by more."),
+]
+Sets = Annotated[
+    str | None,
+    typer.Option("--sets", metavar="lac|aps", help="The smallest sets of classes (the default), or adaptive ones."),
+]
+Head = Annotated[
+    str | None,
+    typer.Option("--head", metavar="mean-variance|quantiles", help="How a regressor's output tells of its own noise."),
+]
+FalseAlarm = Annotated[
+    float, typer.Option("--false-alarm", metavar="P", help="The chance of an alarm where nothing has changed.")
+]

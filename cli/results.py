@@ -49,7 +49,7 @@ def print_rows(shortlist: "Shortlist", outputs: list[str]) -> None:
 def print_totals(
     totals: "Totals", sampler: "MonteCarlo", listed: int, output: Path | None, overlays: Path | None
 ) -> None:
-    samples = f"{sampler.samples} samples each"
+    samples = "one pass each" if sampler.samples == 1 else f"{sampler.samples} samples each"
     if totals.samples_used != sampler.samples:
         samples = f"{totals.samples_used:.1f} samples each on average"
     rows = f"{totals.row_count:,} {'row' if totals.row_count == 1 else 'rows'}"
@@ -72,7 +72,7 @@ def _cell(value: object, name: str) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, float):
-        is_bounded = name.endswith(("confidence", "entropy", "mutual_information", "angular_spread"))
+        is_bounded = name.endswith(("confidence", "entropy", "mutual_information", "angular_spread", "novelty"))
         return f"{value:.4f}" if is_bounded else f"{value:.6g}"
     text = str(value) or "-"
     if len(text) <= _CELL_WIDTH:

@@ -15,6 +15,7 @@ _HOMES = {
     "InferenceSession": "onnxdrop.runtime.session",
     "MonteCarlo": "onnxdrop.engine.monte_carlo",
     "calibrate": "onnxdrop.calibration.calibrate",
+    "drift": "onnxdrop.evaluation.drift",
     "enable": "onnxdrop.passes.enable",
     "evaluate": "onnxdrop.evaluation.evaluate",
     "get_library_path": "onnxdrop.runtime.library",

@@ -7,7 +7,19 @@ import typer
 from onnxdrop.atomic import check_output
 
 from .. import options
-from ..calibrating import Coverage, Labels, MinSamples, OutputName, SplitSeed, Tolerance
+from ..calibrating import (
+    Coverage,
+    FalseAlarm,
+    Head,
+    Labels,
+    MaxError,
+    MinSamples,
+    OutputName,
+    Risk,
+    Sets,
+    SplitSeed,
+    Tolerance,
+)
 from ..console import JsonFlag, notice, say, say_json, say_table
 from ..inputs import ClassNames, InputOptions, InputPaths, Task, with_input_options
 from ..progress import progress_bar
@@ -32,6 +44,17 @@ def command(
     labels: Labels,
     output: options.Output,
     coverage: Coverage = None,
+    risk: Risk = None,
+    max_error: MaxError = None,
+    method: Annotated[
+        str, typer.Option("--method", metavar="mc|one-pass", help="Sample, or run the model once.")
+    ] = "mc",
+    sets: Sets = None,
+    head: Head = None,
+    novelty: Annotated[
+        bool, typer.Option("--novelty/--no-novelty", help="Store a bank of the rows' features, to find unusual rows.")
+    ] = True,
+    false_alarm: FalseAlarm = 0.05,
     max_cost: MaxCost = None,
     samples: options.Samples = 30,
     sites: options.Sites = None,
@@ -65,6 +88,13 @@ def command(
             inputs or [],
             labels,
             coverage=DEFAULT_COVERAGE if coverage is None else coverage,
+            risk=risk,
+            max_error=max_error,
+            method=method,
+            sets=sets or "lac",
+            head=head,
+            novelty=novelty,
+            false_alarm=false_alarm,
             max_cost=max_cost,
             samples=samples,
             sites=sites,
@@ -99,6 +129,7 @@ def command(
 def _describe(record: "Record[Fit]") -> None:
     from onnxdrop.calibration.classifier import ClassifierFit
     from onnxdrop.calibration.regressor import RegressorFit
+    from onnxdrop.calibration.risk import CONFIDENCE
 
     if record.search:
         trials = [
@@ -115,12 +146,21 @@ def _describe(record: "Record[Fit]") -> None:
     sampling, fit = record.sampling, record.monte_carlo
     rate = "" if sampling.rate is None else f" at rate {sampling.rate:g}"
     extras = "".join(f"; {name} {value}" for name in ("sure", "precision") if (value := getattr(sampling, name)))
-    say(f"{record.output}: {sampling.samples} samples; sites {sampling.sites}{rate}{extras}")
+    drawn = "one pass" if record.method else f"{sampling.samples} samples; sites {sampling.sites}{rate}"
+    say(f"{record.output}: {drawn}{extras}")
     if isinstance(fit, ClassifierFit):
         fitted = f"temperature {fit.temperature:.3g}"
+    elif record.head:
+        fitted = f"a variance model for a head of {record.head}"
     elif isinstance(fit, RegressorFit) and record.columns == 1:
         fitted = f"variance = {fit.scale[0]:.4g} x sampled variance + {fit.noise[0]:.4g}"
     else:
         fitted = f"a variance scale and a noise term for each of {record.columns} targets"
     say(f"{record.rows - fit.conformal.rows} tuning rows: {fitted}")
     say(f"{fit.conformal.rows} held-out rows: conformal thresholds, for a coverage of {record.coverage:g} by default")
+    if bank := record.novelty:
+        say(f"novelty: a bank of {bank.rows} rows of {bank.tensor}, at a false-alarm rate of {bank.false_alarm:g}")
+    if record.risk and fit.risk and (step := fit.risk.step(record.risk)) is not None:
+        answered, wrong = fit.risk.answered[step], fit.risk.wrong[step]
+        share = f"{answered / fit.risk.rows:.0%} of the held-out rows are answered, {wrong} of them wrongly"
+        say(f"risk {record.risk:g}, with {CONFIDENCE:.0%} confidence: {share}")

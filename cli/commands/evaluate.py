@@ -12,9 +12,13 @@ from ..calibrating import (
     CalibrationFile,
     Coverage,
     FittedSamples,
+    Head,
     Labels,
+    MaxError,
     MinSamples,
     OutputName,
+    Risk,
+    Sets,
     SplitSeed,
     Tolerance,
 )
@@ -43,6 +47,11 @@ def command(
     ood: Ood = None,
     report: Report = None,
     coverage: Coverage = None,
+    risk: Risk = None,
+    max_error: MaxError = None,
+    sets: Sets = None,
+    head: Head = None,
+    by: Annotated[str | None, typer.Option("--by", metavar="COLUMN", help="Also give figures for each group.")] = None,
     samples: FittedSamples = None,
     sites: options.Sites = None,
     rate: options.Rate = None,
@@ -66,7 +75,7 @@ def command(
     from onnxdrop.data import read_class_names
     from onnxdrop.evaluation.charts import require_matplotlib
     from onnxdrop.evaluation.evaluate import evaluate
-    from onnxdrop.evaluation.evaluation import heading
+    from onnxdrop.evaluation.evaluation import heading, tables
 
     if report is not None:
         check_output(report)
@@ -79,6 +88,11 @@ def command(
             calibration=calibration,
             ood=ood or None,
             coverage=coverage,
+            risk=risk,
+            max_error=max_error,
+            sets=sets,
+            head=head,
+            by=by,
             samples=samples,
             sites=sites,
             rate=rate,
@@ -105,9 +119,10 @@ def command(
     if json:
         say_json(evaluation.to_dict())
     else:
-        header, *lines = evaluation.table()
-        say(f"{heading(evaluation)}\n")
-        say_table(header, lines)
+        say(heading(evaluation))
+        for header, *lines in tables(evaluation):
+            say()
+            say_table(header, lines)
         say(f"\nverdict: {evaluation.summary}")
     if report is not None:
         evaluation.save_report(report)

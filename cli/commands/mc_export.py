@@ -8,7 +8,7 @@ import typer
 from onnxdrop.atomic import check_output
 
 from .. import options
-from ..calibrating import CalibrationFile, Coverage, FittedSamples
+from ..calibrating import CalibrationFile, Coverage, FittedSamples, Risk
 from ..console import JsonFlag, notice, say, say_json
 from ..dropouts import counted
 from ..inputs import Task
@@ -29,6 +29,7 @@ def command(
     precision: options.Precision = None,
     calibration: CalibrationFile = None,
     coverage: Coverage = None,
+    risk: Risk = None,
     portable: options.Portable = False,
     inline: options.Inline = False,
     seed_input: Annotated[
@@ -43,6 +44,7 @@ def command(
     from onnxdrop.engine.settings import Settings
 
     options.check_needed("--coverage", coverage, "--calibration", calibration)
+    options.check_needed("--risk", risk, "--calibration", calibration)
     check_output(output)
     loaded = model_io.load(model)
     asked: dict[str, Any] = {
@@ -61,7 +63,7 @@ def command(
     else:
         fitted = Calibration.load(calibration)
         fitted.settings(**asked)
-        result = fitted.mc_export(loaded, coverage=coverage, seed=seed, row_keys=row_keys, **form._asdict())
+        result = fitted.mc_export(loaded, coverage=coverage, risk=risk, seed=seed, row_keys=row_keys, **form._asdict())
     result.save(output)
     report = result.report
     for text in report.notices:
@@ -72,4 +74,6 @@ def command(
     say(f"outputs: {', '.join(report.outputs)}")
     sites_text = counted(len(report.sites), "site")
     calibrated = "" if report.coverage is None else f", calibrated for a coverage of {report.coverage:g}"
-    say(f"wrote {output}: {report.samples} samples of {sites_text}, {report.plan}{calibrated}")
+    calibrated += "" if report.risk is None else f" and a risk of {report.risk:g}"
+    drawn = "one pass" if report.samples == 1 else f"{report.samples} samples of {sites_text}, {report.plan}"
+    say(f"wrote {output}: {drawn}{calibrated}")

@@ -14,7 +14,7 @@ from onnxdrop.atomic import check_output, files_read
 from onnxdrop.errors import OptionError, RowError
 
 from .. import options
-from ..calibrating import CalibrationFile, Coverage
+from ..calibrating import CalibrationFile, Coverage, Risk
 from ..console import JsonFlag, notice
 from ..inputs import BatchSize, ClassNames, InputOptions, InputPaths, Task, with_input_options
 from ..progress import progress_bar
@@ -99,6 +99,7 @@ def command(
     precision: options.Precision = None,
     calibration: CalibrationFile = None,
     coverage: Coverage = None,
+    risk: Risk = None,
     class_names: ClassNames = None,
     top: Top = None,
     top_by: TopBy = None,
@@ -116,6 +117,7 @@ def command(
     if random_input == bool(inputs):
         raise OptionError("give either INPUT, such as a .csv or .npy file, or --random-input for a first look.")
     options.check_needed("--coverage", coverage, "--calibration", calibration)
+    options.check_needed("--risk", risk, "--calibration", calibration)
     options.check_needed("--resume", resume or None, "-o", output)
     options.check_needed("--top-by", top_by, "--top", top)
     options.check_needed("--min-samples", min_samples, "--tolerance", calibration if tolerance is None else tolerance)
@@ -154,7 +156,7 @@ def command(
     }
     fitted = Calibration.load(calibration) if calibration else None
     if fitted:
-        fitted.check(loaded.sha256(), coverage)
+        fitted.check(loaded.sha256(), coverage, risk)
     names = read_class_names(class_names) if class_names else None
     settings = settle(
         fitted, numbered=True, samples=samples, seed=seed, threads=threads, device=device, rows=options.axis(rows),
@@ -168,7 +170,7 @@ def command(
     settle_rate(sampler, source)
     runner = Runner(
         sampler, class_names=names or (fitted.class_names if fitted else None), keep_samples=keep_samples,
-        calibration=fitted, coverage=coverage, skips=on_error == "skip",
+        calibration=fitted, coverage=coverage, risk=risk, skips=on_error == "skip",
     )  # fmt: skip
     metadata = {
         "onnxdrop": onnxdrop.__version__,
@@ -189,7 +191,10 @@ def command(
         | reading.given(),
     }
     if fitted and calibration:
-        metadata["calibration"] = {"file": calibration.name, "coverage": coverage or record_of(fitted).coverage}
+        record = record_of(fitted)
+        goal = {"coverage": coverage or record.coverage, "risk": risk or record.risk}
+        metadata["calibration"] = {"file": calibration.name} | {name: value for name, value in goal.items() if value}
+        top_by = top_by or ("novelty" if record.novelty and record.monte_carlo.is_blind else None)
 
     told: list[str] = []
 

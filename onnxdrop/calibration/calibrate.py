@@ -8,12 +8,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from onnxdrop import model_io
-from onnxdrop.calibration import fingerprints, fits, search
+from onnxdrop.calibration import fingerprints, fits, reference, search
 from onnxdrop.calibration.calibration import Calibration
 from onnxdrop.calibration.conformal import DEFAULT_COVERAGE, check_coverage
 from onnxdrop.calibration.examples import Examples, Inputs, PathLike
+from onnxdrop.calibration.features import find_inner
 from onnxdrop.calibration.labels import check_class_names
+from onnxdrop.calibration.novelty import DEFAULT_FALSE_ALARM
 from onnxdrop.calibration.observing import Progress, idle_notices, load_problem, observe, only_output
+from onnxdrop.calibration.recipe import MC, ONE_PASS, Recipe
 from onnxdrop.calibration.search import Placement
 from onnxdrop.calibration.stored import Record, Sampling, Trial
 from onnxdrop.data import ReadOptions
@@ -62,6 +65,13 @@ def calibrate(
     shared_masks: bool = False,
     sure: float | None = None,
     precision: str | None = None,
+    method: str = MC,
+    risk: float | None = None,
+    max_error: float | None = None,
+    sets: str = "lac",
+    head: str | None = None,
+    novelty: bool = True,
+    false_alarm: float = DEFAULT_FALSE_ALARM,
 ) -> Calibration:
     """Fit MC dropout's uncertainty to rows that the model was not trained on.
 
@@ -76,6 +86,12 @@ def calibrate(
             Where a classifier's sites cost more, `sure` is chosen so that the rows cost this on average.
         output: the output that the labels belong to, if there are several.
         progress: gets the share of the work done since its last call.
+        method: "mc", or "one-pass" for a plain pass with no dropout.
+        risk: the default for `Calibration.apply`: rows abstain so that the error among the others is at most this.
+        max_error: a regressor's answer is wrong if it is off by more. A risk needs it.
+        sets: "lac" for the smallest sets of classes, or "aps" for sets that are never empty.
+        head: "mean-variance" or "quantiles", for a regressor whose output also tells of its noise.
+        novelty: store a bank of the rows' features, to find unusual rows at the rate `false_alarm`.
 
     The other arguments are MonteCarlo's. `seed` also splits the rows.
     """
@@ -84,21 +100,34 @@ def calibrate(
         raise OptionError(f"the cost limit counts plain passes, so it must be at least 1, but is {max_cost!r}.")
     if not isinstance(sites, str | None):
         raise OptionError(f"sites must be one string, such as 'ffn=0.1,head', but is {sites!r}.")
+    recipe = Recipe(risk=risk, max_error=max_error, sets=sets, head=head, false_alarm=false_alarm)
+    if method not in (MC, ONE_PASS):
+        raise OptionError(f"method must be {MC} or {ONE_PASS}, but is {method!r}.")
+    sampling = {"sites": sites, "rate": rate, "tolerance": tolerance, "sure": sure, "max-cost": max_cost}
+    sampling |= {"samples": None if samples == Settings.samples else samples, "shared-masks": shared_masks or None}
+    for flag in (flag for flag, value in sampling.items() if method == ONE_PASS and value is not None):
+        raise OptionError(f"--method {ONE_PASS} draws no samples, so --{flag} has no effect. Leave one of them out.")
+    task = "regression" if head and task == "auto" else task
     loaded = model_io.load(model)
     notices = idle_notices(tolerance, min_samples)
     settings = Settings.of(
         samples=samples, seed=seed, sites=sites, rate=rate, task=task, outputs=only_output(output), rows=rows,
         threads=threads, tolerance=tolerance, min_samples=min_samples, row_keys=row_keys, shared_masks=shared_masks,
-        device=device, sure=sure, precision=precision, problem_type=told, watched=False,
+        device=device, sure=sure, precision=precision, problem_type=told, watched=False, one_pass=method == ONE_PASS,
     )  # fmt: skip
     sampler = sampler_for(loaded, settings)
-    problem = load_problem(sampler, inputs, labels, read_options, class_names, notices)
+    problem = load_problem(sampler, inputs, labels, read_options, class_names, notices, head)
+    recipe.check(problem)
     settings = settings_of(sampler)
     rate = None if isinstance(settings.rate, str) else settings.rate
     examples, truth = problem.examples, problem.labels
     # A classifier can meet any limit above one pass, by sampling fewer rows.
     may_skip = problem.classes and sure is None and max_cost is not None and max_cost > 1
-    sites, candidates, dearer, passes = _open_choices(loaded, sites, rate, samples, max_cost, may_skip, notices)
+    sites, candidates, dearer, passes = (
+        (None, [], [], None)
+        if settings.one_pass
+        else _open_choices(loaded, sites, rate, samples, max_cost, may_skip, notices)
+    )
     fits.check_rows(examples.count, fits.fewest_rows(coverage), coverage)
     tuning, held_out = fits.split(np.arange(examples.count), settings.seed)
     task = task if isinstance(task, str) else task.get(problem.output, "auto")
@@ -107,8 +136,8 @@ def calibrate(
 
     advance, left = progress or (lambda _: None), 1.0
     trials: list[Trial] = []
+    del sampler  # Its sessions hold a copy of the weights.
     if candidates:
-        del sampler  # Its sessions hold a copy of the weights.
         first = _first_rate(loaded, replace(settings, sites=candidates[-1].sites), examples) if rate is None else rate
         few = np.sort(tuning[: search.MOST_ROWS])
 
@@ -123,17 +152,31 @@ def calibrate(
         trials += [Trial(each.sites, trials[0].rate, each.passes, None) for each in dearer]
         sites, rate = best.sites, best.rate
         settings = replace(settings, sites=sites, rate=rate)
-        sampler = sampler_for(loaded, settings)
     if may_skip and max_cost is not None and passes is not None and passes > max_cost:
-        plain = sampler_for(loaded, replace(settings, sure=_ANY))
-        found = observe(plain, problem, examples, lambda _: None, only=np.sort(tuning)).sampled
+        found = observe(
+            sampler_for(loaded, replace(settings, sure=_ANY)), problem, examples, lambda _: None, only=np.sort(tuning)
+        ).sampled
         settings = replace(settings, sure=search.sure_within(found.center, passes, max_cost, notices))
-        sampler = sampler_for(loaded, settings)
 
+    tensor = find_inner(loaded, problem.output).features if novelty else None
+    sampler = sampler_for(loaded, replace(settings, taps=(tensor,) if tensor else ()))
     seen = observe(sampler, problem, examples, lambda done: advance(done * left))
-    fit = problem.fit.fit(seen.sampled, truth, tuning, held_out, seen.plain)
+    bank = recipe.novelty(seen, tensor, tuning)
+    measured = bank.measure(seen.features) if bank and seen.features is not None else {}
+    fit, baseline = (
+        recipe.fit(problem, raw, rival, (tuning, held_out), measured.get("novel"))
+        for raw, rival in ((seen.sampled, seen.plain), (seen.plain, seen.sampled))
+    )
+    if recipe.risk and fit.risk:
+        fit.risk.check(recipe.risk)
+    if novelty and not bank:
+        notices.append("the model has no last features of a fixed size, so rows get no novelty.")
+    signals = reference.signals(fit, seen.sampled, measured.get("novelty"))
     notices += [*examples.source.notices, *sampler.notices, *problem.warnings(seen.plain)]
-    notices += fit.notices(seen.sampled, truth, tuning, coverage)
+    found_notices = fit.notices(seen.sampled, truth, tuning, coverage)
+    notices += [
+        text for text in found_notices if not ((risk and "--risk" in text) or (settings.one_pass and "samples" in text))
+    ]
     return Calibration(
         Record(
             model_hash=sampler.model_hash,
@@ -157,11 +200,17 @@ def calibrate(
             search=tuple(trials),
             notices=tuple(dict.fromkeys(notices)),
             monte_carlo=fit,
-            one_pass=problem.fit.fit(seen.plain, truth, tuning, held_out, seen.sampled),
+            one_pass=baseline,
             fingerprints=fingerprints.pack(examples.prints),
-            row_keys=row_keys or (CONTENT if content_of(sampler.inputs) and not shared_masks else None),
+            row_keys=row_keys
+            or (CONTENT if content_of(sampler.inputs) and not (shared_masks or settings.one_pass) else None),
             reading=None if isinstance(inputs, Mapping) else how_read(examples.source),
             class_names=tuple(class_names) if class_names and problem.classes else None,
+            method=ONE_PASS if settings.one_pass else None,
+            head=head,
+            risk=recipe.risk,
+            reference=reference.pack({name: values[held_out] for name, values in signals.items()}),
+            novelty=bank,
         )
     )
 

@@ -1,8 +1,9 @@
 """A fitted calibration: the settings that it holds for, and how it applies to an estimate."""
 
 import dataclasses
+import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -11,12 +12,12 @@ from numpy.typing import NDArray
 
 from onnxdrop import model_io
 from onnxdrop.calibration import stored
-from onnxdrop.calibration.conformal import check_coverage
+from onnxdrop.calibration.conformal import check_coverage, check_risk
 from onnxdrop.calibration.fits import Fit
 from onnxdrop.calibration.tables import from_estimate
 from onnxdrop.data import ReadOptions
 from onnxdrop.engine.estimate import BY_ROW, Estimate, Floats, placed, rows_first
-from onnxdrop.engine.export import ExportReport, Form, build_export
+from onnxdrop.engine.export import Amendment, ExportReport, Form, build_export
 from onnxdrop.engine.monte_carlo import MonteCarlo, sampler_for
 from onnxdrop.engine.settings import POSITION, Settings
 from onnxdrop.errors import InputError, OptionError
@@ -25,6 +26,7 @@ from onnxdrop.passes.result import Result
 from onnxdrop.passes.sites.spec import AUTO, Spec, parse
 from onnxdrop.runtime.providers import EXACT, FAST, FLOAT16, INT8
 from onnxdrop.tasks import TASKS
+from onnxdrop.tasks.values import Regression
 
 # The options that a calibration leaves to its caller.
 _FREE = ("seed", "threads", "device", "row_keys", "problem_type")
@@ -42,6 +44,9 @@ class CalibratedEstimate(Estimate):
         predictive_std: for regressors, the calibrated standard deviation of the truth around `mean`.
         lower: with `upper`, the conformal interval, shaped as `mean`. It holds for all of a row's targets at once.
         abstain: bool [rows]. The set does not hold exactly one class, or the interval is unusually wide.
+            With a `risk`: the row is too doubtful for it, or is novel.
+        novelty: [rows], the distance from the calibration's rows. `novel` says whether that is unusual. Both are None
+            without a bank, and for an estimate of any sampler but the calibration's own.
     """
 
     coverage: float
@@ -50,6 +55,9 @@ class CalibratedEstimate(Estimate):
     lower: Floats | None = None
     upper: Floats | None = None
     abstain: NDArray[np.bool_]
+    risk: float | None = None
+    novelty: Floats | None = None
+    novel: NDArray[np.bool_] | None = None
 
 
 class Calibration:
@@ -126,11 +134,13 @@ class Calibration:
         row_keys: str | None = None,
         inline: bool = False,
         seed_input: bool = False,
+        risk: float | None = None,
     ) -> Result[ExportReport]:
         """As `onnxdrop.mc_export`, with the calibrated settings, and with outputs that are what `apply` gives."""
         loaded, settings = model_io.load(model), settle(self, seed=seed, row_keys=row_keys)
-        fit, coverage = self._record.monte_carlo, self._coverage(coverage)
-        self.check(loaded.sha256(), coverage)
+        fit, novelty = self._record.monte_carlo, self._record.novelty
+        coverage, risk = self._coverage(coverage), self._risk(risk)
+        self.check(loaded.sha256(), coverage, risk)
         if settings.is_adaptive:
             flag = "--sure" if settings.tolerance is None else "--tolerance"
             raise OptionError(
@@ -138,32 +148,46 @@ class Calibration:
                 f"Calibrate again without {flag}."
             )
 
-        def amend(tape: Tape, fields: Mapping[str, str], single: bool) -> dict[str, str]:
+        def amend(
+            tape: Tape, fields: Mapping[str, str], taps: Sequence[str], shape: Sequence[int | None]
+        ) -> dict[str, str]:
+            single, columns = set(shape) <= {1}, math.prod(filter(None, shape)) if fit.head else self._record.columns
             # 0 keeps the number of rows, so that a row of any other length is an error.
-            center = tape.reshape(fields[fit.reads[0]], 0, 1 if single else self._record.columns)
-            given = {"center": center, "spread": tape.reshape(fields[fit.reads[1]], 0, -1)}
-            given |= {name: tape.constant(value, np.float64) for name, value in fit.parameters(coverage).items()}
-            return {
-                name: table if name in BY_ROW else tape.op("Reshape", table, tape.op("Shape", fields[_LIKE[name]]))
-                for name, table in fit.write(tape, given, single).items()
-                if name in (*_LIKE, *BY_ROW)
+            center = tape.reshape(fields[fit.reads[0]], 0, 1 if single else columns)
+            given = fit.write_read(tape, center, tape.reshape(fields[fit.reads[1]], 0, -1), columns)
+            given |= {name: tape.constant(value, np.float64) for name, value in fit.goal(coverage, risk).items()}
+            measured = novelty.write(tape, taps[0]) if novelty else {}
+            given |= {"novel": measured["novel"]} if measured and fit.heeds_novelty(risk) else {}
+            found = {
+                name: table for name, table in fit.decide(tape, given, single).items() if name in (*_LIKE, *BY_ROW)
             }
+            for name in filter(_LIKE.__contains__, found):
+                like = tape.op("Shape", fields[_LIKE[name]])
+                found[name] = (
+                    tape.reshape(found[name], 0, *_resized(shape))
+                    if fit.head
+                    else tape.op("Reshape", found[name], like)
+                )
+            return found | measured
 
-        built = build_export(loaded, settings, Form(portable, inline, seed_input), amend)
-        built.report = dataclasses.replace(built.report, coverage=coverage)
+        built = build_export(loaded, settings, Form(portable, inline, seed_input), Amendment(amend, fit.resized))
+        built.report = dataclasses.replace(built.report, coverage=coverage, risk=risk)
         return built
 
-    def check(self, model_hash: str, coverage: float | None = None) -> None:
-        """Refuse another model, or a coverage that the held-out rows cannot support."""
+    def check(self, model_hash: str, coverage: float | None = None, risk: float | None = None) -> None:
+        """Refuse another model, or a coverage or a risk that the held-out rows cannot support."""
         if model_hash != self._record.model_hash:
             raise InputError(
                 f"the calibration was made for another model: it expects the hash {self._record.model_hash[:16]}, "
                 f"but this model has {model_hash[:16]}. Run `onnxdrop calibrate` on this model."
             )
         self._record.monte_carlo.conformal.threshold(self._coverage(coverage))
+        self._risk(risk)
 
-    def apply(self, estimate: Estimate, *, coverage: float | None = None) -> CalibratedEstimate:
-        """Calibrate an estimate of `output`. The coverage defaults to the one given to `calibrate`."""
+    def apply(
+        self, estimate: Estimate, *, coverage: float | None = None, risk: float | None = None
+    ) -> CalibratedEstimate:
+        """Calibrate an estimate of `output`. The coverage and the risk default to those given to `calibrate`."""
         if isinstance(estimate, CalibratedEstimate):
             raise OptionError("the estimate is already calibrated. Give the one that MonteCarlo.run returned.")
         if not isinstance(estimate, Estimate):
@@ -171,8 +195,8 @@ class Calibration:
                 f"apply takes one Estimate, but got a {type(estimate).__name__}. "
                 f"Give `mc.run(inputs)[{self.output!r}]`."
             )
-        coverage = self._coverage(coverage)
-        fit, raw = self._record.monte_carlo, from_estimate(estimate, self.output)
+        coverage, risk, novelty = self._coverage(coverage), self._risk(risk), self._record.novelty
+        fit, raw = self._record.monte_carlo, from_estimate(estimate, self.output, self._record.head)
         columns = TASKS[estimate.task].class_count(raw.center.shape[1]) or raw.center.shape[1]
         if (estimate.task, columns) != (fit.task, self._record.columns):
             raise InputError(
@@ -180,13 +204,20 @@ class Calibration:
                 f"{estimate.task} with {columns}. Give the estimate of output {self.output!r}."
             )
         self._check_samples(estimate)
-        sampled = rows_first(estimate)
+        measured = novelty.measure(estimate._taps[0]) if novelty and estimate._taps else {}
+        if novelty and risk and not measured:
+            raise InputError(
+                "under a risk, novel rows abstain, but this estimate does not carry the features that tell. "
+                "Sample with `calibration.monte_carlo(model)`."
+            )
+        shapes = {name: values.shape for name, values in rows_first(estimate).items()}
+        shapes["mean"] = (shapes["mean"][0], *_resized(shapes["mean"][1:])) if fit.head else shapes["mean"]
         found = {
-            name: table if name in BY_ROW else table.reshape(sampled[_LIKE[name]].shape)
-            for name, table in fit.apply(raw, coverage).items()
+            name: table if name in BY_ROW else table.reshape(shapes[_LIKE[name]])
+            for name, table in (fit.apply(raw, coverage, risk, measured.get("novel")) | measured).items()
             if name in (*_LIKE, *BY_ROW)
         }
-        fields: dict[str, Any] = {**vars(estimate), "probs_stderr": None, "coverage": coverage, **found}
+        fields: dict[str, Any] = {**vars(estimate), "probs_stderr": None, "coverage": coverage, "risk": risk, **found}
         return placed(CalibratedEstimate(**fields), found)
 
     def _agrees(self, name: str, asked: Any, fixed: Any) -> bool:
@@ -206,6 +237,17 @@ class Calibration:
     def _coverage(self, asked: float | None) -> float:
         return self._record.coverage if asked is None else check_coverage(asked)
 
+    def _risk(self, asked: float | None) -> float | None:
+        if (risk := check_risk(asked) or self._record.risk) is None:
+            return None
+        if (table := self._record.monte_carlo.risk) is None:
+            flag = " with --max-error" * (self._record.sampling.task == Regression.name)
+            raise InputError(
+                f"the calibration holds nothing to bound a risk with. Run `onnxdrop calibrate`{flag} again."
+            )
+        table.check(risk)
+        return risk
+
     def _check_samples(self, estimate: Estimate) -> None:
         """The number of samples is the one setting that an estimate shows."""
         fixed, used = self._record.sampling, estimate.samples_used
@@ -215,6 +257,11 @@ class Calibration:
                 f"the calibration holds for {fixed.samples} samples, but the estimate has a row of {count}. "
                 "Sample with `calibration.monte_carlo(model)`, which has the calibrated settings."
             )
+
+
+def _resized(shape: Sequence[int | None]) -> list[int]:
+    """A row's shape, for another number of values."""
+    return [1 if size == 1 else -1 for size in shape]
 
 
 def settle(calibration: Calibration | None, *, numbered: bool = False, **asked: Any) -> Settings:
@@ -232,7 +279,9 @@ def settle(calibration: Calibration | None, *, numbered: bool = False, **asked: 
                 "Give that seed, or calibrate again."
             )
         free["seed"] = record.seed
-    return Settings.of(**calibration.settings(**asked), **free, calibrated=True, main_only=record.version == 1)
+    taps = (record.novelty.tensor,) if record.novelty else ()
+    own = {"calibrated": True, "main_only": record.version == 1, "one_pass": record.method is not None, "taps": taps}
+    return Settings.of(**calibration.settings(**asked), **free, **own)
 
 
 def record_of(calibration: Calibration) -> stored.Record[Fit]:

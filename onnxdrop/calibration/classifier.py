@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated, Self
 
 import numpy as np
 from msgspec import Meta
 from numpy.typing import ArrayLike
+from onnx import helper
 
-from onnxdrop.calibration.conformal import Conformal
-from onnxdrop.calibration.fits import ROUNDING, Fit, Ints, Labels, Raw, count_true
+from onnxdrop.calibration.conformal import ROUNDING, Conformal
+from onnxdrop.calibration.fits import Fit, Ints, Labels, Raw, count_true
 from onnxdrop.engine.estimate import Floats
 from onnxdrop.graph.flow import Tape
+from onnxdrop.signature import Array
 from onnxdrop.tasks.classes import Classification
 
 COLDEST, HOTTEST = 0.01, 100.0
@@ -28,11 +30,16 @@ ONE_LOGIT_FLOOR = 1e-12
 
 @dataclass(frozen=True)
 class ClassifierFit(Fit):
-    """Probabilities are softmax(log(p) / temperature). A class's conformal score is minus its log-probability."""
+    """Probabilities are softmax(log(p) / temperature). A class's conformal score is minus its log-probability.
+
+    Attributes:
+        sets: with "aps", the score is the probability of all likelier classes.
+    """
 
     task = Classification.name
     reads = ("probs", "mutual_information")
     temperature: Annotated[float, Meta(ge=COLDEST, le=HOTTEST)]
+    sets: Annotated[str, Meta(pattern="^aps$")] | None = None
 
     @classmethod
     def fit(cls, raw: Raw, labels: Labels, tuning: Ints, held_out: Ints, rival: Raw | None = None) -> Self:
@@ -45,6 +52,20 @@ class ClassifierFit(Fit):
         if rival is not None and all_right(logits, truth):
             temperature = min(temperature, fit_temperature(-scores(rival.take(tuning)), truth))
         return cls(Conformal.fit(of_labels(scores(raw.take(held_out), temperature), labels[held_out])), temperature)
+
+    def with_adaptive_sets(self, raw: Raw, labels: Labels) -> Self:
+        """From held-out rows, whose scores also get a random part of the true class's own probability.
+
+        A set holds every class that some such part would let in, so it needs no random number and is never empty.
+        """
+        probs = np.exp(-scores(raw, self.temperature))
+        own = of_labels(probs, labels)
+        ahead = probs.sum(axis=1, where=probs > own[:, None])
+        parts = 1 - np.random.RandomState(0).uniform(size=len(own))
+        return replace(self, conformal=Conformal.fit(ahead + parts * own), sets="aps")
+
+    def wrong(self, raw: Raw, labels: Labels, max_error: float | None) -> Array:
+        return np.asarray(scores(raw).argmin(axis=1) != labels)
 
     @classmethod
     def tuned_losses(cls, raw: Raw, labels: Labels) -> Floats:
@@ -73,16 +94,17 @@ class ClassifierFit(Fit):
         if (empty := float(np.mean(~found["prediction_set"].any(axis=1)))) >= FEW_EMPTY:
             notices.append(
                 f"at a coverage of {coverage:g}, {empty:.0%} of the rows get an empty set, and abstain. "
-                "For sets of several classes, ask for a coverage above the model's accuracy."
+                "The coverage is that of the sets: to bound the error among answered rows, give --risk."
             )
         return notices
 
     def parameters(self, coverage: float) -> dict[str, ArrayLike]:
         """The classes that score under the limit are in the set. It is positive even where the threshold is 0."""
-        return {"temperature": self.temperature, "limit": self.conformal.threshold(coverage) * (1 + ROUNDING) + 1e-300}
+        limit = self.conformal.threshold(coverage) * (1 + ROUNDING) + 1e-300
+        return {"temperature": self.temperature, "mass" if self.sets else "limit": limit}
 
-    @staticmethod
-    def write(tape: Tape, given: Mapping[str, str], single: bool) -> dict[str, str]:
+    @classmethod
+    def write(cls, tape: Tape, given: Mapping[str, str], single: bool) -> dict[str, str]:
         op, number, mean = tape.op, partial(tape.constant, dtype=np.float64), given["center"]
         if single:
             mean = op("Concat", op("Sub", number(1), mean), mean, axis=1)
@@ -97,14 +119,25 @@ class ClassifierFit(Fit):
         total = op("Add", others, number(1))
         lost = op("Div", op("Sub", others, op("Sub", total, number(1))), total)
         found = op("Add", gaps, op("Add", op("Log", total), lost))
-        probs, sets = op("Exp", op("Neg", found)), op("Less", found, given["limit"])
+        probs = op("Exp", op("Neg", found))
+        sets = _adaptive_sets(tape, probs, given["mass"]) if "mass" in given else op("Less", found, given["limit"])
         return {
             "scores": found,
+            "doubt": op("Neg", tape.reduce("ReduceMax", op("Neg", found), 1)),
             "probs": op("Gather", probs, tape.constant([1]), axis=1) if single else probs,
             "entropy": tape.reduce("ReduceSum", op("Mul", probs, found), 1),
             "prediction_set": sets,
             "abstain": op("Not", op("Equal", count_true(tape, sets), tape.constant(1))),
         }
+
+
+def _adaptive_sets(tape: Tape, probs: str, mass: str) -> str:
+    op = tape.op
+    ranked, order = tape.name("ranked"), tape.name("order")
+    tape.nodes.append(helper.make_node("TopK", [probs, tape.size(probs, 1)], [ranked, order], axis=1))
+    within = op("Less", op("CumSum", ranked, tape.constant(1), exclusive=1), mass)
+    last = tape.reshape(op("Sub", count_true(tape, within), tape.constant(1)), -1, 1)
+    return op("Not", op("Less", probs, op("GatherElements", ranked, last, axis=1)))
 
 
 def scores(raw: Raw, temperature: float = 1) -> Floats:

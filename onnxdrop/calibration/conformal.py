@@ -15,15 +15,28 @@ from onnxdrop.errors import InputError, OptionError
 
 DEFAULT_COVERAGE = 0.9
 MOST_SCORES = 1000
+# Many rows can tie at a limit, as saturated probabilities do. Rounding elsewhere must not push them all past it.
+ROUNDING = 1e-6
 # The limits hold for what is read from a file.
 Count = Annotated[int, Meta(ge=1, le=2**62)]
 Amount = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
+Finite = Annotated[float, Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
+
+
+def check_share(share: float, what: str, usual: float) -> float:
+    if not isinstance(share, Real) or not 0 < share < 1:
+        raise OptionError(
+            f"the {what} must lie strictly between 0 and 1, but is {share!r}. For {usual:.0%}, give {usual}."
+        )
+    return float(share)
 
 
 def check_coverage(coverage: float) -> float:
-    if not isinstance(coverage, Real) or not 0 < coverage < 1:
-        raise OptionError(f"the coverage must lie strictly between 0 and 1, but is {coverage!r}. For 90%, give 0.9.")
-    return float(coverage)
+    return check_share(coverage, "coverage", DEFAULT_COVERAGE)
+
+
+def check_risk(risk: float | None) -> float | None:
+    return None if risk is None else check_share(risk, "risk", 0.02)
 
 
 def rows_needed(coverage: float) -> int:
@@ -46,7 +59,7 @@ class Conformal:
     """
 
     rows: Count
-    scores: tuple[Amount, ...]
+    scores: tuple[Finite, ...]
 
     def __post_init__(self) -> None:
         if len(self.scores) != min(self.rows, MOST_SCORES):

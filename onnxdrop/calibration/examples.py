@@ -1,5 +1,6 @@
 """The rows to calibrate or evaluate on, from arrays or from files. Files are streamed, once for each pass."""
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Mapping, Sequence
@@ -9,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from onnxdrop.calibration import fingerprints
-from onnxdrop.data import ReadOptions, Source, read_labels
+from onnxdrop.data import Batch, ReadOptions, Source, read_labels
 from onnxdrop.data.formats import SUFFIXES, split_key
 from onnxdrop.data.source import in_arrays
 from onnxdrop.engine.inputs import check_feeds
@@ -28,32 +29,46 @@ class Examples:
     Attributes:
         prints: each row's fingerprint.
         captions: by position, the id or text of the rows that have one.
+        kept: the cells of the last of `keep_columns`.
     """
 
     def __init__(self, inputs: Inputs, specs: Sequence[InputSpec], options: ReadOptions | None) -> None:
-        if options and options.on_error != "stop":
-            raise OptionError("rows to calibrate or evaluate on cannot be skipped. Leave out on_error.")
-        if isinstance(inputs, Mapping):
-            batched = any(spec.row_axis is not None for spec in specs)
-            arrays = check_feeds(specs, inputs)[0] if batched else {name: np.asarray(v) for name, v in inputs.items()}
-            self.source = in_arrays(arrays, specs)
-        elif _are_paths(inputs):
-            self.source = Source(inputs, specs, options or ReadOptions())
-        else:
-            raise InputError(
-                f"inputs must map names to arrays, or name files, but is a {type(inputs).__name__}. "
-                f"The model's inputs are {[spec.name for spec in specs]}."
-            )
+        self.source = open_inputs(inputs, specs, options)
         self.captions: dict[int, str] = {}
-        positions, prints = [], []
+        positions, prints, kept = [], [], []
         for batch in self.source:
             positions.append(batch.rows)
+            kept += list(batch.kept.values())[-1:]
             prints.append(fingerprints.of_rows(batch.inputs, specs))
-            if columns := [column for column in (batch.ids, batch.texts) if column is not None]:
-                for row, *cells in zip(batch.rows.tolist(), *columns, strict=True):
-                    self.captions[row] = _shortened(": ".join(cells))
+            self.captions |= captions(batch)
         self.count = sum(map(len, positions))
-        self.prints = np.concatenate(prints)[np.argsort(np.concatenate(positions))]
+        order = np.argsort(np.concatenate(positions))
+        self.prints = np.concatenate(prints)[order]
+        self.kept = np.concatenate(kept)[order] if kept else None
+
+
+def open_inputs(inputs: Inputs, specs: Sequence[InputSpec], options: ReadOptions | None) -> Source:
+    if options and options.on_error != "stop":
+        raise OptionError("only mc-infer can skip rows. Leave out on_error.")
+    if isinstance(inputs, Mapping):
+        batched = any(spec.row_axis is not None for spec in specs)
+        return in_arrays(
+            check_feeds(specs, inputs)[0] if batched else {n: np.asarray(v) for n, v in inputs.items()}, specs
+        )
+    if not _are_paths(inputs):
+        raise InputError(
+            f"inputs must map names to arrays, or name files, but is a {type(inputs).__name__}. "
+            f"The model's inputs are {[spec.name for spec in specs]}."
+        )
+    return Source(inputs, specs, options or ReadOptions())
+
+
+def captions(batch: Batch) -> dict[int, str]:
+    """By position, the id and the text of rows that have one."""
+    columns = [column for column in (batch.ids, batch.texts) if column is not None]
+    return {
+        row: _shortened(": ".join(cells)) for row, *cells in zip(batch.rows.tolist(), *columns, strict=True) if cells
+    }
 
 
 def _are_paths(inputs: object) -> bool:
@@ -99,12 +114,20 @@ def open_labelled(
 
 
 def open_unlabelled(
-    inputs: Inputs, column: str | None, specs: Sequence[InputSpec], options: ReadOptions | None
+    inputs: Inputs,
+    column: str | None,
+    specs: Sequence[InputSpec],
+    options: ReadOptions | None,
+    wider: ReadOptions | None,
 ) -> Examples:
-    """Rows that are read like the labelled ones, and may or may not have their column of labels."""
-    if column is not None and not isinstance(inputs, Mapping):
-        try:
-            return Examples(inputs, specs, dataclasses.replace(options or ReadOptions(), label_column=column))
-        except InputError:
-            pass
+    """Rows that are read like the labelled ones. They may lack the column of labels, and those that `wider` keeps."""
+    tries = [
+        dataclasses.replace(each or ReadOptions(), label_column=name)
+        for name in (column, None)
+        for each in (wider, options)
+    ]
+    for at, each in enumerate(() if isinstance(inputs, Mapping) else tries):
+        if each not in tries[at + 1 :] and each != tries[-1]:
+            with contextlib.suppress(InputError):
+                return Examples(inputs, specs, each)
     return Examples(inputs, specs, options)

@@ -2,8 +2,8 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from onnx import TensorProto
 
 from onnxdrop.calibration.conformal import Conformal, rows_needed
+from onnxdrop.calibration.risk import RiskTable
 from onnxdrop.engine.estimate import Floats
 from onnxdrop.engine.sessions import compiled
 from onnxdrop.errors import InputError
@@ -22,18 +23,24 @@ Ints = NDArray[np.int64]
 Labels = NDArray[Any]
 
 FEWEST_TUNING_ROWS = 10
-# Many rows can tie at a limit, as saturated probabilities do. Rounding elsewhere must not push them all past it.
-ROUNDING = 1e-6
 
 
 class Raw(NamedTuple):
-    """Uncalibrated predictions: the two fields that a fit `reads`, as [rows, columns]. One pass has a spread of 0."""
+    """Uncalibrated predictions: the two fields that a fit `reads`, as [rows, columns]. One pass has a spread of 0.
+
+    `head` holds the columns in which a regressor tells of its own noise.
+    """
 
     center: Floats
     spread: Floats
+    head: Floats | None = None
 
     def take(self, rows: NDArray[Any]) -> "Raw":
-        return Raw(self.center[rows], self.spread[rows])
+        return Raw(self.center[rows], self.spread[rows], None if self.head is None else self.head[rows])
+
+    @staticmethod
+    def join(parts: Sequence["Raw"]) -> "Raw":
+        return Raw(*(np.concatenate(field) for field in zip(*parts, strict=True) if field[0] is not None))
 
 
 @dataclass(frozen=True)
@@ -42,7 +49,29 @@ class Fit(ABC):
 
     task: ClassVar[str]
     reads: ClassVar[tuple[str, str]]
+    # The value of --head, and the fields that then have fewer columns than the output.
+    head: ClassVar[str | None] = None
+    resized: ClassVar[tuple[str, ...]] = ()
     conformal: Conformal
+    risk: RiskTable | None = field(default=None, kw_only=True)
+
+    @property
+    def is_blind(self) -> bool:
+        """It doubts all rows alike, so only their novelty can tell them apart."""
+        return False
+
+    @classmethod
+    def read(cls, center: Floats, spread: Floats) -> Raw:
+        """From the output's own columns."""
+        return Raw(center, spread)
+
+    @staticmethod
+    def write_read(tape: Tape, center: str, spread: str, columns: int) -> dict[str, str]:
+        return {"center": center, "spread": spread}
+
+    @abstractmethod
+    def wrong(self, raw: Raw, labels: Labels, max_error: float | None) -> Array | None:
+        """By row, if that is defined."""
 
     @classmethod
     @abstractmethod
@@ -65,18 +94,53 @@ class Fit(ABC):
     @abstractmethod
     def parameters(self, coverage: float) -> dict[str, ArrayLike]: ...
 
-    @staticmethod
+    @classmethod
     @abstractmethod
-    def write(tape: Tape, given: Mapping[str, str], single: bool) -> dict[str, str]:
-        """The calibrated fields as tables, from `center`, `spread` and the parameters. `single` is for one column."""
+    def write(cls, tape: Tape, given: Mapping[str, str], single: bool) -> dict[str, str]:
+        """The calibrated fields as tables, from `center`, `spread` and the parameters. `single` is for one column.
 
-    def apply(self, raw: Raw, coverage: float) -> dict[str, Array]:
-        return self.run(raw, self.parameters(coverage))
+        They include `doubt`, a number for each row that is higher where the answer is likelier to be wrong.
+        """
+
+    def with_risk(
+        self, raw: Raw, labels: Labels, tuning: Ints, held_out: Ints, novel: Array | None, max_error: float | None
+    ) -> Self:
+        if (wrong := self.wrong(raw.take(held_out), labels[held_out], max_error)) is None:
+            return self
+        doubt = self.doubt(raw) if novel is None else np.where(novel, np.inf, self.doubt(raw))
+        return replace(self, risk=RiskTable.fit(doubt[tuning], doubt[held_out], wrong, max_error))
+
+    def doubt(self, raw: Raw) -> Floats:
+        return self.apply(raw, 0.5)["doubt"]
+
+    def goal(self, coverage: float, risk: float | None) -> dict[str, ArrayLike]:
+        """The parameters of `decide`."""
+        return self.parameters(coverage) | ({"most_doubt": self.risk.limit(risk)} if risk and self.risk else {})
+
+    def heeds_novelty(self, risk: float | None) -> bool:
+        return risk is not None or self.is_blind
+
+    @classmethod
+    def decide(cls, tape: Tape, given: Mapping[str, str], single: bool) -> dict[str, str]:
+        """As `write`. With `most_doubt`, that decides which rows abstain; those that are `novel` do too."""
+        op, fields = tape.op, cls.write(tape, given, single)
+        if "most_doubt" in given:
+            fields["abstain"] = op("Not", op("Less", fields["doubt"], given["most_doubt"]))
+        if "novel" in given:
+            fields["abstain"] = op("Or", fields["abstain"], op("Cast", given["novel"], to=TensorProto.BOOL))
+        return fields
+
+    def apply(
+        self, raw: Raw, coverage: float, risk: float | None = None, novel: Array | None = None
+    ) -> dict[str, Array]:
+        heeded = {"novel": novel} if novel is not None and self.heeds_novelty(risk) else {}
+        return self.run(raw, self.goal(coverage, risk) | heeded)
 
     @classmethod
     def run(cls, raw: Raw, parameters: Mapping[str, ArrayLike]) -> dict[str, Array]:
-        feeds = {name: np.asarray(value, np.float64) for name, value in {**raw._asdict(), **parameters}.items()}
-        return _session(cls.write, tuple(feeds), raw.center.shape[1] == 1)(feeds)
+        given = {**raw._asdict(), **parameters}
+        feeds = {name: np.asarray(value, np.float64) for name, value in given.items() if value is not None}
+        return _session(cls.decide, tuple(feeds), raw.center.shape[1] == 1)(feeds)
 
 
 @functools.cache

@@ -11,14 +11,16 @@ from numpy.typing import ArrayLike
 from onnxdrop.calibration import labels as label_forms
 from onnxdrop.calibration.classifier import ClassifierFit, of_labels, scores
 from onnxdrop.calibration.examples import Examples, Inputs, PathLike, open_labelled
+from onnxdrop.calibration.features import MOST_FEATURES
 from onnxdrop.calibration.fits import Fit, Ints, Labels, Raw
 from onnxdrop.calibration.tables import centers, fit_for, from_estimate
 from onnxdrop.data import ReadOptions
 from onnxdrop.engine.estimate import Estimate, Floats, rows_first
-from onnxdrop.engine.monte_carlo import MonteCarlo, task_of
+from onnxdrop.engine.monte_carlo import MonteCarlo, plain_with_taps, settings_of, task_of
 from onnxdrop.errors import InputError, ModelError, OptionError
 from onnxdrop.pipeline.rate import settle_rate
 from onnxdrop.pipeline.rows import Rows
+from onnxdrop.signature import Array
 from onnxdrop.tasks import Task
 
 Progress = Callable[[float], None]
@@ -51,12 +53,27 @@ class Observed:
 
     Attributes:
         convergence: the uncalibrated log loss or RMSE, by the number of samples used. Empty unless asked for.
+        features: the mean of the sampler's first tap, if it has one of a fixed, bounded size.
+        energy: minus the log of the sum of the exponentials of a plain pass's logits, if those can be had.
     """
 
     sampled: Raw
     plain: Raw
     seconds: Floats
     convergence: dict[int, float]
+    features: Array | None
+    energy: Floats | None
+
+    def before(self, other: "Observed") -> "Observed":
+        """With the other's rows after these."""
+
+        def joined(one: Array | None, two: Array | None) -> Array | None:
+            return None if one is None or two is None or one.shape[1:] != two.shape[1:] else np.concatenate([one, two])
+
+        raws = Raw.join([self.sampled, other.sampled]), Raw.join([self.plain, other.plain])
+        return Observed(
+            *raws, self.seconds, {}, joined(self.features, other.features), joined(self.energy, other.energy)
+        )
 
 
 def only_output(output: str | None) -> list[str] | None:
@@ -73,6 +90,7 @@ def load_problem(
     options: ReadOptions | None,
     class_names: Sequence[str] | None,
     notices: list[str],
+    head: str | None = None,
 ) -> Problem:
     """Read and check everything, for the only output or the only classifier's, at the cost of the first batch."""
     names = [name for name in sampler.outputs if len(sampler.outputs) == 1 or sampler.tasks[name] == ClassifierFit.task]
@@ -80,11 +98,11 @@ def load_problem(
         raise ModelError(
             f"the model has the outputs {list(sampler.outputs)}. Name the labelled one with --output-name."
         )
-    output, fit = names[0], fit_for(sampler.tasks[names[0]], names[0])
+    output, fit = names[0], fit_for(sampler.tasks[names[0]], names[0], head)
     examples, written = open_labelled(inputs, labels, sampler.inputs, options, notices)
     settle_rate(sampler, examples.source)
     first = next(Rows(sampler, notices).windows(examples.source))[0]
-    columns = from_estimate(sampler.run(first.inputs)[output], output).center.shape[1]
+    columns = from_estimate(sampler.run(first.inputs)[output], output, head).center.shape[1]
     columns = task_of(sampler, output).class_count(columns) or columns
     encoded = label_forms.encode(written, examples.count, fit is ClassifierFit, columns, class_names, notices)
     return Problem(output=output, fit=fit, columns=columns, examples=examples, labels=encoded)
@@ -98,16 +116,14 @@ def observe(
     *,
     converge: bool = False,
     only: Ints | None = None,
+    logits: str | None = None,
 ) -> Observed:
     """For all rows, or just the samples of those at the positions `only`. `converge` needs the problem's own rows.
 
-    `progress` gets the share of the rows done since its last call.
+    `progress` gets the share of the rows done since its last call. `logits` is the output or tap that has them.
     """
-    output, task, count = (
-        problem.output,
-        task_of(sampler, problem.output),
-        examples.count if only is None else len(only),
-    )
+    output, settings, count = problem.output, settings_of(sampler), examples.count if only is None else len(only)
+    task, features, energies = task_of(sampler, output), [], []
     counts = sorted({round(each) for each in np.geomspace(1, sampler.samples, 16).tolist()}) if converge else []
     positions, sampled, plain, seconds, totals = [], [], [], np.zeros(2), np.zeros(len(counts))
     size = 8 * problem.columns * (sampler.samples if converge else 8)
@@ -116,26 +132,40 @@ def observe(
         estimate = sampler.run(batch.inputs, batch.rows, converge, lambda done: progress(done / count))[output]
         middle = time.perf_counter()
         positions.append(batch.rows)
-        sampled.append(raw := from_estimate(estimate, output))
+        sampled.append(from_estimate(estimate, output, problem.fit.head))
+        features += [tap.astype(np.float32) for tap in estimate._taps[:1] if tap.shape[1] <= MOST_FEATURES]
         if only is None:
-            values = sampler.run_plain(batch.inputs)[output]
+            passed = plain_with_taps(sampler, batch.inputs)
             seconds += (middle - start, time.perf_counter() - middle)
-            values = values if estimate.row_axis is None else np.moveaxis(values, estimate.row_axis, 0)
-            plain.append(Raw(centers(values.reshape(raw.center.shape), task), np.zeros_like(raw.spread)))
+            axis, whole = estimate.row_axis, from_estimate(estimate, output)
+            center = centers(_as_table(passed[output], axis, whole), task)
+            plain.append(sampled[-1] if settings.one_pass else problem.fit.read(center, np.zeros_like(whole.spread)))
+            if logits:
+                values = _as_table(passed[logits], axis, whole).astype(np.float64)
+                # One logit is the difference of two.
+                values = values if values.shape[1] > 1 else values * [-0.5, 0.5]
+                energies.append(-np.logaddexp.reduce(values, axis=1))
         if converge:
             totals += _running_losses(estimate, problem, task, batch.rows, counts)
     rows = np.concatenate(positions)
     order = np.argsort(rows) if only is None else np.argsort(rows)[np.isin(np.sort(rows), only)]
     joined = [_joined(parts, rows, output).take(order) for parts in (sampled, plain or sampled)]
     means = totals / count if problem.classes else np.sqrt(totals / count)
-    return Observed(joined[0], joined[1], seconds, dict(zip(counts, means.tolist(), strict=True)))
+    table = np.concatenate(features) if len({each.shape[1] for each in features}) == 1 else None
+    table = table[order] if table is not None and len(table) == len(rows) and np.isfinite(table).all() else None
+    energy = np.concatenate(energies)[order] if energies else None
+    return Observed(joined[0], joined[1], seconds, dict(zip(counts, means.tolist(), strict=True)), table, energy)
+
+
+def _as_table(values: Array, row_axis: int | None, like: Raw) -> Array:
+    return (values if row_axis is None else np.moveaxis(values, row_axis, 0)).reshape(like.center.shape)
 
 
 def _joined(parts: Sequence[Raw], rows: Ints, output: str) -> Raw:
     if len({part.center.shape[1] for part in parts}) > 1:
         raise ModelError(f"the size of output {output!r} differs between rows, so it cannot be calibrated.")
-    raw = Raw(*(np.concatenate(field) for field in zip(*parts, strict=True)))
-    if len(bad := rows[~(np.isfinite(raw.center).all(axis=1) & np.isfinite(raw.spread).all(axis=1))]):
+    raw = Raw.join(parts)
+    if len(bad := rows[~np.isfinite(np.hstack([each for each in raw if each is not None])).all(axis=1)]):
         raise InputError(
             f"output {output!r} is NaN or infinite on {len(bad)} of {len(rows)} rows, first on row {bad.min()} "
             "(counting from 0). Check the inputs of those rows, or leave them out."
@@ -152,7 +182,7 @@ def _running_losses(estimate: Estimate, problem: Problem, task: Task, rows: Ints
     means = (np.where(unsampled, center, of_labels(sums, n - 1) / n[:, None]) for n in np.minimum.outer(counts, used))
     if problem.classes:
         return np.array([of_labels(scores(Raw(mean, mean)), labels).sum() for mean in means])
-    return np.array([((mean - labels) ** 2).mean(axis=1).sum() for mean in means])
+    return np.array([((problem.fit.read(mean, mean).center - labels) ** 2).mean(axis=1).sum() for mean in means])
 
 
 def idle_notices(tolerance: float | None, min_samples: int | None) -> list[str]:

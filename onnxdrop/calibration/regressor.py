@@ -3,22 +3,24 @@
 import math
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Self
 
 import numpy as np
 from msgspec import Meta
 from numpy.typing import ArrayLike
 
-from onnxdrop.calibration.conformal import Amount, Conformal
-from onnxdrop.calibration.fits import ROUNDING, Fit, Ints, Labels, Raw, count_true
+from onnxdrop.calibration.conformal import ROUNDING, Amount, Conformal
+from onnxdrop.calibration.fits import Fit, Ints, Labels, Raw, count_true
 from onnxdrop.engine.estimate import Floats
 from onnxdrop.graph.flow import Tape
+from onnxdrop.signature import Array
 from onnxdrop.tasks.values import Regression
 
 LEAST_VARIANCE = 1e-30
 # A regressor abstains where its interval is wider than this share of the held-out rows' intervals.
 USUAL_SHARE = 0.95
+UNSET = Conformal(1, (0.0,))
 
 
 @dataclass(frozen=True)
@@ -35,20 +37,38 @@ class RegressorFit(Fit):
     noise: tuple[Annotated[float, Meta(gt=0, le=sys.float_info.max)], ...]
     usual_std: tuple[Amount, ...]
 
+    @property
+    def is_blind(self) -> bool:
+        return not any(self.scale)
+
     @classmethod
     def fit(cls, raw: Raw, labels: Labels, tuning: Ints, held_out: Ints, rival: Raw | None = None) -> Self:
-        scale, noise = fit_variance(labels[tuning] - raw.center[tuning], raw.spread[tuning])
-        std = predictive_std(raw.take(held_out), scale, noise)
-        conformal = Conformal.fit((np.abs(labels - raw.center)[held_out] / std).max(axis=1))
+        tuned, raw = cls.tune(raw.take(tuning), labels[tuning]), raw.take(held_out)
+        std = tuned.std(raw)
         # One limit for the row: with one for each target, nearly every row of many targets would pass some limit.
         typical = np.median(std, axis=0)
         usual = typical * np.quantile((std / typical).max(axis=1), USUAL_SHARE, method="higher")
-        return cls(conformal, tuple(scale.tolist()), tuple(noise.tolist()), tuple(usual.tolist()))
+        conformal = Conformal.fit(tuned.scores(raw, labels[held_out]))
+        return replace(tuned, conformal=conformal, usual_std=tuple(usual.tolist()))
+
+    @classmethod
+    def tune(cls, raw: Raw, labels: Labels) -> Self:
+        """The variance model alone."""
+        scale, noise = (tuple(each.tolist()) for each in fit_variance(labels - raw.center, raw.spread))
+        return cls(UNSET, scale, noise, noise)
+
+    def std(self, raw: Raw) -> Floats:
+        return self.apply(raw, 0.5)["predictive_std"]
+
+    def scores(self, raw: Raw, labels: Labels) -> Floats:
+        return np.asarray((np.abs(labels - raw.center) / self.std(raw)).max(axis=1))
+
+    def wrong(self, raw: Raw, labels: Labels, max_error: float | None) -> Array | None:
+        return None if max_error is None else np.asarray((np.abs(labels - raw.center) > max_error).any(axis=1))
 
     @classmethod
     def tuned_losses(cls, raw: Raw, labels: Labels) -> Floats:
-        errors = labels - raw.center
-        return gaussian_losses(errors, predictive_std(raw, *fit_variance(errors, raw.spread)))
+        return gaussian_losses(labels - raw.center, cls.tune(raw, labels).std(raw))
 
     @classmethod
     def against_chance(cls, raw: Raw, labels: Labels) -> str | None:
@@ -57,29 +77,37 @@ class RegressorFit(Fit):
 
     def notices(self, raw: Raw, labels: Labels, tuning: Ints, coverage: float) -> list[str]:
         constant = "the samples' spread does not predict the errors, so all rows get intervals of one width."
-        return [] if any(self.scale) else [constant]
+        return [constant] * self.is_blind
 
     def parameters(self, coverage: float) -> dict[str, ArrayLike]:
         limit = np.multiply(self.usual_std, 1 + ROUNDING)
         return {"scale": self.scale, "noise": self.noise, "reach": self.conformal.threshold(coverage), "limit": limit}
 
-    @staticmethod
-    def write(tape: Tape, given: Mapping[str, str], single: bool) -> dict[str, str]:
+    @classmethod
+    def write(cls, tape: Tape, given: Mapping[str, str], single: bool) -> dict[str, str]:
         op = tape.op
-        std = op("Sqrt", op("Add", op("Mul", given["spread"], given["scale"]), given["noise"]))
-        reach = op("Mul", std, given["reach"])
+        variance = op("Add", op("Mul", given["spread"], given["scale"]), cls.write_noise(tape, given))
+        std = op("Sqrt", variance)
+        lower, upper = cls.write_interval(tape, given, std)
         # Written so that a NaN abstains.
         unusual = count_true(tape, op("Not", op("Less", std, given["limit"])))
+        nan = op("Mul", tape.reduce("ReduceSum", op("Add", std, given["center"]), 1), tape.constant(0, np.float64))
         return {
             "predictive_std": std,
-            "lower": op("Sub", given["center"], reach),
-            "upper": op("Add", given["center"], reach),
+            "lower": lower,
+            "upper": upper,
             "abstain": op("Greater", unusual, tape.constant(0)),
+            "doubt": op("Add", tape.reduce("ReduceMax", std, 1), nan),
         }
 
+    @staticmethod
+    def write_noise(tape: Tape, given: Mapping[str, str]) -> str:
+        return given["noise"]
 
-def predictive_std(raw: Raw, scale: ArrayLike, noise: ArrayLike) -> Floats:
-    return RegressorFit.run(raw, {"scale": scale, "noise": noise, "reach": 0, "limit": 0})["predictive_std"]
+    @staticmethod
+    def write_interval(tape: Tape, given: Mapping[str, str], std: str) -> tuple[str, str]:
+        reach = tape.op("Mul", std, given["reach"])
+        return tape.op("Sub", given["center"], reach), tape.op("Add", given["center"], reach)
 
 
 def gaussian_losses(errors: Floats, std: Floats) -> Floats:

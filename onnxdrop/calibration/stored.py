@@ -5,14 +5,15 @@ import dataclasses
 import json
 import os
 from dataclasses import dataclass
-from typing import Annotated, Any, Generic, TypeVar
+from typing import Annotated, Any, Generic, Literal, TypeVar
 
 import msgspec
 
 from onnxdrop.atomic import note_read, replacing
 from onnxdrop.calibration.conformal import Amount, Count
 from onnxdrop.calibration.fits import Fit
-from onnxdrop.calibration.tables import FITS
+from onnxdrop.calibration.novelty import Novelty
+from onnxdrop.calibration.tables import FITS, HEADS
 from onnxdrop.data.options import Remembered
 from onnxdrop.errors import InputError
 
@@ -21,7 +22,8 @@ VERSION = 2
 LARGEST_FILE = 64 * 2**20
 FINGERPRINT_BYTES = 6
 # The members that a file may lack. They are written only where they are set.
-LATER = ("rows", "shared_masks", "row_keys", "sure", "precision", "reading", "class_names")
+LATER: tuple[str, ...] = ("rows", "shared_masks", "row_keys", "sure", "precision", "reading", "class_names")
+LATER += ("method", "head", "risk", "max_error", "sets", "novelty", "reference")
 
 _Rate = Annotated[float, msgspec.Meta(ge=0, lt=1)]
 _F = TypeVar("_F", bound=Fit, covariant=True)
@@ -65,6 +67,9 @@ class Record(Generic[_F]):
         fingerprints: short hashes of the rows' inputs, end to end.
         row_keys: how the commands key the rows of a file. Without it, by their position.
         reading: how the rows were read, if they came from files.
+        method: with "one-pass", both fits are of a plain pass.
+        risk: the default of `Calibration.apply`, as `coverage` is.
+        reference: the signals of some held-out rows, for `drift`.
     """
 
     version: int = VERSION
@@ -83,10 +88,22 @@ class Record(Generic[_F]):
     row_keys: Annotated[str, msgspec.Meta(pattern="^(position|content)$")] | None = None
     reading: Remembered | None = None
     class_names: tuple[str, ...] | None = None
+    method: Annotated[str, msgspec.Meta(pattern="^one-pass$")] | None = None
+    head: str | None = None
+    risk: Annotated[float, msgspec.Meta(gt=0, lt=1)] | None = None
+    reference: dict[str, bytes] | None = None
+    novelty: Novelty | None = None
 
     def __post_init__(self) -> None:
         if len(self.fingerprints) % FINGERPRINT_BYTES:
             raise ValueError("fingerprints is cut short")
+        if any(not values or len(values) % SIGNAL.itemsize for values in (self.reference or {}).values()):
+            raise ValueError("reference is cut short")
+        if (
+            self.head != "quantiles"
+            and min(self.monte_carlo.conformal.scores[0], self.one_pass.conformal.scores[0]) < 0
+        ):
+            raise ValueError("scores should be >= 0")
         for name, value in (
             ("class_names", self.class_names),
             *vars(self.monte_carlo).items(),
@@ -105,18 +122,21 @@ class Record(Generic[_F]):
         return dataclasses.asdict(self, dict_factory=written)
 
     def summary(self) -> dict[str, Any]:
-        """The members of the file, without the two long lists."""
+        """The members of the file, without the long lists."""
         members = self.members()
         del members["version"], members["fingerprints"]
         for fit in ("monte_carlo", "one_pass"):
             del members[fit]["conformal"]["scores"]
+            members[fit].pop("risk", None)
+        members.pop("reference", None)
+        members.get("novelty", {}).pop("bank", None)
         return members
 
 
 def save(record: Record[Fit], path: str | os.PathLike[str]) -> None:
     document = {"format": FORMAT, **record.members()}
-    document["fingerprints"] = base64.b64encode(record.fingerprints).decode()
-    lines = (f"  {json.dumps(key)}: {json.dumps(value, allow_nan=False)}" for key, value in document.items())
+    encode = json.JSONEncoder(allow_nan=False, default=lambda data: base64.b64encode(data).decode()).encode
+    lines = (f"  {encode(key)}: {encode(value)}" for key, value in document.items())
     with replacing(path) as temporary:
         temporary.write_bytes(("{\n" + ",\n".join(lines) + "\n}\n").encode())
 
@@ -145,6 +165,7 @@ def load(path: str | os.PathLike[str]) -> Record[Fit]:
         task = msgspec.convert(document.get("sampling"), Sampling).task
         if task not in FITS:
             raise msgspec.ValidationError(f"{task!r:.40} is no task that can be calibrated")
-        return msgspec.convert(document, Record[FITS[task]])  # type: ignore[valid-type]
+        head = msgspec.convert(document.get("head"), Literal["mean-variance", "quantiles"] | None)
+        return msgspec.convert(document, Record[HEADS.get(head, FITS[task])])  # type: ignore[misc,no-any-return]
     except msgspec.ValidationError as damage:
         raise InputError(f"the calibration {path} is damaged: {damage}. Run `onnxdrop calibrate` again.") from None

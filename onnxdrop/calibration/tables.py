@@ -9,6 +9,7 @@ from onnx import TensorProto
 
 from onnxdrop.calibration.classifier import ClassifierFit
 from onnxdrop.calibration.fits import Fit, Raw
+from onnxdrop.calibration.heads import MeanVarianceFit, QuantileFit
 from onnxdrop.calibration.regressor import RegressorFit
 from onnxdrop.engine.estimate import Estimate, Floats, rows_first
 from onnxdrop.engine.program import NO_SUMS, Reducer
@@ -24,19 +25,24 @@ FITS: Final[dict[str, type[Fit]]] = {
     **{fit.task: fit for fit in (ClassifierFit, RegressorFit)},
     PROBABILITIES: ClassifierFit,
 }
+HEADS: Final[dict[str | None, type[Fit]]] = {fit.head: fit for fit in (MeanVarianceFit, QuantileFit)}
 
 
-def fit_for(task: str, output: str) -> type[Fit]:
+def fit_for(task: str, output: str, head: str | None = None) -> type[Fit]:
     if task not in FITS:
         raise ModelError(
             f"the task of output {output!r} is {task}, but only classification and regression, with one label a row, "
             "can be calibrated or evaluated. If the task is wrong, set it with --task."
         )
-    return FITS[task]
+    if head is not None and FITS[task] is not RegressorFit:
+        raise ModelError(
+            f"--head is for a regressor, but the task of output {output!r} is {task}. Give --task regression."
+        )
+    return FITS[task] if head is None else HEADS[head]
 
 
-def from_estimate(estimate: Estimate, output: str) -> Raw:
-    fit, fields = fit_for(estimate.task, output), rows_first(estimate)
+def from_estimate(estimate: Estimate, output: str, head: str | None = None) -> Raw:
+    fit, fields = fit_for(estimate.task, output, head), rows_first(estimate)
     center, spread = (fields[name] for name in fit.reads)
     if estimate.row_axis is None and len(estimate.samples_used) > 1:
         raise ModelError(f"output {output!r} has no axis that runs over the input rows, so it cannot be calibrated.")
@@ -45,7 +51,7 @@ def from_estimate(estimate: Estimate, output: str) -> Raw:
             f"output {output!r} holds {list(center.shape[1:])} values for each row, but calibration needs one "
             "list of classes or targets a row. Outputs by token or by pixel are not supported."
         )
-    return Raw(center.reshape(len(center), -1), spread.reshape(len(center), -1))
+    return fit.read(center.reshape(len(center), -1), spread.reshape(len(center), -1))
 
 
 def centers(values: Array, task: Task) -> Floats:

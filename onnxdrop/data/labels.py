@@ -100,6 +100,7 @@ def _plain(name: str) -> str:
 class ClassNames(list[str]):
     """`problem_type` is what the config that held the names says of the model's task."""
 
+    source: str | None = None
     problem_type: str | None = None
 
 
@@ -127,6 +128,7 @@ def read_class_names(source: str | os.PathLike[str]) -> list[str]:
     found += map(_plain, names or [""])
     if not all(found):
         raise InputError(f"class {found.index('')} has no name in {text}. Name every class.")
+    found.source = text
     return found
 
 

@@ -7,9 +7,11 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from onnxdrop.tasks import TASKS
+
 Floats = NDArray[np.float64]
 # The fields that have their rows first, whatever the output's axes.
-BY_ROW = ("samples_used", "prediction_set", "abstain")
+BY_ROW = ("samples_used", "prediction_set", "abstain", "novelty", "novel")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +52,21 @@ class Estimate:
 
     def fields(self) -> dict[str, NDArray[Any]]:
         """The arrays that are present, by name."""
-        return {each.name: value for each in fields(self) if isinstance(value := getattr(self, each.name), np.ndarray)}
+        return _statistics(self) | self._decided
+
+    @property
+    def prediction(self) -> NDArray[Any] | None:
+        """The likeliest class, shaped as `entropy`. For multilabel, whether each label applies."""
+        return self._decided.get("prediction")
+
+    @property
+    def confidence(self) -> Floats | None:
+        """The probability of the likeliest class."""
+        return self._decided.get("confidence")
+
+    @property
+    def _decided(self) -> dict[str, NDArray[Any]]:
+        return {} if self.probs is None else TASKS[self.task].decode({"probs": self.probs}, self.class_axis, None)
 
     def row_axis_of(self, field: str) -> int | None:
         """The axis of one field that runs over the input rows."""
@@ -69,11 +85,15 @@ class Estimate:
 _E = TypeVar("_E", bound=Estimate)
 
 
+def _statistics(estimate: Estimate) -> dict[str, NDArray[Any]]:
+    return {each.name: v for each in fields(estimate) if isinstance(v := getattr(estimate, each.name), np.ndarray)}
+
+
 def rows_first(estimate: Estimate) -> dict[str, NDArray[Any]]:
     """The fields as the engine holds them. An output without a row axis is one row."""
     return {
         name: values[None] if (axis := estimate.row_axis_of(name)) is None else np.moveaxis(values, axis, 0)
-        for name, values in estimate.fields().items()
+        for name, values in _statistics(estimate).items()
     }
 
 

@@ -18,6 +18,7 @@ from onnxdrop.engine.layout import TOGETHER
 from onnxdrop.engine.plan import FOLDED
 from onnxdrop.engine.planner import Planner
 from onnxdrop.engine.program import NO_SUMS, Output, Program
+from onnxdrop.engine.sampling import SPREADS
 from onnxdrop.engine.sessions import MC_OPSET, in_precision
 from onnxdrop.engine.settings import Settings
 from onnxdrop.engine.subject import Subject, prepare
@@ -37,9 +38,18 @@ from onnxdrop.signature import fixed_batch
 _LEAST_OPSET: Final = 11
 _DOUBLE, _INT64 = TensorProto.DOUBLE, TensorProto.INT64
 
-# Writes the fields that replace or join an output's statistics. All have their rows first. It is told whether a row
-# is a single value.
-Amendment = Callable[[flow.Tape, Mapping[str, str], bool], Mapping[str, str]]
+
+class Amendment(NamedTuple):
+    """A calibration's part of an export.
+
+    Attributes:
+        write: gives the fields that replace or join an output's statistics, from those, the means of the taps and the
+            shape of a row. All have their rows first.
+        resized: the fields that have fewer values than the output.
+    """
+
+    write: Callable[[flow.Tape, Mapping[str, str], Sequence[str], Sequence[int | None]], Mapping[str, str]]
+    resized: tuple[str, ...]
 
 
 class Form(NamedTuple):
@@ -52,7 +62,7 @@ class Form(NamedTuple):
 
 @dataclass(frozen=True)
 class ExportReport:
-    """What `mc_export` built. The plan and the rows are as in MonteCarlo's report; `coverage` is a calibration's."""
+    """What `mc_export` built. The plan and the rows are as in MonteCarlo's report; a calibration adds the rest."""
 
     samples: int
     seed: int
@@ -67,6 +77,7 @@ class ExportReport:
     row_axes: dict[str, int | None]
     precision: str
     coverage: float | None = None
+    risk: float | None = None
 
 
 def mc_export(
@@ -118,14 +129,33 @@ def build_export(
     alone = layout.rows_at_a_time(plan) == 1 != fixed_batch(planner.inputs)
     drawn = (_sample_each_row if alone else _sample)(tape, planner, program, ids)
 
-    declared, ends = {value.name: value for value in subject.model.proto.graph.output}, []
+    statistics: dict[str, dict[str, str]] = {name: {} for name in program.outputs}
     for (name, output), sums, shape in zip(program.outputs.items(), drawn[::2], drawn[1::2], strict=True):
-        rank, fields = len(output.place.shape) + 1, {}
         for field, flat in output.reducer.write_finish(tape, sums).items():
-            kept = [axis for axis in range(rank) if axis != output.dropped_axis(field)]
-            fields[field] = tape.op("Reshape", flat, tape.op("Gather", shape, tape.constant(kept)))
-        fields |= amend(tape, fields, set(output.place.shape) <= {1}) if amend else {}
-        ends += [_end(tape, declared[name], output, field, tensor) for field, tensor in fields.items()]
+            kept = [axis for axis in range(len(output.place.shape) + 1) if axis != output.dropped_axis(field)]
+            sizes = tape.op("Gather", shape, tape.constant(kept))
+            spreadless = settings.one_pass and field in SPREADS
+            statistics[name][field] = (
+                tape.op("Expand", tape.constant(0, np.float64), sizes)
+                if spreadless
+                else tape.op("Reshape", flat, sizes)
+            )
+    taps = [tape.reshape(statistics.pop(name)["mean"], 0, -1) for name in settings.tapped]
+    declared = {value.name: value for value in subject.model.proto.graph.output}
+    ends: list[ValueInfoProto] = []
+    # These come last, so that the statistics keep their positions among the outputs.
+    answers: list[ValueInfoProto] = []
+    for name, fields in statistics.items():
+        output = program.outputs[name]
+        fields |= amend.write(tape, fields, taps, output.place.shape) if amend else {}
+        ends += [
+            _end(tape, declared[name], output, field, tensor, bool(amend and field in amend.resized))
+            for field, tensor in fields.items()
+        ]
+        classes = None if output.axis is None else output.place.shape[output.axis - 1]
+        decided = output.task.write_decode(tape, fields.get("probs", ""), output.axis, classes)
+        answers += [_end(tape, declared[name], output, field, tensor) for field, tensor in decided.items()]
+    ends += answers
     proto = _finished(subject, flow.needed(tape.nodes, [value.name for value in ends]), ends)
     if not seed_input:
         proto.graph.initializer.append(numpy_helper.from_array(np.array(settings.seed, np.int64), schema.SEED_INPUT))
@@ -138,7 +168,7 @@ def build_export(
         *[f"the seed is beyond 2^31. {NARROW}"] * (inline and not -(2**31) <= settings.seed < 2**31),
         *(make_portable(built.proto, inline) if portable else ()),
     )
-    tasks, names = {name: task.name for name, task in planner.tasks.items()}, tuple(value.name for value in ends)
+    tasks, names = {name: planner.tasks[name].name for name in statistics}, tuple(value.name for value in ends)
     how = settings.samples, settings.seed, plan.kind, plan.reason, subject.sites, tasks, names, notices
     report = ExportReport(*how, layout.rows, layout.reason, layout.row_axes(planner.inputs), precision)
     return TriedResult(built, report)
@@ -226,15 +256,21 @@ def _starts(tape: flow.Tape, program: Program, values: tuple[object, object]) ->
     return {name: helper.np_dtype_to_tensor_dtype(each.dtype) for name, each in zip(starts, arrays, strict=True)}
 
 
-def _end(tape: flow.Tape, declared: ValueInfoProto, output: Output, field: str, tensor: str) -> ValueInfoProto:
+def _end(
+    tape: flow.Tape, declared: ValueInfoProto, output: Output, field: str, tensor: str, resized: bool = False
+) -> ValueInfoProto:
     """A field as an output of the model, with the axes and the precision of the output that it describes."""
     name, axis, seen = f"{declared.name}.{field}", output.place.axis, list(output.place.shape)
+    dtype = _DOUBLE if declared.type.tensor_type.elem_type == _DOUBLE else TensorProto.FLOAT
+    if field == "prediction":
+        dtype = _INT64 if output.task.exclusive else TensorProto.BOOL
     if field in BY_ROW:
-        end = tape.op("Identity", tensor, output=name)
-        return helper.make_tensor_value_info(end, TensorProto.BOOL, [None] * (1 + (field == "prediction_set")))
+        dtype = dtype if field == "novelty" else TensorProto.BOOL
+        end = tape.op("Cast", tensor, output=name, to=dtype)
+        return helper.make_tensor_value_info(end, dtype, [None] * (1 + (field == "prediction_set")))
     # A declared size is kept only if the model is seen to have it.
     sizes = [size for at, size in enumerate(declared_shape(declared) or ()) if at != axis]
-    sizes = sizes if len(sizes) == len(seen) else [None] * len(seen)
+    sizes = sizes if len(sizes) == len(seen) and not resized else [None] * len(seen)
     sizes = [size if size == real or isinstance(size, str) else None for size, real in zip(sizes, seen, strict=True)]
     if (dropped := output.dropped_axis(field)) is not None:
         del sizes[dropped - 1]
@@ -245,7 +281,6 @@ def _end(tape: flow.Tape, declared: ValueInfoProto, output: Output, field: str, 
         tensor = tape.moveaxis(tensor, len(sizes) + 1, 0, axis)
         rows = (declared_shape(declared) or ())[output.place.axis :][:1]
         sizes.insert(axis, rows[0] if rows and isinstance(rows[0], str) else None)
-    dtype = _DOUBLE if declared.type.tensor_type.elem_type == _DOUBLE else TensorProto.FLOAT
     return helper.make_tensor_value_info(tape.op("Cast", tensor, output=name, to=dtype), dtype, sizes)
 
 

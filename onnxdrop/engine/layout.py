@@ -12,7 +12,7 @@ from typing import Final, NamedTuple
 from onnxdrop.engine.inputs import declared_inputs
 from onnxdrop.engine.plan import FOLDED, ROWWISE, Plan
 from onnxdrop.engine.probe import Probe
-from onnxdrop.engine.settings import NO_ROWS
+from onnxdrop.engine.settings import NO_ROWS, TAP
 from onnxdrop.engine.subject import Subject
 from onnxdrop.errors import ModelError, OptionError
 from onnxdrop.graph import rows_inputs
@@ -62,7 +62,8 @@ class Layout:
         return [name for name, place in self.outputs.items() if place.axis is None]
 
     def row_axes(self, specs: Sequence[InputSpec]) -> dict[str, int | None]:
-        return {spec.name: spec.row_axis for spec in specs} | {name: each.axis for name, each in self.outputs.items()}
+        outputs = {name: each.axis for name, each in self.outputs.items() if not name.startswith(TAP)}
+        return {spec.name: spec.row_axis for spec in specs} | outputs
 
     def rows_at_a_time(self, plan: Plan) -> int | None:
         """None is all that there are. Where the plan has one key for a run, a row needs a run to get its own masks."""

@@ -151,7 +151,7 @@ class MonteCarlo:
             self._watch(feeds, ids, estimates)
         if self._device.precision != EXACT and len(self._drift.seen) < CHECKED_ROWS:
             self._check_precision(feeds, ids, estimates)
-        if not any(each.variance.any() or not each.samples_used.any() for each in estimates.values()):
+        if not any(each.variance.any() or each.samples_used.max() < 2 for each in estimates.values()):
             self._notices[
                 "every sample of some rows is the same, so their spread of 0 says nothing about uncertainty. Check "
                 "that the dropout's ratio is above 0, that it is not switched off, and that it gets more than zeros."
@@ -160,8 +160,7 @@ class MonteCarlo:
 
     def run_plain(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
         """One pass with dropout off, as the model runs in deployment."""
-        feeds, count = check_feeds(self.inputs, inputs, self._device)
-        return self._machines.do(feeds, np.arange(count), Run.plain)
+        return {name: values for name, values in plain_with_taps(self, inputs).items() if name in self.outputs}
 
     def __getstate__(self) -> dict[str, Any]:
         if self._settings.rate == AUTO:
@@ -183,7 +182,7 @@ class MonteCarlo:
         self._made: Machines | None = None
         planner = self._machines.planner
         self.inputs, self.outputs = planner.inputs, self._subject.outputs
-        self.tasks = {name: task.name for name, task in planner.tasks.items()}
+        self.tasks = {name: planner.tasks[name].name for name in self.outputs}
         self.couples_rows = self._subject.couples_rows
         self._notices |= dict.fromkeys(filter(None, (self._device.notice, *planner.notices)))
 
@@ -303,6 +302,11 @@ def choose_rate(sampler: MonteCarlo, batches: Iterable[tuple[Mapping[str, ArrayL
 def layout_of(sampler: MonteCarlo, inputs: Mapping[str, ArrayLike]) -> Layout:
     """The layout for inputs like these, of which a few rows are enough."""
     return sampler._machines.layout(check_feeds(sampler.inputs, inputs, sampler._device)[0])
+
+
+def plain_with_taps(sampler: MonteCarlo, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
+    feeds, count = check_feeds(sampler.inputs, inputs, sampler._device)
+    return sampler._machines.do(feeds, np.arange(count), Run.plain)
 
 
 def device_of(sampler: MonteCarlo) -> Device:

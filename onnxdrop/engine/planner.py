@@ -15,6 +15,7 @@ from onnxdrop.errors import ModelError, OptionError
 from onnxdrop.graph.trace import Tracer, example_shapes
 from onnxdrop.signature import InputSpec
 from onnxdrop.tasks.reading import Reader
+from onnxdrop.tasks.values import Regression
 
 # What is added to the open sizes for a model that fails on the likely ones, as one for audio does.
 _LONGER: Final = 256
@@ -25,12 +26,13 @@ class Planner:
         self.subject, self.settings, self.tracer = subject, settings, Tracer(subject.model.proto)
         probe = Probe(subject, settings.threads)
         reader = Reader(self.tracer, subject.argmaxes, settings.problem_type, probe.output)
-        self.tasks = reader.tasks(settings.task)
+        asked = settings.task if isinstance(settings.task, Mapping) else dict.fromkeys(subject.outputs, settings.task)
+        self.tasks = reader.tasks({**asked, **dict.fromkeys(settings.tapped, Regression.name)})
         self.surveyor = Surveyor(subject, self.tracer, self.tasks, settings.rows, probe)
         self.inputs = self.surveyor.inputs
         self.notices = [*subject.notices, *reader.notices, *self._about_slots(), *self.surveyor.notices]
-        if settings.sure is not None and (others := [name for name, t in self.tasks.items() if not t.class_count(2)]):
-            if len(others) == len(self.tasks):
+        if settings.sure is not None and (others := [n for n in subject.outputs if not self.tasks[n].class_count(2)]):
+            if len(others) == len(subject.outputs):
                 raise OptionError(
                     "sure needs a classifier, but no output is one. Give --task classification, or no --sure."
                 )

@@ -21,7 +21,7 @@ from onnxdrop.tasks.values import Task
 
 NO_SUMS: Final = np.zeros((0, 0, 0))
 # The statistics that are one number for all the classes, where those exclude each other.
-_ACROSS_CLASSES: Final = ("entropy", "mutual_information", "angular_spread")
+_ACROSS_CLASSES: Final = ("entropy", "mutual_information", "angular_spread", "prediction", "confidence")
 
 
 class Reducer(NamedTuple):

@@ -21,7 +21,7 @@ Progress = Callable[[float], object]
 # By output, [rows, groups of a row, planes, places].
 _Sums = dict[str, Array]
 # A single pass has none of these.
-_SPREADS = ("variance", "std", "stderr", "probs_stderr")
+SPREADS = ("variance", "std", "stderr", "probs_stderr")
 
 
 class Run:
@@ -65,13 +65,13 @@ class Run:
         else:
             for members, shared in self._groups():
                 self._sample(members, shared, keep, used, progress)
-        return {name: self._estimate(name, used) for name in self._fields}
+        return self._estimates(used)
 
     def unsampled(self) -> dict[str, Estimate]:
         """The statistics of one plain pass, which has no spread."""
         for members, shared in self._groups():
             self._stage(shared, members, np.arange(len(members)), None, range(1), False, False, float)
-        return {name: self._estimate(name, np.zeros(len(self._ids), np.int64)) for name in self._fields}
+        return self._estimates(np.zeros(len(self._ids), np.int64))
 
     def _sample(self, members: Indices, shared: dict[str, Any], keep: bool, used: Indices, progress: Progress) -> None:
         """A plain pass if some rows may be sure, then stage after stage for the rows that are still going."""
@@ -167,7 +167,7 @@ class Run:
         found = self._machine.finish(sums)
         if not how["active"]:
             for fields in found.values():
-                fields |= {field: np.zeros_like(fields[field]) for field in _SPREADS if field in fields}
+                _zero_spreads(fields)
         self._store_all(rows, found, {name: shape.tolist() for name, shape in shapes.items()})
         if parts[-1].stop == self._settings.samples or not how["active"]:
             return {}
@@ -201,7 +201,7 @@ class Run:
     def _going(self, rows: Indices, needs_more: Callable[[str, Indices | slice], Array]) -> Array:
         """The rows that some output needs more samples of. An output of all rows keeps them going together."""
         going, whole = np.zeros(len(rows), np.bool_), self._layout.whole
-        for name in self._fields:
+        for name in self._fields.keys() - self._settings.tapped:
             going |= needs_more(name, slice(None) if name in whole else rows)
         return going | (bool(whole) and going.any())
 
@@ -214,8 +214,15 @@ class Run:
         errors = self._fields[name].get("probs_stderr", self._fields[name]["stderr"])[rows]
         return ~(errors.reshape(len(errors), -1).max(axis=1, initial=0) < tolerance)  # type: ignore[no-any-return]
 
-    def _estimate(self, name: str, used: Indices) -> Estimate:
+    def _estimates(self, used: Indices) -> dict[str, Estimate]:
+        means = (self._fields.pop(name)["mean"] for name in self._settings.tapped)
+        taps = tuple(mean.reshape(len(mean), -1) for mean in means)
+        return {name: self._estimate(name, used, taps) for name in self._fields}
+
+    def _estimate(self, name: str, used: Indices, taps: tuple[Array, ...]) -> Estimate:
         output, fields = self._program.outputs[name], self._fields[name]
+        if self._settings.one_pass:
+            _zero_spreads(fields)
         if "entropy" in fields and math.isnan(fields["entropy"].sum()):
             if np.isnan(mean := fields["mean"]).any():
                 raise NotANumberError(
@@ -229,10 +236,14 @@ class Run:
                 f"means run from {mean.min():.3g} to {mean.max():.3g}. For logits, give --task classification."
             )
         class_axis = output.class_axis if "probs" in fields else None
-        arrays: dict[str, Any] = {**fields, "samples_used": used.copy()}
+        arrays: dict[str, Any] = {**fields, "samples_used": used.copy(), "_taps": taps}
         return placed(
             Estimate(task=output.task.name, row_axis=output.place.axis, class_axis=class_axis, **arrays), fields
         )
+
+
+def _zero_spreads(fields: dict[str, Array]) -> None:
+    fields |= {field: np.zeros_like(fields[field]) for field in SPREADS if field in fields}
 
 
 def _filled(rows: Indices, count: int) -> Indices:

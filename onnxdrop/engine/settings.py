@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from typing import Any, Final, Self
 
 from onnxdrop.errors import OptionError
+from onnxdrop.schema import PREFIX
 
 POSITION, CONTENT, NO_ROWS, AUTO = "position", "content", "none", "auto"
+TAP: Final = f"{PREFIX}tap."
 _MOST_THREADS: Final = 1024
 
 
@@ -22,6 +24,8 @@ class Settings:
         problem_type: what the model's config says of its task.
         watched: where onnxdrop chose the sites, look whether they wreck the answers.
         main_only: as `in=main` among the sites.
+        one_pass: the model runs once, with no dropout. That counts as one sample, with a spread of 0.
+        taps: further tensors that a calibration reads. Each estimate carries their means, and they are no outputs.
     """
 
     samples: int = 30
@@ -43,6 +47,8 @@ class Settings:
     problem_type: str | None = None
     watched: bool = True
     main_only: bool = False
+    one_pass: bool = False
+    taps: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, **given: Any) -> Self:
@@ -55,7 +61,10 @@ class Settings:
         if self.outputs is not None:
             object.__setattr__(self, "outputs", [self.outputs] if isinstance(self.outputs, str) else list(self.outputs))
         self._integer("seed", -(2**63), 2**63 - 1)
-        self._integer("samples", 2, 2**31 - 1, " A spread needs two samples; 30 is usual.")
+        if self.one_pass:
+            object.__setattr__(self, "samples", 1)
+        else:
+            self._integer("samples", 2, 2**31 - 1, " A spread needs two samples; 30 is usual.")
         self._integer("min_samples", 2, 2**31 - 1)
         if self.threads is not None:
             self._integer("threads", 1, _MOST_THREADS)
@@ -79,9 +88,14 @@ class Settings:
         """Some rows may get fewer samples than others."""
         return self.tolerance is not None or self.sure is not None
 
+    @property
+    def tapped(self) -> list[str]:
+        """The names under which the graph returns the taps."""
+        return [f"{TAP}{at}" for at in range(len(self.taps))]
+
     def keys_by_content(self, numbered: bool) -> bool:
         """`numbered` says that the caller gave each row an id."""
-        unnumbered = self.calibrated and not numbered and not self.shared_masks
+        unnumbered = self.calibrated and not (numbered or self.shared_masks or self.one_pass)
         return self.row_keys == CONTENT if self.row_keys else unnumbered
 
     def extras(self) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from onnxdrop.passes.enable import enable
 from onnxdrop.passes.portable.opset import raise_opset
 from onnxdrop.passes.sites.site import KINDS
 from onnxdrop.passes.sites.spec import MAIN_ONLY
+from onnxdrop.passes.strip import strip
 
 _SIEVES: Final = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
 _RANKERS: Final = ("ArgMax", "ArgMin", "NonMaxSuppression", "TopK", "Unique")
@@ -82,17 +83,19 @@ def prepare(model: model_io.Source, settings: Settings, least_opset: int = 0) ->
             f"rate must be a number from 0 to below 1, but is {settings.rate!r}. To find one, run `onnxdrop mc-infer "
             "--rate auto` on some rows."
         )
-    sites = f"{settings.sites or AUTO},{MAIN_ONLY}" if settings.main_only else settings.sites
-    enabled = enable(model, sites=sites, rate=settings.rate, inputs=("keys", "active"))
-    notices = list(enabled.report.notices)
-    proto = inlined(enabled.loaded.proto)
+    switched, sites, notices = (_switched_off if settings.one_pass else _switched_on)(model, settings)
+    proto = inlined(switched.proto)
     if (opset := standard_opset(proto)) < least_opset:
         notices.append(f"raised the opset from {opset} to {raise_opset(View(proto), least_opset)}, for the statistics.")
     graph = proto.graph
     nodes = _without_zipmap(proto, flow.in_order(graph.node))
     argmaxes = {node.input[0]: attribute(node, "axis", 0) for node in nodes if flow.is_standard(node, "ArgMax")}
     chosen = _choose_outputs(proto, nodes, settings.outputs, notices)
-    nodes = flow.needed(_shapes_before_dropout(nodes), chosen)
+    for tensor, name in zip(settings.taps, settings.tapped, strict=True):
+        nodes.append(helper.make_node("Cast", [tensor], [name], to=TensorProto.FLOAT))
+        graph.output.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, None))
+    ends = (*chosen, *settings.tapped)
+    nodes = flow.needed(_shapes_before_dropout(nodes), ends)
 
     called = called_nodes(proto, nodes)
     noisy_calls = {function.name for function in proto.functions} if any(map(_draws, called)) else set()
@@ -107,7 +110,8 @@ def prepare(model: model_io.Source, settings: Settings, least_opset: int = 0) ->
             "the model draws random numbers of its own, besides dropout. They are drawn again for each sample and add "
             "to the spread, but the seed does not fix them."
         )
-    _check_reach(nodes, chosen, noise, notices)
+    if not settings.one_pass:
+        _check_reach(nodes, chosen, noise, notices)
 
     sieved = [
         name
@@ -120,18 +124,38 @@ def prepare(model: model_io.Source, settings: Settings, least_opset: int = 0) ->
         node.domain == schema.DOMAIN and node.op_type in (schema.DROPOUT, schema.DROPOUT_GRAD) for node in nodes
     )
     return Subject(
-        model=enabled.loaded.with_proto(_rebuilt(proto, nodes, chosen)),
+        model=switched.with_proto(_rebuilt(proto, nodes, ends)),
         outputs=chosen,
-        sites=enabled.report.sites,
-        placed=settings.sites in (None, AUTO, [AUTO]) and all(site.kind in KINDS for site in enabled.report.sites),
+        sites=sites,
+        placed=settings.sites in (None, AUTO, [AUTO]) and {site.kind in KINDS for site in sites} == {True},
         noise=noise,
-        ragged=frozenset(flow.downstream(nodes, sieved)).intersection(chosen),
+        ragged=frozenset(flow.downstream(nodes, sieved)).intersection(ends),
         hidden_sites=plain < sum(node.domain == schema.DOMAIN and node.op_type != schema.SEED for node in everything),
         couples_rows=any(node.op_type in DYNAMIC_QUANTISERS for node in everything),
         argmaxes=argmaxes,
         ranked=_ranked(nodes, chosen),
         notices=tuple(notices),
     )
+
+
+_Switched = tuple[model_io.Model, tuple[EnabledSite, ...], list[str]]
+
+
+def _switched_on(model: model_io.Model, settings: Settings) -> _Switched:
+    assert not isinstance(settings.rate, str)
+    sites = f"{settings.sites or AUTO},{MAIN_ONLY}" if settings.main_only else settings.sites
+    enabled = enable(model, sites=sites, rate=settings.rate, inputs=("keys", "active"))
+    return enabled.loaded, enabled.report.sites, list(enabled.report.notices)
+
+
+def _switched_off(model: model_io.Model, _: Settings) -> _Switched:
+    """The model without dropout, but with the two inputs that every run feeds."""
+    stripped = strip(model, force=True)
+    plain = stripped.loaded.copy()
+    known = {value.name for value in plain.proto.graph.input}
+    for name, dtype, shape in ((schema.KEYS, TensorProto.INT64, [None, 4]), (schema.ACTIVE, TensorProto.BOOL, [])):
+        plain.proto.graph.input.extend([helper.make_tensor_value_info(name, dtype, shape)] * (name not in known))
+    return plain, (), list(stripped.report.notices)
 
 
 def _draws(node: NodeProto) -> bool:

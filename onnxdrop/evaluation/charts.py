@@ -35,7 +35,7 @@ def draw(evidence: Evidence) -> list[Chart]:
         "Convergence": _convergence,
     }
     charts = []
-    for title, paint in painters.items():
+    for title, paint in list(painters.items())[: None if CANDIDATE in evidence.scored else 2]:
         figure = require_matplotlib().Figure(figsize=(5.4, 3.7))
         figure.subplots_adjust(left=0.14, right=0.97, bottom=0.14, top=0.95)
         axes = figure.subplots()
@@ -81,14 +81,22 @@ def _reliability(axes: Any, evidence: Evidence) -> str:
 
 
 def _risk(axes: Any, evidence: Evidence) -> str:
-    for method in (BASELINE, CANDIDATE):
-        curve = metrics.risk_curve(evidence.scored[method].ranking, evidence.scored[method].risk)
+    for method in filter(evidence.scored.__contains__, (BASELINE, CANDIDATE)):
+        scored = evidence.scored[method]
+        wrong = scored.risk if scored.mistaken is None else scored.mistaken.astype(np.float64)
+        curve = metrics.risk_curve(scored.ranking, wrong)
         shown = np.unique(np.linspace(0, len(curve) - 1, MOST_POINTS).astype(int))
         axes.plot((shown + 1) / len(curve), curve[shown], **_style(method))
-    risk = "error rate" if evidence.classes else "mean squared error"
+        if scored.abstain is not None and (answered := ~scored.abstain).any():
+            axes.scatter(answered.mean(), wrong[answered].mean(), color=_style(method)["color"], zorder=3)
+    if evidence.risk:
+        axes.axhline(evidence.risk, color=GREY, linewidth=0.7, label="the risk asked for")
+    risk = "error rate" if evidence.classes or scored.mistaken is not None else "mean squared error"
     axes.set(xlabel="share of rows answered, most certain first", ylabel=risk, xlim=(0, 1))
     axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
-    return "The risk that is left when the least certain rows are set aside. Lower is better."
+    return (
+        "The risk that is left when the least certain rows are set aside. Lower is better. A dot is where `abstain` is."
+    )
 
 
 def _spread(axes: Any, evidence: Evidence) -> str:

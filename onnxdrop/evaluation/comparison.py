@@ -33,6 +33,8 @@ TITLES = {
     "set_size": ("set size", 0),
     "width": ("interval width", 0),
     "abstain_rate": ("abstain rate", 0),
+    "answered_error": ("error if answered", 0),
+    "ood_answered": ("OOD answered", 0),
 }
 
 CONFIDENCE = 0.95
@@ -80,9 +82,17 @@ def compare(measures: Mapping[str, Mapping[str, Metric]], rows: int, ood_rows: i
         baseline, candidate = values[BASELINE], values[CANDIDATE]
         if any(each is not None for each in values.values()):
             difference = None if baseline is None or candidate is None else candidate - baseline
-            figures = {method: _figure(each) for method, each in values.items()}
-            result[name] = Comparison(**figures, difference=_figure(difference))
+            found = {method: _figure(each) for method, each in values.items()}
+            result[name] = Comparison(**found, difference=_figure(difference))
     return result
+
+
+def figures(measures: Mapping[str, Metric], rows: int, ood_rows: int, seed: int) -> dict[str, Figure | None]:
+    """Of metrics that see all the rows, on the same resamples as `compare`."""
+    draws = [[metric(counts) for metric in measures.values()] for counts in _resamples(rows, ood_rows, seed)]
+    return {
+        name: _figure(np.concatenate(parts)) for name, parts in zip(measures, zip(*draws, strict=True), strict=True)
+    }
 
 
 def _resamples(rows: int, ood_rows: int, seed: int) -> Iterator[Ints]:

@@ -4,6 +4,7 @@ import dataclasses
 import math
 import os
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,21 +15,27 @@ from onnxdrop.calibration.calibration import Calibration, record_of, settle
 from onnxdrop.calibration.classifier import FEW_ERRORS
 from onnxdrop.calibration.conformal import DEFAULT_COVERAGE, check_coverage
 from onnxdrop.calibration.examples import Examples, Inputs, PathLike, label_column, open_unlabelled
-from onnxdrop.calibration.fits import Fit, Raw
+from onnxdrop.calibration.features import find_inner
+from onnxdrop.calibration.fits import Fit
 from onnxdrop.calibration.labels import check_class_names
-from onnxdrop.calibration.observing import Observed, Problem, Progress, idle_notices, load_problem, observe, only_output
+from onnxdrop.calibration.observing import Problem, Progress, idle_notices, load_problem, observe, only_output
+from onnxdrop.calibration.recipe import MC, ONE_PASS, Recipe
 from onnxdrop.calibration.stored import Record
 from onnxdrop.data import ReadOptions
 from onnxdrop.data.labels import problem_of
-from onnxdrop.engine.monte_carlo import sampler_for, settings_of
+from onnxdrop.engine.monte_carlo import sampler_for, settings_of, task_of
+from onnxdrop.engine.settings import Settings
 from onnxdrop.errors import InputError, OptionError
-from onnxdrop.evaluation import metrics, scoring
-from onnxdrop.evaluation.comparison import CANDIDATE, METHODS, compare, verdict
+from onnxdrop.evaluation.comparison import METHODS, compare, verdict
+from onnxdrop.evaluation.contest import FOLDS, Contest
+from onnxdrop.evaluation.deploying import calibrate_command
 from onnxdrop.evaluation.evaluation import Evaluation
 from onnxdrop.evaluation.evidence import Evidence, list_doubtful
+from onnxdrop.evaluation.groups import check_groups, groups
+from onnxdrop.evaluation.unknown import detections
+from onnxdrop.graph.endings import LOGITS
 from onnxdrop.passes.find import has_dropout
 
-FOLDS = 5
 FEWEST_ROWS = 10
 # A whole run that is this brief is timed again: one stall would swamp it.
 BRIEF_SECONDS = 0.1
@@ -60,19 +67,30 @@ def evaluate(
     shared_masks: bool = False,
     sure: float | None = None,
     precision: str | None = None,
+    risk: float | None = None,
+    max_error: float | None = None,
+    sets: str | None = None,
+    head: str | None = None,
+    by: str | ArrayLike | None = None,
 ) -> Evaluation:
     """Measure MC dropout and one plain pass on labelled rows, and say which is better.
 
     The arguments are those of `calibrate`, and:
         calibration: fixes the sampling settings, and holds both methods' fits. Without it, they are cross-fitted.
         ood: rows from outside the model's domain, in any form that `inputs` takes.
+        by: a column of `inputs`, or an array, that puts each row in a group.
     """
     if coverage is not None:
         coverage = check_coverage(coverage)
     if not isinstance(calibration, Calibration | str | os.PathLike | None):
         raise OptionError(f"calibration must be a Calibration or its file's path, but is {calibration!r:.60}.")
+    told: dict[str, object] = {
+        "labels": labels,
+        "class_names": getattr(class_names, "source", None) or check_class_names(class_names),
+    }
     problem_type, class_names = problem_of(class_names), check_class_names(class_names)
-    model = model_io.load(model)
+    given_model, model = model, model_io.load(model)
+    task = "regression" if head and task == "auto" else task
     if calibration is not None and not isinstance(calibration, Calibration):
         calibration = Calibration.load(calibration)
     settings = settle(
@@ -83,35 +101,69 @@ def evaluate(
     )  # fmt: skip
     record = record_of(calibration) if calibration else None
     coverage = coverage or (record.coverage if record else DEFAULT_COVERAGE)
+    recipe = _recipe(record, risk=risk, max_error=max_error, sets=sets, head=head)
     if calibration:
-        calibration.check(model.sha256(), coverage)
+        calibration.check(model.sha256(), coverage, recipe.risk)
         read_options, class_names = calibration.read_options(read_options), class_names or calibration.class_names
     sampler = sampler_for(model, settings)
 
     notices = idle_notices(settings.tolerance, min_samples)
-    problem = load_problem(sampler, inputs, labels, read_options, class_names, notices)
+    grouped = read_options
+    if isinstance(by, str):
+        if isinstance(inputs, Mapping):
+            raise OptionError("by names a column, but the inputs are arrays. Give an array of the rows' groups.")
+        grouped = read_options or ReadOptions()
+        grouped = dataclasses.replace(grouped, keep_columns=",".join(filter(None, (grouped.keep_columns, by))))
+    problem = load_problem(sampler, inputs, labels, grouped, class_names, notices, recipe.head)
     examples, count = problem.examples, problem.examples.count
     _check_size(problem, record, coverage)
-    strangers = (
-        None if ood is None else open_unlabelled(ood, label_column(labels, inputs), sampler.inputs, read_options)
-    )
+    if record is None:
+        recipe.check(problem, 1 - 1 / FOLDS)
+    cells = None if by is None else check_groups(np.asarray(examples.kept if isinstance(by, str) else by), count)
+    column = label_column(labels, inputs)
+    strangers = None if ood is None else open_unlabelled(ood, column, sampler.inputs, read_options, grouped)
     ood_rows = strangers.count if strangers else 0
+
+    inner, settings = find_inner(model, problem.output), settings_of(sampler)
+    tensor = inner.features if record is None else record.novelty.tensor if record.novelty else None
+    tensor = tensor if ood_rows or recipe.risk or not problem.classes else None
+    is_logits = task_of(sampler, problem.output).kind == LOGITS
+    tapped_logits = inner.logits if ood_rows and problem.classes and not is_logits else None
+    if (taps := tuple(filter(None, (tensor, tapped_logits)))) != settings.taps:
+        notices += sampler.notices
+        sampler = sampler_for(model, settings := dataclasses.replace(settings, taps=taps))
+    logits = settings.tapped[-1] if tapped_logits else problem.output if is_logits and ood_rows else None
+
     share = count / (count + ood_rows)
     advance = progress or (lambda _: None)
-    seen = observe(sampler, problem, examples, lambda done: advance(done * share), converge=True)
+    seen = observe(sampler, problem, examples, lambda done: advance(done * share), converge=True, logits=logits)
     seconds = seen.seconds
     for _ in range(3 if seconds.sum() < BRIEF_SECONDS else 0):
         seconds = np.minimum(seconds, observe(sampler, problem, examples, lambda _: None).seconds)
-    unseen = observe(sampler, problem, strangers, lambda done: advance(done * (1 - share))) if strangers else None
+    every = seen
+    if strangers:
+        every = seen.before(
+            observe(sampler, problem, strangers, lambda done: advance(done * (1 - share)), logits=logits)
+        )
 
+    methods = [name for name in METHODS if name.startswith("one_pass") or not settings.one_pass]
+    contest = Contest(problem, every, record, recipe, tensor, coverage, sampler.seed)
     scored, measures = {}, {}
-    for method in METHODS:
-        scored[method], measures[method] = _measure(method, problem, seen, unseen, record, coverage, sampler.seed)
-    comparisons = compare(measures, count, ood_rows, sampler.seed)
-    word, summary = verdict(problem.classes, comparisons, seconds[0] / seconds[1])
+    for method in methods:
+        scored[method], measures[method] = contest.measure(method, deployed=method == methods[-1])
+    comparisons, lead = compare(measures, count, ood_rows, sampler.seed), scored[methods[-1]]
+    if settings.one_pass:
+        word, summary = "one pass", "one pass. The calibration draws no samples: to compare with MC, leave it out."
+    else:
+        word, summary = verdict(problem.classes, comparisons, seconds[0] / seconds[1])
+    told |= {"coverage": None if coverage == DEFAULT_COVERAGE else coverage, "output_name": output}
+    command = calibrate_command(given_model, inputs, told | _flags(word == "better", settings, recipe), read_options)
+    summary += f" To deploy {'MC' if word == 'better' else 'one pass'}: {command}"
 
     notices += [*examples.source.notices, *(strangers.source.notices if strangers else ()), *sampler.notices]
-    if problem.classes and (errors := int(scored[CANDIDATE].risk.sum())) < FEW_ERRORS:
+    if recipe.risk and lead.abstain is not None and lead.abstain.all():
+        notices.append(f"these rows are too few to show a risk of {recipe.risk:g}, so all abstain. Give more rows.")
+    if problem.classes and (errors := int(lead.risk.sum())) < FEW_ERRORS:
         notices.append(f"the model is wrong on {errors} of the rows, too few for reliable intervals. Give more rows.")
     spread = seen.sampled.spread.mean(axis=1)
     used = {"samples": sampler.samples, "seed": sampler.seed}
@@ -125,7 +177,7 @@ def evaluate(
         ood_rows=ood_rows,
         coverage=coverage,
         settings=used
-        | {"sites": settings.sites or ("existing" if has_dropout(model) else "auto")}
+        | {"sites": settings.sites or ("none" if settings.one_pass else "existing" if has_dropout(model) else "auto")}
         | {name: value and float(value) for name, value in numbers.items()}
         | settings_of(sampler).extras(),
         cross_fitted=record is None,
@@ -133,12 +185,16 @@ def evaluate(
         seconds={"one_pass": float(seconds[1]), "monte_carlo": float(seconds[0])},
         warnings=(*_reuse_warnings(examples, record), *problem.warnings(seen.plain)),
         notices=tuple(dict.fromkeys(notices)),
+        risk=recipe.risk,
+        ood_scores=detections(contest.ood_scores(methods), count, ood_rows, sampler.seed) if ood_rows else {},
+        groups={} if cells is None else groups(cells, lead),
         _evidence=Evidence(
+            risk=recipe.risk,
             classes=problem.classes,
             scored=scored,
             spread=spread if problem.classes else np.sqrt(spread),
             convergence=seen.convergence,
-            doubtful=list_doubtful(seen.sampled, scored[CANDIDATE], problem.labels, examples.captions, class_names),
+            doubtful=list_doubtful(seen.sampled, lead, problem.labels, examples.captions, class_names),
         ),
     )
 
@@ -167,48 +223,36 @@ def _reuse_warnings(rows: Examples, record: Record[Fit] | None) -> list[str]:
     ]
 
 
-def _measure(
-    method: str,
-    problem: Problem,
-    seen: Observed,
-    unseen: Observed | None,
-    record: Record[Fit] | None,
-    coverage: float,
-    seed: int,
-) -> tuple[scoring.Scored, dict[str, metrics.Metric]]:
-    """Score one method. Out-of-distribution rows take the folds' fits in turn."""
-    classes, sampled = problem.classes, method.startswith("monte_carlo")
-    raw = seen.sampled if sampled else seen.plain
-    folds: list[fits.Ints] = [np.arange(problem.examples.count)]
-    fitted: Sequence[Fit | None] = [None]
-    if method.endswith("calibrated") and record:
-        fitted = [record.monte_carlo if sampled else record.one_pass]
-    elif method.endswith("calibrated"):
-        folds, fitted = _cross_fit(problem, raw, seen.plain if sampled else seen.sampled, seed)
-    parts = [
-        scoring.score(classes, raw.take(fold), problem.labels[fold], fit, coverage, sampled=sampled)
-        for fold, fit in zip(folds, fitted, strict=True)
-    ]
-    rows = problem.examples.count
-    if unseen:
-        strange = unseen.sampled if sampled else unseen.plain
-        raw = Raw(np.concatenate([raw.center, strange.center]), np.concatenate([raw.spread, strange.spread]))
-    fit_of_row = np.arange(len(raw.center)) % len(fitted)
-    for index, fold in enumerate(folds):
-        fit_of_row[fold] = index
-    ranking = scoring.ranks(classes, raw, fitted, fit_of_row, coverage)
-    scored = dataclasses.replace(scoring.gather(parts, folds), ranking=ranking[:rows])
-    found = scoring.metrics_of(scored)
-    if unseen:
-        outside = np.arange(len(ranking)) >= rows
-        found["ood_auroc"] = metrics.auroc(ranking, outside)
-        if method == "monte_carlo" and classes:
-            found["ood_auroc_mutual_information"] = metrics.auroc(raw.spread[:, 0], outside)
-    return scored, found
+def _recipe(record: Record[Fit] | None, **asked: Any) -> Recipe:
+    """A calibration fixes all but the risk."""
+    asked = {name: value for name, value in asked.items() if value is not None}
+    if record is None:
+        return Recipe(**asked)
+    fit = record.monte_carlo
+    fixed = {
+        "sets": getattr(fit, "sets", None) or "lac",
+        "head": record.head,
+        "max_error": fit.risk and fit.risk.max_error,
+    }
+    for name in (name for name in fixed if asked.get(name, fixed[name]) != fixed[name]):
+        raise OptionError(
+            f"the calibration was not made with {name} {asked[name]}. Leave that out, or calibrate again."
+        )
+    return Recipe(**{"risk": record.risk, **asked, **fixed})
 
 
-def _cross_fit(problem: Problem, raw: Raw, rival: Raw, seed: int) -> tuple[list[fits.Ints], list[Fit]]:
-    """Folds, and for each a fit on the other folds' rows. The seed alone sets them, so all methods get the same."""
-    folds = np.array_split(np.random.default_rng(seed % 2**64).permutation(len(problem.labels)), FOLDS)
-    others = [np.concatenate(folds[:index] + folds[index + 1 :]) for index in range(FOLDS)]
-    return folds, [problem.fit.fit(raw, problem.labels, *fits.split(rows, seed), rival) for rows in others]
+def _flags(sampled: bool, settings: Settings, recipe: Recipe) -> dict[str, object]:
+    """The options of `calibrate` for one of the two methods, as it was measured."""
+    task = (
+        settings.task if isinstance(settings.task, str) else [f"{name}={each}" for name, each in settings.task.items()]
+    )
+    extras = settings.extras()
+    flags: dict[str, object] = {"method": MC if sampled else ONE_PASS, "task": None if task == "auto" else task}
+    flags |= {"risk": recipe.risk, "max_error": recipe.max_error, "head": recipe.head}
+    flags |= {"sets": None if recipe.sets == "lac" else recipe.sets}
+    if not sampled:
+        return flags | {name: extras.get(name) for name in ("rows", "precision")}
+    flags |= {"sites": settings.sites or "auto", "samples": settings.samples, "rate": settings.rate}
+    return (
+        flags | {"tolerance": settings.tolerance, "min_samples": settings.tolerance and settings.min_samples} | extras
+    )

@@ -5,8 +5,10 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
-from onnxdrop.evaluation.comparison import METHODS, TITLES, Comparison
+from onnxdrop.evaluation.comparison import CANDIDATE, METHODS, TITLES, Comparison
 from onnxdrop.evaluation.evidence import Evidence
+from onnxdrop.evaluation.groups import Group
+from onnxdrop.evaluation.unknown import KNOWN_ANSWERED, Detection
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,13 +16,16 @@ class Evaluation:
     """Monte Carlo dropout beside one plain pass, each as it is and calibrated.
 
     Attributes:
-        verdict: "better", "no different" or "worse", by the log loss of the two calibrated methods.
-        summary: the verdict and its grounds, in one line.
+        verdict: "better", "no different" or "worse", by the log loss of the two calibrated methods. It is
+            "one pass" for a calibration of that method, which has no samples to judge.
+        summary: the verdict, its grounds and the command that deploys the winner, in one line.
         settings: the arguments of MonteCarlo that were used.
         cross_fitted: no calibration was given, so each row was scored by a fit on other rows.
         metrics: by name, a `Comparison`. Each of its figures has `value`, `low` and `high`.
         seconds: what the labelled rows cost, under "one_pass" and "monte_carlo".
         warnings: reasons not to trust the figures.
+        ood_scores: by score, how well it finds the unknown rows: `auroc` and `answered`.
+        groups: for each value of `by`, how the calibration's method, or else calibrated MC, fares.
     """
 
     verdict: str
@@ -36,12 +41,16 @@ class Evaluation:
     seconds: dict[str, float]
     warnings: tuple[str, ...]
     notices: tuple[str, ...]
+    risk: float | None
+    ood_scores: dict[str, Detection]
+    groups: dict[str, Group]
     _evidence: Evidence = field(repr=False, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
         """The attributes, in types that JSON holds."""
         public = {each.name: getattr(self, each.name) for each in dataclasses.fields(self) if each.repr}
-        return public | {"metrics": {name: dataclasses.asdict(each) for name, each in self.metrics.items()}}
+        nested = ("metrics", "ood_scores", "groups")
+        return public | {key: {name: dataclasses.asdict(each) for name, each in public[key].items()} for key in nested}
 
     def table(self) -> list[list[str]]:
         """The figures as text, with the header first."""
@@ -51,13 +60,29 @@ class Evaluation:
             difference = comparison.difference.text(signed=True) if comparison.difference else "-"
             lines.append([TITLES[name][0], *(figure.text() if figure else "-" for figure in figures), difference])
         times = [f"{1000 * self.seconds[method.removesuffix('_calibrated')] / self.rows:.3g}" for method in METHODS]
-        return [*lines, ["ms a row", *times, "-"]]
+        lines.append(["ms a row", *times, "-"])
+        return lines if CANDIDATE in self._evidence.scored else [line[:3] for line in lines]
 
     def save_report(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained HTML page. It needs the extra `plot`."""
         from onnxdrop.evaluation.report import write_report
 
-        write_report(path, self._evidence, heading(self), self.summary, self.table(), self.warnings, self.notices)
+        write_report(path, self._evidence, heading(self), self.summary, tables(self), self.warnings, self.notices)
+
+
+def tables(evaluation: Evaluation) -> list[list[list[str]]]:
+    """The main table, and those of the unknown rows and of the groups if there are any."""
+    scores = [["score", "OOD AUROC", f"OOD answered at {KNOWN_ANSWERED:.0%} of known rows"]]
+    for name, each in evaluation.ood_scores.items():
+        method, _, score = name.rpartition(".")
+        title = ": ".join(filter(None, (METHODS.get(method), score.replace("_", " "))))
+        scores.append([title, each.auroc.text(), each.answered.text()])
+    error = "error" if evaluation._evidence.classes else "RMSE"
+    groups = [["group", "rows", "coverage", error, "answered", f"{error} if answered"]]
+    for name, group in evaluation.groups.items():
+        rows, *figures = dataclasses.astuple(group)
+        groups.append([name, str(rows), *("-" if value is None else f"{value:.3f}" for value in figures)])
+    return [table for table in (evaluation.table(), scores, groups) if len(table) > 1]
 
 
 def heading(evaluation: Evaluation) -> str:
@@ -68,7 +93,8 @@ def heading(evaluation: Evaluation) -> str:
         f"{'up to ' if settings['tolerance'] or 'sure' in settings else ''}{settings['samples']} samples",
         f"sites {settings['sites']}" + ("" if settings["rate"] is None else f" at rate {settings['rate']:g}"),
         *(f"{name} {settings[name]}" for name in ("sure", "precision") if name in settings),
-        f"coverage {evaluation.coverage:g}",
+        f"coverage {evaluation.coverage:g}" + (f"; risk {evaluation.risk:g}" if evaluation.risk else ""),
         "calibrated by cross-fitting" if evaluation.cross_fitted else "calibrated from the file",
     ]
+    parts[1:3] = ["one pass"] if settings["samples"] == 1 else parts[1:3]
     return f"{evaluation.output}: " + "; ".join(parts)

@@ -28,6 +28,7 @@ class Evidence:
     spread: Floats
     convergence: Mapping[int, float]
     doubtful: list[list[str]]
+    risk: float | None
 
 
 def list_doubtful(

@@ -23,6 +23,31 @@ def mean(values: NDArray[Any]) -> Metric:
     return lambda counts: counts @ values.astype(np.float64) / counts.sum(axis=1)
 
 
+def mean_where(values: NDArray[Any], chosen: NDArray[np.bool_]) -> Metric:
+    """NaN if no row is chosen."""
+
+    def measure(counts: Ints) -> Floats:
+        sizes = counts @ chosen.astype(np.float64)
+        result: Floats = counts @ (values * chosen).astype(np.float64) / np.where(sizes, sizes, np.nan)
+        return result
+
+    return measure
+
+
+def passing(scores: Floats, positive: NDArray[np.bool_], share: float) -> Metric:
+    """The part of the positive rows under the limit that lets `share` of the others through, with ties in part."""
+    ties = _Ties(scores)
+
+    def measure(counts: Ints) -> Floats:
+        positives, negatives = ties.sums(counts * positive), ties.sums(counts * ~positive)
+        left = share * negatives.sum(axis=1, keepdims=True) - (negatives.cumsum(axis=1) - negatives)
+        passed = np.where(negatives > 0, np.clip(left / np.maximum(negatives, 1), 0, 1), left > 0)
+        result: Floats = (positives * passed).sum(axis=1) / positives.sum(axis=1)
+        return result
+
+    return measure
+
+
 def root_mean(values: Floats) -> Metric:
     return lambda counts: np.sqrt(mean(values)(counts))
 

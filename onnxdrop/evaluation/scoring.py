@@ -29,6 +29,7 @@ class Scored:
         ranking: orders the rows as `uncertainty` does, and can be compared between fits.
         within: see `metrics.within_levels`.
         size: of the prediction set, or the mean width of the intervals.
+        mistaken: wrong, in the sense of a risk.
     """
 
     predicted: NDArray[Any]
@@ -41,6 +42,7 @@ class Scored:
     covered: NDArray[np.bool_] | None = None
     size: NDArray[Any] | None = None
     abstain: NDArray[np.bool_] | None = None
+    mistaken: NDArray[np.bool_] | None = None
 
     @property
     def classes(self) -> bool:
@@ -50,9 +52,13 @@ class Scored:
         return self.risk > (0 if self.classes else np.quantile(self.risk, 1 - WORST_SHARE))
 
 
-def score(classes: bool, raw: Raw, labels: Labels, fit: Fit | None, coverage: float, *, sampled: bool) -> Scored:
+def score(
+    classes: bool, raw: Raw, labels: Labels, fit: Fit | None, coverage: float, *, sampled: bool,
+    risk: float | None = None, novel: NDArray[np.bool_] | None = None,
+) -> Scored:  # fmt: skip
     """`fit` is None for an uncalibrated method, and `sampled` is False for one plain pass."""
-    found, doubt = fit.apply(raw, coverage) if fit else {}, uncertainty(classes, raw, fit, coverage)
+    found, doubt = fit.apply(raw, coverage, risk, novel) if fit else {}, uncertainty(classes, raw, fit, coverage)
+    mistaken = fit.wrong(raw, labels, fit.risk.max_error) if fit and fit.risk else None
     if classes:
         table, sets = found["scores"] if fit else scores(raw), found.get("prediction_set")
         losses, predicted = of_labels(table, labels), table.argmin(axis=1)
@@ -68,20 +74,23 @@ def score(classes: bool, raw: Raw, labels: Labels, fit: Fit | None, coverage: fl
             covered=None if sets is None else sets[np.arange(len(labels)), labels],
             size=None if sets is None else sets.sum(axis=1),
             abstain=found.get("abstain"),
+            mistaken=mistaken,
         )
     errors = labels - raw.center
     scored = Scored(predicted=raw.center, risk=(errors**2).mean(axis=1), uncertainty=doubt, ranking=doubt)
     if fit is None and not sampled:
         return scored
     std = found["predictive_std"] if fit else np.sqrt(np.maximum(raw.spread, LEAST_VARIANCE))
-    reach = std * (fit.conformal.threshold(coverage) if fit else metrics.normal_reach(coverage))
+    reach = std * metrics.normal_reach(coverage)
+    lower, upper = found.get("lower", raw.center - reach), found.get("upper", raw.center + reach)
     return dataclasses.replace(
         scored,
         loss=gaussian_losses(errors, std),
         within=metrics.within_levels(errors / std),
-        covered=np.all(np.abs(errors) <= reach, axis=1),
-        size=2 * reach.mean(axis=1),
+        covered=np.all((lower <= labels) & (labels <= upper), axis=1),
+        size=(upper - lower).mean(axis=1),
         abstain=found.get("abstain"),
+        mistaken=mistaken,
     )
 
 
@@ -128,6 +137,8 @@ def metrics_of(scored: Scored) -> dict[str, metrics.Metric]:
         found["rmse"] = metrics.root_mean(scored.risk)
     if scored.within is not None:
         found["calibration_error"] = metrics.interval_calibration_error(scored.within)
+    if scored.abstain is not None and scored.mistaken is not None:
+        found["answered_error"] = metrics.mean_where(scored.mistaken, ~scored.abstain)
     means = {
         "log_loss": scored.loss,
         "brier": scored.brier,

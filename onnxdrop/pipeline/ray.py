@@ -33,13 +33,15 @@ class Sampler:
         keep_samples: bool = False,
         calibration: Calibration | None = None,
         coverage: float | None = None,
+        risk: float | None = None,
     ) -> None:
         if not isinstance(monte_carlo, MonteCarlo):
             monte_carlo = require("ray", "ray", "sampling with Ray").get(monte_carlo)
         self._row_ids = row_ids
         self._runner = Runner(
-            monte_carlo, class_names=class_names, keep_samples=keep_samples, calibration=calibration, coverage=coverage
-        )
+            monte_carlo, class_names=class_names, keep_samples=keep_samples, calibration=calibration,
+            coverage=coverage, risk=risk,
+        )  # fmt: skip
 
     def __call__(self, batch: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
         sampler = self._runner.sampler

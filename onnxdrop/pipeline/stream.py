@@ -23,8 +23,8 @@ class Calibration(Protocol):
 
     @property
     def output(self) -> str: ...
-    def check(self, model_hash: str, coverage: float | None = None) -> None: ...
-    def apply(self, estimate: Estimate, *, coverage: float | None = None) -> Estimate: ...
+    def check(self, model_hash: str, coverage: float | None = None, risk: float | None = None) -> None: ...
+    def apply(self, estimate: Estimate, *, coverage: float | None = None, risk: float | None = None) -> Estimate: ...
 
 
 class Step(NamedTuple):
@@ -46,16 +46,17 @@ class Runner:
         keep_samples: bool = False,
         calibration: Calibration | None = None,
         coverage: float | None = None,
+        risk: float | None = None,
         skips: bool = False,
     ) -> None:
         if calibration is not None:
-            calibration.check(sampler.model_hash, coverage)
+            calibration.check(sampler.model_hash, coverage, risk)
         self.sampler = sampler
         self.notices: list[str] = []
         self._class_names = class_names
         self._keep_samples = keep_samples
         self._calibration = calibration
-        self._coverage = coverage
+        self._coverage, self._risk = coverage, risk
         self.skips = skips
         self.rows = Rows(sampler, self.notices)
 
@@ -103,7 +104,7 @@ class Runner:
             output = self._calibration.output
             if output not in estimates:
                 raise ModelError(f"the calibration is for the output {output!r}, which the sampler does not compute.")
-            estimates[output] = self._calibration.apply(estimates[output], coverage=self._coverage)
+            estimates[output] = self._calibration.apply(estimates[output], coverage=self._coverage, risk=self._risk)
         keys = {"row": batch.rows} | {
             n: objects(cells) for n, cells in (("id", batch.ids), ("text", batch.texts)) if cells
         }

@@ -78,8 +78,7 @@ class Summary:
                 reduce(field)
         if "prediction_set" in fields:
             flat["prediction_set"] = _members(fields["prediction_set"], names)
-        if "abstain" in fields:
-            flat["abstain"] = fields["abstain"]
+        flat |= {name: fields[name] for name in ("abstain", "novelty", "novel") if name in fields}
         flat["samples_used"] = fields["samples_used"]
         if brief:
             return flat

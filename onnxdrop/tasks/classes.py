@@ -3,8 +3,10 @@
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+from onnx import TensorProto
 
 from onnxdrop.graph.endings import PROBABILITIES
+from onnxdrop.graph.flow import Tape
 from onnxdrop.schema import Reading
 from onnxdrop.signature import Array
 from onnxdrop.tasks.labels import INDEPENDENT
@@ -33,7 +35,18 @@ class Classification(Task):
             decided = {"prediction": probs.argmax(axis).astype(np.int64), "confidence": probs.max(axis)}
         if names and decided["prediction"].ndim <= 2:
             decided["label"] = np.array(names, object)[decided["prediction"]]
-        return decided
+        return {name: np.asarray(values) for name, values in decided.items()}
+
+    @classmethod
+    def write_decode(cls, tape: Tape, probs: str, axis: int | None, classes: int | None) -> dict[str, str]:
+        best = probs if axis is None else tape.reduce("ReduceMax", probs, axis)
+        if axis is not None and classes != 1:
+            return {"prediction": tape.op("ArgMax", probs, axis=axis, keepdims=0), "confidence": best}
+        half, one = (tape.constant(value, np.float64) for value in (0.5, 1))
+        return {
+            "prediction": tape.op("Cast", tape.op("Greater", best, half), to=TensorProto.INT64),
+            "confidence": tape.op("Max", best, tape.op("Sub", one, best)),
+        }
 
 
 class Segmentation(Classification):

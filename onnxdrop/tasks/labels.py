@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from onnxdrop.graph.endings import LOG_PROBABILITIES, LOGITS, PROBABILITIES
+from onnxdrop.graph.flow import Tape
 from onnxdrop.schema import Reading
 from onnxdrop.signature import Array
 from onnxdrop.tasks.values import Task
@@ -28,3 +29,7 @@ class Multilabel(Task):
     @classmethod
     def decode(cls, fields: Mapping[str, Array], axis: int | None, names: Sequence[str] | None) -> dict[str, Array]:
         return {"prediction": fields["probs"] > 0.5}
+
+    @classmethod
+    def write_decode(cls, tape: Tape, probs: str, axis: int | None, classes: int | None) -> dict[str, str]:
+        return {"prediction": tape.op("Greater", probs, tape.constant(0.5, float))}

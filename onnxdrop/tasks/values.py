@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+from onnxdrop.graph.flow import Tape
 from onnxdrop.schema import Reading
 from onnxdrop.signature import Array
 
@@ -44,6 +45,11 @@ class Task:
     @classmethod
     def decode(cls, fields: Mapping[str, Array], axis: int | None, names: Sequence[str] | None) -> dict[str, Array]:
         """The answers in some rows' statistics, which have their classes on `axis`."""
+        return {}
+
+    @classmethod
+    def write_decode(cls, tape: Tape, probs: str, axis: int | None, classes: int | None) -> dict[str, str]:
+        """`decode` for an export, without the names. `classes` is the length of `axis`, if that is known."""
         return {}
 
 

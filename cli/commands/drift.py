@@ -1,0 +1,57 @@
+"""onnxdrop drift"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from .. import options
+from ..calibrating import FalseAlarm
+from ..console import JsonFlag, notice, say, say_json, say_table
+from ..inputs import InputOptions, InputPaths, with_input_options
+from ..progress import progress_bar
+
+
+@with_input_options
+def command(
+    model: options.Model,
+    inputs: InputPaths,
+    *,
+    calibration: Annotated[Path, typer.Option("--calibration", metavar="FILE", help="The rows to compare with.")],
+    false_alarm: FalseAlarm = 0.05,
+    top: Annotated[int, typer.Option("--top", metavar="K", min=0, help="List the K rows that differ most.")] = 10,
+    seed: Annotated[int | None, typer.Option("--seed", metavar="N", help="By default the calibration's.")] = None,
+    threads: options.Threads = None,
+    device: options.Device = "cpu",
+    json: JsonFlag = False,
+    reading: InputOptions,
+) -> None:
+    """Test, with no labels, whether new rows are still like the calibration's."""
+    from onnxdrop.evaluation.drift import drift
+
+    with progress_bar(100, "comparing") as advance:
+        found = drift(
+            model, inputs or [], calibration, false_alarm=false_alarm, top=top, read_options=reading.read_options(),
+            seed=seed, threads=threads, device=device, progress=lambda share: advance(100 * share),
+        )  # fmt: skip
+    for text in found.notices:
+        notice(text)
+    if json:
+        say_json(found.to_dict())
+        return
+    lines = [
+        (name, f"{test.before:.3g}", f"{test.now:.3g}", f"{test.p_value:.2g}", "yes" if test.drifted else "no")
+        for name, test in found.tests.items()
+    ]
+    say_table(("signal", "before", "now", "p-value", "drifted"), lines)
+    if found.unusual:
+        names = [name for name, value in found.unusual[0].items() if value is not None]
+        say("\nThe rows that differ most:")
+        cells = (
+            [f"{row[name]:.4f}" if isinstance(row[name], float) else row[name] for name in names]
+            for row in found.unusual
+        )
+        say_table(names, cells)
+    verdict = "drifted" if found.drifted else "no drift found"
+    sizes = f"{found.rows:,} rows against {found.reference_rows:,} of the calibration's"
+    say(f"\n{verdict}: {sizes}, at a false-alarm rate of {found.false_alarm:g}.")

@@ -1,0 +1,47 @@
+"""How a calibrated method fares in each group of rows. Its guarantees hold over all rows, and not in each group."""
+
+from dataclasses import dataclass
+from typing import Final
+
+import numpy as np
+
+from onnxdrop.errors import InputError
+from onnxdrop.evaluation.scoring import Scored
+from onnxdrop.signature import Array
+
+MOST_GROUPS: Final = 1000
+
+
+@dataclass(frozen=True)
+class Group:
+    """The errors are error rates, or a regressor's RMSE. `answered_error` is None if no row is answered."""
+
+    rows: int
+    coverage: float
+    error: float
+    answered: float
+    answered_error: float | None
+
+
+def check_groups(cells: Array, rows: int) -> Array:
+    """As text."""
+    if cells.shape != (rows,):
+        raise InputError(f"by must give a group for each of the {rows} rows, but has the shape {list(cells.shape)}.")
+    if (count := len(set(cells.tolist()))) > MOST_GROUPS:
+        raise InputError(f"--by gives {count:,} groups, over the limit of {MOST_GROUPS:,}. Name a column with fewer.")
+    return np.array([str(cell).strip() for cell in cells.tolist()], object)
+
+
+def groups(cells: Array, scored: Scored) -> dict[str, Group]:
+    assert scored.covered is not None
+    assert scored.abstain is not None
+    names, places = np.unique(cells, return_inverse=True)
+    answered, power = ~scored.abstain, 1 if scored.classes else 0.5
+    columns = (np.ones(len(cells)), scored.covered, scored.risk, answered, scored.risk * answered)
+    sums = zip(names, *(np.bincount(places, each).tolist() for each in columns), strict=True)
+    return {
+        name: Group(
+            int(rows), covered / rows, (risk / rows) ** power, kept / rows, (left / kept) ** power if kept else None
+        )
+        for name, rows, covered, risk, kept, left in sums
+    }

@@ -1,0 +1,285 @@
+"""Risk, novelty, drift, adaptive sets and heads, by every way in."""
+
+import json
+import shlex
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from scipy import special, stats
+
+import onnxdrop
+from onnxdrop.calibration import risk
+from onnxdrop.calibration.calibration import record_of
+from onnxdrop.errors import InputError, ModelError, OptionError
+from onnxdrop.evaluation import drift, metrics
+from tests.calibration.examples import build
+
+RANDOM = np.random.default_rng(0)
+W, V = RANDOM.normal(size=(6, 16)), RANDOM.normal(size=(16, 4))
+NET = (
+    "g (float[n, 6] x) => (float[n, 4] logits) { a = MatMul(x, w) h = Relu(a) d = Dropout(h, p) logits = MatMul(d, v) }"
+)
+CLASSIFIER = build(NET, w=W, v=V, p=0.1)
+
+
+def classified(count, seed):
+    """Labels drawn from the model's own probabilities, with the chance that its answer is right."""
+    random = np.random.default_rng(seed)
+    x = random.normal(size=(count, 6)).astype(np.float32)
+    probs = special.softmax(np.maximum(x @ W, 0) @ V, axis=1)
+    return x, (probs.cumsum(axis=1) < random.uniform(size=(count, 1))).sum(axis=1), probs
+
+
+def regressor(*columns):
+    """Each column is a * x0 + b * x1, of inputs above 0."""
+    graph = f"""g (float[n, 2] x) => (float[n, {len(columns)}] y)
+        {{ a = MatMul(x, w) h = Relu(a) d = Dropout(h, p) y = MatMul(d, v) }}"""
+    return build(graph, w=np.eye(2), v=np.transpose(columns), p=0.0001)
+
+
+def noisy(count, seed):
+    """y is x0, with noise of the size x1."""
+    random = np.random.default_rng(seed)
+    x = random.uniform([1, 0.05], [2, 1], (count, 2)).astype(np.float32)
+    return x, x[:, 0] + x[:, 1] * random.normal(size=count)
+
+
+def applied(fitted, model, x, **options):
+    return fitted.apply(fitted.monte_carlo(model).run({"x": x})[fitted.output], **options)
+
+
+def test_every_guarantee_holds_over_200_splits():
+    """One pass, so that the true error of each answer is known."""
+    x, _, probs = classified(4000, 10**6)
+    found = []
+    for seed in range(200):
+        rows, labels, _ = classified(1000, seed)
+        fitted = onnxdrop.calibrate(CLASSIFIER, {"x": rows}, labels, method="one-pass", risk=0.1, seed=seed)
+        result = applied(fitted, CLASSIFIER, x)
+        error = 1 - probs[np.arange(len(x)), result.prediction][~result.abstain].mean()
+        drifted = onnxdrop.drift(CLASSIFIER, {"x": classified(300, seed + 1000)[0]}, fitted, false_alarm=0.1).drifted
+        found.append(
+            (
+                error,
+                1 - result.abstain.mean(),
+                (probs * result.prediction_set).sum(1).mean(),
+                result.novel.mean(),
+                drifted,
+            )
+        )
+    error, answered, coverage, novel, drifted = np.transpose(found)
+    assert (error > 0.1).mean() <= 1 - risk.CONFIDENCE
+    assert answered.mean() > 0.6
+    assert coverage.mean() == pytest.approx(0.9, abs=0.005)
+    assert 0.04 < novel.mean() < 0.052
+    assert drifted.mean() <= 0.1
+
+
+def test_a_lower_risk_never_answers_more_and_novel_rows_abstain():
+    x, labels, _ = classified(4000, 0)
+    fitted, new = onnxdrop.calibrate(CLASSIFIER, {"x": x}, labels), classified(500, 1)[0]
+    new[0] *= 50
+    estimate = fitted.monte_carlo(CLASSIFIER).run({"x": new})["logits"]
+    abstain = np.array([fitted.apply(estimate, risk=each).abstain for each in np.linspace(0.02, 0.4, 30)])
+    assert (abstain[1:] <= abstain[:-1]).all()
+    assert abstain[0].sum() > 2 * abstain[-1].sum()
+    plain = fitted.apply(estimate)
+    assert plain.novel[0] and not plain.abstain[0]  # noqa: PT018
+    np.testing.assert_array_equal(abstain[-1], plain.novel)
+    other = onnxdrop.MonteCarlo(CLASSIFIER, **fitted.settings()).run({"x": new})["logits"]
+    assert fitted.apply(other).novelty is None
+    with pytest.raises(InputError, match="monte_carlo"):
+        fitted.apply(other, risk=0.1)
+
+
+def test_too_few_rows_say_how_many_are_needed():
+    x, labels, _ = classified(1000, 0)
+    with pytest.raises(InputError, match="needs at least 432"):
+        onnxdrop.calibrate(CLASSIFIER, {"x": x[:100]}, labels[:100], risk=0.02)
+    with pytest.raises(InputError, match=r"it takes about [\d,]+\. These rows support --risk 0\.0\d+ or more"):
+        onnxdrop.calibrate(CLASSIFIER, {"x": x}, labels, risk=0.01)
+    with pytest.raises(InputError, match="more rows would not help"):
+        onnxdrop.calibrate(CLASSIFIER, {"x": x}, labels[::-1], risk=0.05)
+
+
+def test_the_tests_are_scipys():
+    for wrong, rows, chance in ((0, 200, 0.02), (17, 900, 0.03), (4900, 50000, 0.1)):
+        assert risk.at_most(wrong, rows, chance) == pytest.approx(stats.binom.cdf(wrong, rows, chance), rel=1e-6)
+    assert drift.fisher(9, 200, 31, 300) == pytest.approx(stats.fisher_exact([[9, 191], [31, 269]], "less").pvalue)
+    one, other = RANDOM.normal(size=400), RANDOM.normal(0.25, size=700)
+    exact = stats.ks_2samp(one, other).pvalue
+    assert exact <= drift.smirnov(one, other) < 1.5 * exact
+    passing = metrics.passing(np.r_[np.arange(100.0), 10, 94.5, 95.5, 200], np.arange(104) >= 100, 0.95)
+    assert passing(np.ones((1, 104), int)) == pytest.approx([0.25])
+
+
+HEADS = {
+    "mean-variance": regressor([1, 0], [0, 3]),
+    "quantiles": regressor([1, -1.4], [1, 0], [1, 1.4]),
+}
+
+
+@pytest.mark.parametrize("head", HEADS)
+@pytest.mark.parametrize("method", ["mc", "one-pass"])
+def test_a_heads_intervals_follow_the_noise(head, method):
+    (x, y), (new, truth) = noisy(4000, 0), noisy(9000, 1)
+    result = applied(onnxdrop.calibrate(HEADS[head], {"x": x}, y, head=head, method=method), HEADS[head], new)
+    covered = ((result.lower[:, 0] <= truth) & (truth <= result.upper[:, 0]))[np.argsort(new[:, 1])]
+    assert covered.reshape(3, -1).mean(axis=1) == pytest.approx(0.9, abs=0.02 if head == "mean-variance" else 0.08)
+    assert covered.mean() == pytest.approx(0.9, abs=0.015)
+
+
+def test_a_regressors_risk_is_of_the_error_that_it_tolerates():
+    (x, y), (new, truth), model = noisy(4000, 0), noisy(9000, 1), HEADS["mean-variance"]
+    with pytest.raises(OptionError, match="--max-error"):
+        onnxdrop.calibrate(model, {"x": x}, y, head="mean-variance", risk=0.05)
+    result = applied(onnxdrop.calibrate(model, {"x": x}, y, head="mean-variance", risk=0.05, max_error=0.5), model, new)
+    assert 0.01 < (np.abs(truth - result.mean[:, 0]) > 0.5)[~result.abstain].mean() < 0.05
+    with pytest.raises(ModelError, match="a row has 3 values"):
+        onnxdrop.calibrate(HEADS["quantiles"], {"x": x}, y, head="mean-variance")
+
+
+ONE_LOGIT = build(NET.replace("[n, 4]", "[n, 1]"), w=W, v=V[:, :1] - V[:, 1:2], p=0.1)
+CASES = {
+    "risk": (CLASSIFIER, {"risk": 0.1}),
+    "aps": (CLASSIFIER, {"sets": "aps", "method": "one-pass"}),
+    "one logit": (ONE_LOGIT, {"sets": "aps"}),
+    "blind": (regressor([1, 0]), {"method": "one-pass", "task": "regression"}),
+    **{head: (model, {"head": head, "risk": 0.1, "max_error": 0.8}) for head, model in HEADS.items()},
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_command_and_a_portable_export_give_the_librarys_fields(case, cli, tmp_path):
+    model, options = CASES[case]
+    x, y = classified(2000, 0)[:2] if model in (CLASSIFIER, ONE_LOGIT) else noisy(2000, 0)
+    new = x[:50] * np.float32(1.01)
+    new[7] *= 30
+    onnx.save(model, path := tmp_path / "m.onnx")
+    np.save(tmp_path / "x.npy", new)
+    onnxdrop.calibrate(path, {"x": x}, y % 2 if model is ONE_LOGIT else y, **options).save(tmp_path / "c.json")
+    fitted = onnxdrop.Calibration.load(tmp_path / "c.json")
+    live = applied(fitted, path, new).fields()
+    assert live["novel"][7]
+    common = ("--calibration", tmp_path / "c.json", "--seed", 0, "-o")
+    assert cli("mc-export", path, "--portable", *common, tmp_path / "e.onnx").status == 0
+    assert cli("mc-infer", path, tmp_path / "x.npy", *common, tmp_path / "r.npz").status == 0
+    assert cli("mc-infer", path, tmp_path / "x.npy", *common, tmp_path / "r.csv").status == 0
+    onnx.checker.check_model(tmp_path / "e.onnx", full_check=True)
+    session = onnxruntime.InferenceSession(tmp_path / "e.onnx")
+    exported = dict(zip((each.name for each in session.get_outputs()), session.run(None, {"x": new}), strict=True))
+    exported[f"{fitted.output}.samples_used"] = live["samples_used"]
+    for found in (exported, np.load(tmp_path / "r.npz")):
+        for name, values in live.items():
+            assert found[f"{fitted.output}.{name}"].shape == values.shape, name
+            np.testing.assert_allclose(found[f"{fitted.output}.{name}"], values, 1e-4, 1e-5, err_msg=name)
+    if "sets" in options:
+        assert live["prediction_set"].any(axis=1).all()
+    if "method" in options:
+        assert "Dropout" not in str(onnx.load(tmp_path / "e.onnx"))
+    if case == "blind":
+        top = json.loads(cli("mc-infer", path, tmp_path / "x.npy", *common[:2], "--top", 1, "--json").out)["rows"]
+        assert [(row["row"], row["y.abstain"]) for row in top] == [(7, True)]
+
+
+def test_the_bank_is_bounded_and_can_be_left_out(tmp_path):
+    x, labels, _ = classified(6000, 0)
+    assert record_of(onnxdrop.calibrate(CLASSIFIER, {"x": x}, labels, samples=2)).novelty.rows == 2048
+    fitted = onnxdrop.calibrate(CLASSIFIER, {"x": x}, labels, samples=2, novelty=False)
+    fitted.save(tmp_path / "c.json")
+    assert "bank" not in (tmp_path / "c.json").read_text()
+    assert applied(fitted, CLASSIFIER, x[:3], risk=0.1).novel is None
+    assert onnxdrop.drift(CLASSIFIER, {"x": x / 3}, fitted).drifted
+
+
+@pytest.fixture
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(CLASSIFIER, "m.onnx")
+    x, labels, _ = classified(1500, 0)
+    np.savetxt("rows.csv", np.c_[x, labels, x[:, 0] > 0], "%g", ",", header="a,b,c,d,e,f,label,side", comments="")
+    np.savetxt("far.csv", 8 * classified(200, 1)[0], "%g", ",", header="a,b,c,d,e,f", comments="")
+    return x, labels
+
+
+def test_evaluate_compares_scores_and_groups_and_names_the_command(files, cli):
+    command = ("evaluate", "m.onnx", "rows.csv", "--labels", "label", "--by", "side", "--ood", "far.csv", "--risk", 0.1)
+    found = json.loads(cli(*command, "--json").out)
+    scores = found["ood_scores"]
+    assert {name.rpartition(".")[2] for name in scores} == {
+        "confidence",
+        "entropy",
+        "mutual_information",
+        "energy",
+        "novelty",
+    }
+    assert scores["novelty"]["auroc"]["value"] > 0.99 > 0.5 > scores["one_pass.entropy"]["auroc"]["value"]
+    assert scores["novelty"]["answered"]["value"] < 0.03
+    lead = {
+        name: each["monte_carlo_calibrated"]["value"]
+        for name, each in found["metrics"].items()
+        if each["monte_carlo_calibrated"]
+    }
+    assert lead["answered_error"] < 0.1
+    assert lead["ood_answered"] < 0.03
+    assert [each["rows"] for each in found["groups"].values()] == np.bincount(files[0][:, 0] > 0).tolist()
+    assert sum(each["rows"] * each["coverage"] for each in found["groups"].values()) == pytest.approx(
+        1500 * lead["coverage"]
+    )
+
+    last = cli(*command[:5], "--exclude", "side", "--risk", 0.1).out.splitlines()[-1]
+    deploy = shlex.split(last[last.index("onnxdrop calibrate") :])
+    assert "one-pass" in deploy
+    assert "risk 0.1, with 90% confidence" in cli(*deploy[1:]).out
+    again = cli(*command[:-2], "--calibration", "calibration.json")
+    assert "verdict: one pass" in again.out
+    assert "error if answered" in again.out
+
+
+def test_drift_finds_a_few_strange_rows_and_lists_them(files, cli):
+    assert cli("calibrate", "m.onnx", "rows.csv", "--labels", "label", "--exclude", "side", "-o", "c.json").status == 0
+    x = classified(1000, 5)[0]
+    np.save("same.npy", x)
+    x[:120] *= 6
+    np.save("mixed.npy", x)
+    same, mixed = (
+        json.loads(cli("drift", "m.onnx", name, "--calibration", "c.json", "--json").out)
+        for name in ("same.npy", "mixed.npy")
+    )
+    assert (same["drifted"], mixed["drifted"]) == (False, True)
+    assert len(mixed["unusual"]) == 10
+    assert max(row["row"] for row in mixed["unusual"]) < 120
+    assert "drifted: 200 rows against 750" in cli("drift", "m.onnx", "far.csv", "--calibration", "c.json").out
+
+
+@pytest.mark.real
+def test_the_thresholds_are_mapies():
+    from mapie.classification import SplitConformalClassifier
+    from mapie.regression import ConformalizedQuantileRegressor
+    from mapie.risk_control.methods import compute_hoeffding_bentkus_p_value
+    from sklearn.linear_model import LogisticRegression, QuantileRegressor
+
+    from onnxdrop.calibration.classifier import ClassifierFit
+    from onnxdrop.calibration.fits import Raw
+    from onnxdrop.calibration.heads import QuantileFit
+    from onnxdrop.calibration.regressor import UNSET
+
+    x, labels, _ = classified(1200, 0)
+    net = LogisticRegression().fit(x[:400], labels[:400])
+    theirs = SplitConformalClassifier(net, 0.9, "aps", random_state=0).conformalize(x[400:800], labels[400:800])
+    raw = Raw(net.predict_proba(x), np.zeros((1200, 1)))
+    ours = ClassifierFit(UNSET, 1.0).with_adaptive_sets(raw.take(slice(400, 800)), labels[400:800])
+    assert (ours.apply(raw, 0.9)["prediction_set"] == theirs.predict_set(x)[1][..., 0]).mean() > 0.998
+
+    x, y = noisy(800, 0)
+    nets = [QuantileRegressor(quantile=each, alpha=0).fit(x[:400], y[:400]) for each in (0.05, 0.95, 0.5)]
+    theirs = ConformalizedQuantileRegressor(nets, 0.9, prefit=True).conformalize(x[400:], y[400:])
+    raw = QuantileFit.read(np.transpose([nets[at].predict(x) for at in (0, 2, 1)]), np.zeros((800, 3)))
+    found = QuantileFit.fit(raw, y[:, None], np.arange(400), np.arange(400, 800)).apply(raw, 0.9)
+    wanted = theirs.predict_interval(x, symmetric_correction=True)[1][..., 0]
+    np.testing.assert_allclose(np.c_[found["lower"], found["upper"]], wanted, atol=0.02)
+
+    theirs = compute_hoeffding_bentkus_p_value(np.array([7 / 500]), 500, 0.03, binary=True)
+    assert risk.at_most(7, 500, 0.03) == pytest.approx(theirs.item())
