@@ -13,6 +13,7 @@ from onnxdrop.atomic import note_read, replacing
 from onnxdrop.calibration.conformal import Amount, Count
 from onnxdrop.calibration.fits import Fit
 from onnxdrop.calibration.novelty import Novelty
+from onnxdrop.calibration.reference import SIGNAL
 from onnxdrop.calibration.tables import FITS, HEADS
 from onnxdrop.data.options import Remembered
 from onnxdrop.errors import InputError
