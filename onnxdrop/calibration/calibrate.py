@@ -15,7 +15,7 @@ from onnxdrop.calibration.examples import Examples, Inputs, PathLike
 from onnxdrop.calibration.features import find_inner
 from onnxdrop.calibration.labels import check_class_names
 from onnxdrop.calibration.novelty import DEFAULT_FALSE_ALARM
-from onnxdrop.calibration.observing import Progress, idle_notices, load_problem, observe, only_output
+from onnxdrop.calibration.observing import Progress, idle_notices, load_problem, observe, only_output, with_taps
 from onnxdrop.calibration.recipe import MC, ONE_PASS, Recipe
 from onnxdrop.calibration.search import Placement
 from onnxdrop.calibration.stored import Record, Sampling, Trial
@@ -159,7 +159,7 @@ def calibrate(
         settings = replace(settings, sure=search.sure_within(found.center, passes, max_cost, notices))
 
     tensor = find_inner(loaded, problem.output).features if novelty else None
-    sampler = sampler_for(loaded, replace(settings, taps=(tensor,) if tensor else ()))
+    sampler = with_taps(loaded, settings, problem, (tensor,) if tensor else ())
     seen = observe(sampler, problem, examples, lambda done: advance(done * left))
     bank = recipe.novelty(seen, tensor, tuning)
     measured = bank.measure(seen.features) if bank and seen.features is not None else {}

@@ -1,8 +1,9 @@
 """Running the model over the rows, with dropout and without, and keeping what the fits and metrics need."""
 
+import contextlib
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 
 import numpy as np
@@ -16,8 +17,11 @@ from onnxdrop.calibration.fits import Fit, Ints, Labels, Raw
 from onnxdrop.calibration.tables import centers, fit_for, from_estimate
 from onnxdrop.data import ReadOptions
 from onnxdrop.engine.estimate import Estimate, Floats, rows_first
-from onnxdrop.engine.monte_carlo import MonteCarlo, plain_with_taps, settings_of, task_of
+from onnxdrop.engine.layout import Layout
+from onnxdrop.engine.monte_carlo import MonteCarlo, layout_of, plain_with_taps, sampler_for, settings_of, task_of
+from onnxdrop.engine.settings import Settings
 from onnxdrop.errors import InputError, ModelError, OptionError
+from onnxdrop.model_io import Model
 from onnxdrop.pipeline.rate import settle_rate
 from onnxdrop.pipeline.rows import Rows
 from onnxdrop.signature import Array
@@ -28,13 +32,19 @@ Progress = Callable[[float], None]
 
 @dataclass(frozen=True, kw_only=True)
 class Problem:
-    """One output of a model, and labelled rows that fit it. `columns` counts its classes or targets."""
+    """One output of a model, and labelled rows that fit it. `columns` counts its classes or targets.
+
+    Attributes:
+        first: the inputs of the first rows, and the `layout` that they have.
+    """
 
     output: str
     fit: type[Fit]
     columns: int
     examples: Examples
     labels: Labels
+    first: dict[str, Array]
+    layout: Layout
 
     @property
     def classes(self) -> bool:
@@ -105,7 +115,23 @@ def load_problem(
     columns = from_estimate(sampler.run(first.inputs)[output], output, head).center.shape[1]
     columns = task_of(sampler, output).class_count(columns) or columns
     encoded = label_forms.encode(written, examples.count, fit is ClassifierFit, columns, class_names, notices)
-    return Problem(output=output, fit=fit, columns=columns, examples=examples, labels=encoded)
+    layout = layout_of(sampler, first.inputs)
+    return Problem(
+        output=output, fit=fit, columns=columns, examples=examples, labels=encoded, first=first.inputs, layout=layout
+    )
+
+
+def with_taps(model: Model, settings: Settings, problem: Problem, taps: tuple[str, ...]) -> MonteCarlo:
+    """A sampler with these taps, or with those of `settings` if they would change what a row is."""
+
+    def outline(layout: Layout) -> object:
+        return layout.inputs, layout.rows, bool(layout.whole)
+
+    with contextlib.suppress(ModelError, InputError):
+        sampler = sampler_for(model, replace(settings, taps=taps))
+        if outline(layout_of(sampler, problem.first)) == outline(problem.layout):
+            return sampler
+    return sampler_for(model, settings)
 
 
 def observe(

@@ -18,7 +18,15 @@ from onnxdrop.calibration.examples import Examples, Inputs, PathLike, label_colu
 from onnxdrop.calibration.features import find_inner
 from onnxdrop.calibration.fits import Fit
 from onnxdrop.calibration.labels import check_class_names
-from onnxdrop.calibration.observing import Problem, Progress, idle_notices, load_problem, observe, only_output
+from onnxdrop.calibration.observing import (
+    Problem,
+    Progress,
+    idle_notices,
+    load_problem,
+    observe,
+    only_output,
+    with_taps,
+)
 from onnxdrop.calibration.recipe import MC, ONE_PASS, Recipe
 from onnxdrop.calibration.stored import Record
 from onnxdrop.data import ReadOptions
@@ -131,8 +139,9 @@ def evaluate(
     tapped_logits = inner.logits if ood_rows and problem.classes and not is_logits else None
     if (taps := tuple(filter(None, (tensor, tapped_logits)))) != settings.taps:
         notices += sampler.notices
-        sampler = sampler_for(model, settings := dataclasses.replace(settings, taps=taps))
-    logits = settings.tapped[-1] if tapped_logits else problem.output if is_logits and ood_rows else None
+        sampler = with_taps(model, settings, problem, taps)
+    tapped = dict(zip(settings_of(sampler).taps, settings_of(sampler).tapped, strict=True))
+    logits = problem.output if is_logits and ood_rows else tapped.get(tapped_logits or "")
 
     share = count / (count + ood_rows)
     advance = progress or (lambda _: None)

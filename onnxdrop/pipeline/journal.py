@@ -59,7 +59,7 @@ class Journal:
 
     @contextlib.contextmanager
     def open(self, header: Header, folders: Sequence[Path]) -> Iterator[None]:
-        """The file outlasts the block only if that is interrupted after some work. `folders` may hold a killed run's scraps."""
+        """The file outlasts only a block that is interrupted. `folders` may hold a killed run's scraps."""
         for what in (
             name for name in header.facts if self.earlier and header.facts[name] != self.earlier.facts.get(name)
         ):

@@ -114,7 +114,8 @@ def test_the_bytes_that_cross_do_not_grow_with_the_samples(bus, source):
         [estimate] = mc.run({"x": x}).values()
         crossed.append((bus.up, bus.down))
     assert crossed[0] == crossed[1]
-    statistics = sum(values.nbytes for name, values in estimate.fields().items() if name != "samples_used")
+    on_the_host = ("samples_used", "prediction", "confidence")
+    statistics = sum(values.nbytes for name, values in estimate.fields().items() if name not in on_the_host)
     assert x.nbytes <= bus.up < x.nbytes + 8 * 32
     assert statistics <= bus.down < statistics + 64
 
@@ -183,7 +184,13 @@ class Foreign:
     """An array that only DLPack can read."""
 
     def __init__(self, values):
-        self.__dlpack__, self.__dlpack_device__ = values.__dlpack__, values.__dlpack_device__
+        self.values = values
+
+    def __dlpack__(self, **options):
+        return self.values.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self.values.__dlpack_device__()
 
 
 @with_dlpack

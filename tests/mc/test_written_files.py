@@ -36,6 +36,8 @@ def test_an_export_of_chained_ifs_on_shapes_survives_the_optimiser(sizes, portab
 def test_a_portable_file_draws_its_own_seed_and_hands_on_its_mask(opset, tmp_path):
     body = "c = Relu(x) d, k = Dropout(c) f = Cast<to = 1>(k) y = Add(d, f)"
     model = parse(f"(float[2, 4] x) => (float[2, 4] y) {{ {body} }}", opset)
+    if opset > 22 and onnxruntime.__version__.startswith("1.21."):
+        pytest.skip("this onnxruntime ends at opset 22")
     onnxdrop.enable(model, portable=True).save(tmp_path / "e.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "e.onnx")
     runs = np.array([session.run(None, {"x": X})[0] for _ in range(20)])

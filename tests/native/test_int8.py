@@ -34,7 +34,9 @@ def as_function(op_type, feeds, outputs):
 
 def check(native, op_type, definition, feeds, outputs):
     expected = definition(*feeds.values())
-    for run in (native, as_function):
+    # The oldest onnxruntime cannot multiply a matrix by an empty batch of them.
+    refuses = onnxruntime.__version__.startswith("1.21.") and "x" in feeds and not feeds["x"].size
+    for run in (native,) if refuses else (native, as_function):
         for actual, wanted in zip(
             run(op_type, feeds, outputs), expected if outputs is ROWS else [expected], strict=True
         ):
