@@ -63,9 +63,15 @@ def results():
     labels = np.loadtxt(DIGITS.with_name("digits-labels.csv"), np.int64)[:60]
     mc, stripped, enabled = onnxdrop.MonteCarlo(DIGITS), onnxdrop.strip(DIGITS), onnxdrop.enable(DIGITS)
     estimate = mc.run({"x": x})["logits"]
-    comparison = onnxdrop.evaluate(DIGITS, {"x": x}, labels).metrics["log_loss"]
+    evaluation = onnxdrop.evaluate(DIGITS, {"x": x}, labels, ood={"x": 1 - x}, by=labels % 2)
+    comparison, calibration = evaluation.metrics["log_loss"], onnxdrop.calibrate(DIGITS, {"x": x}, labels)
+    drift = onnxdrop.drift(DIGITS, {"x": x}, calibration)
     return {
-        "CalibratedEstimate": onnxdrop.calibrate(DIGITS, {"x": x}, labels).apply(estimate),
+        "CalibratedEstimate": calibration.apply(estimate),
+        "Detection": evaluation.ood_scores["one_pass.entropy"],
+        "Drift": drift,
+        "Group": evaluation.groups["0"],
+        "Shift": drift.tests["doubt"],
         "Comparison": comparison,
         "Figure": comparison.difference,
         "ExportReport": onnxdrop.mc_export(DIGITS).report,
