@@ -10,7 +10,7 @@ namespace onnxdrop {
 // A row is cut into this many parts, which are mixed.
 constexpr int64_t kRowParts = 16;
 // The level that stands for 0.
-constexpr uint8_t kZeroLevel = 128;
+constexpr uint8_t kZeroLevel = 64;
 // Weights come in panels of 16 columns, where 4 rows of a column lie together.
 constexpr int64_t kPanelColumns = 16, kDepthRun = 4;
 // Within this many rows of weights, a column's first two of each run sum in 16 bits, and so do its last two.

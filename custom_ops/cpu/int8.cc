@@ -17,7 +17,7 @@ namespace {
 constexpr double kGrain = 1 << 15;
 constexpr int64_t kTasksPerThread = 4;
 
-constexpr float kTopLevel = 127;
+constexpr float kTopLevel = 63;
 // Keeps the inverse of a row's step finite.
 constexpr float kLeastReach = 1e-30f;
 // Adding this rounds to a whole number, to even, and leaves that number plus kZeroLevel in the lowest byte.

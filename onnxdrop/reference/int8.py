@@ -1,6 +1,6 @@
 """The operators of a product in 8 bits, in NumPy, and the form of its weights.
 
-`X @ W + bias` is `rescale((levels - 128) @ weight_levels, steps, column_steps, bias)`. Before rounding, each row of X
+`X @ W + bias` is `rescale((levels - 64) @ weight_levels, steps, column_steps, bias)`. Before rounding, each row of X
 and each column of W goes through the same Hadamard transform. That leaves the product as it is, and spreads an outlier
 over 16 places, so that it no longer sets a step under which the other values vanish.
 """
@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float32]
 
 PARTS: Final = 16
-ZERO_LEVEL: Final = 128
-TOP_LEVEL: Final = np.float32(127)
+# Levels take 7 bits, which leaves one more for the weights: a level's error averages out over samples, a weight's stays.
+ZERO_LEVEL: Final = 64
+TOP_LEVEL: Final = np.float32(63)
 # Keeps the inverse of a step finite.
 LEAST_REACH: Final = np.float32(1e-30)
 
@@ -23,8 +24,8 @@ DEPTH_RUN: Final = 4
 # Of 16 rows of weights, x86 without VNNI can add the products of a column's rows 0, 1, 4, 5, 8, 9, 12 and 13 in one
 # 16-bit sum, and those of the others in another. Each of the two rows here marks such a group.
 GROUPS: Final = np.array([[1, 1, 0, 0] * 4, [0, 0, 1, 1] * 4], np.float32)
-# The most that a group's positive weights may add up to, and its negative ones: 255 * 128 fits 16 bits.
-GROUP_BOUND: Final = 128
+# The most that a group's positive weights may add up to, and its negative ones: 127 * 256 fits 16 bits.
+GROUP_BOUND: Final = 256
 
 
 def mix(x: Floats) -> Floats:

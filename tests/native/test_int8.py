@@ -71,8 +71,8 @@ def test_special_rows(native):
 
 def test_known_levels():
     levels, steps = int8.quantize_rows(np.array([3, 1, 0, 0, 0, 0, 0, 0, -0.5], np.float32))
-    assert levels.tolist() == [227, 170] * 4 + [255, 199] * 4
-    assert steps.tolist() == [np.float32(4.5) / np.float32(127)]
+    assert levels.tolist() == [113, 85] * 4 + [127, 99] * 4
+    assert steps.tolist() == [np.float32(4.5) / np.float32(63)]
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
@@ -86,14 +86,14 @@ def test_sums_are_rescaled(native, shape):
 @pytest.mark.parametrize("shape", [(16,), (2, 32), (3, 48), (3, 3, 64), (0, 16), (70, 4096)], ids=str)
 def test_levels_are_multiplied(native, shape, columns):
     rng = np.random.default_rng(0)
-    feeds = factors(rng.integers(0, 256, shape, np.uint8), rng.integers(-16, 17, (shape[-1], columns), np.int8))
+    feeds = factors(rng.integers(0, 128, shape, np.uint8), rng.integers(-32, 33, (shape[-1], columns), np.int8))
     check(native, schema.MULTIPLY_LEVELS, int8.multiply_levels, feeds, FLOAT)
 
 
 def test_weights_at_the_bound_do_not_saturate(native):
-    patterns = [[16] * 16, [-16] * 16, [64] * 4 + [0] * 12, [127, 1, -128, 0, -128, 0, 1, 127] + [0] * 8]
+    patterns = [[32] * 16, [-32] * 16, [64] * 8 + [0] * 8, [127, 1, -128, 0, -128, 0, 1, 127] * 2]
     weights = np.tile(np.array(patterns, np.int8).T, (8, 1))
-    levels = np.array([[255] * 128, [255, 0] * 64, [0, 255] * 64], np.uint8)
+    levels = np.array([[127] * 128, [127, 0] * 64, [0, 127] * 64], np.uint8)
     check(native, schema.MULTIPLY_LEVELS, int8.multiply_levels, factors(levels, weights), FLOAT)
 
 

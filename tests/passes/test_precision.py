@@ -209,6 +209,12 @@ def test_rounding_keeps_the_weights_within_the_bound():
     assert GROUP_BOUND - 4 < np.max(sides) <= GROUP_BOUND
 
 
+def test_a_lone_weight_fits_its_byte():
+    mixed = np.eye(16, dtype=np.float32)
+    levels, steps = quantize_weights(mix(mixed).T)
+    np.testing.assert_allclose(levels * steps, mixed, atol=1e-6)
+
+
 def test_an_outlier_does_not_drown_its_row(to_int8):
     x, w = normal(20, SIZE), WEIGHTS["w"].copy()
     x[:, 5], w[5] = 20, w[5] / 20

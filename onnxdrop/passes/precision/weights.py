@@ -34,7 +34,8 @@ def quantize_weights(values: Floats) -> tuple[NDArray[np.int8], Floats] | None:
             groups = mixed.reshape(-1, GROUPS.shape[1], width)
             # The larger of a group's positive and negative sums.
             sides = (GROUPS @ np.abs(groups) + np.abs(GROUPS @ groups)) / 2
-            reach = np.maximum(sides.max(axis=(0, 1)), LEAST_REACH)
+            # One weight fits a byte if it takes at most half of the bound.
+            reach = np.maximum(sides.max(axis=(0, 1), initial=LEAST_REACH), 2 * np.abs(mixed).max(axis=0))
         if not np.isfinite(reach).all():
             return None
         mixed *= _TOP_SUM / reach
