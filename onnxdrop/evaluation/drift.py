@@ -10,7 +10,7 @@ from typing import Any, Final
 import numpy as np
 
 from onnxdrop import model_io
-from onnxdrop.calibration import reference
+from onnxdrop.calibration import fingerprints, reference
 from onnxdrop.calibration.calibration import Calibration, record_of, settle
 from onnxdrop.calibration.conformal import check_share
 from onnxdrop.calibration.examples import Inputs, PathLike, captions, open_inputs
@@ -25,6 +25,8 @@ from onnxdrop.signature import Array
 
 # Values this close count as equal, since rows that tie on one machine may differ in their rounding on another.
 _SLACK: Final = 1e-4
+# Values far from 0, such as years, can all be that close. Their slack is a share of their range, and a few roundings.
+_SLACK_OF_RANGE, _ROUNDING = 1e-3, 1e-6
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,7 @@ def drift(
     score, advance = "novelty" if record.novelty else "doubt", progress or (lambda _: None)
     parts: list[dict[str, Array]] = []
     worst: list[tuple[float, int, str | None]] = []
+    prints: list[Array] = []
     for batch in chain.from_iterable(Rows(sampler, notices).windows(source, held=lambda rows: rows << 12)):
         estimate = sampler.run(batch.inputs, batch.rows, progress=lambda done: advance(done / source.total))[
             record.output
@@ -105,6 +108,7 @@ def drift(
             )
         novelty = record.novelty.measure(estimate._taps[0])["novelty"] if record.novelty else None
         parts.append(reference.signals(record.monte_carlo, raw, novelty))
+        prints.append(fingerprints.of_rows(batch.inputs, sampler.inputs))
         named = captions(batch)
         rows = zip(parts[-1][score].tolist(), batch.rows.tolist(), strict=True)
         worst = heapq.nlargest(top, [*worst, *((value, -row, named.get(row)) for value, row in rows)])
@@ -113,7 +117,17 @@ def drift(
         name: np.frombuffer(data, reference.SIGNAL) for name, data in record.reference.items() if name in parts[0]
     }
     now = {name: np.concatenate([part[name] for part in parts]) for name in before}
-    found = {name: (np.median(before[name]), np.median(now[name]), smirnov(before[name], now[name])) for name in before}
+    # The bank's own rows have a novelty of 0, and rows that lie closer to it are no danger.
+    found = {
+        name: (np.median(old), np.median(now[name]), smirnov(old, now[name], rise=name == "novelty"))
+        for name, old in before.items()
+    }
+    reused, exact = fingerprints.count_reused(np.concatenate(prints), record.fingerprints)
+    if reused:
+        notices.append(
+            f"{'' if exact else 'at least '}{reused:,} of these {len(now['doubt']):,} rows are also among the "
+            "calibration's. If they are copies of those, they can hide a drift of the others: leave them out."
+        )
     if record.novelty and "novelty" in before:
         old, new = (each["novelty"] > record.novelty.threshold * (1 + _SLACK) + _SLACK for each in (before, now))
         found["novel"] = old.mean(), new.mean(), fisher(int(old.sum()), len(old), int(new.sum()), len(new))
@@ -131,15 +145,17 @@ def drift(
     )
 
 
-def smirnov(one: Array, other: Array) -> float:
-    """A bound on the p-value of the two-sample Kolmogorov-Smirnov test."""
+def smirnov(one: Array, other: Array, *, rise: bool = False) -> float:
+    """A bound on the p-value of the two-sample Kolmogorov-Smirnov test. With `rise`, only a higher `other` counts."""
     one, other = np.sort(one).astype(np.float64), np.sort(other).astype(np.float64)
+    extent = np.ptp(np.quantile(one, [0.05, 0.95]))
 
     def lead(first: Array, second: Array) -> float:
-        reached = np.searchsorted(second, first + _SLACK * np.abs(first), "right") / len(second)
+        slack = np.minimum(_SLACK * np.abs(first), _SLACK_OF_RANGE * extent + _ROUNDING * np.abs(first))
+        reached = np.searchsorted(second, first + slack, "right") / len(second)
         return float((np.arange(1, len(first) + 1) / len(first) - reached).max())
 
-    gap = max(lead(one, other), lead(other, one), 0)
+    gap = max(lead(one, other), 0 if rise else lead(other, one), 0)
     return min(1.0, 2 * math.exp(-2 * gap**2 * len(one) * len(other) / (len(one) + len(other))))
 
 

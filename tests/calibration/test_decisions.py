@@ -284,3 +284,21 @@ def test_the_thresholds_are_mapies():
 
     theirs = compute_hoeffding_bentkus_p_value(np.array([7 / 500]), 500, 0.03, binary=True)
     assert risk.at_most(7, 500, 0.03) == pytest.approx(theirs.item())
+
+
+def test_the_calibrations_own_rows_have_not_drifted():
+    x, labels, _ = classified(600, 0)
+    fitted = onnxdrop.calibrate(CLASSIFIER, {"x": x}, labels, samples=4)
+    found = onnxdrop.drift(CLASSIFIER, {"x": x}, fitted)
+    assert not found.drifted
+    assert "600 of these 600 rows" in found.notices[0]
+    far = onnxdrop.drift(CLASSIFIER, {"x": 3 * x}, fitted)
+    assert far.tests["novelty"].drifted
+    assert not far.notices
+
+
+def test_drift_does_not_depend_on_a_targets_offset():
+    one, other = np.random.default_rng(0).normal([[0], [0.3]], size=(2, 1000))
+    assert drift.smirnov(one + 1e4, other + 1e4) < 1e-4
+    tied = np.repeat([0.1, 0.2, 0.3], 300)
+    assert drift.smirnov(tied, tied * (1 + 1e-5)) == 1
