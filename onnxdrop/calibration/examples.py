@@ -29,22 +29,23 @@ class Examples:
     Attributes:
         prints: each row's fingerprint.
         captions: by position, the id or text of the rows that have one.
-        kept: the cells of the last of `keep_columns`.
+        kept: the cells of the first of `keep_columns`, by its name.
     """
 
     def __init__(self, inputs: Inputs, specs: Sequence[InputSpec], options: ReadOptions | None) -> None:
         self.source = open_inputs(inputs, specs, options)
         self.captions: dict[int, str] = {}
-        positions, prints, kept = [], [], []
+        positions, prints, kept = [], [], dict[str, list[NDArray[Any]]]()
         for batch in self.source:
             positions.append(batch.rows)
-            kept += list(batch.kept.values())[-1:]
+            for name in list(batch.kept)[:1]:
+                kept.setdefault(name, []).append(batch.kept[name])
             prints.append(fingerprints.of_rows(batch.inputs, specs))
             self.captions |= captions(batch)
         self.count = sum(map(len, positions))
         order = np.argsort(np.concatenate(positions))
         self.prints = np.concatenate(prints)[order]
-        self.kept = np.concatenate(kept)[order] if kept else None
+        self.kept = {name: np.concatenate(parts)[order] for name, parts in kept.items()}
 
 
 def open_inputs(inputs: Inputs, specs: Sequence[InputSpec], options: ReadOptions | None) -> Source:

@@ -39,7 +39,7 @@ from onnxdrop.evaluation.contest import FOLDS, Contest
 from onnxdrop.evaluation.deploying import calibrate_command
 from onnxdrop.evaluation.evaluation import Evaluation
 from onnxdrop.evaluation.evidence import Evidence, list_doubtful
-from onnxdrop.evaluation.groups import check_groups, groups
+from onnxdrop.evaluation.groups import check_groups, column_cells, groups
 from onnxdrop.evaluation.unknown import detections
 from onnxdrop.graph.endings import LOGITS
 from onnxdrop.passes.find import has_dropout
@@ -121,13 +121,17 @@ def evaluate(
         if isinstance(inputs, Mapping):
             raise OptionError("by names a column, but the inputs are arrays. Give an array of the rows' groups.")
         grouped = read_options or ReadOptions()
-        grouped = dataclasses.replace(grouped, keep_columns=",".join(filter(None, (grouped.keep_columns, by))))
+        grouped = dataclasses.replace(grouped, keep_columns=",".join(filter(None, (by, grouped.keep_columns))))
     problem = load_problem(sampler, inputs, labels, grouped, class_names, notices, recipe.head)
     examples, count = problem.examples, problem.examples.count
     _check_size(problem, record, coverage)
     if record is None:
         recipe.check(problem, 1 - 1 / FOLDS)
-    cells = None if by is None else check_groups(np.asarray(examples.kept if isinstance(by, str) else by), count)
+    cells = (
+        None
+        if by is None
+        else check_groups(column_cells(by, examples) if isinstance(by, str) else np.asarray(by), count)
+    )
     column = label_column(labels, inputs)
     strangers = None if ood is None else open_unlabelled(ood, column, sampler.inputs, read_options, grouped)
     ood_rows = strangers.count if strangers else 0

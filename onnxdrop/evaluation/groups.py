@@ -5,7 +5,8 @@ from typing import Final
 
 import numpy as np
 
-from onnxdrop.errors import InputError
+from onnxdrop.calibration.examples import Examples
+from onnxdrop.errors import InputError, OptionError
 from onnxdrop.evaluation.scoring import Scored
 from onnxdrop.signature import Array
 
@@ -21,6 +22,15 @@ class Group:
     error: float
     answered: float
     answered_error: float | None
+
+
+def column_cells(by: str, examples: Examples) -> Array:
+    """`by` was the first of the columns to keep."""
+    if not examples.kept:
+        raise OptionError(f"--by names the column {by!r}, but the rows are not in a table. Leave it out.")
+    if by not in examples.kept and set(by) & set(",:"):
+        raise OptionError(f"--by takes one column, but is {by!r}. Join them in one column, or evaluate once for each.")
+    return next(iter(examples.kept.values()))
 
 
 def check_groups(cells: Array, rows: int) -> Array:

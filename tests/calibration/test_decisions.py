@@ -302,3 +302,9 @@ def test_drift_does_not_depend_on_a_targets_offset():
     assert drift.smirnov(one + 1e4, other + 1e4) < 1e-4
     tied = np.repeat([0.1, 0.2, 0.3], 300)
     assert drift.smirnov(tied, tied * (1 + 1e-5)) == 1
+
+
+def test_groups_are_of_the_one_column_that_is_named(files, cli):
+    command = ("evaluate", "m.onnx", "rows.csv", "--labels", "label", "--samples", 2, "--json", "--by")
+    assert list(json.loads(cli(*command, "side", "--keep-columns", "side,label").out)["groups"]) == ["0", "1"]
+    assert "takes one column" in cli(*command, "side,label").err
