@@ -5,7 +5,9 @@ import os
 import shlex
 from collections.abc import Mapping, Sequence
 
-from onnxdrop.data import ReadOptions
+from onnxdrop.data import ReadOptions, Source
+from onnxdrop.data.options import IMAGE, KEYS, TEXT
+from onnxdrop.data.source import how_read
 
 
 def calibrate_command(model: object, inputs: object, options: Mapping[str, object], reading: ReadOptions | None) -> str:
@@ -23,6 +25,20 @@ def calibrate_command(model: object, inputs: object, options: Mapping[str, objec
             flag = f"--{name.replace('_', '-')}"
             words += [flag] if each is True else [f"{flag}={text}"] if text.startswith("-") else [flag, text]
     return shlex.join([*words, "-o", "calibration.json"])
+
+
+def spelled_out(reading: ReadOptions | None, source: Source) -> ReadOptions | None:
+    """Options that read the rows as `source` did, without the calibration that it took some of them from."""
+    if reading is None or (before := reading.remembered) is None:
+        return reading
+    now = how_read(source)
+    alike = {name for name in before.options if before.width == now.width and not (now.features and name in KEYS)}
+    found = {name: value for name, value in before.options.items() if name in TEXT | IMAGE | alike}
+    if now.features:
+        lists = {f"{key}=" * bool(key and len(now.features) > 1): names for key, names in now.features.items()}
+        found["columns"] = [start + ",".join(names) for start, names in lists.items()]
+    unset = {name: value for name, value in found.items() if getattr(reading, name) == getattr(ReadOptions, name)}
+    return dataclasses.replace(reading, **unset, remembered=None)
 
 
 def _path(given: object, otherwise: str) -> str:

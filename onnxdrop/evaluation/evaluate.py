@@ -18,6 +18,7 @@ from onnxdrop.calibration.examples import Examples, Inputs, PathLike, label_colu
 from onnxdrop.calibration.features import find_inner
 from onnxdrop.calibration.fits import Fit
 from onnxdrop.calibration.labels import check_class_names
+from onnxdrop.calibration.novelty import DEFAULT_FALSE_ALARM
 from onnxdrop.calibration.observing import (
     Problem,
     Progress,
@@ -36,7 +37,7 @@ from onnxdrop.engine.settings import Settings
 from onnxdrop.errors import InputError, OptionError
 from onnxdrop.evaluation.comparison import METHODS, compare, verdict
 from onnxdrop.evaluation.contest import FOLDS, Contest
-from onnxdrop.evaluation.deploying import calibrate_command
+from onnxdrop.evaluation.deploying import calibrate_command, spelled_out
 from onnxdrop.evaluation.evaluation import Evaluation
 from onnxdrop.evaluation.evidence import Evidence, list_doubtful
 from onnxdrop.evaluation.groups import check_groups, column_cells, groups
@@ -170,7 +171,10 @@ def evaluate(
     else:
         word, summary = verdict(problem.classes, comparisons, seconds[0] / seconds[1])
     told |= {"coverage": None if coverage == DEFAULT_COVERAGE else coverage, "output_name": output}
-    command = calibrate_command(given_model, inputs, told | _flags(word == "better", settings, recipe), read_options)
+    if record:
+        told |= {"class_names": told["class_names"] or record.class_names} | _novelty_flags(record)
+    told |= _flags(word == "better", settings, recipe)
+    command = calibrate_command(given_model, inputs, told, spelled_out(grouped, examples.source))
     summary += f" To deploy {'MC' if word == 'better' else 'one pass'}: {command}"
 
     notices += [*examples.source.notices, *(strangers.source.notices if strangers else ()), *sampler.notices]
@@ -252,6 +256,13 @@ def _recipe(record: Record[Fit] | None, **asked: Any) -> Recipe:
             f"the calibration was not made with {name} {asked[name]}. Leave that out, or calibrate again."
         )
     return Recipe(**{"risk": record.risk, **asked, **fixed})
+
+
+def _novelty_flags(record: Record[Fit]) -> dict[str, object]:
+    """A user who kept the rows out of one file wants them out of the next. Version 1 had no such choice."""
+    if record.novelty is None:
+        return {"no_novelty": record.version > 1}
+    return {"false_alarm": None if (rate := record.novelty.false_alarm) == DEFAULT_FALSE_ALARM else rate}
 
 
 def _flags(sampled: bool, settings: Settings, recipe: Recipe) -> dict[str, object]:

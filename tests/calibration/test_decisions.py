@@ -308,3 +308,16 @@ def test_groups_are_of_the_one_column_that_is_named(files, cli):
     command = ("evaluate", "m.onnx", "rows.csv", "--labels", "label", "--samples", 2, "--json", "--by")
     assert list(json.loads(cli(*command, "side", "--keep-columns", "side,label").out)["groups"]) == ["0", "1"]
     assert "takes one column" in cli(*command, "side,label").err
+
+
+def test_the_command_to_deploy_reads_the_rows_as_they_were_evaluated(files, cli):
+    def deployed(*options):
+        last = cli("evaluate", "m.onnx", "rows.csv", "--labels", "label", *options).out.splitlines()[-1]
+        assert cli(*shlex.split(last[last.index("onnxdrop calibrate") :])[1:]).status == 0
+        return record_of(onnxdrop.Calibration.load("calibration.json"))
+
+    assert deployed("--by", "side", "--samples", 2).reading.features == {"x": list("abcdef")}
+    options = ("--columns", "b,a,c:f", "--class-names", "1,0,2,3", "--no-novelty", "--samples", 2)
+    assert cli("calibrate", "m.onnx", "rows.csv", "--labels", "label", *options, "-o", "c.json").status == 0
+    again = deployed("--calibration", "c.json")
+    assert (again.reading.features, again.class_names, again.novelty) == ({"x": list("bacdef")}, tuple("1023"), None)
