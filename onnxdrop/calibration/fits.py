@@ -57,7 +57,7 @@ class Fit(ABC):
 
     @property
     def is_blind(self) -> bool:
-        """It doubts all rows alike, so only their novelty can tell them apart."""
+        """It ignores the sampled spread, so only novelty finds a row far out of range: a head's noise need not."""
         return False
 
     @classmethod

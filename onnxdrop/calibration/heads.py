@@ -37,10 +37,6 @@ class MeanVarianceFit(RegressorFit):
     weight: tuple[Amount, ...]
     link: Annotated[str, Meta(pattern=f"^({'|'.join(_LINKS)})$")]
 
-    @property
-    def is_blind(self) -> bool:
-        return not any(self.scale + self.weight)
-
     @classmethod
     def read(cls, center: Floats, spread: Floats) -> Raw:
         return Raw(**_reader(cls.write_read, center.shape[1])({"center": center, "spread": spread}))

@@ -321,3 +321,11 @@ def test_the_command_to_deploy_reads_the_rows_as_they_were_evaluated(files, cli)
     assert cli("calibrate", "m.onnx", "rows.csv", "--labels", "label", *options, "-o", "c.json").status == 0
     again = deployed("--calibration", "c.json")
     assert (again.reading.features, again.class_names, again.novelty) == ({"x": list("bacdef")}, tuple("1023"), None)
+
+
+@pytest.mark.parametrize("head", HEADS)
+def test_a_head_does_not_hide_a_row_that_is_far_out_of_range(head):
+    x, y = noisy(1000, 0)
+    fitted = onnxdrop.calibrate(HEADS[head], {"x": x}, y, head=head, method="one-pass")
+    result = applied(fitted, HEADS[head], np.float32([[1.5, 0.5], [100, 0.5]]))
+    assert result.abstain.tolist() == [False, True]
