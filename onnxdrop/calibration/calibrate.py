@@ -171,6 +171,13 @@ def calibrate(
         fit.risk.check(recipe.risk)
     if novelty and not bank:
         notices.append("the model has no last features of a fixed size, so rows get no novelty.")
+    if bank and bank.false_alarm > recipe.false_alarm != DEFAULT_FALSE_ALARM:
+        notices.append(
+            f"a bank of {bank.rows:,} rows cannot hold a false-alarm rate of {recipe.false_alarm:g}, so the rate is "
+            f"{bank.false_alarm:g}."
+        )
+    if not novelty and recipe.false_alarm != DEFAULT_FALSE_ALARM:
+        notices.append("--false-alarm has no effect with --no-novelty.")
     signals = reference.signals(fit, seen.sampled, measured.get("novelty"))
     notices += [*examples.source.notices, *sampler.notices, *problem.warnings(seen.plain)]
     found_notices = fit.notices(seen.sampled, truth, tuning, coverage)

@@ -329,3 +329,10 @@ def test_a_head_does_not_hide_a_row_that_is_far_out_of_range(head):
     fitted = onnxdrop.calibrate(HEADS[head], {"x": x}, y, head=head, method="one-pass")
     result = applied(fitted, HEADS[head], np.float32([[1.5, 0.5], [100, 0.5]]))
     assert result.abstain.tolist() == [False, True]
+
+
+def test_a_false_alarm_rate_that_does_not_apply_draws_a_notice():
+    x, labels, _ = classified(198, 0)
+    for novelty, text in ((True, "so the rate is 0.01."), (False, "has no effect")):
+        fitted = onnxdrop.calibrate(CLASSIFIER, {"x": x}, labels, samples=2, novelty=novelty, false_alarm=0.001)
+        assert text in " ".join(fitted.notices)
