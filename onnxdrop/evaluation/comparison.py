@@ -127,7 +127,7 @@ def judge(name: str, comparison: Comparison | None) -> str:
     return "better" if difference.value * TITLES[name][1] > 0 else "worse"
 
 
-def verdict(classes: bool, comparisons: Mapping[str, Comparison], cost: float) -> tuple[str, str]:
+def verdict(classes: bool, comparisons: Mapping[str, Comparison], cost: float, head: bool = False) -> tuple[str, str]:
     """The word, and a line that explains it.
 
     Log loss alone decides. It is a proper score, and one test has the error rate that it claims, where the best of ten
@@ -135,7 +135,7 @@ def verdict(classes: bool, comparisons: Mapping[str, Comparison], cost: float) -
     """
     word, difference = judge("log_loss", comparisons["log_loss"]), comparisons["log_loss"].difference
     assert difference is not None
-    rival = "temperature scaling" if classes else "a constant variance"
+    rival = "temperature scaling" if classes else "its head's noise" if head else "a constant variance"
     line = (
         f"{word}. Against one pass with {rival}, calibrated MC changes the log loss by "
         f"{difference.text(signed=True)}, and takes {cost:.1f} times as long."

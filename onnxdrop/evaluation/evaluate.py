@@ -169,7 +169,7 @@ def evaluate(
     if settings.one_pass:
         word, summary = "one pass", "one pass. The calibration draws no samples: to compare with MC, leave it out."
     else:
-        word, summary = verdict(problem.classes, comparisons, seconds[0] / seconds[1])
+        word, summary = verdict(problem.classes, comparisons, seconds[0] / seconds[1], recipe.head is not None)
     told |= {"coverage": None if coverage == DEFAULT_COVERAGE else coverage, "output_name": output}
     if record:
         told |= {"class_names": told["class_names"] or record.class_names} | _novelty_flags(record)

@@ -336,3 +336,9 @@ def test_a_false_alarm_rate_that_does_not_apply_draws_a_notice():
     for novelty, text in ((True, "so the rate is 0.01."), (False, "has no effect")):
         fitted = onnxdrop.calibrate(CLASSIFIER, {"x": x}, labels, samples=2, novelty=novelty, false_alarm=0.001)
         assert text in " ".join(fitted.notices)
+
+
+def test_the_verdict_names_a_heads_noise_as_the_rival():
+    x, y = noisy(100, 0)
+    found = onnxdrop.evaluate(HEADS["quantiles"], {"x": x}, y, head="quantiles", samples=2)
+    assert "one pass with its head's noise" in found.summary
