@@ -36,6 +36,8 @@ from onnxdrop.pipeline.rate import settle_rate
 
 # What one trial of the search moves the progress by, as a share of the work that is left.
 TRIAL_SHARE = 0.08
+# A copy in the bank makes its row seem usual, so this share of repeated rows draws a notice.
+FEW_REPEATS = 0.1
 # Every row is this sure, so none is sampled.
 _ANY = 1e-9
 
@@ -178,6 +180,11 @@ def calibrate(
         )
     if not novelty and recipe.false_alarm != DEFAULT_FALSE_ALARM:
         notices.append("--false-alarm has no effect with --no-novelty.")
+    if (repeats := examples.count - len(np.unique(examples.prints))) > FEW_REPEATS * examples.count:
+        notices.append(
+            f"{repeats:,} of the {examples.count:,} rows repeat another. Unless new rows will repeat these as often, "
+            "the coverage, the risk and the false-alarm rate do not hold: leave out copies, such as oversampled rows."
+        )
     signals = reference.signals(fit, seen.sampled, measured.get("novelty"))
     notices += [*examples.source.notices, *sampler.notices, *problem.warnings(seen.plain)]
     found_notices = fit.notices(seen.sampled, truth, tuning, coverage)

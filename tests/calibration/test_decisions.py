@@ -342,3 +342,9 @@ def test_the_verdict_names_a_heads_noise_as_the_rival():
     x, y = noisy(100, 0)
     found = onnxdrop.evaluate(HEADS["quantiles"], {"x": x}, y, head="quantiles", samples=2)
     assert "one pass with its head's noise" in found.summary
+
+
+def test_oversampled_rows_draw_a_notice():
+    x, labels, _ = classified(100, 0)
+    fitted = onnxdrop.calibrate(CLASSIFIER, {"x": x.repeat(4, 0)}, labels.repeat(4), method="one-pass")
+    assert "300 of the 400 rows repeat another" in " ".join(fitted.notices)
