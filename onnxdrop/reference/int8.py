@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float32]
 
 PARTS: Final = 16
-# Levels take 7 bits, which leaves one more for the weights: a level's error averages out over samples, a weight's stays.
+# Levels leave their eighth bit to the weights: a level's error averages out over samples, and a weight's stays.
 ZERO_LEVEL: Final = 64
 TOP_LEVEL: Final = np.float32(63)
 # Keeps the inverse of a step finite.
