@@ -71,7 +71,10 @@ def resolve(findings: Findings, spec: Spec, rate: float | None, has_dropout: boo
     if guessed:
         if not family.kinds and not spec.patterns:
             hints = "".join(f" Note that {each.notice}" for each in findings.unseen)
-            raise ModelError(f"the model has no dropout, and no layer to put it at.{hints} {_by_name(findings.flow)}")
+            raise ModelError(
+                f"the model has no dropout, and no layer to put it at.{hints} {_by_name(findings.flow)} "
+                "`onnxdrop calibrate --method one-pass` needs no dropout."
+            )
         kinds = {kind: _first(kinds.get(kind), spec.words[AUTO]) for kind in (*family.kinds, *kinds)}
 
     def at(own: float | None) -> float:
