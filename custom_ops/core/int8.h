@@ -8,7 +8,7 @@
 namespace onnxdrop {
 
 // A row is cut into this many parts, which are mixed.
-constexpr int64_t kRowParts = 16;
+constexpr int64_t kRowParts = 64;
 // The level that stands for 0.
 constexpr uint8_t kZeroLevel = 64;
 // Weights come in panels of 16 columns, where 4 rows of a column lie together.

@@ -54,17 +54,18 @@ ONNXDROP_IN_CALLER void round_row(const float* __restrict row, int64_t size, flo
 
 // `scratch` holds two padded rows.
 ONNXDROP_IN_CALLER void quantize_rows(const QuantizeCall& call, Span rows, float* scratch) {
-  const int64_t depth = call.depth, size = padded_depth(depth), quarter = size / 4;
+  const int64_t depth = call.depth, size = padded_depth(depth), quarter = size / 4, sixteenth = size / 16;
   float *halfway = scratch, *mixed = scratch + size;
   for (int64_t row = rows.begin; row < rows.end; ++row) {
     const float* x = call.x + row * depth;
     if (depth < size) {
-      std::fill(std::copy(x, x + depth, mixed), mixed + size, 0.0f);
-      x = mixed;
+      std::fill(std::copy(x, x + depth, halfway), halfway + size, 0.0f);
+      x = halfway;
     }
-    mix(x, size, halfway);
+    mix(x, size, mixed);
+    for (int64_t at = 0; at < size; at += quarter) mix(mixed + at, quarter, halfway + at);
     int32_t bits = bit_cast<int32_t>(kLeastReach);
-    for (int64_t at = 0; at < size; at += quarter) bits = std::max(bits, mix(halfway + at, quarter, mixed + at));
+    for (int64_t at = 0; at < size; at += sixteenth) bits = std::max(bits, mix(halfway + at, sixteenth, mixed + at));
 
     uint8_t* levels = call.levels + row * size;
     if (bits < kInfinityBits) {

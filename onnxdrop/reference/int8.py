@@ -2,7 +2,7 @@
 
 `X @ W + bias` is `rescale((levels - 64) @ weight_levels, steps, column_steps, bias)`. Before rounding, each row of X
 and each column of W goes through the same Hadamard transform. That leaves the product as it is, and spreads an outlier
-over 16 places, so that it no longer sets a step under which the other values vanish.
+over 64 places, so that it no longer sets a step under which the other values vanish.
 """
 
 from typing import Any, Final
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
 
-PARTS: Final = 16
+PARTS: Final = 64
 # Levels leave their eighth bit to the weights: a level's error averages out over samples, and a weight's stays.
 ZERO_LEVEL: Final = 64
 TOP_LEVEL: Final = np.float32(63)
@@ -29,10 +29,10 @@ GROUP_BOUND: Final = 256
 
 
 def mix(x: Floats) -> Floats:
-    """Pad the last axis with zeros to 16 equal parts, and replace halves by their sum and difference four times."""
+    """Pad the last axis with zeros to 64 equal parts, and replace halves by their sum and difference six times."""
     x = np.pad(x, [*[(0, 0)] * (x.ndim - 1), (0, -x.shape[-1] % PARTS)])
     shape = x.shape
-    for pieces in (2, 4, 8, PARTS):
+    for pieces in (2, 4, 8, 16, 32, PARTS):
         halves = x.reshape(-1, 2, shape[-1] // pieces)
         x = np.stack([halves[:, 0] + halves[:, 1], halves[:, 0] - halves[:, 1]], axis=1)
     return x.reshape(shape)

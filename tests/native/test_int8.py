@@ -71,7 +71,7 @@ def test_special_rows(native):
 
 def test_known_levels():
     levels, steps = int8.quantize_rows(np.array([3, 1, 0, 0, 0, 0, 0, 0, -0.5], np.float32))
-    assert levels.tolist() == [113, 85] * 4 + [127, 99] * 4
+    assert levels.tolist() == ([113, 85] * 4 + [127, 99] * 4) * 4
     assert steps.tolist() == [np.float32(4.5) / np.float32(63)]
 
 

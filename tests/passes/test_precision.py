@@ -210,7 +210,7 @@ def test_rounding_keeps_the_weights_within_the_bound():
 
 
 def test_a_lone_weight_fits_its_byte():
-    mixed = np.eye(16, dtype=np.float32)
+    mixed = np.eye(64, dtype=np.float32)
     levels, steps = quantize_weights(mix(mixed).T)
     np.testing.assert_allclose(levels * steps, mixed, atol=1e-6)
 

@@ -25,6 +25,7 @@ _CONSTANTS: Final = {
     "LEAST_REACH": int8.LEAST_REACH,
 }
 
+_ROUNDS: Final = int8.PARTS.bit_length() - 1
 # One round at a time, since a product with the whole matrix would add in an order of the runtime's choosing.
 _ROUND: Final = """
     width{next} = Div (width{this}, TWO)
@@ -42,9 +43,9 @@ _QUANTIZE: Final = f"""
     pads = Concat <axis = 0> (NO_PADS, missing)
     mixed0 = Pad (flat, pads)
     width0 = Add (depth, missing)
-    {"".join(_ROUND.format(this=each, next=each + 1) for each in range(4))}
+    {"".join(_ROUND.format(this=each, next=each + 1) for each in range(_ROUNDS))}
     form = Concat <axis = 0> (outer, width0)
-    mixed = Reshape <allowzero = 1> (mixed4, form)
+    mixed = Reshape <allowzero = 1> (mixed{_ROUNDS}, form)
     sizes = Abs (mixed)
     largest = ReduceMax (sizes, LAST)
     reach = Max (largest, LEAST_REACH)
