@@ -18,7 +18,6 @@ from onnxdrop.data.options import IMAGE
 from onnxdrop.data.preprocess import make_recipe
 from onnxdrop.errors import InputError, RowError
 from onnxdrop.extras import require
-from onnxdrop.notes import Frame
 from onnxdrop.signature import InputSpec, is_float, matches, takes_text
 
 SUFFIXES = frozenset(
@@ -78,7 +77,7 @@ def image_feed(paths: Sequence[Path], specs: Sequence[InputSpec], context: Conte
 
     def load(path: Path, _: slice) -> Chunk:
         with reading(path, "an image", RowError):
-            pixels = recipe.pixels(image := _decode(path, "L" if channels == 1 else "RGB", context))
+            pixels = recipe.pixels(_decode(path, "L" if channels == 1 else "RGB", context))
         planes = recipe.normalise(pixels) if scaled else pixels.transpose(2, 0, 1)
         values = planes[0] if layout == "hw" else planes.transpose(1, 2, 0) if layout == "hwc" else planes
         if not matches(values.shape, pattern):
@@ -86,8 +85,7 @@ def image_feed(paths: Sequence[Path], specs: Sequence[InputSpec], context: Conte
                 f"input {spec.name!r} expects {spec.describe()}, but preprocessing makes {path} "
                 f"{list(values.shape)}. Check --preprocessor, or give --image-size."
             )
-        note = Frame(path, (image.height, image.width), *recipe.window(image.height, image.width))
-        return {spec.name: fit.convert(values[None], spec, str(path)), Role.NOTE: objects([note])}
+        return {spec.name: fit.convert(values[None], spec, str(path))}
 
     def chunks(with_inputs: bool) -> Iterator[Chunk]:
         for path in paths:

@@ -53,8 +53,8 @@ class Batch:
     labels: NDArray[Any] | None = None
     kept: dict[str, NDArray[Any]] = dataclasses.field(default_factory=dict)
     errors: list[str] | None = None
-    # A Frame or a Passage for each row.
-    _notes: list[Any] | None = None
+    # bool [rows, tokens], false for a tokenizer's padding. The model may have no input that says so.
+    _real: NDArray[np.bool_] | None = None
 
 
 class Source:
@@ -257,11 +257,11 @@ class Source:
             for name, spec in self._specs.items()
             if name in part
         }
-        ids, texts, notes = (part[role].tolist() if role in part else None for role in (Role.ID, Role.TEXT, Role.NOTE))
+        ids, texts = (part[role].tolist() if role in part else None for role in (Role.ID, Role.TEXT))
         kept = dict(zip(self._context.kept, part[Role.KEPT].T, strict=True)) if Role.KEPT in part else {}
-        labels = part.get(Role.LABEL)
+        labels, real = part.get(Role.LABEL), part.get(Role.REAL)
         return Batch(
-            inputs=inputs | self._shared, rows=rows, ids=ids, texts=texts, labels=labels, kept=kept, _notes=notes
+            inputs=inputs | self._shared, rows=rows, ids=ids, texts=texts, labels=labels, kept=kept, _real=real
         )
 
 
@@ -341,8 +341,7 @@ def _chain(feeds: list[Feed]) -> Feed:
         keys = None
         for feed in feeds:
             for chunk in feed.chunks(with_inputs):
-                held = chunk.keys() - {Role.NOTE}
-                if Role.ERROR not in chunk and held != (keys := keys or held):
+                if Role.ERROR not in chunk and chunk.keys() != (keys := keys or chunk.keys()):
                     raise InputError(
                         f"the rows of {feed.name} cannot follow those of {feeds[0].name}, as they hold other inputs "
                         "or ids. For a file that holds one of several inputs, write INPUT=PATH."

@@ -10,7 +10,6 @@ from onnxdrop.data.feed import Chunk, Context, Role, reading
 from onnxdrop.data.options import TEXT
 from onnxdrop.data.tokenizer import Tokenizer, Tokens
 from onnxdrop.errors import InputError, RowError
-from onnxdrop.notes import Passage
 from onnxdrop.signature import InputSpec, takes_text
 
 # A part of an input's name, and the field of an encoding that it stands for. The first match wins.
@@ -61,10 +60,7 @@ class Encoder:
                 f"truncation of {where}",
             )
         padded = [self._pad(encoding) for encoding in encodings]
-        notes = (
-            Passage(parts, np.array(each["attention_mask"], bool)) for parts, each in zip(texts, padded, strict=True)
-        )
-        return {Role.NOTE: objects(list(notes))} | {
+        return {Role.REAL: objects([np.array(fields["attention_mask"], bool) for fields in padded])} | {
             spec.name: objects([np.array(fields[field], spec.dtype) for fields in padded])
             for spec, field in self._fields.items()
         }

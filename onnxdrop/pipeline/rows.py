@@ -82,8 +82,9 @@ class Rows:
         return [batch] if len(chosen) == len(batch.rows) else [self.take(batch, chosen)] * bool(len(chosen))
 
     def take(self, batch: Batch, rows: Array) -> Batch:
-        lists = batch.ids, batch.texts, batch.errors, batch._notes
-        ids, texts, errors, notes = (cells and [cells[row] for row in rows] for cells in lists)
+        ids, texts, errors = (
+            cells and [cells[row] for row in rows] for cells in (batch.ids, batch.texts, batch.errors)
+        )
         return Batch(
             inputs=batch.inputs and take_rows(batch.inputs, self._sampler.inputs, rows),
             rows=batch.rows[rows],
@@ -91,7 +92,7 @@ class Rows:
             texts=texts,
             kept={name: cells[rows] for name, cells in batch.kept.items()},
             errors=errors,
-            _notes=notes,
+            _real=None if batch._real is None else batch._real[rows],
         )
 
     def _tell_of_whole(self, layout: Layout, what: str) -> None:

@@ -11,7 +11,6 @@ from onnxdrop.engine.estimate import Estimate
 from onnxdrop.engine.layout import TOGETHER
 from onnxdrop.engine.monte_carlo import MonteCarlo, layout_of
 from onnxdrop.errors import ModelError, NotANumberError
-from onnxdrop.notes import Passage
 from onnxdrop.pipeline import skipping
 from onnxdrop.pipeline.answers import Block, in_order, named_outputs
 from onnxdrop.pipeline.rows import Rows, nothing_left
@@ -157,7 +156,7 @@ class Runner:
 
 
 def _real(batch: Batch, count: int) -> Array | None:
-    if batch._notes and isinstance(batch._notes[0], Passage):
-        return np.stack([note.real for note in batch._notes[:count]])
+    if batch._real is not None:
+        return batch._real[:count]
     mask = batch.inputs.get("attention_mask")
     return mask[:count] != 0 if mask is not None and mask.ndim == 2 and len(mask) == len(batch.rows) else None

@@ -4,11 +4,9 @@ Such a column is a vector of objects. Each cell is a structured array of any len
 that even an empty list has one. A field holds text (as `object`), a number, or a fixed count of numbers.
 """
 
-from collections.abc import Mapping
-
 import numpy as np
 
-from onnxdrop.cells import is_ragged, objects
+from onnxdrop.cells import is_ragged
 from onnxdrop.signature import Array
 
 
@@ -20,10 +18,3 @@ def flatten(column: Array) -> tuple[Array, dict[str, Array]]:
     """The length of each list, and each field for all the records, one row after another."""
     joined = np.concatenate(list(column))
     return np.fromiter(map(len, column), np.int64), {name: joined[name] for name in joined.dtype.names or ()}
-
-
-def unflatten(counts: Array, fields: Mapping[str, Array]) -> Array:
-    joined = np.empty(counts.sum(), [(name, values.dtype, values.shape[1:]) for name, values in fields.items()])
-    for name, values in fields.items():
-        joined[name] = values
-    return objects(np.split(joined, np.cumsum(counts)[:-1]))
