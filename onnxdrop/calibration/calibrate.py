@@ -162,7 +162,7 @@ def calibrate(
 
     tensor = find_inner(loaded, problem.output).features if novelty else None
     sampler = with_taps(loaded, settings, problem, (tensor,) if tensor else ())
-    seen = observe(sampler, problem, examples, lambda done: advance(done * left))
+    seen = observe(sampler, problem, examples, lambda done: advance(done * left), plain_too=not settings.one_pass)
     bank = recipe.novelty(seen, tensor, tuning)
     measured = bank.measure(seen.features) if bank and seen.features is not None else {}
     fit, baseline = (
@@ -187,10 +187,7 @@ def calibrate(
         )
     signals = reference.signals(fit, seen.sampled, measured.get("novelty"))
     notices += [*examples.source.notices, *sampler.notices, *problem.warnings(seen.plain)]
-    found_notices = fit.notices(seen.sampled, truth, tuning, coverage)
-    notices += [
-        text for text in found_notices if not ((risk and "--risk" in text) or (settings.one_pass and "samples" in text))
-    ]
+    notices += fit.notices(seen.sampled, truth, tuning, coverage, risk=recipe.risk, sampled=not settings.one_pass)
     return Calibration(
         Record(
             model_hash=sampler.model_hash,

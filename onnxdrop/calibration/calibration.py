@@ -154,7 +154,8 @@ class Calibration:
             single, columns = set(shape) <= {1}, math.prod(filter(None, shape)) if fit.head else self._record.columns
             # 0 keeps the number of rows, so that a row of any other length is an error.
             center = tape.reshape(fields[fit.reads[0]], 0, 1 if single else columns)
-            given = fit.write_read(tape, center, tape.reshape(fields[fit.reads[1]], 0, -1), columns)
+            spread = tape.reshape(fields[fit.reads[1]], 0, -1)
+            given = fit.write_read(tape, {"center": center, "spread": spread}, columns)
             given |= {name: tape.constant(value, np.float64) for name, value in fit.goal(coverage, risk).items()}
             measured = novelty.write(tape, taps[0]) if novelty else {}
             given |= {"novel": measured["novel"]} if measured and fit.heeds_novelty(risk) else {}

@@ -83,7 +83,9 @@ class ClassifierFit(Fit):
             return None
         return f"gets {accuracy:.0%} of the rows right, where chance gets {chance:.0%}"
 
-    def notices(self, raw: Raw, labels: Labels, tuning: Ints, coverage: float) -> list[str]:
+    def notices(
+        self, raw: Raw, labels: Labels, tuning: Ints, coverage: float, *, risk: float | None, sampled: bool
+    ) -> list[str]:
         found, notices = self.apply(raw, coverage), []
         if (errors := int((found["scores"].argmin(axis=1) != labels)[tuning].sum())) < FEW_ERRORS:
             effect = "stays at 1" if self.temperature == 1 else "is rough"
@@ -91,7 +93,7 @@ class ClassifierFit(Fit):
                 f"the model is wrong on {errors} of the {len(tuning)} tuning rows, so the temperature {effect}."
             )
         # An empty set for a row that the model is nearly sure of looks like a fault, unless it is announced.
-        if (empty := float(np.mean(~found["prediction_set"].any(axis=1)))) >= FEW_EMPTY:
+        if risk is None and (empty := float(np.mean(~found["prediction_set"].any(axis=1)))) >= FEW_EMPTY:
             notices.append(
                 f"at a coverage of {coverage:g}, {empty:.0%} of the rows get an empty set, and abstain. "
                 "The coverage is that of the sets: to bound the error among answered rows, give --risk."

@@ -2,7 +2,7 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -66,8 +66,9 @@ class Fit(ABC):
         return Raw(center, spread)
 
     @staticmethod
-    def write_read(tape: Tape, center: str, spread: str, columns: int) -> dict[str, str]:
-        return {"center": center, "spread": spread}
+    def write_read(tape: Tape, given: Mapping[str, str], columns: int) -> dict[str, str]:
+        """`read`, from the tensors `center` and `spread`."""
+        return dict(given)
 
     @abstractmethod
     def wrong(self, raw: Raw, labels: Labels, max_error: float | None) -> Array | None:
@@ -89,7 +90,9 @@ class Fit(ABC):
         """What shows that the model knows nothing of these labels, if anything does."""
 
     @abstractmethod
-    def notices(self, raw: Raw, labels: Labels, tuning: Ints, coverage: float) -> list[str]: ...
+    def notices(
+        self, raw: Raw, labels: Labels, tuning: Ints, coverage: float, *, risk: float | None, sampled: bool
+    ) -> list[str]: ...
 
     @abstractmethod
     def parameters(self, coverage: float) -> dict[str, ArrayLike]: ...
@@ -138,15 +141,21 @@ class Fit(ABC):
 
     @classmethod
     def run(cls, raw: Raw, parameters: Mapping[str, ArrayLike]) -> dict[str, Array]:
-        given = {**raw._asdict(), **parameters}
-        feeds = {name: np.asarray(value, np.float64) for name, value in given.items() if value is not None}
-        return _session(cls.decide, tuple(feeds), raw.center.shape[1] == 1)(feeds)
+        return run_live(cls.decide, {**raw._asdict(), **parameters}, raw.center.shape[1] == 1)
+
+
+def run_live(
+    write: Callable[..., Mapping[str, str]], given: Mapping[str, ArrayLike | None], *more: Hashable
+) -> dict[str, Array]:
+    """What `write(tape, names, *more)` would compute in an export, for these values as doubles."""
+    feeds = {name: np.asarray(value, np.float64) for name, value in given.items() if value is not None}
+    return _session(write, tuple(feeds), *more)(feeds)
 
 
 @functools.cache
-def _session(write: Any, names: tuple[str, ...], single: bool) -> Callable[[Mapping[str, Array]], dict[str, Array]]:
+def _session(write: Any, names: tuple[str, ...], *more: Hashable) -> Callable[[Mapping[str, Array]], dict[str, Array]]:
     given = {name: name for name in names}
-    return compiled(lambda tape: write(tape, given, single), dict.fromkeys(names, TensorProto.DOUBLE))
+    return compiled(lambda tape: write(tape, given, *more), dict.fromkeys(names, TensorProto.DOUBLE))
 
 
 def count_true(tape: Tape, flags: str) -> str:

@@ -1,23 +1,19 @@
 """Regressors that tell of their own noise: by a variance for each target, or by quantiles of one."""
 
-import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 import numpy as np
 from msgspec import Meta
 from numpy.typing import ArrayLike
-from onnx import TensorProto
 
 from onnxdrop.calibration.conformal import Amount
-from onnxdrop.calibration.fits import Ints, Labels, Raw
+from onnxdrop.calibration.fits import Ints, Labels, Raw, run_live
 from onnxdrop.calibration.regressor import UNSET, RegressorFit, fit_variance, gaussian_losses
 from onnxdrop.engine.estimate import Floats
-from onnxdrop.engine.sessions import compiled
 from onnxdrop.errors import ModelError
 from onnxdrop.graph.flow import Tape
-from onnxdrop.signature import Array
 
 # What a head's columns may hold. Each is the name of a parameter, so that the graph has only the nodes that it needs.
 _LINKS = ("variance", "std", "log_variance", "log_std")
@@ -39,15 +35,16 @@ class MeanVarianceFit(RegressorFit):
 
     @classmethod
     def read(cls, center: Floats, spread: Floats) -> Raw:
-        return Raw(**_reader(cls.write_read, center.shape[1])({"center": center, "spread": spread}))
+        return Raw(**run_live(cls.write_read, {"center": center, "spread": spread}, center.shape[1]))
 
     @staticmethod
-    def write_read(tape: Tape, center: str, spread: str, columns: int) -> dict[str, str]:
+    def write_read(tape: Tape, given: Mapping[str, str], columns: int) -> dict[str, str]:
         if columns % 2:
             raise ModelError(
                 f"--head mean-variance needs an output that holds the means and then their variances, but a row has "
                 f"{columns} values. Join the two in one output, or leave out --head."
             )
+        center, spread = given["center"], given["spread"]
         means, rest = (tape.constant(each) for each in np.split(np.arange(columns), 2))
         parts = {"center": (center, means), "spread": (spread, means), "head": (center, rest)}
         return {name: tape.op("Gather", *each, axis=1) for name, each in parts.items()}
@@ -70,7 +67,9 @@ class MeanVarianceFit(RegressorFit):
             fits.append(cls(UNSET, scales, noises, ones, weights, link))
         return min(fits, key=lambda fit: gaussian_losses(errors, fit.std(raw)).mean())
 
-    def notices(self, raw: Raw, labels: Labels, tuning: Ints, coverage: float) -> list[str]:
+    def notices(
+        self, raw: Raw, labels: Labels, tuning: Ints, coverage: float, *, risk: float | None, sampled: bool
+    ) -> list[str]:
         read = f"the head's noise explains the errors best as a {self.link.replace('_', ' ')}, and is read so."
         if not any(self.weight):
             return ["the head's own noise does not predict the errors. Check that --head fits the model's columns."]
@@ -99,12 +98,13 @@ class QuantileFit(MeanVarianceFit):
     head = "quantiles"
 
     @staticmethod
-    def write_read(tape: Tape, center: str, spread: str, columns: int) -> dict[str, str]:
+    def write_read(tape: Tape, given: Mapping[str, str], columns: int) -> dict[str, str]:
         if columns < 2:
             raise ModelError(
                 "--head quantiles needs an output with a low and a high quantile in each row, but a row has one "
                 "value. Join them in one output, or leave out --head."
             )
+        center, spread = given["center"], given["spread"]
         op, middle = tape.op, tape.constant([(columns - 1) // 2, columns // 2])
         center_of, spread_of = (
             tape.reduce("ReduceMean", op("Gather", each, middle, axis=1), 1, keep=True) for each in (center, spread)
@@ -132,9 +132,3 @@ class QuantileFit(MeanVarianceFit):
         op, center = tape.op, given["center"]
         low, high = (op("Gather", given["head"], tape.constant([at]), axis=1) for at in (0, 1))
         return op("Min", op("Sub", low, given["reach"]), center), op("Max", op("Add", high, given["reach"]), center)
-
-
-@functools.cache
-def _reader(write: Any, columns: int) -> Callable[[Mapping[str, Array]], dict[str, Array]]:
-    dtypes = dict.fromkeys(("center", "spread"), TensorProto.DOUBLE)
-    return compiled(lambda tape: write(tape, "center", "spread", columns), dtypes)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Annotated, Final, Self
 
@@ -11,8 +11,8 @@ from msgspec import Meta
 from onnx import TensorProto
 
 from onnxdrop.calibration.conformal import ROUNDING, Amount, Conformal, Count
+from onnxdrop.calibration.fits import run_live
 from onnxdrop.engine.estimate import Floats
-from onnxdrop.engine.sessions import compiled
 from onnxdrop.errors import InputError
 from onnxdrop.graph.flow import Tape
 from onnxdrop.signature import Array
@@ -57,7 +57,7 @@ class Novelty:
         width = features.shape[1]
         kept = features[: min(MOST_ROWS, MOST_VALUES // width)].astype(np.float64)
         floor = _SOFTENING * float(np.median(np.linalg.norm(kept, axis=1))) or 1.0
-        exact = _placing()({"features": kept, "floor": np.array(floor)})["points"]
+        exact = run_live(_write_points, {"features": kept, "floor": floor})["points"]
         false_alarm = max(false_alarm, math.ceil(1e4 / (len(kept) + 1)) / 1e4)
         novelty = cls(tensor, width, floor, false_alarm, 0, exact.astype("<f2").tobytes())
         bank = novelty._points
@@ -78,7 +78,7 @@ class Novelty:
                 f"{features.shape[1]}. Give rows of the calibrated shape, or calibrate with --no-novelty."
             )
         parts = [
-            _measuring()({"features": features[at : at + _CHUNK].astype(np.float64), **self._parameters})
+            run_live(_write, {"features": features[at : at + _CHUNK], **self._parameters})
             for at in range(0, len(features), _CHUNK)
         ]
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
@@ -99,28 +99,16 @@ class Novelty:
         return {"bank": self._points, "halves": halves, "floor": np.array(self.floor), "limit": np.array(limit)}
 
 
-def _write_points(tape: Tape, given: Mapping[str, str]) -> str:
+def _write_points(tape: Tape, given: Mapping[str, str]) -> dict[str, str]:
     op, features, floor = tape.op, given["features"], given["floor"]
     length = op("Add", op("Sqrt", tape.reduce("ReduceSum", op("Mul", features, features), 1, keep=True)), floor)
-    return op("Concat", op("Div", features, length), op("Log", op("Div", length, floor)), axis=1)
+    return {"points": op("Concat", op("Div", features, length), op("Log", op("Div", length, floor)), axis=1)}
 
 
 def _write(tape: Tape, given: Mapping[str, str]) -> dict[str, str]:
-    op, points = tape.op, _write_points(tape, given)
+    op, points = tape.op, _write_points(tape, given)["points"]
     closeness = op("Sub", op("Gemm", points, given["bank"], transB=1), given["halves"])
     # The product finds the neighbour, and a difference then gives its distance without cancellation.
     gap = op("Sub", points, op("Gather", given["bank"], op("ArgMax", closeness, axis=1, keepdims=0)))
     distance = op("Sqrt", tape.reduce("ReduceSum", op("Mul", gap, gap), 1))
     return {"novelty": distance, "novel": op("Not", op("Less", distance, given["limit"]))}
-
-
-@functools.cache
-def _placing() -> Callable[[Mapping[str, Array]], dict[str, Array]]:
-    given = {name: name for name in ("features", "floor")}
-    return compiled(lambda tape: {"points": _write_points(tape, given)}, dict.fromkeys(given, TensorProto.DOUBLE))
-
-
-@functools.cache
-def _measuring() -> Callable[[Mapping[str, Array]], dict[str, Array]]:
-    given = {name: name for name in ("features", "floor", "bank", "halves", "limit")}
-    return compiled(lambda tape: _write(tape, given), dict.fromkeys(given, TensorProto.DOUBLE))

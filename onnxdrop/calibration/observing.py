@@ -143,10 +143,12 @@ def observe(
     converge: bool = False,
     only: Ints | None = None,
     logits: str | None = None,
+    plain_too: bool = True,
 ) -> Observed:
     """For all rows, or just the samples of those at the positions `only`. `converge` needs the problem's own rows.
 
     `progress` gets the share of the rows done since its last call. `logits` is the output or tap that has them.
+    Without `plain_too`, the samples stand for the plain pass.
     """
     output, settings, count = problem.output, settings_of(sampler), examples.count if only is None else len(only)
     task, features, energies = task_of(sampler, output), [], []
@@ -160,7 +162,7 @@ def observe(
         positions.append(batch.rows)
         sampled.append(from_estimate(estimate, output, problem.fit.head))
         features += [tap.astype(np.float32) for tap in estimate._taps[:1] if tap.shape[1] <= MOST_FEATURES]
-        if only is None:
+        if plain_too and only is None:
             passed = plain_with_taps(sampler, batch.inputs)
             seconds += (middle - start, time.perf_counter() - middle)
             axis, whole = estimate.row_axis, from_estimate(estimate, output)

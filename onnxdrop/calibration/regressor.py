@@ -75,9 +75,11 @@ class RegressorFit(Fit):
         worse = np.mean((labels - raw.center) ** 2) > labels.var(axis=0).mean()
         return "predicts the labels worse than their mean does" if worse else None
 
-    def notices(self, raw: Raw, labels: Labels, tuning: Ints, coverage: float) -> list[str]:
+    def notices(
+        self, raw: Raw, labels: Labels, tuning: Ints, coverage: float, *, risk: float | None, sampled: bool
+    ) -> list[str]:
         constant = "the samples' spread does not predict the errors, so all rows get intervals of one width."
-        return [constant] * self.is_blind
+        return [constant] if sampled and self.is_blind else []
 
     def parameters(self, coverage: float) -> dict[str, ArrayLike]:
         limit = np.multiply(self.usual_std, 1 + ROUNDING)

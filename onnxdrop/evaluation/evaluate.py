@@ -15,7 +15,7 @@ from onnxdrop.calibration.calibration import Calibration, record_of, settle
 from onnxdrop.calibration.classifier import FEW_ERRORS
 from onnxdrop.calibration.conformal import DEFAULT_COVERAGE, check_coverage
 from onnxdrop.calibration.examples import Examples, Inputs, PathLike, label_column, open_unlabelled
-from onnxdrop.calibration.features import find_inner
+from onnxdrop.calibration.features import Inner, find_inner
 from onnxdrop.calibration.fits import Fit
 from onnxdrop.calibration.labels import check_class_names
 from onnxdrop.calibration.novelty import DEFAULT_FALSE_ALARM
@@ -137,9 +137,10 @@ def evaluate(
     strangers = None if ood is None else open_unlabelled(ood, column, sampler.inputs, read_options, grouped)
     ood_rows = strangers.count if strangers else 0
 
-    inner, settings = find_inner(model, problem.output), settings_of(sampler)
+    settings, needs_features = settings_of(sampler), ood_rows or recipe.risk or not problem.classes
+    inner = find_inner(model, problem.output) if needs_features else Inner(None, None)
     tensor = inner.features if record is None else record.novelty.tensor if record.novelty else None
-    tensor = tensor if ood_rows or recipe.risk or not problem.classes else None
+    tensor = tensor if needs_features else None
     is_logits = task_of(sampler, problem.output).kind == LOGITS
     tapped_logits = inner.logits if ood_rows and problem.classes and not is_logits else None
     if (taps := tuple(filter(None, (tensor, tapped_logits)))) != settings.taps:
