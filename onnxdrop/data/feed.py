@@ -29,6 +29,7 @@ class Role(enum.Enum):
     KEPT = enum.auto()
     ERROR = enum.auto()
     REAL = enum.auto()
+    ORIGIN = enum.auto()
 
 
 # Every array has rows first. Where rows differ in shape, it is a vector of objects, each an array.
@@ -122,7 +123,7 @@ class Regrouper:
 
 def _blank(key: str | Role, rows: int) -> Array:
     """For rows that lack a key: they have no error, or nothing but one."""
-    return objects(["" if key in (Role.ERROR, Role.TEXT) else np.empty(0)] * rows)
+    return objects(["" if key in (Role.ERROR, Role.TEXT, Role.ORIGIN) else np.empty(0)] * rows)
 
 
 def beside(chunks: Iterable[Chunk], keys: Chunk) -> Iterator[Chunk]:

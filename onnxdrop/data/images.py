@@ -18,7 +18,8 @@ from onnxdrop.data.options import IMAGE
 from onnxdrop.data.preprocess import make_recipe
 from onnxdrop.errors import InputError, RowError
 from onnxdrop.extras import require
-from onnxdrop.signature import InputSpec, is_float, matches, takes_text
+from onnxdrop.origins import Frame
+from onnxdrop.signature import Array, InputSpec, is_float, matches, takes_text
 
 SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm", ".pbm"}
@@ -71,13 +72,15 @@ def image_feed(paths: Sequence[Path], specs: Sequence[InputSpec], context: Conte
             f"input {spec.name!r} has {channels} channels, but the mean has {len(recipe.mean)} values and the std "
             f"{len(recipe.std)}. Give one value, or one for each channel."
         )
+    masks = [each for each in specs if each.name == "pixel_mask" and each is not spec]
     labelled = context.options.label_column == "folder"
     if labelled:
         context.used.add("label_column")
 
     def load(path: Path, _: slice) -> Chunk:
         with reading(path, "an image", RowError):
-            pixels = recipe.pixels(_decode(path, "L" if channels == 1 else "RGB", context))
+            image = _decode(path, "L" if channels == 1 else "RGB", context)
+            pixels = recipe.pixels(image)
         planes = recipe.normalise(pixels) if scaled else pixels.transpose(2, 0, 1)
         values = planes[0] if layout == "hw" else planes.transpose(1, 2, 0) if layout == "hwc" else planes
         if not matches(values.shape, pattern):
@@ -85,7 +88,10 @@ def image_feed(paths: Sequence[Path], specs: Sequence[InputSpec], context: Conte
                 f"input {spec.name!r} expects {spec.describe()}, but preprocessing makes {path} "
                 f"{list(values.shape)}. Check --preprocessor, or give --image-size."
             )
-        return {spec.name: fit.convert(values[None], spec, str(path))}
+        size, given = (image.height, image.width), (pixels.shape[0], pixels.shape[1])
+        frame = Frame(size, given, recipe.seen(*size), partial(_picture, path, context))
+        chunk: Chunk = {each.name: _all_pixels(each, given) for each in masks}
+        return chunk | {spec.name: fit.convert(values[None], spec, str(path)), Role.ORIGIN: objects([frame])}
 
     def chunks(with_inputs: bool) -> Iterator[Chunk]:
         for path in paths:
@@ -95,7 +101,18 @@ def image_feed(paths: Sequence[Path], specs: Sequence[InputSpec], context: Conte
             yield from beside(context.salvaged(partial(load, path), 0, 1), chunk) if with_inputs else [chunk]
 
     note_read(*paths)
-    return Feed(str(paths[0]), len(paths), (spec.name,), chunks)
+    return Feed(str(paths[0]), len(paths), tuple(each.name for each in (spec, *masks)), chunks)
+
+
+def _all_pixels(mask: InputSpec, given: tuple[int, int]) -> Array:
+    """DETR's mask of the pixels that are no padding. Nothing is padded here."""
+    sizes = zip(fit.row_pattern(mask) or given, given, strict=False)
+    return np.ones((1, *(size if isinstance(size, int) else side for size, side in sizes)), mask.dtype)
+
+
+def _picture(path: Path, context: Context) -> Array:
+    with reading(path, "an image"):
+        return np.asarray(_decode(path, "RGB", context))
 
 
 def _image_input(specs: Sequence[InputSpec]) -> InputSpec:

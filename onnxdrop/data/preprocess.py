@@ -83,6 +83,11 @@ class Recipe:
         top, left = (height - rows) // 2, (width - columns) // 2
         return (height, width), (left, top, left + columns, top + rows)
 
+    def seen(self, height: int, width: int) -> tuple[float, float, float, float]:
+        """The left, top, right and bottom of what the model sees, in the pixels of an image of this size."""
+        (rows, columns), (left, top, right, bottom) = self.window(height, width)
+        return left * width / columns, top * height / rows, right * width / columns, bottom * height / rows
+
     def pixels(self, image: Any) -> Array:
         """uint8 [height, width, channels], before scaling."""
         (height, width), box = self.window(image.height, image.width)

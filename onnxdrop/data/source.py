@@ -55,6 +55,8 @@ class Batch:
     errors: list[str] | None = None
     # bool [rows, tokens], false for a tokenizer's padding. The model may have no input that says so.
     _real: NDArray[np.bool_] | None = None
+    # For each row, the Frame of an image file, or the Passage of a text that is read whole.
+    _origins: NDArray[Any] | None = None
 
 
 class Source:
@@ -259,10 +261,10 @@ class Source:
         }
         ids, texts = (part[role].tolist() if role in part else None for role in (Role.ID, Role.TEXT))
         kept = dict(zip(self._context.kept, part[Role.KEPT].T, strict=True)) if Role.KEPT in part else {}
-        labels, real = part.get(Role.LABEL), part.get(Role.REAL)
         return Batch(
-            inputs=inputs | self._shared, rows=rows, ids=ids, texts=texts, labels=labels, kept=kept, _real=real
-        )
+            inputs=inputs | self._shared, rows=rows, ids=ids, texts=texts, labels=part.get(Role.LABEL), kept=kept,
+            _real=part.get(Role.REAL), _origins=part.get(Role.ORIGIN),
+        )  # fmt: skip
 
 
 def how_read(source: Source) -> Remembered:

@@ -93,6 +93,7 @@ class Rows:
             kept={name: cells[rows] for name, cells in batch.kept.items()},
             errors=errors,
             _real=None if batch._real is None else batch._real[rows],
+            _origins=None if batch._origins is None else batch._origins[rows],
         )
 
     def _tell_of_whole(self, layout: Layout, what: str) -> None:

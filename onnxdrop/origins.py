@@ -1,0 +1,92 @@
+"""What a row was before it became a model's input, so that an answer can be told in the user's terms."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from onnxdrop.signature import Array
+
+
+@dataclass(frozen=True)
+class Frame:
+    """Where a model's input lies in an image. Sizes are height, then width.
+
+    Attributes:
+        size: of the upright image.
+        given: of the model's input.
+        seen: the left, top, right and bottom of what the model saw, in the image's pixels.
+        picture: reads the image again, as uint8 [height, width, 3].
+    """
+
+    size: tuple[int, int]
+    given: tuple[int, int]
+    seen: tuple[float, float, float, float]
+    picture: Callable[[], Array]
+
+    @property
+    def scale(self) -> Array:
+        """The image's pixels for one of the input's, for x1, y1, x2, y2."""
+        left, top, right, bottom = self.seen
+        return np.tile([(right - left) / self.given[1], (bottom - top) / self.given[0]], 2)
+
+    def boxes(self, boxes: Array) -> Array:
+        """From the input's pixels to the image's."""
+        return np.asarray(boxes * self.scale + np.tile(self.seen[:2], 2))
+
+    def cells(self, shape: tuple[int, ...]) -> tuple[Array, Array]:
+        """For a map of `shape` over the input: its row at each row of the image, and its column at each column.
+
+        They are -1 where the model did not see the image.
+        """
+
+        def along(pixels: int, start: float, stop: float, cells: int) -> Array:
+            found = np.floor((np.arange(pixels) + 0.5 - start) * cells / (stop - start)).astype(np.int64)
+            return np.where((found >= 0) & (found < cells), found, -1)
+
+        left, top, right, bottom = self.seen
+        return along(self.size[0], top, bottom, shape[0]), along(self.size[1], left, right, shape[1])
+
+
+@dataclass(frozen=True)
+class Window:
+    """Some of a text's tokens, as a model's inputs for one row.
+
+    Attributes:
+        tokens: those of the text that it holds.
+        start: where they begin in the inputs, after padding, special tokens and a question.
+        lead: where the first token that is no padding lies. A model points there when it has no answer.
+    """
+
+    inputs: dict[str, Array]
+    tokens: range
+    start: int
+    lead: int
+
+
+@dataclass(frozen=True)
+class Passage:
+    """A whole text, in overlapping windows.
+
+    Attributes:
+        firsts: the first token of each word, and then the number of tokens.
+        spans: [words, 2], where each word starts and ends in `text`.
+    """
+
+    text: str
+    firsts: Array
+    spans: Array
+    windows: list[Window]
+
+
+def frame_of(image: Array) -> Frame:
+    """For an input that came as an array with three axes, and so is its own image."""
+    last = image.shape[2] <= 4 < image.shape[0]
+    height, width = image.shape[:2] if last else image.shape[1:]
+
+    def picture() -> Any:
+        grey = np.nan_to_num(image.astype(np.float32).mean(axis=2 if last else 0), posinf=0, neginf=0)
+        return np.repeat(np.uint8((grey - grey.min()) * (255 / (np.ptp(grey) or 1)))[..., None], 3, 2)
+
+    return Frame((height, width), (height, width), (0, 0, width, height), picture)
