@@ -1,16 +1,17 @@
 """The arguments and options of every command that reads users' data."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from onnxdrop.errors import OptionError
+from onnxdrop.errors import OptionError, RowError
 
 if TYPE_CHECKING:
     from onnxdrop.data import ReadOptions
@@ -38,7 +39,8 @@ Task = Annotated[
     _option(
         "--task",
         "TASK",
-        "auto (the default), classification, probabilities, multilabel, segmentation, regression or embedding.",
+        "auto (the default), classification, probabilities, multilabel, segmentation, regression, embedding, "
+        "entities, answers or boxes.",
     ),
 ]
 BatchSize = Annotated[
@@ -74,7 +76,9 @@ class InputOptions:
     tokenizer: Annotated[
         str | None, _option("--tokenizer", "SOURCE", "For text: a tokenizer.json, its folder, or a Hugging Face name.")
     ] = None
-    max_length: Annotated[int | None, _option("--max-length", "N", "Truncate texts to this many tokens.")] = None
+    max_length: Annotated[
+        int | None, _option("--max-length", "N", "The tokens at which a text is cut, or of a window.")
+    ] = None
     preprocessor: Annotated[
         str | None,
         _option(
@@ -128,6 +132,16 @@ def with_input_options(command: Callable[..., None]) -> Callable[..., None]:
     expanded.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     expanded.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return expanded
+
+
+@contextlib.contextmanager
+def naming_the_way_out() -> Iterator[None]:
+    try:
+        yield
+    except RowError as error:
+        from onnxdrop.pipeline.skipping import WAY_OUT
+
+        raise RowError(f"{error} {WAY_OUT}") from error
 
 
 def _size(text: str | None) -> tuple[int, int] | None:

@@ -90,6 +90,27 @@ Precision = Annotated[
     ),
 ]
 
+MinScore = Annotated[
+    float | None,
+    typer.Option(
+        "--min-score", metavar="P", help="For boxes, the least score of a detection. By default the usual one."
+    ),
+]
+
+BoxFormat = Annotated[
+    str | None,
+    typer.Option("--box-format", metavar="xyxy|yxyx|cxcywh", help="For boxes, what the model's four numbers mean."),
+]
+
+OnError = Annotated[
+    str,
+    typer.Option(
+        "--on-error",
+        metavar="stop|skip",
+        help="With skip, go on past a row that is unreadable or gives NaN, and say why.",
+    ),
+]
+
 Portable = Annotated[
     bool,
     typer.Option(

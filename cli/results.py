@@ -1,4 +1,4 @@
-"""What `mc-infer` prints."""
+"""What `mc-infer` and `select` print."""
 
 import json
 import shutil
@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from onnxdrop.pipeline.listing import Shortlist
 
 _CELL_WIDTH = 48
+_BOUNDED = ("confidence", "probability", "entropy", "mutual_information", "angular_spread", "novelty", "score")
+_RECORDS = {"entities": 20, "answers": 3, "objects": 10}
 
 
 def print_json(head: dict[str, Any], rows: list[dict[str, Any]] | Path) -> None:
@@ -46,6 +48,29 @@ def print_rows(shortlist: "Shortlist", outputs: list[str]) -> None:
     )
 
 
+def print_lists(shortlist: "Shortlist", listing: str) -> None:
+    """A line for each of a row's first records."""
+    lines: list[dict[str, Any]] = []
+    for row in shortlist.rows():
+        keys = {name: row[name] for name in ("row", "id") if name in row}
+        found = row[listing]
+        lines += [keys | record for record in found[: _RECORDS[listing]]] or [
+            keys | {"note": row.get("error") or "none"}
+        ]
+        if listing != "answers" and len(found) > _RECORDS[listing]:
+            lines.append(keys | {"note": f"and {len(found) - _RECORDS[listing]} more"})
+    names = dict.fromkeys(name for line in sorted(lines, key=lambda line: "note" in line) for name in line)
+    if shortlist.column:
+        say(f"The most uncertain rows, by {shortlist.column}:")
+    print_records(
+        lines, [name for name in names if name != "probs" and not (name == "prediction" and "label" in names)]
+    )
+
+
+def print_records(records: list[dict[str, Any]], names: list[str]) -> None:
+    say_table(names, ([_cell(record.get(name, ""), name) for name in names] for record in records))
+
+
 def print_totals(
     totals: "Totals", sampler: "MonteCarlo", listed: int, output: Path | None, overlays: Path | None
 ) -> None:
@@ -71,9 +96,10 @@ def _cell(value: object, name: str) -> str:
         return "nan"
     if isinstance(value, bool):
         return "yes" if value else "no"
+    if isinstance(value, list):
+        return " ".join("nan" if each is None else f"{each:.1f}" for each in value)
     if isinstance(value, float):
-        is_bounded = name.endswith(("confidence", "entropy", "mutual_information", "angular_spread", "novelty"))
-        return f"{value:.4f}" if is_bounded else f"{value:.6g}"
+        return f"{value:.2f}" if name == "share" else f"{value:.4f}" if name.endswith(_BOUNDED) else f"{value:.6g}"
     text = str(value) or "-"
     if len(text) <= _CELL_WIDTH:
         return text

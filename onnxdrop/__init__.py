@@ -19,7 +19,9 @@ _HOMES = {
     "enable": "onnxdrop.passes.enable",
     "evaluate": "onnxdrop.evaluation.evaluate",
     "get_library_path": "onnxdrop.runtime.library",
+    "infer": "onnxdrop.pipeline.infer",
     "mc_export": "onnxdrop.engine.export",
+    "select": "onnxdrop.pipeline.select",
     "strip": "onnxdrop.passes.strip",
 }
 

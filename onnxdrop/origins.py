@@ -87,6 +87,6 @@ def frame_of(image: Array) -> Frame:
 
     def picture() -> Any:
         grey = np.nan_to_num(image.astype(np.float32).mean(axis=2 if last else 0), posinf=0, neginf=0)
-        return np.repeat(np.uint8((grey - grey.min()) * (255 / (np.ptp(grey) or 1)))[..., None], 3, 2)
+        return np.repeat(((grey - grey.min()) * (255 / (np.ptp(grey) or 1))).astype(np.uint8)[..., None], 3, 2)
 
     return Frame((height, width), (height, width), (0, 0, width, height), picture)

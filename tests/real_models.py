@@ -5,6 +5,7 @@ A file holds its own weights, and takes any batch size and sequence length. Trea
 
 import contextlib
 import io
+import itertools
 import tempfile
 import warnings
 from pathlib import Path
@@ -18,6 +19,9 @@ MINILM = "Xenova/all-MiniLM-L6-v2"
 RESNET = "microsoft/resnet-50"
 VIT = "google/vit-base-patch16-224"
 GPT2 = "distilbert/distilgpt2"
+NER = "dslim/bert-base-NER"
+SQUAD = "distilbert/distilbert-base-cased-distilled-squad"
+DETR = "facebook/detr-resnet-50"
 # The checkpoint's rates are 0, which would leave nothing in a training export to compare with.
 VIT_RATES = {"hidden_dropout_prob": 0.1, "attention_probs_dropout_prob": 0.1}
 
@@ -130,6 +134,70 @@ def distilgpt2(mode="eval"):
         export_text(model, "logits", path, mode)
 
     return _cached("distilgpt2" if mode == "eval" else "distilgpt2-train", write)
+
+
+def ner():
+    """input_ids, attention_mask: int64 [batch, length] -> logits [batch, length, 9]."""
+
+    def write(path):
+        from transformers import AutoModelForTokenClassification
+
+        export_text(AutoModelForTokenClassification.from_pretrained(NER, attn_implementation="eager"), "logits", path)
+
+    return _cached("ner", write)
+
+
+def squad():
+    """input_ids, attention_mask: int64 [batch, length] -> start_logits, end_logits [batch, length]."""
+
+    def write(path):
+        from transformers import AutoModelForQuestionAnswering
+
+        model = AutoModelForQuestionAnswering.from_pretrained(SQUAD, attn_implementation="eager")
+        export_text(model, ("start_logits", "end_logits"), path)
+
+    return _cached("squad", write)
+
+
+def detr():
+    """pixel_values: float32 [batch, 3, height, width] -> logits [batch, 100, 92], pred_boxes [batch, 100, 4]."""
+
+    def write(path):
+        import torch
+        from huggingface_hub import hf_hub_download
+        from safetensors.torch import load_file
+        from transformers import DetrConfig, DetrForObjectDetection, ResNetConfig
+
+        # The checkpoint's backbone is timm's ResNet-50, which transformers has too, under other names.
+        names = {
+            "model.conv1": "model.embedder.embedder.convolution",
+            "model.bn1": "model.embedder.embedder.normalization",
+        }
+        names |= {f"model.layer{at + 1}": f"model.encoder.stages.{at}.layers" for at in range(4)}
+        for at, (old, new) in itertools.product(range(3), [("conv", "convolution"), ("bn", "normalization")]):
+            names |= {f".{old}{at + 1}.": f".layer.{at}.{new}.", f"downsample.{int(old == 'bn')}": f"shortcut.{new}"}
+        weights = load_file(hf_hub_download(DETR, "model.safetensors"))
+        for old, new in names.items():
+            weights = {key.replace(old, new): values for key, values in weights.items()}
+        config = DetrConfig(backbone_config=ResNetConfig(out_indices=[1, 2, 3, 4]), num_labels=91)
+        model, loaded = DetrForObjectDetection.from_pretrained(
+            None, config=config, state_dict=weights, attn_implementation="eager", output_loading_info=True
+        )
+        assert not loaded["missing_keys"]
+
+        class Detector(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.model = model
+
+            def forward(self, pixel_values):
+                found = self.model(pixel_values=pixel_values)
+                return found.logits, found.pred_boxes
+
+        examples, axes = {"pixel_values": torch.zeros(2, 3, 96, 128)}, {0: "batch", 2: "height", 3: "width"}
+        export(Detector(), examples, ("logits", "pred_boxes"), path, axes=axes)
+
+    return _cached("detr", write)
 
 
 def shrunken(family, mode="eval", exporter="torchscript", opset=None):
@@ -246,7 +314,7 @@ def tokenize(sentences=SENTENCES, name=DISTILBERT, inputs=("input_ids", "attenti
 
 
 def export_text(model, output, path, mode="eval", exporter="torchscript", opset=None):
-    """Export a transformers model that reads input_ids and attention_mask, keeping one of its outputs."""
+    """Export a transformers model that reads input_ids and attention_mask, keeping one output or a tuple of them."""
     import torch
 
     class Text(torch.nn.Module):
@@ -255,7 +323,8 @@ def export_text(model, output, path, mode="eval", exporter="torchscript", opset=
             self.model = model
 
         def forward(self, input_ids, attention_mask):
-            return self.model(input_ids=input_ids, attention_mask=attention_mask)[output]
+            found = self.model(input_ids=input_ids, attention_mask=attention_mask)
+            return found[output] if isinstance(output, str) else tuple(found[name] for name in output)
 
     # A padded example, or tracing takes the short cut for a mask of ones.
     mask = torch.ones(3, 7, dtype=torch.int64)
@@ -289,7 +358,7 @@ def export(module, examples, output, path, mode="eval", exporter="torchscript", 
     axes = axes or {0: "batch"}
     module.train(mode == "train")
     arguments = tuple(examples.values())
-    names = {"input_names": list(examples), "output_names": [output]}
+    names = {"input_names": list(examples), "output_names": [output] if isinstance(output, str) else list(output)}
     with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
         warnings.simplefilter("ignore")
         if exporter == "dynamo":

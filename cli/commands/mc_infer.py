@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,14 +10,14 @@ import typer
 
 import onnxdrop
 from onnxdrop.atomic import check_output, files_read
-from onnxdrop.errors import OptionError, RowError
+from onnxdrop.errors import OptionError
 
 from .. import options
 from ..calibrating import CalibrationFile, Coverage, Risk
 from ..console import JsonFlag, notice
-from ..inputs import BatchSize, ClassNames, InputOptions, InputPaths, Task, with_input_options
+from ..inputs import BatchSize, ClassNames, InputOptions, InputPaths, Task, naming_the_way_out, with_input_options
 from ..progress import progress_bar
-from ..results import print_json, print_rows, print_totals
+from ..results import print_json, print_lists, print_rows, print_totals
 
 _LISTED = 10
 
@@ -50,34 +49,14 @@ TopBy = Annotated[
 ]
 Overlays = Annotated[
     Path | None,
-    typer.Option(
-        "--overlays", metavar="FOLDER", help="Save a segmentation's uncertainty maps over the images, as PNG."
-    ),
+    typer.Option("--overlays", metavar="FOLDER", help="Draw masks and their doubt, or boxes, over the images, as PNG."),
 ]
 RandomInput = Annotated[bool, typer.Option("--random-input", help="Run on made-up rows, for a first look.")]
-OnError = Annotated[
-    str,
-    typer.Option(
-        "--on-error",
-        metavar="stop|skip",
-        help="With skip, a row that is unreadable or gives NaN keeps its place, with the reason.",
-    ),
-]
 Resume = Annotated[bool, typer.Option("--resume", help="Go on where the same command was stopped.")]
 
 
-@contextlib.contextmanager
-def _naming_the_way_out() -> Iterator[None]:
-    try:
-        yield
-    except RowError as error:
-        from onnxdrop.pipeline.skipping import WAY_OUT
-
-        raise RowError(f"{error} {WAY_OUT}") from error
-
-
 @with_input_options
-@_naming_the_way_out()
+@naming_the_way_out()
 def command(
     model: options.Model,
     inputs: InputPaths = None,
@@ -97,6 +76,8 @@ def command(
     shared_masks: options.SharedMasks = False,
     sure: options.Sure = None,
     precision: options.Precision = None,
+    min_score: options.MinScore = None,
+    box_format: options.BoxFormat = None,
     calibration: CalibrationFile = None,
     coverage: Coverage = None,
     risk: Risk = None,
@@ -109,7 +90,7 @@ def command(
     batch_size: BatchSize = None,
     threads: options.Threads = None,
     device: options.Device = "cpu",
-    on_error: OnError = "stop",
+    on_error: options.OnError = "stop",
     resume: Resume = False,
     as_json: JsonFlag = False,
 ) -> None:
@@ -129,9 +110,11 @@ def command(
     from onnxdrop.data import Source, read_class_names
     from onnxdrop.data.labels import problem_of
     from onnxdrop.engine.monte_carlo import device_of, sampler_for, settings_of
+    from onnxdrop.pipeline.answers import WHOLE
     from onnxdrop.pipeline.job import run_job
     from onnxdrop.pipeline.journal import Header, Journal, digest
     from onnxdrop.pipeline.listing import Shortlist
+    from onnxdrop.pipeline.opening import Opener, names_for
     from onnxdrop.pipeline.rate import settle_rate
     from onnxdrop.pipeline.stream import Runner
     from onnxdrop.writers.results import DELIMITERS, FORMAT, check_suffix
@@ -161,17 +144,19 @@ def command(
     settings = settle(
         fitted, numbered=True, samples=samples, seed=seed, threads=threads, device=device, rows=options.axis(rows),
         row_keys=row_keys, shared_masks=shared_masks, sure=sure, precision=precision,
-        problem_type=problem_of(names), **asked,
+        problem_type=problem_of(names), min_score=min_score, box_format=box_format, **asked,
     )  # fmt: skip
-    sampler = sampler_for(loaded, settings)
     how = dataclasses.replace(reading.read_options(), on_error=on_error)
     how = fitted.read_options(how) if fitted else how
-    source = Source(inputs, sampler.inputs, how) if inputs else Source.random(sampler.inputs, seed=sampler.seed)
+    labels = names_for(settings.listed, names or (fitted.class_names if fitted else None), how)
+    sampler = sampler_for(loaded, dataclasses.replace(settings, classes=len(labels) if labels else None))
+    source = Opener(sampler, how).open(inputs) if inputs else Source.random(sampler.inputs, seed=sampler.seed)
     settle_rate(sampler, source)
     runner = Runner(
-        sampler, class_names=names or (fitted.class_names if fitted else None), keep_samples=keep_samples,
-        calibration=fitted, coverage=coverage, risk=risk, skips=on_error == "skip",
+        sampler, class_names=labels, keep_samples=keep_samples, calibration=fitted, coverage=coverage, risk=risk,
+        skips=on_error == "skip",
     )  # fmt: skip
+    answering = [WHOLE] if settings.listed else list(sampler.outputs)
     metadata = {
         "onnxdrop": onnxdrop.__version__,
         "model": model.name,
@@ -213,7 +198,7 @@ def command(
     tell()
     # JSON for every row waits in a file, so that it streams and an error leaves no half of it on stdout.
     spooled = as_json and not output and not top
-    shortlist = Shortlist(top or (0 if as_json else _LISTED), list(sampler.outputs), ranked=bool(top), by=top_by)
+    shortlist = Shortlist(top or (0 if as_json else _LISTED), answering, ranked=bool(top), by=top_by)
     with tempfile.TemporaryDirectory() if spooled else contextlib.nullcontext() as folder:
         target = Path(folder, "rows.json") if folder else output
         with contextlib.ExitStack() as stack:
@@ -245,5 +230,8 @@ def command(
             head = {**FORMAT, **metadata, **run, **dataclasses.asdict(totals), "ranked_by": shortlist.column}
             print_json(head, target if spooled and target else shortlist.rows())
             return
-    print_rows(shortlist, list(sampler.outputs))
+    if settings.listed:
+        print_lists(shortlist, str(settings.listed.listing))
+    else:
+        print_rows(shortlist, answering)
     print_totals(totals, sampler, len(shortlist.rows()), output, overlays)

@@ -40,7 +40,7 @@ class ReadOptions:
         delimiter: one character, "tab" or "space".
         decimal: "." or ",".
         tokenizer: a tokenizer.json, a folder that holds one, or a Hugging Face name.
-        max_length: the number of tokens at which text is cut.
+        max_length: the number of tokens at which text is cut, or in a window of a text that is read whole.
         preprocessor: a preprocessor_config.json, a folder that holds one, or a Hugging Face name.
         image_size: the height and width that the model gets.
         image_resize: resize the shorter side to this, then cut `image_size` from the centre.
@@ -72,6 +72,8 @@ class ReadOptions:
     sheet: str | None = None
     on_error: str = "stop"
     remembered: Remembered | None = None
+    # For a task that answers in a text's own words: how many texts a row holds. The last is read whole, in windows.
+    _passage: int = 0
 
     def __post_init__(self) -> None:
         if self.on_error not in ("stop", "skip"):

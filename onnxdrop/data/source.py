@@ -18,8 +18,9 @@ from onnxdrop.data.feed import Chunk, Context, Feed, Regrouper, Role, count, spl
 from onnxdrop.data.labels import as_labels
 from onnxdrop.data.options import IMAGE, KEYS, TEXT, ReadOptions, Remembered
 from onnxdrop.data.tables.feeding import table_feed
-from onnxdrop.data.tables.table import Table
+from onnxdrop.data.tables.table import Table, table_of
 from onnxdrop.data.text import Encoder
+from onnxdrop.data.tokenizer import Tokenizer
 from onnxdrop.errors import InputError, OptionError
 from onnxdrop.signature import Array, InputSpec, takes_text
 
@@ -29,8 +30,8 @@ _WINDOW_BYTES = 1 << 23
 _WINDOW_ROWS = 4096
 _GROWTH = 16
 # An integer is usually an index, which the model turns into kilobytes.
-_BATCH_TOKENS = 4096
-_ANYWHERE = ("on_error", "remembered")
+BATCH_TOKENS = 4096
+_ANYWHERE = ("on_error", "remembered", "_passage")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -194,7 +195,7 @@ class Source:
         opened = formats.open_file(path, key, context, words)
         if isinstance(opened, Table):
             if tokenizer and self._encoder is None:
-                self._encoder = Encoder(tokenizer, specs, context)
+                self._encoder = Encoder(Tokenizer(tokenizer), specs, context)
             with_rows = [spec for spec in specs if spec.row_axis is not None]
             if not with_rows:
                 raise InputError(f"input {specs[0].name!r} is the same for all rows, so give it as .npy or .json.")
@@ -249,7 +250,7 @@ class Source:
         for chosen, part in split_by_shape(chunk) if len(numbers) else ():
             rows = numbers[chosen]
             indices = [v[0].size for key, v in part.items() if key in self._specs and v.dtype in (np.int32, np.int64)]
-            step = size or max(1, _BATCH_TOKENS // max([1, *indices]))
+            step = size or max(1, BATCH_TOKENS // max([1, *indices]))
             for start in range(0, len(rows), step):
                 yield self._batch({key: v[start : start + step] for key, v in part.items()}, rows[start : start + step])
 
@@ -293,6 +294,18 @@ def _flag(option: str) -> str:
 def in_arrays(arrays: Mapping[str, Array], inputs: Sequence[InputSpec], name: str = "the input") -> Source:
     """Rows that are in memory already."""
     return Source._of(inputs, name, lambda _: {key: in_memory(values, name) for key, values in arrays.items()})
+
+
+def in_columns(
+    columns: Mapping[str, Any], inputs: Sequence[InputSpec], options: ReadOptions, tokenizer: Tokenizer
+) -> Source:
+    """Texts that are in memory already, as the columns of a table."""
+    source = Source.__new__(Source)
+    source._start(inputs, options)
+    specs, context = list(source._specs.values()), source._context
+    source._feeds.append(table_feed(table_of(columns), specs, context, Encoder(tokenizer, specs, context)))
+    source._finish()
+    return source
 
 
 def windows(source: Source, size: int | None, extra_bytes: Callable[[int], int] = int) -> Iterator[list[Batch]]:

@@ -1,6 +1,7 @@
 """Text as input, through a Hugging Face tokenizer."""
 
 from collections.abc import Sequence
+from typing import Final
 
 import numpy as np
 
@@ -9,25 +10,31 @@ from onnxdrop.data import fit, limits
 from onnxdrop.data.feed import Chunk, Context, Role, reading
 from onnxdrop.data.options import TEXT
 from onnxdrop.data.tokenizer import Tokenizer, Tokens
+from onnxdrop.data.words import LostError
 from onnxdrop.errors import InputError, RowError
-from onnxdrop.signature import InputSpec, takes_text
+from onnxdrop.origins import Passage, Window
+from onnxdrop.signature import Array, InputSpec, takes_text
 
 # A part of an input's name, and the field of an encoding that it stands for. The first match wins.
 _FIELDS = {"mask": "attention_mask", "type": "type_ids", "segment": "type_ids", "position": "positions"}
+# Models for question answering are trained on windows of this length, which overlap by so many tokens.
+_ANSWERING_LENGTH: Final = 384
+_OVERLAP: Final = 128
 
 
 class Encoder:
     """Turns texts into a model's inputs. Nothing is padded unless the model has a fixed length."""
 
-    def __init__(self, place: str, specs: Sequence[InputSpec], context: Context) -> None:
+    def __init__(self, tokenizer: Tokenizer, specs: Sequence[InputSpec], context: Context) -> None:
         context.used |= TEXT
         self._context = context
         self._fields = _match_inputs(specs)
         self.inputs = [spec.name for spec in self._fields]
-        self._tokenizer = Tokenizer(place)
+        self._tokenizer = tokenizer
         (fixed,) = fit.row_pattern(next(iter(self._fields))) or (None,)
         fixed = fixed if isinstance(fixed, int) else None
-        self._length = context.options.max_length or fixed or self._tokenizer.limit
+        usual = min(tokenizer.limit, _ANSWERING_LENGTH) if context.options._passage == 2 else tokenizer.limit
+        self._length = context.options.max_length or fixed or usual
         if fixed and self._length > fixed:
             raise InputError(f"--max-length is {self._length}, but the model takes exactly {fixed} tokens.")
         self._fixed = fixed
@@ -35,7 +42,8 @@ class Encoder:
         # By file: how many texts were cut, the first of them, and the last.
         self._cut: dict[str, tuple[int, int, int]] = {}
 
-    def encode(self, texts: Sequence[tuple[str, ...]], first_row: int, where: str) -> Chunk:
+    def encode(self, texts: Sequence[tuple[str, ...]], cells: Sequence[str], first_row: int, where: str) -> Chunk:
+        """`cells` holds each row's last text with the spaces around it, which a passage's offsets count."""
         if self._length <= self._tokenizer.special_tokens(len(texts[0])):
             raise InputError(f"{self._length} tokens leave no room beside the special tokens. Raise --max-length.")
         for row, parts in enumerate(texts, first_row + 1):
@@ -44,6 +52,51 @@ class Encoder:
                     f"row {row} of {where} is over the limit of {limits.TEXT_CHARACTERS:,} characters for a text. "
                     "Split it into rows."
                 )
+        chunk: Chunk = {Role.TEXT: objects([" | ".join(parts) for parts in texts])}
+        if self._context.options._passage:
+            with reading(where, "text for this tokenizer"):
+                whole = zip(cells, self._tokenizer.whole(texts), strict=True)
+            passages = [
+                self._passage(cell, *found, f"row {row} of {where}")
+                for row, (cell, found) in enumerate(whole, first_row + 1)
+            ]
+            # The first window stands for the row wherever one input is needed.
+            inputs = [each.windows[0].inputs for each in passages]
+            chunk[Role.ORIGIN] = objects(passages)
+            if len(texts[0]) == 1:
+                chunk[Role.TEXT] = objects(cells)
+        else:
+            padded = list(map(self._pad, self._cut_to_fit(texts, first_row, where)))
+            inputs = list(map(self._inputs, padded))
+            chunk[Role.REAL] = objects([np.array(fields["attention_mask"], bool) for fields in padded])
+        return chunk | {name: objects([each[name] for each in inputs]) for name in self.inputs}
+
+    def _passage(self, text: str, tokens: Tokens, own: range, where: str) -> Passage:
+        room = self._length - len(tokens.ids) + len(own)
+        if room < min(len(own), self._length // 4):
+            raise RowError(
+                f"the question in {where} takes {self._length - room} of a window's {self._length} tokens. Shorten it, "
+                "raise --max-length, or check that --columns names the question first."
+            )
+        try:
+            firsts, spans = self._tokenizer.words(text, tokens.ids[own.start : own.stop])
+        except LostError as error:
+            raise RowError(f"the tokenizer rewrites {where}, so its token {error} has no place in the text.") from None
+        if not len(spans):
+            raise RowError(f"{where} gives no tokens. Fill it in, or remove the row.")
+        overlap, windows = min(_OVERLAP, self._length // 2, room * 3 // 4), []
+        for first in range(0, max(len(own) - overlap, 1), room - overlap):
+            held = own[first : first + room]
+            ids, types = (
+                each[: own.start] + each[held.start : held.stop] + each[own.stop :]
+                for each in (tokens.ids, tokens.type_ids)
+            )
+            padded = self._pad(Tokens(ids, types, False))
+            lead = padded["attention_mask"].index(1)
+            windows.append(Window(self._inputs(padded), range(first, first + len(held)), lead + own.start, lead))
+        return Passage(text, firsts, spans, windows)
+
+    def _cut_to_fit(self, texts: Sequence[tuple[str, ...]], first_row: int, where: str) -> list[Tokens]:
         with reading(where, "text for this tokenizer"):
             encodings = self._tokenizer.encode(texts, self._length)
         for row, encoding in enumerate(encodings, first_row + 1):
@@ -59,11 +112,10 @@ class Encoder:
                 f"the first in row {first}. --max-length sets the limit.",
                 f"truncation of {where}",
             )
-        padded = [self._pad(encoding) for encoding in encodings]
-        return {Role.REAL: objects([np.array(fields["attention_mask"], bool) for fields in padded])} | {
-            spec.name: objects([np.array(fields[field], spec.dtype) for fields in padded])
-            for spec, field in self._fields.items()
-        }
+        return encodings
+
+    def _inputs(self, padded: dict[str, list[int]]) -> dict[str, Array]:
+        return {spec.name: np.array(padded[field], spec.dtype) for spec, field in self._fields.items()}
 
     def _pad(self, tokens: Tokens) -> dict[str, list[int]]:
         count, first, pad = len(tokens.ids), self._first_position, self._tokenizer.pad_id

@@ -13,8 +13,10 @@ from typing import Any
 
 from onnxdrop.data.feed import reading
 from onnxdrop.data.hub import find_file, load_config
+from onnxdrop.data.words import Words
 from onnxdrop.errors import InputError
 from onnxdrop.extras import require
+from onnxdrop.signature import Array
 
 _DEFAULT_LENGTH = 512
 # Where a tokenizer's config overrides its tokenizer.json, as in transformers.
@@ -69,6 +71,7 @@ class Tokenizer:
             loaded = package.Tokenizer.from_str(json.dumps({**document, "truncation": None, "padding": None}))
             # From version 1.0, only a compiled tokenizer encodes.
             self._backend = loaded.compile() if hasattr(loaded, "compile") else loaded
+            self._words = Words(document, self._backend.id_to_token)
             self.limit = _limit(document, config)
             self.pad_id = self._pad_id(document, config)
             self._specials = {parts: len(self._encode([("",) * parts])[0]) for parts in (1, 2)}
@@ -94,22 +97,40 @@ class Tokenizer:
             rows.append(Tokens(ids, type_ids, truncated))
         return rows
 
+    def whole(self, texts: Sequence[tuple[str, ...]]) -> list[tuple[Tokens, range]]:
+        """Single texts or pairs at any length, each with the places of its last text's own tokens."""
+        rows = zip(texts, self._encode(texts), strict=True)
+        return [(Tokens(each.ids, each.type_ids, False), self._places(parts, each.ids)[-1]) for parts, each in rows]
+
+    def words(self, text: str, ids: Sequence[int]) -> tuple[Array, Array]:
+        """As `Words.find`, for the text's ids without the special ones. It may raise LostError."""
+        return self._words.find(text, ids)
+
     def _encode(self, texts: Sequence[tuple[str, ...]], specials: bool = True) -> list[Any]:
         inputs = [parts if len(parts) == 2 else parts[0] for parts in texts]
         return list(self._backend.encode_batch(inputs, add_special_tokens=specials))
 
     def _surplus(self, parts: tuple[str, ...], ids: list[int], length: int) -> list[slice]:
-        """What does not fit of each part, as places in `ids`. Only special tokens lie around the parts."""
+        """What does not fit of each part, as places in `ids`."""
+        places = self._places(parts, ids)
+        sizes = list(map(len, places))
+        return [
+            slice(each.start, each.stop - kept) if self._cuts_left else slice(each.start + kept, each.stop)
+            for each, kept in zip(places, _shares(sizes, length - len(ids) + sum(sizes)), strict=True)
+        ]
+
+    def _places(self, parts: tuple[str, ...], ids: list[int]) -> list[range]:
+        """Where each part lies in `ids`. Only special tokens lie around the parts."""
         bare = [each.ids for each in self._encode([(part,) for part in parts], specials=False)]
         specials = len(ids) - sum(map(len, bare))
-        ends, end = [], 0
-        for part, kept in zip(bare, _shares([len(part) for part in bare], length - specials), strict=True):
+        places, end = [], 0
+        for part in bare:
             starts = [at for at in range(end, end + specials + 1) if ids[at : at + len(part)] == part]
             if not starts:
                 raise InputError("this tokenizer reorders or changes the texts of a row, so they cannot be cut to fit.")
             end = starts[0] + len(part)
-            ends.append(slice(starts[0], end - kept) if self._cuts_left else slice(starts[0] + kept, end))
-        return ends
+            places.append(range(starts[0], end))
+        return places
 
     def _companion(self, name: str) -> dict[str, Any]:
         return load_config(path) if (path := find_file(self._place, name, "text")) else {}

@@ -5,7 +5,8 @@ from typing import Final
 
 import numpy as np
 
-from onnxdrop.engine.estimate import Estimate, Floats, rows_first
+from onnxdrop.engine.detecting import beside
+from onnxdrop.engine.estimate import Detections, Estimate, Floats, rows_first
 
 CHECKED_ROWS: Final = 4
 
@@ -22,7 +23,10 @@ class Drift:
         """`reduced` may hold further rows."""
         for name, estimate in exact.items():
             wanted = rows_first(estimate)
-            found, usable = rows_first(reduced[name])["mean"][: len(wanted["mean"])], np.isfinite(wanted["mean"])
+            found, usable = beside(reduced[name], estimate)["mean"], np.isfinite(wanted["mean"])
+            if isinstance(estimate, Detections):
+                # Rounding alone decides whether a rare object passes the least score.
+                usable &= np.isfinite(found)
             moved = np.nan_to_num(found[usable] - wanted["mean"][usable], nan=np.inf)
             self._squares.setdefault(name, np.zeros(2))[:] += (
                 np.square(moved).sum(),

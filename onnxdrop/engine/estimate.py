@@ -19,7 +19,7 @@ class Estimate:
     """Statistics of one output over the samples. A field that does not apply to the task is None.
 
     Attributes:
-        task: classification, multilabel, segmentation, regression or embedding.
+        task: the name of the output's task, such as classification or regression.
         row_axis: the axis of the output that runs over the input rows, or None if it has none.
         class_axis: the axis of the output that runs over classes, or None. A one-logit head shaped [rows] has none.
         mean: shaped as the model's output, as are `variance` (unbiased), `std` and `stderr`.
@@ -80,6 +80,17 @@ class Estimate:
         if reduced and self.class_axis is not None and self.class_axis < self.row_axis:
             return self.row_axis - 1
         return self.row_axis
+
+
+@dataclass(frozen=True, kw_only=True)
+class Detections(Estimate):
+    """A detector's objects, each shaped [rows, objects, ...] with the likeliest first, and padded with NaN.
+
+    `mean` is the box, as x1, y1, x2, y2 in the pixels of the model's input, and `std` the spread of each. Those and
+    `probs` are over the samples that found the object, and `share` is the share of the samples that did.
+    """
+
+    share: Floats
 
 
 _E = TypeVar("_E", bound=Estimate)

@@ -22,7 +22,7 @@ from onnxdrop.engine.sampling import SPREADS
 from onnxdrop.engine.sessions import MC_OPSET, in_precision
 from onnxdrop.engine.settings import Settings
 from onnxdrop.engine.subject import Subject, prepare
-from onnxdrop.errors import ModelError
+from onnxdrop.errors import ModelError, OptionError
 from onnxdrop.graph import flow
 from onnxdrop.graph.facts import declared_shape
 from onnxdrop.graph.notes import declare_dropouts
@@ -43,13 +43,15 @@ class Amendment(NamedTuple):
     """A calibration's part of an export.
 
     Attributes:
-        write: gives the fields that replace or join an output's statistics, from those, the means of the taps and the
-            shape of a row. All have their rows first.
+        write: gives the fields that replace or join an output's statistics, from those, the means of the taps and how
+            the output is reduced. All have their rows first.
         resized: the fields that have fewer values than the output.
+        by_place: each pixel or token has its own set.
     """
 
-    write: Callable[[flow.Tape, Mapping[str, str], Sequence[str], Sequence[int | None]], Mapping[str, str]]
+    write: Callable[[flow.Tape, Mapping[str, str], Sequence[str], Output], Mapping[str, str]]
     resized: tuple[str, ...]
+    by_place: bool
 
 
 class Form(NamedTuple):
@@ -115,6 +117,11 @@ def build_export(
     """`mc_export`, with a place for a calibration."""
     portable, inline, seed_input = form
     check_inline(portable, inline)
+    if (listed := settings.listed) and not listed.class_count(2):
+        raise OptionError(
+            f"the task {listed.name} is decoded from each sample outside the graph, so it cannot be exported. Use "
+            "mc-infer or `onnxdrop.infer`."
+        )
     precision = resolve_device("cpu", settings.precision).precision
     subject = prepare(model, settings, _LEAST_OPSET)
     planner = Planner(subject, settings)
@@ -147,11 +154,8 @@ def build_export(
     answers: list[ValueInfoProto] = []
     for name, fields in statistics.items():
         output = program.outputs[name]
-        fields |= amend.write(tape, fields, taps, output.place.shape) if amend else {}
-        ends += [
-            _end(tape, declared[name], output, field, tensor, bool(amend and field in amend.resized))
-            for field, tensor in fields.items()
-        ]
+        fields |= amend.write(tape, fields, taps, output) if amend else {}
+        ends += [_end(tape, declared[name], output, field, tensor, amend) for field, tensor in fields.items()]
         classes = None if output.axis is None else output.place.shape[output.axis - 1]
         decided = output.task.write_decode(tape, fields.get("probs", ""), output.axis, classes)
         answers += [_end(tape, declared[name], output, field, tensor) for field, tensor in decided.items()]
@@ -165,6 +169,7 @@ def build_export(
         *planner.notices,
         *layout.notices(plan),
         *idle,
+        *["the export gives each token's classes. Joining them into entities needs the text."] * bool(listed),
         *[f"the seed is beyond 2^31. {NARROW}"] * (inline and not -(2**31) <= settings.seed < 2**31),
         *(make_portable(built.proto, inline) if portable else ()),
     )
@@ -257,7 +262,7 @@ def _starts(tape: flow.Tape, program: Program, values: tuple[object, object]) ->
 
 
 def _end(
-    tape: flow.Tape, declared: ValueInfoProto, output: Output, field: str, tensor: str, resized: bool = False
+    tape: flow.Tape, declared: ValueInfoProto, output: Output, field: str, tensor: str, amend: Amendment | None = None
 ) -> ValueInfoProto:
     """A field as an output of the model, with the axes and the precision of the output that it describes."""
     name, axis, seen = f"{declared.name}.{field}", output.place.axis, list(output.place.shape)
@@ -267,10 +272,11 @@ def _end(
     if field in BY_ROW:
         dtype = dtype if field == "novelty" else TensorProto.BOOL
         end = tape.op("Cast", tensor, output=name, to=dtype)
-        return helper.make_tensor_value_info(end, dtype, [None] * (1 + (field == "prediction_set")))
+        places = len(seen) - (output.axis is not None) if amend and amend.by_place else 0
+        return helper.make_tensor_value_info(end, dtype, [None] * (1 + places + (field == "prediction_set")))
     # A declared size is kept only if the model is seen to have it.
     sizes = [size for at, size in enumerate(declared_shape(declared) or ()) if at != axis]
-    sizes = sizes if len(sizes) == len(seen) and not resized else [None] * len(seen)
+    sizes = sizes if len(sizes) == len(seen) and not (amend and field in amend.resized) else [None] * len(seen)
     sizes = [size if size == real or isinstance(size, str) else None for size, real in zip(sizes, seen, strict=True)]
     if (dropped := output.dropped_axis(field)) is not None:
         del sizes[dropped - 1]

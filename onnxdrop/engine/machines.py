@@ -5,13 +5,14 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Final, TypeVar
 
 import numpy as np
 from onnx import TensorProto, helper
 
 from onnxdrop.engine.buckets import alike, padded_texts, trial_texts
+from onnxdrop.engine.detecting import DetectorRun
 from onnxdrop.engine.estimate import Estimate
 from onnxdrop.engine.keys import content_of, write_content_ids
 from onnxdrop.engine.layout import TOGETHER, Layout
@@ -66,6 +67,7 @@ class Machines:
         self, feeds: dict[str, Array], ids: Array, work: Callable[[Run], _T], settings: Settings | None = None
     ) -> _T:
         """Try again with a plan that trusts no traced size, or on a GPU with batches of half the size."""
+        run = partial(DetectorRun, self._subject, self._notices) if self.planner.detects else Run
 
         def attempt() -> _T:
             given = self._bucketed(feeds) if self._device.name == "cuda" else feeds
@@ -78,7 +80,7 @@ class Machines:
                 ] = None
             while True:
                 try:
-                    return work(Run(machine, settings or self._settings, self.inputs, given, ids))
+                    return work(run(machine, settings or self._settings, self.inputs, given, ids))
                 except MistracedError as error:
                     machine = self._machine(given, str(error))
                 except MemoryError:
@@ -124,7 +126,7 @@ class Machines:
                 numeric = kinds.isdisjoint((TensorProto.UNDEFINED, TensorProto.STRING)) and not any(
                     map(takes_text, self.inputs)
                 )
-                kind = ResidentMachine if numeric and self._device.name == "cuda" else Machine
+                kind = ResidentMachine if numeric and program.outputs and self._device.name == "cuda" else Machine
                 self._machines[key] = kind(program, self._sessions, {name: axes.get(name) for name in shapes})
                 self._notices.update(dict.fromkeys(program.layout.notices(plan)))
                 if self._device.precision in (INT8, FLOAT16) and not self._sessions.reduced:

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from operator import methodcaller
 from typing import Any, Final
 
 import numpy as np
@@ -19,13 +20,14 @@ from onnxdrop.engine.layout import TOGETHER, Layout
 from onnxdrop.engine.machines import Machines
 from onnxdrop.engine.program import classes_after_rows
 from onnxdrop.engine.report import RunReport
-from onnxdrop.engine.sampling import Run
 from onnxdrop.engine.settings import AUTO, Settings
 from onnxdrop.engine.standing import Comparison, remedy, rows_wanted
 from onnxdrop.engine.subject import prepare
 from onnxdrop.errors import ModelError, OptionError
+from onnxdrop.graph.detectors import stored_class_names
 from onnxdrop.runtime.providers import EXACT, Device, resolve_device
 from onnxdrop.signature import Array, take_rows
+from onnxdrop.tasks.boxes import Boxes
 from onnxdrop.tasks.distributions import doubts
 from onnxdrop.tasks.values import Task
 
@@ -35,6 +37,7 @@ _WRECKS: Final = "dropout at the usual sites wrecks the model's answers"
 _CHOOSING: Final = threading.Lock()
 
 _Rows = tuple[dict[str, Array], Array]
+_ESTIMATES, _UNSAMPLED = map(methodcaller, ("estimates", "unsampled"))
 
 
 class MonteCarlo:
@@ -49,7 +52,8 @@ class MonteCarlo:
         rate: the share of elements to drop. By default each site keeps its own. "auto" lowers that, on the first rows
             that are run, until the answers of a plain pass stand.
         task: "auto", "classification", "probabilities" (classification, of an output that already holds them),
-            "multilabel", "segmentation", "regression" or "embedding"; or one of those for each output's name.
+            "multilabel", "segmentation", "regression" or "embedding"; or one of those for each output's name. With
+            "entities", "answers" or "boxes", `onnxdrop.infer` gives the answers in the user's terms.
         device: "cpu", "cuda", "cuda:N" or "auto".
         tolerance: stop sampling a row, after at least `min_samples`, once its standard error is under this.
         outputs: the outputs or inner tensors to compute. By default all outputs that hold floats.
@@ -58,6 +62,8 @@ class MonteCarlo:
         shared_masks: all rows of a sample get one mask.
         sure: for classifiers. A row whose plain pass is at least this sure is not sampled.
         precision: "exact", "int8" on the CPU, "tf32" or "float16" on a GPU, or "fast" for the device's best.
+        min_score: for boxes, the least score that counts as a detection.
+        box_format: for boxes, "xyxy", "yxyx" or "cxcywh", if the outputs leave it open.
 
     Attributes:
         inputs: what the model takes, and on which axis each input has its rows.
@@ -84,6 +90,8 @@ class MonteCarlo:
         shared_masks: bool = False,
         sure: float | None = None,
         precision: str = "exact",
+        min_score: float | None = None,
+        box_format: str | None = None,
     ) -> None:
         given = {name: value for name, value in locals().items() if name not in ("self", "model")}
         self._open(model, Settings(**given))
@@ -137,7 +145,7 @@ class MonteCarlo:
         keep_samples: bool = False,
         progress: Callable[[float], object] | None = None,
     ) -> dict[str, Estimate]:
-        """The statistics of each output, for any number of rows.
+        """The statistics of each output, for any number of rows. A detector has those of its "objects" instead.
 
         Args:
             row_ids: an integer for each row, 0 to N-1 by default. Give each batch or shard of a data set its own.
@@ -151,7 +159,9 @@ class MonteCarlo:
             self._watch(feeds, ids, estimates)
         if self._device.precision != EXACT and len(self._drift.seen) < CHECKED_ROWS:
             self._check_precision(feeds, ids, estimates)
-        if not any(each.variance.any() or each.samples_used.max() < 2 for each in estimates.values()):
+        if not any(
+            each.variance.any() or not each.variance.size or each.samples_used.max() < 2 for each in estimates.values()
+        ):
             self._notices[
                 "every sample of some rows is the same, so their spread of 0 says nothing about uncertainty. Check "
                 "that the dropout's ratio is above 0, that it is not switched off, and that it gets more than zeros."
@@ -172,7 +182,9 @@ class MonteCarlo:
         }
 
     def _open(self, model: model_io.Source, settings: Settings) -> None:
-        self._device = resolve_device(settings.device, settings.precision)
+        self._device, model = resolve_device(settings.device, settings.precision), model_io.load(model)
+        self._class_names = stored_class_names(model.proto) if settings.listed is Boxes else None
+        settings = replace(settings, classes=settings.classes or (len(self._class_names or ()) or None))
         self._settings = settings = replace(settings, precision=self._device.precision)
         self._drift = Drift(settings.precision)
         self._subject = prepare(model, replace(settings, rate=None) if settings.rate == AUTO else settings)
@@ -227,7 +239,7 @@ class MonteCarlo:
             first, self._first = self._first, None
         if first is None:
             return
-        for name, estimate in found.items() if not first else ():
+        for name, estimate in found.items() if not (first or self._machines.planner.detects) else ():
             mean, axis = rows_first(estimate)["mean"], classes_after_rows(estimate.class_axis, estimate.row_axis)
             self._notices |= dict.fromkeys(doubts(name, task_of(self, name), mean, axis))
         settings = self._settings
@@ -235,7 +247,7 @@ class MonteCarlo:
             return
         if (room := self._room(first, feeds, ids)) > 0:
             first.append(head := self._head(feeds, ids, room))
-            self._comparison.add(self._machines.do(*head, Run.unsampled), found, head[0])
+            self._comparison.add(self._machines.do(*head, _UNSAMPLED), found, head[0])
         # A verdict on more rows replaces an earlier one, so that it ends as that of the rate "auto".
         for text in [each for each in self._notices if each.startswith(_WRECKS)]:
             del self._notices[text]
@@ -249,7 +261,7 @@ class MonteCarlo:
         """What dropout does to these rows, with other settings if any are given."""
         machines, comparison = (varied(self, **changed) if changed else self)._machines, Comparison()
         for rows in first:
-            comparison.add(machines.do(*rows, Run.unsampled), machines.do(*rows, Run.estimates), rows[0])
+            comparison.add(machines.do(*rows, _UNSAMPLED), machines.do(*rows, _ESTIMATES), rows[0])
         return comparison.damage()
 
     def _check_precision(self, feeds: dict[str, Array], ids: Array, found: Mapping[str, Estimate]) -> None:
@@ -258,9 +270,9 @@ class MonteCarlo:
         if (prints := {hash((content, at)) for at in range(len(ids))}) <= self._drift.seen:
             return
         self._drift.seen |= prints
-        exact = self._exact._machines.do(feeds, ids, Run.estimates)
+        exact = self._exact._machines.do(feeds, ids, _ESTIMATES)
         if self._settings.is_adaptive:
-            found = self._machines.do(feeds, ids, Run.estimates, self._exact._settings)
+            found = self._machines.do(feeds, ids, _ESTIMATES, self._exact._settings)
         self._drift.add(found, exact)
         if len(self._drift.seen) >= CHECKED_ROWS:
             vars(self).pop("_exact", None)
@@ -306,7 +318,12 @@ def layout_of(sampler: MonteCarlo, inputs: Mapping[str, ArrayLike]) -> Layout:
 
 def plain_with_taps(sampler: MonteCarlo, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
     feeds, count = check_feeds(sampler.inputs, inputs, sampler._device)
-    return sampler._machines.do(feeds, np.arange(count), Run.plain)
+    return sampler._machines.do(feeds, np.arange(count), lambda run: run.plain())
+
+
+def class_names_of(sampler: MonteCarlo) -> list[str] | None:
+    """Those that a detector's file holds."""
+    return sampler._class_names
 
 
 def device_of(sampler: MonteCarlo) -> Device:

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Final
 
+from onnxdrop.engine.detecting import ImageSurveyor
 from onnxdrop.engine.keys import content_of
 from onnxdrop.engine.layout import Layout, Surveyor
 from onnxdrop.engine.plan import Plan, make_plan
@@ -14,6 +15,7 @@ from onnxdrop.engine.subject import Subject
 from onnxdrop.errors import ModelError, OptionError
 from onnxdrop.graph.trace import Tracer, example_shapes
 from onnxdrop.signature import InputSpec
+from onnxdrop.tasks.boxes import Boxes
 from onnxdrop.tasks.reading import Reader
 from onnxdrop.tasks.values import Regression
 
@@ -28,7 +30,10 @@ class Planner:
         reader = Reader(self.tracer, subject.argmaxes, settings.problem_type, probe.output)
         asked = settings.task if isinstance(settings.task, Mapping) else dict.fromkeys(subject.outputs, settings.task)
         self.tasks = reader.tasks({**asked, **dict.fromkeys(settings.tapped, Regression.name)})
-        self.surveyor = Surveyor(subject, self.tracer, self.tasks, settings.rows, probe)
+        self.detects = settings.listed is Boxes
+        self.surveyor = (ImageSurveyor if self.detects else Surveyor)(
+            subject, self.tracer, self.tasks, settings.rows, probe
+        )
         self.inputs = self.surveyor.inputs
         self.notices = [*subject.notices, *reader.notices, *self._about_slots(), *self.surveyor.notices]
         if settings.sure is not None and (others := [n for n in subject.outputs if not self.tasks[n].class_count(2)]):
@@ -49,8 +54,9 @@ class Planner:
     def _about_slots(self) -> list[str]:
         return [
             f"{name!r} follows {node}, so a slot of it can hold another item in each sample, and its mean then mixes "
-            "them. Name the scores before that node with --outputs."
+            "them. For a detector, give --task boxes. Or name the scores before that node with --outputs."
             for name, node in self.subject.ranked.items()
+            if not self.detects
         ]
 
     def plan(self, shapes: Mapping[str, Sequence[int] | None]) -> Plan:

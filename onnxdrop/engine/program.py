@@ -90,12 +90,13 @@ class Program:
     """For inputs of one shape, whatever their number of rows.
 
     Attributes:
+        outputs: those that are reduced. The step hands the others on as they are.
         constants: the nodes that the step needs, and that neither an input nor a dropout feeds.
     """
 
     def __init__(self, plan: Plan, layout: Layout, tasks: Mapping[str, Task], settings: Settings) -> None:
         self.plan, self.layout, self.settings = plan, layout, settings
-        self.outputs = {name: _output(task, layout.outputs[name], settings) for name, task in tasks.items()}
+        self.outputs = {name: _output(t, layout.outputs[name], settings) for name, t in tasks.items() if t.is_reduced}
         self.constants: list[NodeProto] = [node for node in plan.suffix if plan.sampled.isdisjoint(node.output)]
 
     def write_step(

@@ -76,13 +76,14 @@ class Machine:
                     dim.ClearField("dim_value")
         self._drawn = program.write_step(tape, ids, rows, samples, self._sums)
         self._step_nodes, self._step_inputs = [*program.constants, *tape.nodes], inputs + sums
-        self._step_ends = [name for drawn in self._drawn.values() for name in drawn]
+        self._step_ends = [name for drawn in self._drawn.values() for name in drawn] or list(plan.results.values())
         self._step = self._load_step()
 
         tape = flow.Tape(base, [], "finish")
         self._fields = {name: o.reducer.write_finish(tape, self._sums[name]) for name, o in program.outputs.items()}
         self._finish_nodes, self._ends = tape.nodes, [end for each in self._fields.values() for end in each.values()]
-        self._finish = sessions.get(tape.nodes, sums, self._ends)
+        if self._ends:
+            self._finish = sessions.get(tape.nodes, sums, self._ends)
 
         on_cpu, folded = self._device.name == "cpu", plan.kind == FOLDED
         free = None if on_cpu else self._device.free_bytes()
@@ -147,6 +148,12 @@ class Machine:
             values = session.run(feeds, ends)
             feeds |= {end: values[self._drawn[name].sums] for name, end in self._sums.items()}
             yield {name: [values[end] for end in each] for name, each in wanted.items()}
+
+    def draw(self, shared: Mapping[str, Any], samples: range, active: bool) -> dict[str, Array]:
+        """The outputs themselves, for some samples of the first row. For a program that reduces none."""
+        chosen = dict(zip(self._choices[1:], (np.arange(1), np.arange(samples.start, samples.stop)), strict=True))
+        values = self._step.run({**shared, **chosen, schema.ACTIVE: np.array(active)})
+        return {name: values[result] for name, result in self.program.plan.results.items()}
 
     def finish(self, sums: Mapping[str, Any]) -> dict[str, dict[str, Array]]:
         return self._by_field(self._finish.run({self._sums[name]: value for name, value in sums.items()}))

@@ -9,6 +9,9 @@ from typing import Any, Final, Self
 
 from onnxdrop.errors import OptionError
 from onnxdrop.schema import PREFIX
+from onnxdrop.tasks import TASKS, Task
+from onnxdrop.tasks.boxes import Boxes
+from onnxdrop.tasks.detectors import BOX_FORMATS
 
 POSITION, CONTENT, NO_ROWS, AUTO = "position", "content", "none", "auto"
 TAP: Final = f"{PREFIX}tap."
@@ -25,6 +28,7 @@ class Settings:
         watched: where onnxdrop chose the sites, look whether they wreck the answers.
         main_only: as `in=main` among the sites.
         one_pass: the model runs once, with no dropout. That counts as one sample, with a spread of 0.
+        classes: how many a detector has, if its class names are known.
         taps: further tensors that a calibration reads. Each estimate carries their means, and they are no outputs.
     """
 
@@ -41,6 +45,8 @@ class Settings:
     shared_masks: bool = False
     sure: float | None = None
     precision: str = "exact"
+    min_score: float | None = None
+    box_format: str | None = None
     threads: int | None = None
     device: str = "cpu"
     calibrated: bool = False
@@ -48,6 +54,7 @@ class Settings:
     watched: bool = True
     main_only: bool = False
     one_pass: bool = False
+    classes: int | None = None
     taps: tuple[str, ...] = ()
 
     @classmethod
@@ -82,6 +89,13 @@ class Settings:
             raise OptionError(f"shared_masks must be True or False, but is {self.shared_masks!r}.")
         if self.shared_masks and self.row_keys:
             raise OptionError("shared_masks gives all rows one key, so row_keys has no effect. Leave one of them out.")
+        self._check_listing()
+
+    @property
+    def listed(self) -> type[Task] | None:
+        """The task, if it answers with a list of records. Such a task is that of the whole model."""
+        tasks = self.task.values() if isinstance(self.task, Mapping) else [self.task]
+        return next((task for task in TASKS.values() if task.listing and task.name in tasks), None)
 
     @property
     def is_adaptive(self) -> bool:
@@ -100,7 +114,7 @@ class Settings:
 
     def extras(self) -> dict[str, Any]:
         """The options that records hold only where they are set."""
-        names = ("rows", "row_keys", "shared_masks", "sure", "precision")
+        names = ("rows", "row_keys", "shared_masks", "sure", "precision", "min_score", "box_format")
         return {
             name: value
             for name in names
@@ -113,6 +127,23 @@ class Settings:
         while start < self.samples:
             yield range(start, stop)
             start, stop = stop, min(stop + max(2, stop // 4), self.samples)
+
+    def _check_listing(self) -> None:
+        listed = self.listed
+        if listed and isinstance(self.task, Mapping):
+            if set(self.task.values()) != {listed.name}:
+                raise OptionError(f"the task {listed.name} cannot run beside another. Run each by itself.")
+            object.__setattr__(self, "outputs", self.outputs or list(self.task))
+            object.__setattr__(self, "task", listed.name)
+        if listed and not listed.class_count(2) and self.is_adaptive:
+            raise OptionError(f"the task {listed.name} draws every sample. Leave out tolerance and sure.")
+        if listed is not Boxes and (self.min_score is not None or self.box_format is not None):
+            raise OptionError("min_score and box_format are for a detector. Give --task boxes, or leave them out.")
+        score: object = self.min_score
+        if score is not None and not (isinstance(score, numbers.Real) and 0 <= float(score) <= 1):
+            raise OptionError(f"min_score must be from 0 to 1, such as 0.25, but is {score!r}.")
+        if self.box_format not in (None, *BOX_FORMATS):
+            raise OptionError(f"box_format must be one of {', '.join(BOX_FORMATS)}, but is {self.box_format!r}.")
 
     def _integer(self, name: str, lowest: int, highest: int, advice: str = "") -> None:
         value = getattr(self, name)

@@ -8,7 +8,8 @@ from typing import Final
 
 import numpy as np
 
-from onnxdrop.engine.estimate import Estimate, rows_first
+from onnxdrop.engine.detecting import beside
+from onnxdrop.engine.estimate import Detections, Estimate, rows_first
 from onnxdrop.engine.layout import Layout
 from onnxdrop.engine.program import classes_after_rows
 from onnxdrop.errors import ModelError
@@ -42,9 +43,13 @@ class Comparison:
     def add(self, plain: Mapping[str, Estimate], sampled: Mapping[str, Estimate], feeds: Mapping[str, Array]) -> None:
         """`sampled` may hold further rows."""
         for name, estimate in plain.items():
-            before = rows_first(estimate)
-            after = {field: values[: len(before["mean"])] for field, values in rows_first(sampled[name]).items()}
+            before, after = rows_first(estimate), beside(sampled[name], estimate)
             if before["mean"].shape != after["mean"].shape:
+                continue
+            if isinstance(estimate, Detections):
+                best, sure = before["probs"].argmax(-1), before["probs"].max(-1)
+                kept = (after["probs"].argmax(-1) == best) & (after["probs"].max(-1) * after["share"] >= sure / 2)
+                self._keep(name, _lost_objects, np.stack([best, sure, kept], -1), {})
                 continue
             if estimate.probs is not None:
                 table = _answers(before["probs"], after["probs"], _exclusive_axis(estimate, before))
@@ -112,6 +117,13 @@ def _lost(table: Array, what: str = "clear answers") -> str | None:
     if lost and kept.mean() < _KEPT and (lost > 1 or sure.min() >= _CERTAIN > kept.max()):
         return f"the samples keep {int(kept.sum()):,} of the plain pass's {len(kept):,} {what}"
     return None
+
+
+def _lost_objects(table: Array) -> str | None:
+    """A detector is seldom certain, so it is enough that none of its clear objects is left."""
+    clear = table[table[:, 1] >= _CLEAR]
+    clear[:, 1] = 1
+    return _lost(clear, "clear objects")
 
 
 def _lost_of_many(table: Array) -> str | None:

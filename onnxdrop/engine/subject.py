@@ -11,6 +11,7 @@ from onnxdrop.engine.settings import AUTO, Settings
 from onnxdrop.errors import ModelError, OptionError
 from onnxdrop.graph import flow
 from onnxdrop.graph.bounds import MOVES
+from onnxdrop.graph.detectors import NMS, keeps_centres
 from onnxdrop.graph.facts import attribute, declared_shape
 from onnxdrop.graph.functions import called_nodes, inlined
 from onnxdrop.graph.rows import DYNAMIC_QUANTISERS, FLOATS
@@ -22,6 +23,7 @@ from onnxdrop.passes.portable.opset import raise_opset
 from onnxdrop.passes.sites.site import KINDS
 from onnxdrop.passes.sites.spec import MAIN_ONLY
 from onnxdrop.passes.strip import strip
+from onnxdrop.signature import InputSpec
 
 _SIEVES: Final = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
 _RANKERS: Final = ("ArgMax", "ArgMin", "NonMaxSuppression", "TopK", "Unique")
@@ -42,6 +44,7 @@ class Subject:
         argmaxes: the tensors whose largest entry the model looks for, if only for an output that is left out, with
             the axis.
         ranked: the outputs whose order or choice of items dropout can change, with the node that makes it.
+        suppresses: it holds a NonMaxSuppression. `keeps_centres`: that takes and leaves a centre and a size.
     """
 
     model: model_io.Model
@@ -54,6 +57,8 @@ class Subject:
     couples_rows: bool
     argmaxes: dict[str, int]
     ranked: dict[str, str]
+    suppresses: bool
+    keeps_centres: bool
     notices: tuple[str, ...]
 
     def with_results(self) -> tuple[list[NodeProto], dict[str, str]]:
@@ -90,7 +95,7 @@ def prepare(model: model_io.Source, settings: Settings, least_opset: int = 0) ->
     graph = proto.graph
     nodes = _without_zipmap(proto, flow.in_order(graph.node))
     argmaxes = {node.input[0]: attribute(node, "axis", 0) for node in nodes if flow.is_standard(node, "ArgMax")}
-    chosen = _choose_outputs(proto, nodes, settings.outputs, notices)
+    chosen = _for_task(proto, nodes, settings, notices)
     for tensor, name in zip(settings.taps, settings.tapped, strict=True):
         nodes.append(helper.make_node("Cast", [tensor], [name], to=TensorProto.FLOAT))
         graph.output.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, None))
@@ -134,6 +139,8 @@ def prepare(model: model_io.Source, settings: Settings, least_opset: int = 0) ->
         couples_rows=any(node.op_type in DYNAMIC_QUANTISERS for node in everything),
         argmaxes=argmaxes,
         ranked=_ranked(nodes, chosen),
+        suppresses=any(flow.is_standard(node, NMS) for node in everything),
+        keeps_centres=keeps_centres(nodes, chosen),
         notices=tuple(notices),
     )
 
@@ -173,21 +180,45 @@ def _without_zipmap(proto: ModelProto, nodes: list[NodeProto]) -> list[NodeProto
     return nodes
 
 
+def _for_task(proto: ModelProto, nodes: flow.Nodes, settings: Settings, notices: list[str]) -> tuple[str, ...]:
+    task, asked = settings.listed, settings.outputs
+    if task is None:
+        return _choose_outputs(proto, nodes, asked, notices)
+    if task.is_reduced:
+        asked = _choose_outputs(proto, nodes, asked, [])
+    else:
+        _expose(proto, nodes, asked or ())
+    declared = {
+        value.name: InputSpec(value.name, helper.tensor_dtype_to_np_dtype(kind), declared_shape(value), None)
+        for value in proto.graph.output
+        if (kind := value.type.tensor_type.elem_type)
+    }
+    if unknown := [name for name in asked or () if name not in declared]:
+        raise OptionError(f"the model has no tensor {unknown[0]!r}. Its outputs are {_listed(list(declared))}.")
+    return tuple(task.pick([declared[name] for name in asked or declared]))
+
+
+def _expose(proto: ModelProto, nodes: flow.Nodes, asked: Sequence[str]) -> None:
+    """An inner tensor that is asked for becomes an output."""
+    outputs = {value.name for value in proto.graph.output}
+    if inner := {name for node in nodes for name in node.output if name in asked and name not in outputs}:
+        facts = Tracer(proto).run(example_shapes(proto), nodes)
+        proto.graph.output.extend(
+            helper.make_tensor_value_info(name, facts[name].dtype or TensorProto.FLOAT, None) for name in inner
+        )
+
+
 def _choose_outputs(
     proto: ModelProto, nodes: flow.Nodes, asked: Sequence[str] | None, notices: list[str]
 ) -> tuple[str, ...]:
-    """An inner tensor that is asked for becomes an output. So do the scores of a model that returns only classes."""
+    """The float outputs, or the scores of a model that returns only classes."""
     names = list(dict.fromkeys(value.name for value in proto.graph.output))
     floats = [v.name for v in proto.graph.output if v.type.tensor_type.elem_type in FLOATS]
     scores = _scores_of_classes(nodes, names, looked_up=not floats) if asked is None else {}
     if scores and (not floats or not scores.keys().isdisjoint(floats)):
         asked = [scores.get(name, name) for name in names if name in scores or name in floats]
         notices += [f"{name!r} is an ArgMax, so its scores, {each!r}, are sampled." for name, each in scores.items()]
-    if inner := {name for node in nodes for name in node.output if name in (asked or ()) and name not in names}:
-        facts = Tracer(proto).run(example_shapes(proto), nodes)
-        proto.graph.output.extend(
-            helper.make_tensor_value_info(name, facts[name].dtype or TensorProto.FLOAT, None) for name in inner
-        )
+    _expose(proto, nodes, asked or ())
     floats = list(dict.fromkeys(v.name for v in proto.graph.output if v.type.tensor_type.elem_type in FLOATS))
     if not floats:
         raise ModelError(

@@ -2,16 +2,25 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 import numpy as np
 
-from onnxdrop.cells import listing
+from onnxdrop.cells import listing, objects
 from onnxdrop.engine.estimate import Estimate, rows_first
 from onnxdrop.engine.program import classes_after_rows
 from onnxdrop.errors import InputError
 from onnxdrop.signature import Array
 from onnxdrop.tasks import TASKS, Task
+from onnxdrop.tasks.findings import Found
+from onnxdrop.writers.records import is_records
+
+# Stands for an output's name where the answer is that of the whole model, as a list of entities is.
+WHOLE: Final = ""
+
+
+def column(output: str, field: str) -> str:
+    return f"{output}.{field}" if output else field
 
 
 class Answer(NamedTuple):
@@ -37,6 +46,7 @@ class Block:
         picture: the rows' input, if it is an image.
         real: bool [rows, tokens], false for padding.
         kept: the names of the columns that were copied from the input.
+        frames: for each row that came from an image file, its Frame.
     """
 
     columns: dict[str, Array]
@@ -44,22 +54,28 @@ class Block:
     picture: Array | None
     real: Array | None = None
     kept: tuple[str, ...] = ()
+    frames: Array | None = None
 
     def __len__(self) -> int:
         return len(self.columns["row"])
 
+    @property
+    def nbytes(self) -> int:
+        arrays = (each for values in self.columns.values() for each in (values if is_records(values) else [values]))
+        return sum(each.nbytes for each in arrays)
+
     def fields(self, output: str) -> dict[str, Array]:
-        return {name: self.columns[f"{output}.{name}"] for name in self.answers[output].row_axes}
+        return {name: self.columns[column(output, name)] for name in self.answers[output].row_axes}
 
     def keys(self) -> dict[str, Array]:
         """The columns that belong to no output."""
-        fields = {f"{output}.{name}" for output, answer in self.answers.items() for name in answer.row_axes}
+        fields = {column(output, name) for output, answer in self.answers.items() for name in answer.row_axes}
         return {name: values for name, values in self.columns.items() if name not in fields}
 
     def take(self, rows: Array | slice) -> "Block":
-        picture, real = (None if values is None else values[rows] for values in (self.picture, self.real))
+        picture, real, frames = (None if v is None else v[rows] for v in (self.picture, self.real, self.frames))
         columns = {name: values[rows] for name, values in self.columns.items()}
-        return replace(self, columns=columns, picture=picture, real=real)
+        return replace(self, columns=columns, picture=picture, real=real, frames=frames)
 
     def failed(self) -> Array:
         return self.columns["error"] != "" if "error" in self.columns else np.zeros(len(self), bool)
@@ -74,13 +90,26 @@ class Block:
         self.answers[output] = Answer(task, dict.fromkeys(decided, axes.get("entropy", 0)) | axes, axis, class_names)
         self.columns.update({f"{output}.{name}": values for name, values in (decided | fields).items()})
 
+    def add_lists(self, task: type[Task], found: Sequence[Found]) -> None:
+        fields = {str(task.listing): objects([each.records for each in found])}
+        for name, first in found[0].fields.items():
+            cells = [each.fields[name] for each in found]
+            fields[name] = objects(cells) if isinstance(first, str) else np.array(cells)
+        self.answers[WHOLE] = Answer(task, dict.fromkeys(fields, 0), None, None)
+        self.columns.update(fields)
+
 
 def in_order(blocks: list[Block]) -> Iterator[Block]:
     """The same rows, sorted: as one block if they have one shape, else one by one."""
-    shapes = {tuple(v.shape[1:] for v in (*block.columns.values(), block.real) if v is not None) for block in blocks}
+    shapes = {
+        tuple(
+            v[0].dtype if is_records(v) else v.shape[1:] for v in (*each.columns.values(), each.real) if v is not None
+        )
+        for each in blocks
+    }
     if len(blocks) == 1:
         yield blocks[0]
-    elif len(shapes) == 1 and all(block.picture is None for block in blocks):
+    elif len(shapes) == 1 and all(block.picture is None and block.frames is None for block in blocks):
         joined = {name: np.concatenate([block.columns[name] for block in blocks]) for name in blocks[0].columns}
         real = [block.real for block in blocks if block.real is not None]
         yield replace(blocks[0], columns=joined, real=np.concatenate(real) if real else None).take(

@@ -13,7 +13,7 @@ from onnx import ModelProto
 
 from onnxdrop.data import Source, write_results
 from onnxdrop.engine.monte_carlo import device_of, ragged_of
-from onnxdrop.pipeline.answers import Block
+from onnxdrop.pipeline.answers import Block, column
 from onnxdrop.pipeline.journal import Journal
 from onnxdrop.pipeline.listing import Shortlist
 from onnxdrop.pipeline.maps import write_maps
@@ -91,7 +91,7 @@ def run_job(
             if not row_axes:
                 summary.varying = varying_outputs(model, sampler.inputs, sampler.report.row_axes) | ragged_of(sampler)
                 answers = step.blocks[0].answers
-                row_axes |= {f"{o}.{f}": at for o, each in answers.items() for f, at in each.row_axes.items()}
+                row_axes |= {column(o, f): at for o, each in answers.items() for f, at in each.row_axes.items()}
             entry = {"end": step.end, "row_bytes": step.row_bytes, "written": [], "listed": []}
             for block in step.blocks:
                 if not shortlist.is_complete:
@@ -120,4 +120,5 @@ def run_job(
 def _counts(block: Block) -> dict[str, int]:
     fields, failed = block.fields(next(iter(block.answers))), block.failed()
     counts = {"rows": len(block), "samples": int(fields["samples_used"].sum()), "skipped": int(failed.sum())}
-    return counts | ({"abstained": int(fields["abstain"][~failed].sum())} if "abstain" in fields else {})
+    by_row = "abstain" in fields and fields["abstain"].ndim == 1
+    return counts | ({"abstained": int(fields["abstain"][~failed].sum())} if by_row else {})

@@ -22,9 +22,11 @@ from onnxdrop.atomic import PROCESS_MARK, remove_temporaries
 from onnxdrop.cells import objects
 from onnxdrop.errors import InputError, OnnxdropError, OutputError
 from onnxdrop.signature import Array
+from onnxdrop.tasks.findings import as_records
+from onnxdrop.writers.records import flatten, is_records
 
 _FRAME: Final = struct.Struct("<QI")
-_NUMBERS, _TEXTS = 1, 2
+_NUMBERS, _TEXTS, _RECORDS = 1, 2, 3
 
 
 @dataclass(frozen=True)
@@ -123,6 +125,8 @@ def _frames(file: IO[bytes]) -> Iterator[tuple[Any, int]]:
 
 
 def _pack(values: Array) -> msgspec.msgpack.Ext:
+    if is_records(values):
+        return msgspec.msgpack.Ext(_RECORDS, msgspec.msgpack.encode(flatten(values), enc_hook=_pack))
     if values.dtype == object:
         # JSON, unlike MessagePack, can hold the half characters in a file's name that is not UTF-8.
         return msgspec.msgpack.Ext(_TEXTS, json.dumps([values.shape, values.ravel().tolist()]).encode())
@@ -131,6 +135,9 @@ def _pack(values: Array) -> msgspec.msgpack.Ext:
 
 
 def _unpack(code: int, data: memoryview) -> Array:
+    if code == _RECORDS:
+        counts, fields = msgspec.msgpack.decode(data, ext_hook=_unpack)
+        return objects(np.split(as_records(**fields), np.cumsum(counts)[:-1]))
     if code == _TEXTS:
         shape, cells = json.loads(bytes(data))
         return objects(cells).reshape(shape)

@@ -9,6 +9,7 @@ import numpy as np
 
 from onnxdrop.cells import listing
 from onnxdrop.errors import OptionError
+from onnxdrop.pipeline.answers import column
 from onnxdrop.signature import Array
 from onnxdrop.writers.text import records
 
@@ -43,7 +44,8 @@ class Shortlist:
         self._size = size
         self._ranked = ranked
         wanted = [by] if by else _UNCERTAINTIES
-        self._candidates = [*([by] if by else []), *(f"{output}.{name}" for output in outputs for name in wanted)]
+        self._candidates = [*([by] if by else []), *(column(output, name) for output in outputs for name in wanted)]
+        self._used = column(outputs[0], "samples_used")
         self._heap: list[_Entry] = []
 
     @property
@@ -55,7 +57,7 @@ class Shortlist:
         """The positions of the rows that enter. `scores` has the column that ranks them, and `shown` those kept."""
         rows = shown["row"]
         values = self._scores(scores) if self._ranked else np.zeros(len(rows))
-        sampled = next(each for name, each in scores.items() if name.endswith(".samples_used")) > 0
+        sampled = scores[self._used] > 0
         sampled |= not self._ranked
         values = np.where(scores["error"] != "", -np.inf, values) if self._ranked and "error" in scores else values
         best = np.lexsort((-values, ~sampled))[: self._size]
@@ -63,7 +65,7 @@ class Shortlist:
             best = best[[(sampled[at], values[at]) > self._heap[0].score for at in best]]
         if not len(best):
             return best
-        for at, record in zip(best, records({name: column[best] for name, column in shown.items()}), strict=True):
+        for at, record in zip(best, records({name: each[best] for name, each in shown.items()}), strict=True):
             push = heapq.heappush if len(self._heap) < self._size else heapq.heappushpop
             push(self._heap, _Entry((sampled[at], values[at]), rows[at], record))
         return best
@@ -78,4 +80,4 @@ class Shortlist:
             raise OptionError(f"--top-by must be one of {listing(numeric[1:], 12)}, but is {self._candidates[0]!r}.")
         values = columns[self.column].astype(np.float64)
         # A low confidence is the uncertain end, and a row of NaN needs a look most of all.
-        return np.nan_to_num(-values if self.column.endswith("confidence") else values, nan=np.inf)
+        return np.nan_to_num(-values if self.column.endswith(("confidence", "probability")) else values, nan=np.inf)

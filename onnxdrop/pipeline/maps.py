@@ -1,47 +1,56 @@
-"""Saving a segmentation's uncertainty maps as pictures."""
+"""Saving a segmentation's maps, or a detector's boxes, as pictures."""
 
 import math
 import re
 from pathlib import Path
 
+import numpy as np
+
 from onnxdrop.errors import InputError, OutputError
+from onnxdrop.origins import frame_of
 from onnxdrop.pipeline.answers import Block
-from onnxdrop.signature import Array
-from onnxdrop.writers.overlays import write_overlay
+from onnxdrop.tasks.boxes import Boxes
+from onnxdrop.writers.overlays import write_boxes, write_classes, write_heat
+
+_DOUBTS = ("entropy", "mutual_information")
 
 
 def write_maps(block: Block, folder: Path) -> int:
-    """Write ROW-NAME.OUTPUT.FIELD.png for each map, and return how many.
+    """Write ROW-NAME.OUTPUT.FIELD.png for each map, or ROW-NAME.objects.png, and return how many.
 
-    Every picture has the same scale, up to the entropy of an even guess, so they can be compared.
+    Every map of doubt has the same scale, up to the entropy of an even guess, so they can be compared.
     """
+    block = block.take(~block.failed())
     outputs = {output: block.fields(output) for output in block.answers}
-    answers = {output: each for output, each in outputs.items() if "confidence" in each and each["entropy"].ndim == 3}
-    if not answers:
+    maps = {output: each for output, each in outputs.items() if "confidence" in each and each["entropy"].ndim == 3}
+    detects = any(answer.task is Boxes for answer in block.answers.values())
+    if not maps and not detects:
         raise InputError(
-            "--overlays needs an output such as [batch, classes, height, width], with --task segmentation, "
-            "but the model has none."
+            "--overlays needs --task boxes, or an output such as [batch, classes, height, width] with --task "
+            "segmentation, but the model has none."
         )
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise OutputError(f"cannot create the folder {folder}: {error.strerror}. Choose another.") from error
-    block = block.take(~block.failed())
     for at, row in enumerate(block.columns["row"]):
-        name = f"-{_safe(Path(block.columns['id'][at]).stem)}" if "id" in block.columns else ""
-        picture = None if block.picture is None else _grey(block.picture[at])
-        for output, fields in answers.items():
+        name = f"{row}-{_safe(Path(block.columns['id'][at]).stem)}" if "id" in block.columns else row
+        if block.frames is not None:
+            frame = block.frames[at]
+        elif block.picture is not None:
+            frame = frame_of(block.picture[at])
+        else:
+            frame = frame_of(np.zeros((1, *next(iter(maps.values()))["entropy"].shape[1:])))
+        picture = frame.picture()
+        if detects:
+            write_boxes(folder / f"{name}.{Boxes.listing}.png", block.columns[str(Boxes.listing)][at], picture)
+        for output, fields in maps.items():
             classes = 2 if (axis := block.answers[output].class_axis) is None else fields["probs"].shape[axis]
-            for field in ("entropy", "mutual_information"):
+            write_classes(folder / f"{name}.{_safe(output)}.prediction.png", fields["prediction"][at], frame, picture)
+            for field in _DOUBTS:
                 heat = fields[field][at] / math.log(classes)
-                write_overlay(folder / f"{row}{name}.{_safe(output)}.{field}.png", heat, picture)
-    return 2 * len(answers) * len(block)
-
-
-def _grey(image: Array) -> Array:
-    channels_last = image.shape[2] <= 4 < image.shape[0]
-    grey: Array = image.mean(axis=2 if channels_last else 0)
-    return grey
+                write_heat(folder / f"{name}.{_safe(output)}.{field}.png", heat, frame, picture)
+    return (detects + (1 + len(_DOUBTS)) * len(maps)) * len(block)
 
 
 def _safe(name: str) -> str:

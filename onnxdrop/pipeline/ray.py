@@ -1,19 +1,28 @@
 """Monte Carlo sampling as a step of a Ray Data pipeline. Ray does all the scheduling."""
 
-from collections.abc import Mapping, Sequence
+import pickle
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from onnxdrop.cells import is_ragged, listing, objects
-from onnxdrop.data import Batch, fit
+from onnxdrop.data import Batch, ReadOptions, fit
 from onnxdrop.data.feed import Chunk, join, split_by_shape
-from onnxdrop.engine.monte_carlo import MonteCarlo, device_of
+from onnxdrop.data.listed import Listed, Listing
+from onnxdrop.engine.monte_carlo import MonteCarlo, device_of, settings_of
 from onnxdrop.errors import InputError, OptionError
 from onnxdrop.extras import require
+from onnxdrop.pipeline.infer import Results, skips
+from onnxdrop.pipeline.opening import Opener, names_for
+from onnxdrop.pipeline.select import Picker
 from onnxdrop.pipeline.stream import Calibration, Runner
 from onnxdrop.signature import Array, InputSpec
+from onnxdrop.tasks.selection import POWER
+from onnxdrop.writers.records import is_records
+from onnxdrop.writers.text import plain
 
 
 class Sampler:
@@ -22,6 +31,7 @@ class Sampler:
     Args:
         monte_carlo: the sampler, or a `ray.put` reference to it.
         row_ids: the column of whole numbers that decide each row's masks, so that sharding cannot.
+        read_options: for a dataset of texts, or one whose column "path" names images.
     """
 
     def __init__(
@@ -34,38 +44,78 @@ class Sampler:
         calibration: Calibration | None = None,
         coverage: float | None = None,
         risk: float | None = None,
+        read_options: ReadOptions | None = None,
     ) -> None:
         if not isinstance(monte_carlo, MonteCarlo):
-            monte_carlo = require("ray", "ray", "sampling with Ray").get(monte_carlo)
-        self._row_ids = row_ids
+            monte_carlo = _ray().get(monte_carlo)
+        self._reader = _Reader(monte_carlo, row_ids, read_options)
+        class_names = names_for(settings_of(monte_carlo).listed, class_names, read_options)
         self._runner = Runner(
             monte_carlo, class_names=class_names, keep_samples=keep_samples, calibration=calibration,
             coverage=coverage, risk=risk,
         )  # fmt: skip
 
     def __call__(self, batch: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
-        sampler = self._runner.sampler
-        specs = [spec for spec in sampler.inputs if spec.name in batch or not spec.optional]
-        for name in (self._row_ids, *(spec.name for spec in specs)):
+        places, results = [], []
+        for positions, part in self._reader.batches(batch):
+            results += [self._runner.run(each) for each in self._runner.rows.cut(part)]
+            places.append(positions)
+        order, added = np.argsort(np.concatenate(places)), {}
+        for name in (name for name in results[0].columns if name not in results[0].keys()):  # noqa: SIM118
+            parts = [result.columns[name] for result in results]
+            lists = objects([cell for part in parts for cell in plain(part)]) if is_records(parts[0]) else None
+            added[name] = (join(parts) if lists is None else lists)[order]
+        inputs = {spec.name for spec in self._runner.sampler.inputs} - {self._reader.row_ids}
+        return {"input." * (name in added) + name: v for name, v in batch.items() if name not in inputs} | added
+
+
+class _Reader:
+    """Turns a dataset's batch into the model's: from its inputs' own columns, from texts, or from paths of images."""
+
+    def __init__(self, sampler: MonteCarlo, row_ids: str, options: ReadOptions | None) -> None:
+        if skips(options):
+            raise OptionError("on Ray, a row that cannot be read is an error. Filter the dataset first.")
+        self._specs, self.row_ids, self._opener = sampler.inputs, row_ids, Opener(sampler, options)
+
+    def batches(self, batch: Mapping[str, NDArray[Any]]) -> Iterator[tuple[Array, Batch]]:
+        """Each with the positions of its rows."""
+        opened = self._opener.tokenizer or self._opener.reads_images(batch)
+        specs = [] if opened else [spec for spec in self._specs if spec.name in batch or not spec.optional]
+        for name in (self.row_ids, *(spec.name for spec in specs)):
             if name not in batch:
                 raise InputError(f"the dataset has no column {name!r}, only {listing(list(batch))}. Add it.")
-        ids = np.asarray(batch[self._row_ids])
+        ids = np.asarray(batch[self.row_ids])
         if ids.dtype.kind not in "iu":
-            raise InputError(f"the column {self._row_ids!r} must hold whole numbers, but holds {ids.dtype}.")
+            raise InputError(f"the column {self.row_ids!r} must hold whole numbers, but holds {ids.dtype}.")
+        ids = ids.astype(np.int64)
+        if opened:
+            yield from ((each.rows, replace(each, rows=ids[each.rows])) for each in self._opener.open(batch))
+            return
         # Each row brings its own value of an input that a batch would share.
         alone = any(spec.row_axis is None for spec in specs)
         chunk: Chunk = {spec.name: _column(batch[spec.name]) for spec in specs}
-        places, results = [], []
+        named = batch.get(self._opener.options.id_column or "")
         for chosen, part in split_by_shape(chunk):
             positions = np.arange(len(ids))[chosen]
             for rows in [slice(at, at + 1) for at in range(len(positions))] if alone else [slice(None)]:
                 inputs = {spec.name: _fitted(part[spec.name][rows], spec) for spec in specs}
-                batches = self._runner.rows.cut(Batch(inputs=inputs, rows=ids[positions[rows]].astype(np.int64)))
-                results += [self._runner.run(each).columns for each in batches]
-                places.append(positions[rows])
-        order = np.argsort(np.concatenate(places))
-        added = {name: join([result[name] for result in results])[order] for name in results[0] if name != "row"}
-        return {name: values for name, values in batch.items() if name not in chunk or name == self._row_ids} | added
+                names = None if named is None else list(map(str, named[positions[rows]]))
+                yield positions[rows], Batch(inputs=inputs, rows=ids[positions[rows]], ids=names)
+
+
+class _Scout:
+    """Hands on only those rows of each batch that may be picked."""
+
+    def __init__(self, stored: Any, *arguments: Any, row_ids: str, read_options: ReadOptions | None) -> None:
+        self._picker = Picker(_ray().get(stored), *arguments)
+        self._reader = _Reader(self._picker.runner.sampler, row_ids, read_options)
+
+    def __call__(self, batch: Mapping[str, NDArray[Any]]) -> dict[str, Any]:
+        for _, part in self._reader.batches(batch):
+            for each in self._picker.runner.rows.cut(part):
+                self._picker.offer(each, lambda _: None)
+        found = self._picker.hand_over(), part.ids is not None, self._picker.runner.sampler.notices
+        return {"found": objects([pickle.dumps(found)])}
 
 
 def sample(dataset: Any, monte_carlo: MonteCarlo, *, workers: int, batch_size: int = 256, **options: Any) -> Any:
@@ -74,19 +124,54 @@ def sample(dataset: Any, monte_carlo: MonteCarlo, *, workers: int, batch_size: i
     The model goes to Ray's object store once. Each actor asks for one CPU, unless that would leave none to read the
     rows. For the device "cuda" it also asks for a GPU of its own; with "cuda:N" all use that GPU of their machine.
     """
-    ray = require("ray", "ray", "sampling with Ray")
-    data = require("ray.data", "ray", "sampling with Ray")
+    Sampler(monte_carlo, **options)  # so that a bad option fails here, and not inside an actor
+    return _mapped(dataset, Sampler, monte_carlo, workers, batch_size, (), options)
+
+
+def select(
+    dataset: Any,
+    monte_carlo: MonteCarlo,
+    n: int,
+    *,
+    workers: int,
+    batch_size: int = 256,
+    method: str = POWER,
+    skip: Listing = (),
+    row_ids: str = "row",
+    read_options: ReadOptions | None = None,
+    class_names: Sequence[str] | None = None,
+) -> Results:
+    """`onnxdrop.select` for a dataset, whose rows are sampled as `sample` does it."""
+    arguments = n, method, Listed(skip, read_options), read_options, class_names
+    picker = Picker(monte_carlo, *arguments)
+    options = {"row_ids": row_ids, "read_options": read_options}
+    notices: dict[str, None] = {}
+    for row in _mapped(dataset, _Scout, picker.runner.sampler, workers, batch_size, arguments, options).iter_rows():
+        found, has_ids, told = pickle.loads(row["found"])
+        picker.add(found, has_ids)
+        notices |= dict.fromkeys(told)
+    return Results(picker.picks(), (*notices, *picker.runner.notices))
+
+
+def _mapped(
+    dataset: Any,
+    actor: type,
+    sampler: MonteCarlo,
+    workers: int,
+    batch_size: int,
+    arguments: Sequence[Any],
+    options: Mapping[str, Any],
+) -> Any:
+    ray, data = _ray(), require("ray.data", "ray", "sampling with Ray")
     if workers < 1 or batch_size < 1:
         raise OptionError(f"workers and batch_size must be at least 1, but are {workers} and {batch_size}.")
-    Sampler(monte_carlo, **options)  # so that a bad option fails here, and not inside an actor
-    device = device_of(monte_carlo)
+    device = device_of(sampler)
     # Ray hides every GPU that it did not hand out, and renumbers those that it did.
     visible = {"runtime_env": {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}}
     gpus = {} if device.name == "cpu" else {"num_gpus": 1} if device.index is None else visible
-    stored = ray.put(monte_carlo)
     return dataset.map_batches(
-        Sampler,
-        fn_constructor_args=(stored,),
+        actor,
+        fn_constructor_args=(ray.put(sampler), *arguments),
         fn_constructor_kwargs=options,
         batch_size=batch_size,
         batch_format="numpy",
@@ -94,6 +179,10 @@ def sample(dataset: Any, monte_carlo: MonteCarlo, *, workers: int, batch_size: i
         num_cpus=int(workers < ray.cluster_resources().get("CPU", 0)),
         **gpus,
     )
+
+
+def _ray() -> Any:
+    return require("ray", "ray", "sampling with Ray")
 
 
 def _column(cells: Any) -> Array:

@@ -9,10 +9,11 @@ import numpy as np
 from onnxdrop.data import Batch, Source
 from onnxdrop.data.source import windows
 from onnxdrop.engine.layout import INDEPENDENT, TOGETHER, Layout
-from onnxdrop.engine.monte_carlo import MonteCarlo, device_of, layout_of
+from onnxdrop.engine.monte_carlo import MonteCarlo, device_of, layout_of, settings_of
 from onnxdrop.engine.probe import TRIAL_ROWS
 from onnxdrop.errors import InputError, ModelError
 from onnxdrop.signature import Array, take_rows
+from onnxdrop.tasks.boxes import Boxes
 
 MOST_BYTES_TOGETHER: Final = 1 << 28
 _GROUPS_BYTES: Final = 1 << 20
@@ -78,6 +79,9 @@ class Rows:
         chosen = np.arange(len(batch.rows)) if only is None else np.flatnonzero(np.isin(batch.rows, only))
         if layout.rows == INDEPENDENT and layout.whole and not layout.group:
             self._tell_of_whole(layout, "is computed for each row by itself")
+            return [self.take(batch, row) for row in chosen[:, None]]
+        # A detector's list may tell of more classes for one image than for another.
+        if settings_of(self._sampler).listed is Boxes:
             return [self.take(batch, row) for row in chosen[:, None]]
         return [batch] if len(chosen) == len(batch.rows) else [self.take(batch, chosen)] * bool(len(chosen))
 

@@ -9,6 +9,7 @@ from onnxdrop.data import Batch
 from onnxdrop.pipeline.answers import Block
 from onnxdrop.signature import Array
 from onnxdrop.writers.npz import filler
+from onnxdrop.writers.records import is_records
 
 WAY_OUT = "To go on past such rows, give --on-error skip."
 
@@ -16,7 +17,7 @@ WAY_OUT = "To go on past such rows, give --on-error skip."
 def not_finite(block: Block, output: str) -> Array:
     """By row. A logit of minus infinity is no fault, as long as the probabilities are numbers."""
     fields = block.fields(output)
-    values = fields.get("probs", fields["mean"])
+    values = next(fields[name] for name in ("probs", "mean", "entropy") if name in fields)
     return ~np.asarray(np.isfinite(values).reshape(len(block), -1).all(axis=1))
 
 
@@ -32,8 +33,10 @@ def blank(batch: Batch, like: Block) -> Block:
         for name, values in like.columns.items()
     }
     for name in (name for name in columns if name not in like.keys()):  # noqa: SIM118
-        if name.endswith((".samples_used", ".abstain")):
-            columns[name][:] = name.endswith(".abstain")
+        if (field := name.rpartition(".")[2]) in ("samples_used", "abstain"):
+            columns[name][:] = field == "abstain"
+        elif is_records(like.columns[name]):
+            columns[name] = objects([like.columns[name][0][:0]] * count)
     told = {"id": batch.ids, "text": batch.texts, "error": batch.errors}
     columns |= {name: objects(cells) for name, cells in told.items() if cells and name in columns}
     columns |= {"row": batch.rows} | dict(zip(like.kept, batch.kept.values(), strict=False))

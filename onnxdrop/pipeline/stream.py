@@ -5,16 +5,19 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from onnxdrop.cells import objects
+from onnxdrop.cells import listing, objects
 from onnxdrop.data import Batch, Source
 from onnxdrop.engine.estimate import Estimate
 from onnxdrop.engine.layout import TOGETHER
-from onnxdrop.engine.monte_carlo import MonteCarlo, layout_of
-from onnxdrop.errors import ModelError, NotANumberError
-from onnxdrop.pipeline import skipping
+from onnxdrop.engine.monte_carlo import MonteCarlo, class_names_of, layout_of, settings_of, varied
+from onnxdrop.errors import ModelError, NotANumberError, OptionError
+from onnxdrop.origins import Frame
+from onnxdrop.pipeline import lists, skipping
 from onnxdrop.pipeline.answers import Block, in_order, named_outputs
 from onnxdrop.pipeline.rows import Rows, nothing_left
 from onnxdrop.signature import Array
+from onnxdrop.tasks.boxes import Boxes
+from onnxdrop.tasks.entities import OUTSIDE, Entities
 
 
 class Calibration(Protocol):
@@ -50,9 +53,21 @@ class Runner:
     ) -> None:
         if calibration is not None:
             calibration.check(sampler.model_hash, coverage, risk)
-        self.sampler = sampler
+        self.listed = listed = settings_of(sampler).listed
+        if listed and keep_samples:
+            raise OptionError(f"the task {listed.name} gives lists, and keeps no samples. Leave that option out.")
+        self._class_names = class_names = class_names or class_names_of(sampler)
         self.notices: list[str] = []
-        self._class_names = class_names
+        if listed is Entities and not class_names:
+            raise OptionError("the task entities needs the labels' names, such as O and B-PER. Give --class-names.")
+        if listed is Entities and class_names and OUTSIDE not in class_names:
+            self.notices.append(
+                f"no label is called {OUTSIDE}, so every word is part of an entity. The labels are "
+                f"{listing(class_names, 3)}; --class-names gives others."
+            )
+        if listed is Boxes and class_names and len(class_names) != settings_of(sampler).classes:
+            sampler = varied(sampler, classes=len(class_names))
+        self.sampler = sampler
         self._keep_samples = keep_samples
         self._calibration = calibration
         self._coverage, self._risk = coverage, risk
@@ -83,10 +98,10 @@ class Runner:
                 window = [
                     self.rows.take(each, new) for each in window if len(new := np.flatnonzero(each.rows >= start))
                 ]
-            found = [part for batch in window for part in self._salvaged(batch, progress)]
+            found = [part for batch in window for part in self.salvaged(batch, progress)]
             waiting += [each for each in found if isinstance(each, Batch)]
             if blocks := [each for each in found if isinstance(each, Block)]:
-                size = sum(values.nbytes for block in blocks for values in block.columns.values())
+                size = sum(block.nbytes for block in blocks)
                 like, held = blocks[0], max(size // sum(map(len, blocks)), least_bytes)
                 yield Step(list(in_order([*blocks, *(skipping.blank(each, like) for each in waiting)])), end, held)
                 waiting = []
@@ -97,28 +112,48 @@ class Runner:
 
     def run(self, batch: Batch, progress: Callable[[float], None] | None = None) -> Block:
         """For a batch that `rows` gave. Rows that have one result between them become one row."""
-        estimates = self.sampler.run(batch.inputs, batch.rows, keep_samples=self._keep_samples, progress=progress)
+        if self.listed:
+            found = lists.find(self.listed, batch, self.sampler.inputs, self._estimates, self._class_names)
+            block = self._block(batch, len(found), {str(self.listed.listing), *found[0].fields}, ())
+            block.add_lists(self.listed, found)
+            (progress or float)(len(found))
+            return block
+        estimates = self._estimates(batch.inputs, batch.rows, self._keep_samples, progress)
         count = 1 if all(estimate.row_axis is None for estimate in estimates.values()) else len(batch.rows)
-        if self._calibration is not None:
-            output = self._calibration.output
-            if output not in estimates:
-                raise ModelError(f"the calibration is for the output {output!r}, which the sampler does not compute.")
-            estimates[output] = self._calibration.apply(estimates[output], coverage=self._coverage, risk=self._risk)
-        keys = {"row": batch.rows} | {
-            n: objects(cells) for n, cells in (("id", batch.ids), ("text", batch.texts)) if cells
-        }
-        taken, outputs = {*keys, "error", "metadata"}, tuple(f"{name}." for name in estimates)
-        kept = {"input." * (name in taken or name.startswith(outputs)) + name: v for name, v in batch.kept.items()}
-        keys |= kept | ({"error": objects([""] * count)} if self.skips else {})
-        pictures = (batch.inputs.get(spec.name) for spec in self.sampler.inputs if spec.row_axis == 0)
-        picture = next((values for values in pictures if values is not None and values.ndim == 4), None)
-        block = Block({name: v[:count] for name, v in keys.items()}, {}, picture, _real(batch, count), tuple(kept))
+        block = self._block(batch, count, set(), tuple(f"{name}." for name in estimates))
         named = named_outputs(estimates, self._class_names) if self._class_names else ()
         for name, estimate in estimates.items():
             block.add(name, estimate, self._class_names if name in named else None)
         return block
 
-    def _salvaged(self, batch: Batch, progress: Callable[[float], None]) -> Iterator[Block | Batch]:
+    def _estimates(
+        self, inputs: dict[str, Array], ids: Array, keep: bool, progress: Callable[[float], None] | None = None
+    ) -> dict[str, Estimate]:
+        estimates = self.sampler.run(inputs, ids, keep_samples=keep, progress=progress)
+        if self._calibration is not None:
+            output = self._calibration.output
+            if output not in estimates:
+                raise ModelError(f"the calibration is for the output {output!r}, which the sampler does not compute.")
+            estimates[output] = self._calibration.apply(estimates[output], coverage=self._coverage, risk=self._risk)
+        return estimates
+
+    def _block(self, batch: Batch, count: int, fields: set[str], outputs: tuple[str, ...]) -> Block:
+        """With no results yet. A kept column gives way to `fields`, and to names that start with `outputs`."""
+        keys = {"row": batch.rows} | {
+            n: objects(cells) for n, cells in (("id", batch.ids), ("text", batch.texts)) if cells
+        }
+        taken = {*keys, *fields, "error", "metadata"}
+        kept = {"input." * (name in taken or name.startswith(outputs)) + name: v for name, v in batch.kept.items()}
+        keys |= kept | ({"error": objects([""] * count)} if self.skips else {})
+        given = [(spec.row_axis, batch.inputs[spec.name]) for spec in self.sampler.inputs if spec.name in batch.inputs]
+        picture = next((values for axis, values in given if (axis, values.ndim) == (0, 4)), None)
+        if picture is None and self.listed is Boxes:
+            picture = next(values[None] for _, values in given if values.ndim == 3)
+        frames = batch._origins if batch._origins is not None and isinstance(batch._origins[0], Frame) else None
+        real = None if self.listed else _real(batch, count)
+        return Block({name: v[:count] for name, v in keys.items()}, {}, picture, real, tuple(kept), frames)
+
+    def salvaged(self, batch: Batch, progress: Callable[[float], None]) -> Iterator[Block | Batch]:
         """The results of the sound rows, and the other rows with their errors."""
         if batch.errors:
             progress(len(batch.rows))
@@ -131,7 +166,7 @@ class Runner:
                 raise
             if len(batch.rows) > 1:
                 for half in np.array_split(np.arange(len(batch.rows)), 2):
-                    yield from self._salvaged(self.rows.take(batch, half), lambda _: None)
+                    yield from self.salvaged(self.rows.take(batch, half), lambda _: None)
             elif self.skips:
                 yield skipping.failed(batch, str(error))
             else:
@@ -140,7 +175,7 @@ class Runner:
         sound = np.ones(len(block), bool)
         for name in block.answers:
             reason, bad = (
-                f"output {name!r} is NaN or infinite",
+                f"output {name or self.sampler.outputs[0]!r} is NaN or infinite",
                 np.flatnonzero(skipping.not_finite(block, name) & sound),
             )
             if len(bad) and self.skips:

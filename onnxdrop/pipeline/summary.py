@@ -7,7 +7,7 @@ import onnx
 
 from onnxdrop.cells import objects
 from onnxdrop.graph.facts import declared_shape
-from onnxdrop.pipeline.answers import Answer, Block
+from onnxdrop.pipeline.answers import Answer, Block, column
 from onnxdrop.signature import Array, InputSpec, Pattern
 
 # An output with more values than this is summarised rather than spelled out.
@@ -34,11 +34,13 @@ class Summary:
         """A vector for each column. `brief` keeps what fits a terminal."""
         flat = block.keys()
         for output in block.answers:
-            flat |= {f"{output}.{name}": values for name, values in self._flatten(output, block, brief).items()}
+            flat |= {column(output, name): values for name, values in self._flatten(output, block, brief).items()}
         return flat
 
     def _flatten(self, output: str, block: Block, brief: bool) -> dict[str, Array]:
         answer, fields, rows = block.answers[output], block.fields(output), len(block)
+        if answer.task.listing:
+            return fields
         names = answer.class_names
         fixed = output not in self.varying or fields["mean"].ndim == 1
         width = fields["mean"].size // rows
@@ -66,7 +68,7 @@ class Summary:
                 counted = np.broadcast_to(spread, fields[field].shape).reshape(rows, -1)
             sizes = np.broadcast_to(counted, values.shape).sum(axis=1)
             flat[f"mean_{field}"] = values.sum(axis=1, where=counted) / np.where(sizes, sizes, np.nan)
-            if field != "confidence":
+            if field not in ("confidence", "set_size", "abstain"):
                 flat[f"max_{field}"] = np.where(sizes, values.max(axis=1, where=counted, initial=-np.inf), np.nan)
 
         for field in filter(fields.__contains__, _MEASURES):
@@ -76,9 +78,15 @@ class Summary:
                 spell_out(field)
             for field in filter(fields.__contains__, ("std", "predictive_std")):
                 reduce(field)
-        if "prediction_set" in fields:
+        if "prediction_set" in fields and fields["prediction_set"].ndim > 2:
+            fields |= {"set_size": fields["prediction_set"].sum(-1)}
+            for field in ("set_size", "abstain"):
+                reduce(field)
+        elif "prediction_set" in fields:
             flat["prediction_set"] = _members(fields["prediction_set"], names)
-        flat |= {name: fields[name] for name in ("abstain", "novelty", "novel") if name in fields}
+        flat |= {
+            name: fields[name] for name in ("abstain", "novelty", "novel") if name in fields and fields[name].ndim == 1
+        }
         flat["samples_used"] = fields["samples_used"]
         if brief:
             return flat

@@ -60,7 +60,7 @@ class Reader:
         return {value.name: self._task(value, asked.get(value.name, "auto")) for value in self._graph.output}
 
     def _task(self, value: ValueInfoProto, wish: str) -> Task:
-        if CHOICES.get(wish) in (Regression, Embedding):
+        if wish in CHOICES and issubclass(CHOICES[wish], Regression | Embedding):
             return CHOICES[wish]()
         name, endings = value.name, self._endings
         shape = endings.facts.get(name, UNKNOWN).shape or declared_shape(value) or ()

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from onnxdrop.graph.flow import Tape
 from onnxdrop.schema import Reading
-from onnxdrop.signature import Array
+from onnxdrop.signature import Array, InputSpec
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,9 @@ class Task:
 
     Attributes:
         exclusive: the classes exclude each other, so a measure such as entropy is one number for all of them.
+        listing: the result column, if the answer is a list of records for each row.
+        texts: how many texts a row must hold, if the answer is told in the words of the last.
+        is_reduced: a place of the output means the same in every sample, so that it has a mean.
         kind: what the graph ends in: logits, probabilities, their logarithms, or plain values.
         axis: the classes' axis, counted from the end.
         normalised: the graph itself makes the classes sum to 1 along that axis.
@@ -23,10 +26,18 @@ class Task:
 
     name: ClassVar[str]
     exclusive: ClassVar[bool] = True
+    listing: ClassVar[str | None] = None
+    texts: ClassVar[int] = 0
+    is_reduced: ClassVar[bool] = True
     kind: str = "values"
     axis: int = -1
     normalised: bool = False
     assumed: bool = False
+
+    @classmethod
+    def pick(cls, outputs: Sequence[InputSpec]) -> list[str]:
+        """The outputs that the task reads, of those that the model declares. ModelError: it has none that fit."""
+        return [each.name for each in outputs]
 
     def class_axis(self, rank: int, row_axis: int | None) -> int | None:
         """The axis of the classes, or of an embedding's features. A one-logit head shaped [rows] has none."""

@@ -1,30 +1,103 @@
-"""Uncertainty maps, drawn over the image that the model saw."""
+"""Doubt, classes and boxes, drawn over an image at its own size."""
 
+import colorsys
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from onnxdrop.atomic import replacing
 from onnxdrop.extras import require
+from onnxdrop.origins import Frame
 from onnxdrop.signature import Array
 
 # Purple, red, yellow: brighter at each step, so the order survives colour blindness and grey print.
 _RAMP = np.array([(70, 0, 130), (230, 50, 40), (255, 240, 80)], np.float32)
-_MOST_OPAQUE = 0.85
+_MOST_OPAQUE, _CLASS_OPACITY = 0.85, 0.55
+# The band around a box reaches this many standard deviations to each side.
+_DEVIATIONS = 2
 
 
-def write_overlay(path: Path, heat: Array, picture: Array | None) -> None:
-    """`heat` is [height, width] from 0 to 1. `picture` is grey [height, width] in any range, and sets the size."""
-    pil = require("PIL.Image", "image", "drawing overlays")
+def write_heat(path: Path, heat: Array, frame: Frame, picture: Array) -> None:
+    """`heat` covers the model's input, and runs from 0 to 1. `picture` is the frame's."""
+    pil = _pil()
     heat = np.clip(np.nan_to_num(heat), 0, 1).astype(np.float32)
-    if picture is None:
-        grey = np.zeros_like(heat)
-    else:
-        picture = np.nan_to_num(picture.astype(np.float32), posinf=0, neginf=0)
-        grey = (picture - picture.min()) * (200 / (np.ptp(picture) or 1))
-        heat = np.asarray(pil.fromarray(heat).resize(picture.shape[::-1], pil.Resampling.BILINEAR))
-    colour = np.stack([np.interp(heat, np.linspace(0, 1, len(_RAMP)), channel) for channel in _RAMP.T], -1)
-    opacity = _MOST_OPAQUE * np.sqrt(heat)[..., None]
-    pixels = np.rint(opacity * colour + (1 - opacity) * grey[..., None]).astype(np.uint8)
+    (left, top, right, bottom), (height, width) = frame.seen, frame.size
+    across, down = heat.shape[1] / (right - left), heat.shape[0] / (bottom - top)
+    image = (-left * across, -top * down, (width - left) * across, (height - top) * down)
+    heat = np.asarray(
+        pil.fromarray(heat).transform((width, height), pil.Transform.EXTENT, image, pil.Resampling.BILINEAR)
+    )
+    levels = np.linspace(0, 1, 1024)
+    colours = np.stack([np.interp(levels, np.linspace(0, 1, len(_RAMP)), channel) for channel in _RAMP.T], -1)
+    _save(
+        path,
+        _painted(picture, np.rint(heat * (len(levels) - 1)).astype(np.int16), colours, _MOST_OPAQUE * np.sqrt(levels)),
+    )
+
+
+def write_classes(path: Path, classes: Array, frame: Frame, picture: Array) -> None:
+    """Class 0 is usually the background, and is left clear."""
+    rows, columns = frame.cells(classes.shape)
+    shown = np.pad(classes, ((0, 1), (0, 1)))[np.ix_(rows, columns)]
+    numbers = np.arange(shown.max() + 1)
+    _save(path, _painted(picture, shown, np.array([_colour(each) for each in numbers]), _CLASS_OPACITY * (numbers > 0)))
+
+
+def write_boxes(path: Path, objects: Array, picture: Array) -> None:
+    """Each box with a band for its spread, the fainter the fewer samples found it. Most get a caption."""
+    image = _pil().fromarray(picture)
+    from PIL import ImageDraw, ImageFont
+
+    unit = max(round(max(image.size) / 400), 1)
+    draw, font = ImageDraw.Draw(image, "RGBA"), ImageFont.load_default(5 + 5 * unit)
+
+    def frame(outer: Array, inner: Array, fill: tuple[int, ...]) -> None:
+        left, top, right, bottom = np.rint(np.clip(outer, -1, np.tile(image.size, 2)))
+        x1, x2, y1, y2 = np.rint(
+            np.r_[np.sort(np.clip(inner[::2], left, right)), np.sort(np.clip(inner[1::2], top, bottom))]
+        )
+        for x, y, x_end, y_end in (
+            (left, top, right, y1),
+            (left, y2, right, bottom),
+            (left, y1, x1, y2),
+            (x2, y1, right, y2),
+        ):
+            if x_end > x and y_end > y:
+                draw.rectangle((x, y, x_end - 1, y_end - 1), fill)
+
+    for each in objects[::-1]:
+        colour, outwards = _colour(each["prediction"]), np.array([-1, -1, 1, 1])
+        for reach, alpha in ((_DEVIATIONS * np.nan_to_num(each["box_std"]), 90), (unit / 2, 255)):
+            frame(
+                each["box"] + outwards * reach, each["box"] - outwards * reach, (*colour, round(alpha * each["share"]))
+            )
+    for each in objects[objects["share"] >= 0.25][::-1]:
+        name = each["label"] if "label" in (objects.dtype.names or ()) else each["prediction"]
+        caption = f"{' '.join(str(name).split())[:40]} {each['confidence']:.2f}, found {each['share']:.0%}"
+        width, height = draw.textbbox((0, 0), caption, font)[2:]
+        x, y = np.clip(each["box"][:2], 0, np.maximum(np.array(image.size) - (width + 2 * unit, height + unit), 0))
+        draw.rectangle((x, y, x + width + 2 * unit, y + height + unit), _colour(each["prediction"]))
+        draw.text((x + unit, y), caption, "black", font)
+    _save(path, np.asarray(image))
+
+
+def _colour(number: int) -> tuple[int, ...]:
+    """Steps of the golden ratio keep the hues of neighbouring classes apart."""
+    return tuple(round(255 * each) for each in colorsys.hsv_to_rgb(number * 0.618034 % 1, 0.65, 1))
+
+
+def _painted(picture: Array, indices: Array, colours: Array, opacities: Array) -> Array:
+    """The picture in dim grey, under each pixel's entry of the two tables."""
+    grey = np.asarray(_pil().fromarray(picture).convert("L"))[..., None]
+    under, over = ((1 - opacities) * 200 / 255).astype(np.float32), (opacities[:, None] * colours).astype(np.float32)
+    return np.asarray(np.rint(over[indices] + under[indices, None] * grey), np.uint8)
+
+
+def _save(path: Path, pixels: Array) -> None:
     with replacing(path) as temporary:
-        pil.fromarray(pixels).save(temporary, "PNG")
+        _pil().fromarray(pixels).save(temporary, "PNG", compress_level=1)
+
+
+def _pil() -> Any:
+    return require("PIL.Image", "image", "drawing overlays")

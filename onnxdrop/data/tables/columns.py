@@ -17,6 +17,7 @@ from onnxdrop.signature import InputSpec
 TEXTS = ""
 LABEL_NAMES = re.compile(r"(?i)(.*[ _.])?(label|class|category|target|truth|outcome)s?|y|y[ _]?true")
 _ID_NAMES = re.compile(r"(?i:(.*[ _.])?(id|idx|index|uuid)|row(name|id)?s?|unnamed: 0(\.\d)?)|.*[a-z]I[dD]")
+_QUESTIONS, _CONTEXTS = re.compile("questions?|query"), re.compile("contexts?|passage|paragraph|document|text")
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,9 @@ def choose_columns(table: Table, specs: Sequence[InputSpec], context: Context, t
         if by_input and (others := [column for column in free if column not in used and table.names[column]]):
             context.notice(f"{table.name}: left out {table.titles(others)}, which the calibration's rows did not have.")
     if tokenised:
-        found = by_input.get(TEXTS) or plain or _text_columns(table, free, kept, context)
+        guess = _question_and_context if options._passage == 2 else _text_columns
+        found = by_input.get(TEXTS) or plain or guess(table, free, kept, context)
+        _check_passage(table, found, options._passage)
         by_input[TEXTS] = _in_first_order(table, found, TEXTS, context)
     else:
         by_input = _assign(table, specs, free, kept, plain, by_input, context)
@@ -228,6 +231,32 @@ def _text_columns(table: Table, free: list[int], kept: list[int], context: Conte
         left = f", and {others} is left out. For pairs of texts, name both with --columns" * bool(others)
         context.notice(f"{table.name}: the text is column {table.titles(found)}{left}.")
     return found
+
+
+def _question_and_context(table: Table, free: list[int], kept: list[int], context: Context) -> list[int]:
+    """The columns with their usual names, or else the only two that hold words."""
+    named = [[at for at in free if names.fullmatch(fold(table.names[at]))] for names in (_QUESTIONS, _CONTEXTS)]
+    worded = [at for at in free if holds_words(table, at) and at not in kept and not _looks_like(table, at)]
+    if all(len(each) == 1 for each in named):
+        return [named[0][0], named[1][0]]
+    if len(worded) != 2:
+        raise InputError(
+            f"cannot tell which columns of {table.name} hold the question and its context. {table.describe_columns()} "
+            "Name them with --columns QUESTION,CONTEXT."
+        )
+    found = sorted(worded, key=lambda at: (at not in named[0], at in named[1]))
+    context.notice(
+        f"{table.name}: the question is column {table.titles(found[:1])}, asked of {table.titles(found[1:])}."
+    )
+    return found
+
+
+def _check_passage(table: Table, columns: list[int], wanted: int) -> None:
+    if wanted and len(columns) != wanted:
+        what = "one column of text" if wanted == 1 else "two columns, a question and its context"
+        raise InputError(f"this task reads {what}, but --columns names {len(columns)}.")
+    if wanted == 2 and _QUESTIONS.fullmatch(fold(table.names[columns[1]])):
+        raise InputError(f"the question comes first, but --columns names {table.titles(columns)}. Swap them.")
 
 
 def holds_lists(table: Table, column: int) -> bool:

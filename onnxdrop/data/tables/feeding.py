@@ -56,7 +56,9 @@ def label_cells(table: Table, cells: Cells, columns: list[int], numbers: NumberR
     """Strings, [rows] or [rows, columns], with numbers spelled so that `float` reads them."""
     block = cells.values[:, columns]
     if len(columns) == 1 and isinstance(block[0, 0], list):
-        return from_json(block[:, 0].tolist(), f"column {columns[0] + 1} of {table.name}").whole().astype(str)
+        # Labels by token differ in number from row to row.
+        lists = (from_json(cell, table.place(cells, row, columns[0])) for row, cell in enumerate(block[:, 0]))
+        return stack([each.whole().astype(str) for each in lists])
     numbers.settle(block.flat)
     spelled = []
     for (row, at), cell in np.ndenumerate(block):
@@ -129,6 +131,7 @@ def _text_converter(table: Table, columns: list[int], encoder: Encoder) -> Conve
             for column, text in zip(columns, parts, strict=True):
                 if not text or isinstance(cells.values[row, column], list | dict):
                     raise RowError(f"{table.place(cells, row, column)} holds no text. Fill it in, or remove the row.")
-        return {**encoder.encode(texts, cells.first, table.name), Role.TEXT: objects([" | ".join(t) for t in texts])}
+        cells_read = [as_text(cell) for cell in cells.values[:, columns[-1]]]
+        return encoder.encode(texts, cells_read, cells.first, table.name)
 
     return convert

@@ -3,7 +3,7 @@
 import csv
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxdrop.cells import listing, shorten
+from onnxdrop.cells import listing, objects, shorten
 from onnxdrop.data import limits
 from onnxdrop.data.options import KEYS, ReadOptions
 from onnxdrop.errors import InputError, RowError
@@ -147,6 +147,21 @@ class Table:
             f"{self.name} has no column {item!r}. {self.describe_columns()} Give a name, a position from 1, "
             "or a range such as 2:9."
         )
+
+
+def table_of(columns: Mapping[str, Any]) -> Table:
+    """From sequences in memory, by name."""
+    lengths = {
+        len(cells) if isinstance(cells, Sized) and not isinstance(cells, str) else 0 for cells in columns.values()
+    }
+    if len(lengths) != 1 or 0 in lengths:
+        raise InputError(f"the columns {listing(list(columns))} must be lists of one length, with a cell for each row.")
+    values, step = np.stack([objects(list(cells)) for cells in columns.values()], 1), CHUNK_CELLS // len(columns) + 1
+
+    def chunks() -> Iterator[Cells]:
+        return (Cells(values[start : start + step], start) for start in range(0, len(values), step))
+
+    return Table("the input", list(map(str, columns)), len(values), next(chunks()), chunks)
 
 
 def check_width(path: Path, columns: int) -> None:

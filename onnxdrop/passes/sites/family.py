@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from onnxdrop.graph.detectors import NMS
 from onnxdrop.passes.sites import operators
 from onnxdrop.passes.sites.find import Findings
 from onnxdrop.passes.sites.lineage import Residual, Stage
@@ -36,11 +37,23 @@ def _usual(findings: Findings) -> Family:
         return Family("recurrent net", ("embedding", "hidden", "head"))
     if Stage.CONV in stages:
         heads = [flow.producer[name] for site in findings.sites if site.kind == "head" for name in site.consumers]
+        if _detects(findings, len(heads)):
+            # Its many layers were trained without dropout, and each would add noise of its own to the boxes.
+            return Family("convolutional detector", ("hidden", "head"))
         flat = all(_is_flat(flow.declared_shape(name) or ()) for name in flow.outputs)
         if heads and (flat or any(node.op in operators.PRODUCTS for node in heads)):
             return Family("convolutional net with a pooled head", ("hidden", "head"))
         return Family("fully convolutional net", ("conv", "head"))
     return Family("dense net" if stages else "model without layers", ("hidden", "head"))
+
+
+def _detects(findings: Findings, heads: int) -> bool:
+    """It suppresses boxes, returns some, or lists the candidates of several feature maps of an image."""
+    flow = findings.flow
+    lists = [name for name in flow.outputs if len(flow.declared_shape(name) or ()) == 3]
+    if any(node.op == NMS for node in flow.nodes) or any("box" in name.lower() for name in lists):
+        return True
+    return heads > 1 and bool(lists) and any(len(flow.declared_shape(name) or ()) == 4 for name in flow.inputs)
 
 
 def _is_dense(findings: Findings, residual: Residual) -> bool:

@@ -1,0 +1,43 @@
+"""What a detector's file says about its outputs."""
+
+import ast
+import contextlib
+from collections.abc import Iterable
+from typing import Final
+
+from onnx import ModelProto
+
+from onnxdrop.graph import flow
+from onnxdrop.graph.bounds import MOVES
+from onnxdrop.graph.facts import attribute
+
+NMS: Final = "NonMaxSuppression"
+_PICKS: Final = (*MOVES, "Concat", "Gather", "GatherElements", "GatherND", "Pad", "Slice", "Split")
+
+
+def keeps_centres(nodes: flow.Nodes, outputs: Iterable[str]) -> bool:
+    """Whether boxes that NonMaxSuppression takes as a centre and a size leave the graph as they are."""
+    makers = {name: node for node in nodes for name in node.output}
+
+    def sources(names: Iterable[str]) -> set[str]:
+        found, waiting = set(), list(names)
+        while waiting:
+            if (name := waiting.pop()) not in found:
+                found.add(name)
+                if name in makers and flow.is_standard(node := makers[name], *_PICKS):
+                    waiting += node.input if node.op_type == "Concat" else node.input[:1]
+        return found
+
+    centres = sources(n.input[0] for n in nodes if flow.is_standard(n, NMS) and attribute(n, "center_point_box", 0))
+    given = sources(outputs)
+    converted = any(flow.is_standard(makers[name], "Sub", "MatMul") for name in given - centres if name in makers)
+    return not (converted or centres.isdisjoint(given))
+
+
+def stored_class_names(model: ModelProto) -> list[str] | None:
+    """Ultralytics writes them into the metadata, as a Python dictionary."""
+    for entry in (each for each in model.metadata_props if each.key == "names"):
+        with contextlib.suppress(ValueError, SyntaxError, LookupError, TypeError, RecursionError, MemoryError):
+            names = ast.literal_eval(entry.value)
+            return [str(names[at]) for at in range(len(names))] or None
+    return None

@@ -1,0 +1,55 @@
+"""`mc-infer` for Python."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from onnxdrop.data import ReadOptions, Source
+from onnxdrop.engine.monte_carlo import MonteCarlo, settings_of
+from onnxdrop.pipeline.opening import Inputs, Opener, names_for
+from onnxdrop.pipeline.rate import settle_rate
+from onnxdrop.pipeline.stream import Calibration, Runner
+from onnxdrop.writers.text import records
+
+
+@dataclass(frozen=True)
+class Results:
+    """`rows` holds plain Python values, as the lines of a .jsonl result file do."""
+
+    rows: list[dict[str, Any]]
+    notices: tuple[str, ...]
+
+
+def infer(
+    monte_carlo: MonteCarlo,
+    inputs: Inputs,
+    *,
+    read_options: ReadOptions | None = None,
+    class_names: Sequence[str] | None = None,
+    calibration: Calibration | None = None,
+    coverage: float | None = None,
+    risk: float | None = None,
+) -> Results:
+    """Each row's results in the user's terms, such as its entities, answers or objects.
+
+    Args:
+        inputs: files and folders; or by name, the arrays of the model's inputs or, with a tokenizer, lists of texts.
+    """
+    runner = Runner(
+        monte_carlo, class_names=names_for(settings_of(monte_carlo).listed, class_names, read_options),
+        calibration=calibration, coverage=coverage, risk=risk, skips=skips(read_options),
+    )  # fmt: skip
+    source = Opener(runner.sampler, read_options).open(inputs)
+    settle_rate(runner.sampler, source)
+    steps = runner.steps(source, None, lambda _: None, {}, 0)
+    return Results(
+        [row for step in steps for each in step.blocks for row in records(each.columns)], told(runner, source)
+    )
+
+
+def skips(options: ReadOptions | None) -> bool:
+    return options is not None and options.on_error == "skip"
+
+
+def told(runner: Runner, source: Source) -> tuple[str, ...]:
+    return tuple(dict.fromkeys((*runner.sampler.notices, *source.notices, *runner.notices)))

@@ -1,0 +1,66 @@
+"""From a caller's rows, in files or in memory, to a source that is read as the sampler's task needs."""
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, Final
+
+import numpy as np
+
+from onnxdrop.data import ReadOptions, Source, read_class_names
+from onnxdrop.data.hub import find_file, load_config
+from onnxdrop.data.source import PathLike, in_arrays, in_columns
+from onnxdrop.data.tokenizer import Tokenizer
+from onnxdrop.engine.monte_carlo import MonteCarlo, settings_of
+from onnxdrop.errors import InputError
+from onnxdrop.tasks import Task
+
+# In memory, the column that holds the paths of images.
+PATH: Final = "path"
+
+Inputs = PathLike | Sequence[PathLike] | Mapping[str, Any]
+
+
+class Opener:
+    """It can open many inputs, and loads a tokenizer for those in memory once."""
+
+    def __init__(self, sampler: MonteCarlo, options: ReadOptions | None) -> None:
+        task, self._specs = settings_of(sampler).listed, sampler.inputs
+        self.options = dataclasses.replace(options or ReadOptions(), _passage=task.texts if task else 0)
+        remembered = self.options.remembered.options if self.options.remembered else {}
+        self.tokenizer: str | None = self.options.tokenizer or remembered.get("tokenizer")
+        if task and task.texts and not self.tokenizer:
+            raise InputError(f"the task {task.name} answers in the text's own words. Give texts, and --tokenizer.")
+
+    def open(self, inputs: Inputs) -> Source:
+        if not isinstance(inputs, Mapping):
+            if not isinstance(inputs, str | os.PathLike) and not all(isinstance(p, str | os.PathLike) for p in inputs):
+                raise InputError("inputs must be paths, or map the names of inputs or columns to their rows.")
+            return Source(inputs, self._specs, self.options)
+        if self.tokenizer:
+            return in_columns(inputs, self._specs, self.options, self._loaded)
+        if self.reads_images(inputs):
+            return Source(list(inputs[PATH]), self._specs, self.options)
+        return in_arrays({name: np.asarray(values) for name, values in inputs.items()}, self._specs)
+
+    def reads_images(self, columns: Mapping[str, Any]) -> bool:
+        return PATH in columns and not any(spec.name in columns for spec in self._specs)
+
+    @cached_property
+    def _loaded(self) -> Tokenizer:
+        return Tokenizer(str(self.tokenizer))
+
+
+def names_for(
+    task: type[Task] | None, given: Sequence[str] | None, options: ReadOptions | None
+) -> Sequence[str] | None:
+    """Entities and objects take their labels from the config.json beside the tokenizer or preprocessor."""
+    if isinstance(given, str):
+        return read_class_names(given)
+    if given or not task or not options or task.texts > 1:
+        return given
+    if not (place := options.tokenizer if task.texts else options.preprocessor):
+        return None
+    config = find_file(place, "config.json", "text" if task.texts else "image", needed=False)
+    return read_class_names(config) if config and "id2label" in load_config(config) else None

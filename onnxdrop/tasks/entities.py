@@ -1,0 +1,86 @@
+"""Named entities: a tagger's classes for word pieces, joined into words and then into spans of the text."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Final
+
+import numpy as np
+
+from onnxdrop.cells import objects
+from onnxdrop.origins import Passage
+from onnxdrop.signature import Array, InputSpec
+from onnxdrop.tasks.classes import Classification
+from onnxdrop.tasks.findings import Found, as_records, misfit
+
+OUTSIDE: Final = "O"
+_EXPECTED: Final = "one output with a score for each token and label, shaped [batch, tokens, labels]"
+# A word begins an entity, is inside it, ends it (or is its last), or is a single one (or a unit).
+_TAG: Final = re.compile(r"(?:([BIELSU])[-_])?(.*)", re.DOTALL)
+_BY_TOKEN: Final = ("probs", "entropy", "mutual_information", "abstain")
+
+
+class Entities(Classification):
+    name = listing = "entities"
+    texts = 1
+
+    @classmethod
+    def pick(cls, outputs: Sequence[InputSpec]) -> list[str]:
+        fitting = [each.name for each in outputs if each.shape is None or len(each.shape) == 3]
+        fitting = [name for name in fitting if not re.search("hidden|embed", name, re.IGNORECASE)]
+        if len(fitting) != 1:
+            raise misfit(cls.name, _EXPECTED, outputs)
+        return fitting
+
+
+def find_entities(
+    passage: Passage, windows: Sequence[Mapping[str, Mapping[str, Array]]], names: Sequence[str]
+) -> Found:
+    """`windows` holds the statistics of each, by output. A word has the label of its first piece, as in training."""
+    words = _by_word(passage, windows)
+    tags = [_TAG.findall(name)[0] for name in names]
+    groups: list[range] = []
+    kinds: list[str] = []
+    is_open = False
+    for at, best in enumerate(words["probs"].argmax(1).tolist()):
+        place, kind = tags[best]
+        if is_open and kind == kinds[-1] and place not in ("B", "S", "U"):
+            groups[-1] = range(groups[-1].start, at + 1)
+        elif kind != OUTSIDE:
+            groups.append(range(at, at + 1))
+            kinds.append(kind)
+        is_open = kind != OUTSIDE and place not in ("E", "L", "S", "U")
+    starts, ends = passage.spans[[each[0] for each in groups], 0], passage.spans[[each[-1] for each in groups], 1]
+    confidence = words["probs"].max(1)
+    fields = {
+        "text": objects([passage.text[start:end] for start, end in zip(starts, ends, strict=True)]),
+        "start": starts,
+        "end": ends,
+        "label": objects(kinds),
+        "confidence": np.array([confidence[each].mean() for each in groups], np.float64),
+        "mutual_information": np.array([words["mutual_information"][each].max() for each in groups], np.float64),
+    }
+    if "abstain" in words:
+        fields["abstain"] = np.array([words["abstain"][each].any() for each in groups], bool)
+    # A word that is left outside can be as doubtful as one that is found.
+    return Found(as_records(**fields), {name: words[name].max() for name in ("entropy", "mutual_information")})
+
+
+def _by_word(passage: Passage, windows: Sequence[Mapping[str, Mapping[str, Array]]]) -> dict[str, Array]:
+    """Each word's first token takes its statistics from the window in which it is farthest from an end."""
+    firsts = passage.firsts[:-1]
+    margins, words = np.full(len(firsts), -1), dict[str, Array]()
+    for window, outputs in zip(passage.windows, windows, strict=True):
+        ((name, fields),) = outputs.items()
+        if fields["probs"].ndim != 2 or len(fields["probs"]) != len(next(iter(window.inputs.values()))):
+            raise misfit(Entities.name, _EXPECTED, {name: fields["probs"][None].astype(np.float32)})
+        held = np.arange(*np.searchsorted(firsts, [window.tokens.start, window.tokens.stop]))
+        tokens = firsts[held] - window.tokens.start
+        margin = np.minimum(tokens, len(window.tokens) - 1 - tokens)
+        better = margin > margins[held]
+        margins[held[better]] = margin[better]
+        for field in filter(fields.__contains__, _BY_TOKEN):
+            values = fields[field]
+            if field not in words:
+                words[field] = np.empty((len(firsts), *values.shape[1:]), values.dtype)
+            words[field][held[better]] = values[window.start + tokens[better]]
+    return words
