@@ -23,7 +23,15 @@ Labels = Annotated[
         "--labels",
         metavar="FILE|COLUMN",
         help="The true answers: a file with one for each row, or a column of INPUT. Classes are numbers from 0, or "
-        "names from --class-names.",
+        "names from --class-names. A segmentation takes a folder of masks, or one array of them.",
+    ),
+]
+IgnoreIndex = Annotated[
+    int | None,
+    typer.Option(
+        "--ignore-index",
+        metavar="N",
+        help="Skip pixels or tokens with this label, and negative ones. By default 255, if that is no class.",
     ),
 ]
 OutputName = Annotated[

@@ -11,6 +11,7 @@ from ..calibrating import (
     Coverage,
     FalseAlarm,
     Head,
+    IgnoreIndex,
     Labels,
     MaxError,
     MinSamples,
@@ -64,6 +65,7 @@ def command(
     tolerance: Tolerance = None,
     min_samples: MinSamples = None,
     class_names: ClassNames = None,
+    ignore_index: IgnoreIndex = None,
     seed: SplitSeed = 0,
     rows: options.Rows = None,
     row_keys: options.RowKeys = None,
@@ -79,6 +81,7 @@ def command(
     from onnxdrop.calibration.calibrate import calibrate
     from onnxdrop.calibration.calibration import record_of
     from onnxdrop.calibration.conformal import DEFAULT_COVERAGE
+    from onnxdrop.calibration.places import guarantee
     from onnxdrop.data import read_class_names
 
     check_output(output)
@@ -104,6 +107,7 @@ def command(
             tolerance=tolerance,
             min_samples=min_samples,
             class_names=None if class_names is None else read_class_names(class_names),
+            ignore_index=ignore_index,
             read_options=reading.read_options(),
             seed=seed,
             rows=options.axis(rows),
@@ -120,7 +124,8 @@ def command(
         notice(text)
     record = record_of(calibration)
     if json:
-        say_json({"file": str(output), **record.summary()})
+        promised = {"guarantee": guarantee(record.over, record.coverage)} if record.over else {}
+        say_json({"file": str(output), **record.summary(), **promised})
     else:
         _describe(record)
         say(f"wrote {output}")
@@ -128,6 +133,7 @@ def command(
 
 def _describe(record: "Record[Fit]") -> None:
     from onnxdrop.calibration.classifier import ClassifierFit
+    from onnxdrop.calibration.places import guarantee
     from onnxdrop.calibration.regressor import RegressorFit
     from onnxdrop.calibration.risk import CONFIDENCE
 
@@ -158,6 +164,8 @@ def _describe(record: "Record[Fit]") -> None:
         fitted = f"a variance scale and a noise term for each of {record.columns} targets"
     say(f"{record.rows - fit.conformal.rows} tuning rows: {fitted}")
     say(f"{fit.conformal.rows} held-out rows: conformal thresholds, for a coverage of {record.coverage:g} by default")
+    if record.over:
+        say(f"guarantee: {guarantee(record.over, record.coverage)}")
     if bank := record.novelty:
         say(f"novelty: a bank of {bank.rows} rows of {bank.tensor}, at a false-alarm rate of {bank.false_alarm:g}")
     if record.risk and fit.risk and (step := fit.risk.step(record.risk)) is not None:

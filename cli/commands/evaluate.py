@@ -13,6 +13,7 @@ from ..calibrating import (
     Coverage,
     FittedSamples,
     Head,
+    IgnoreIndex,
     Labels,
     MaxError,
     MinSamples,
@@ -60,6 +61,7 @@ def command(
     tolerance: Tolerance = None,
     min_samples: MinSamples = None,
     class_names: ClassNames = None,
+    ignore_index: IgnoreIndex = None,
     seed: SplitSeed = 0,
     rows: options.Rows = None,
     row_keys: options.RowKeys = None,
@@ -72,6 +74,7 @@ def command(
     reading: InputOptions,
 ) -> None:
     """Judge MC dropout against one plain pass, on labelled rows."""
+    from onnxdrop.calibration.places import ROWS
     from onnxdrop.data import read_class_names
     from onnxdrop.evaluation.charts import require_matplotlib
     from onnxdrop.evaluation.evaluate import evaluate
@@ -101,6 +104,7 @@ def command(
             tolerance=tolerance,
             min_samples=min_samples,
             class_names=None if class_names is None else read_class_names(class_names),
+            ignore_index=ignore_index,
             read_options=reading.read_options(),
             seed=seed,
             rows=options.axis(rows),
@@ -123,6 +127,8 @@ def command(
         for header, *lines in tables(evaluation):
             say()
             say_table(header, lines)
+        if evaluation.over != ROWS:
+            say(f"\nguarantee: {evaluation.guarantee}")
         say(f"\nverdict: {evaluation.summary}")
     if report is not None:
         evaluation.save_report(report)

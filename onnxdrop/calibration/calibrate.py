@@ -15,7 +15,9 @@ from onnxdrop.calibration.examples import Examples, Inputs, PathLike
 from onnxdrop.calibration.features import find_inner
 from onnxdrop.calibration.labels import check_class_names
 from onnxdrop.calibration.novelty import DEFAULT_FALSE_ALARM
-from onnxdrop.calibration.observing import Progress, idle_notices, load_problem, observe, only_output, with_taps
+from onnxdrop.calibration.observing import Progress, idle_notices, observe, with_taps
+from onnxdrop.calibration.places import PIXELS, check_ignore_index
+from onnxdrop.calibration.problem import load_problem, only_output
 from onnxdrop.calibration.recipe import MC, ONE_PASS, Recipe
 from onnxdrop.calibration.search import Placement
 from onnxdrop.calibration.stored import Record, Sampling, Trial
@@ -32,6 +34,7 @@ from onnxdrop.passes.find import has_dropout
 from onnxdrop.passes.sites import choose_sites, survey_sites
 from onnxdrop.passes.sites.site import DEFAULT_RATE
 from onnxdrop.passes.sites.survey import share_of_work
+from onnxdrop.pipeline.opening import names_for
 from onnxdrop.pipeline.rate import settle_rate
 
 # What one trial of the search moves the progress by, as a share of the work that is left.
@@ -74,6 +77,7 @@ def calibrate(
     head: str | None = None,
     novelty: bool = True,
     false_alarm: float = DEFAULT_FALSE_ALARM,
+    ignore_index: int | None = None,
 ) -> Calibration:
     """Fit MC dropout's uncertainty to rows that the model was not trained on.
 
@@ -83,6 +87,8 @@ def calibrate(
     Args:
         inputs: arrays by input name, or the files that `onnxdrop.data.Source` reads with `read_options`.
         labels: an array, a file, or the name of a column of `inputs`. Classes are indices, or are in `class_names`.
+            A model with a class for each pixel takes masks: a folder, or [rows, height, width]. One with a class for
+            each token takes a list for each row, by token or by word.
         coverage: the default for `Calibration.apply`. The rows must be enough for it.
         max_cost: the most that the chosen sites may cost, in plain passes. By default 10, or the cheapest sites' cost.
             Where a classifier's sites cost more, `sure` is chosen so that the rows cost this on average.
@@ -94,10 +100,13 @@ def calibrate(
         sets: "lac" for the smallest sets of classes, or "aps" for sets that are never empty.
         head: "mean-variance" or "quantiles", for a regressor whose output also tells of its noise.
         novelty: store a bank of the rows' features, to find unusual rows at the rate `false_alarm`.
+        ignore_index: pixels or tokens with this label do not count, nor do negative ones. By default 255, if that
+            is no class.
 
     The other arguments are MonteCarlo's. `seed` also splits the rows.
     """
     coverage, told, class_names = check_coverage(coverage), problem_of(class_names), check_class_names(class_names)
+    ignore_index = check_ignore_index(ignore_index)
     if max_cost is not None and not (isinstance(max_cost, Real) and max_cost >= 1):
         raise OptionError(f"the cost limit counts plain passes, so it must be at least 1, but is {max_cost!r}.")
     if not isinstance(sites, str | None):
@@ -118,20 +127,21 @@ def calibrate(
         device=device, sure=sure, precision=precision, problem_type=told, watched=False, one_pass=method == ONE_PASS,
     )  # fmt: skip
     sampler = sampler_for(loaded, settings)
-    problem = load_problem(sampler, inputs, labels, read_options, class_names, notices, head)
+    class_names = names_for(settings.listed, class_names, read_options)
+    problem = load_problem(sampler, inputs, labels, read_options, class_names, notices, head, ignore_index)
     recipe.check(problem)
     settings = settings_of(sampler)
     rate = None if isinstance(settings.rate, str) else settings.rate
-    examples, truth = problem.examples, problem.labels
+    examples, truth, places = problem.examples, problem.labels, problem.places
     # A classifier can meet any limit above one pass, by sampling fewer rows.
-    may_skip = problem.classes and sure is None and max_cost is not None and max_cost > 1
+    may_skip = problem.classes and not places and sure is None and max_cost is not None and max_cost > 1
     sites, candidates, dearer, passes = (
         (None, [], [], None)
         if settings.one_pass
         else _open_choices(loaded, sites, rate, samples, max_cost, may_skip, notices)
     )
-    fits.check_rows(examples.count, fits.fewest_rows(coverage), coverage)
-    tuning, held_out = fits.split(np.arange(examples.count), settings.seed)
+    fits.check_rows(len(problem.rows), fits.fewest_rows(coverage), coverage)
+    tuning, held_out = fits.split(problem.rows, settings.seed)
     task = task if isinstance(task, str) else task.get(problem.output, "auto")
     task = sampler.tasks[problem.output] if task == "auto" else task
     settings = replace(settings, task=task, outputs=[problem.output])
@@ -141,14 +151,15 @@ def calibrate(
     del sampler  # Its sessions hold a copy of the weights.
     if candidates:
         first = _first_rate(loaded, replace(settings, sites=candidates[-1].sites), examples) if rate is None else rate
-        few = np.sort(tuning[: search.MOST_ROWS])
+        few = np.sort(tuning[: search.MOST_IMAGES if problem.over == PIXELS else search.MOST_ROWS])
 
         def losses_of(sites: str, rate: float) -> Floats:
             nonlocal left
             share, left = left * TRIAL_SHARE, left * (1 - TRIAL_SHARE)
             brief = replace(settings, samples=min(samples, search.MOST_SAMPLES), sites=sites, rate=rate, tolerance=None)
             seen = observe(sampler_for(loaded, brief), problem, examples, lambda done: advance(done * share), only=few)
-            return problem.fit.tuned_losses(seen.sampled, truth[few])
+            losses = problem.fit.tuned_losses(seen.sampled, truth[problem.entries(few)])
+            return places.by_row(losses, places.of(few)) if places else losses
 
         best, trials = search.search(candidates, first, rate is None, losses_of)
         trials += [Trial(each.sites, trials[0].rate, each.passes, None) for each in dearer]
@@ -160,7 +171,7 @@ def calibrate(
         ).sampled
         settings = replace(settings, sure=search.sure_within(found.center, passes, max_cost, notices))
 
-    tensor = find_inner(loaded, problem.output).features if novelty else None
+    tensor = find_inner(loaded, problem.output).features if novelty and not places else None
     sampler = with_taps(loaded, settings, problem, (tensor,) if tensor else ())
     seen = observe(sampler, problem, examples, lambda done: advance(done * left), plain_too=not settings.one_pass)
     bank = recipe.novelty(seen, tensor, tuning)
@@ -171,7 +182,9 @@ def calibrate(
     )
     if recipe.risk and fit.risk:
         fit.risk.check(recipe.risk)
-    if novelty and not bank:
+    if novelty and places:
+        notices.append(f"a calibration of {problem.over} has no novelty, and nothing for `drift` to compare with.")
+    elif novelty and not bank:
         notices.append("the model has no last features of a fixed size, so rows get no novelty.")
     if bank and bank.false_alarm > recipe.false_alarm != DEFAULT_FALSE_ALARM:
         notices.append(
@@ -185,15 +198,19 @@ def calibrate(
             f"{repeats:,} of the {examples.count:,} rows repeat another. Unless new rows will repeat these as often, "
             "the coverage, the risk and the false-alarm rate do not hold: leave out copies, such as oversampled rows."
         )
-    signals = reference.signals(fit, seen.sampled, measured.get("novelty"))
+    signals = {} if places else reference.signals(fit, seen.sampled, measured.get("novelty"))
     notices += [*examples.source.notices, *sampler.notices, *problem.warnings(seen.plain)]
-    notices += fit.notices(seen.sampled, truth, tuning, coverage, risk=recipe.risk, sampled=not settings.one_pass)
+    notices += (
+        places.notices(fit, seen.sampled, held_out, coverage, class_names)
+        if places
+        else fit.notices(seen.sampled, truth, tuning, coverage, risk=recipe.risk, sampled=not settings.one_pass)
+    )
     return Calibration(
         Record(
             model_hash=sampler.model_hash,
             output=problem.output,
             columns=problem.columns,
-            rows=examples.count,
+            rows=len(problem.rows),
             seed=settings.seed,
             coverage=coverage,
             sampling=Sampling(
@@ -220,8 +237,10 @@ def calibrate(
             method=ONE_PASS if settings.one_pass else None,
             head=head,
             risk=recipe.risk,
-            reference=reference.pack({name: values[held_out] for name, values in signals.items()}),
+            reference=reference.pack({name: values[held_out] for name, values in signals.items()}) or None,
             novelty=bank,
+            over=problem.over if places else None,
+            ignore_index=ignore_index,
         )
     )
 
@@ -257,7 +276,7 @@ def _open_choices(
     if max_cost is not None and not may_skip:
         notices.append(
             f"the cost limit has no effect: {'the sites are given' if sites else 'the model has dropout'}, and --sure "
-            "is chosen only for a classifier that has none, at a limit above 1."
+            "is chosen only for a classifier of rows that has none, at a limit above 1."
         )
     passes = search.cost(share_of_work(model.proto, sites, own), samples) if may_skip else None
     if sites is None:

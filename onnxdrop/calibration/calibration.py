@@ -11,25 +11,29 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnxdrop import model_io
-from onnxdrop.calibration import stored
+from onnxdrop.calibration import places, stored
 from onnxdrop.calibration.conformal import check_coverage, check_risk
 from onnxdrop.calibration.fits import Fit
-from onnxdrop.calibration.tables import from_estimate
+from onnxdrop.calibration.tables import FITS, check_row_axis, from_estimate
 from onnxdrop.data import ReadOptions
 from onnxdrop.engine.estimate import BY_ROW, Estimate, Floats, placed, rows_first
 from onnxdrop.engine.export import Amendment, ExportReport, Form, build_export
 from onnxdrop.engine.monte_carlo import MonteCarlo, sampler_for
+from onnxdrop.engine.program import Output
 from onnxdrop.engine.settings import POSITION, Settings
 from onnxdrop.errors import InputError, OptionError
 from onnxdrop.graph.flow import Tape
 from onnxdrop.passes.result import Result
 from onnxdrop.passes.sites.spec import AUTO, Spec, parse
 from onnxdrop.runtime.providers import EXACT, FAST, FLOAT16, INT8
+from onnxdrop.signature import Array
 from onnxdrop.tasks import TASKS
+from onnxdrop.tasks.classes import Classification, Segmentation
+from onnxdrop.tasks.entities import Entities
 from onnxdrop.tasks.values import Regression
 
 # The options that a calibration leaves to its caller.
-_FREE = ("seed", "threads", "device", "row_keys", "problem_type")
+_FREE = ("seed", "threads", "device", "row_keys", "problem_type", "min_score", "box_format", "classes")
 # The sampled field whose shape each calibrated one has.
 _LIKE = {"probs": "mean", "entropy": "entropy", "predictive_std": "mean", "lower": "mean", "upper": "mean"}
 
@@ -39,8 +43,10 @@ class CalibratedEstimate(Estimate):
     """An estimate whose `probs` and `entropy` are calibrated. Its other inherited fields stay as they were sampled.
 
     Attributes:
-        coverage: the share of rows whose set or interval should hold the truth.
+        coverage: the share of rows whose set or interval should hold the truth. For pixels or tokens, it is the share
+            of a row's, on average over rows.
         prediction_set: for classifiers, bool [rows, classes]; [rows, 2] for a one-logit head. A set can be empty.
+            For pixels or tokens it is [rows, *places, classes], and `abstain` is [rows, *places].
         predictive_std: for regressors, the calibrated standard deviation of the truth around `mean`.
         lower: with `upper`, the conformal interval, shaped as `mean`. It holds for all of a row's targets at once.
         abstain: bool [rows]. The set does not hold exactly one class, or the interval is unusually wide.
@@ -99,7 +105,9 @@ class Calibration:
         """
         fixed = dataclasses.asdict(self._record.sampling) | {"outputs": [self.output]}
         for name, value in asked.items():
-            if not self._agrees(name, value, fixed[name]):
+            if name == "task" and (reading := self._other_reading(value)):
+                fixed[name] = reading
+            elif not self._agrees(name, value, fixed[name]):
                 made = f"without {name}" if fixed[name] is None else f"with {name} {fixed[name]}"
                 raise OptionError(
                     f"the calibration was made {made}, and does not hold for {name} {value}. "
@@ -148,9 +156,10 @@ class Calibration:
                 f"Calibrate again without {flag}."
             )
 
-        def amend(
-            tape: Tape, fields: Mapping[str, str], taps: Sequence[str], shape: Sequence[int | None]
-        ) -> dict[str, str]:
+        def amend(tape: Tape, fields: Mapping[str, str], taps: Sequence[str], output: Output) -> dict[str, str]:
+            shape = output.place.shape
+            if self._record.over:
+                return places.write(tape, fit, coverage, fields, shape, output.axis, self._record.columns)
             single, columns = set(shape) <= {1}, math.prod(filter(None, shape)) if fit.head else self._record.columns
             # 0 keeps the number of rows, so that a row of any other length is an error.
             center = tape.reshape(fields[fit.reads[0]], 0, 1 if single else columns)
@@ -171,7 +180,8 @@ class Calibration:
                 )
             return found | measured
 
-        built = build_export(loaded, settings, Form(portable, inline, seed_input), Amendment(amend, fit.resized))
+        amendment = Amendment(amend, fit.resized, bool(self._record.over))
+        built = build_export(loaded, settings, Form(portable, inline, seed_input), amendment)
         built.report = dataclasses.replace(built.report, coverage=coverage, risk=risk)
         return built
 
@@ -197,9 +207,12 @@ class Calibration:
                 f"Give `mc.run(inputs)[{self.output!r}]`."
             )
         coverage, risk, novelty = self._coverage(coverage), self._risk(risk), self._record.novelty
+        if self._record.over:
+            self._check_places(estimate, self._record.over)
+            return _calibrated(estimate, places.apply(self._record.monte_carlo, estimate, coverage), coverage, None)
         fit, raw = self._record.monte_carlo, from_estimate(estimate, self.output, self._record.head)
         columns = TASKS[estimate.task].class_count(raw.center.shape[1]) or raw.center.shape[1]
-        if (estimate.task, columns) != (fit.task, self._record.columns):
+        if (FITS[estimate.task].task, columns) != (fit.task, self._record.columns):
             raise InputError(
                 f"the calibration is for {fit.task} with {self._record.columns} values a row, but the estimate is for "
                 f"{estimate.task} with {columns}. Give the estimate of output {self.output!r}."
@@ -218,8 +231,25 @@ class Calibration:
             for name, table in (fit.apply(raw, coverage, risk, measured.get("novel")) | measured).items()
             if name in (*_LIKE, *BY_ROW)
         }
-        fields: dict[str, Any] = {**vars(estimate), "probs_stderr": None, "coverage": coverage, "risk": risk, **found}
-        return placed(CalibratedEstimate(**fields), found)
+        return _calibrated(estimate, found, coverage, risk)
+
+    def _check_places(self, estimate: Estimate, over: str) -> None:
+        rank, axis, record = len(places.grid_of(estimate)), estimate.class_axis, self._record
+        columns = TASKS[estimate.task].class_count(1 if axis is None else estimate.mean.shape[axis])
+        is_alike = FITS.get(estimate.task) is type(record.monte_carlo) and columns == record.columns
+        if not is_alike or min(rank, 2) != 1 + (over == places.PIXELS):
+            raise InputError(
+                f"the calibration is for {over} of {record.columns} classes, but the estimate is for {estimate.task}, "
+                f"with the shape {list(estimate.mean.shape)}. Give the estimate of output {self.output!r}."
+            )
+        check_row_axis(estimate, self.output)
+        self._check_samples(estimate)
+
+    def _other_reading(self, task: Any) -> str | None:
+        """The task that a caller asks for, if it only decodes the calibrated probabilities in another way."""
+        task, over = task.get(self.output) if isinstance(task, Mapping) and len(task) == 1 else task, self._record.over
+        alike = (Classification.name, Segmentation.name if over == places.PIXELS else Entities.name)
+        return task if over and task in alike and self._record.sampling.task in alike else None
 
     def _agrees(self, name: str, asked: Any, fixed: Any) -> bool:
         if asked is False:
@@ -241,6 +271,8 @@ class Calibration:
     def _risk(self, asked: float | None) -> float | None:
         if (risk := check_risk(asked) or self._record.risk) is None:
             return None
+        if self._record.over:
+            raise places.no_risk(self._record.over)
         if (table := self._record.monte_carlo.risk) is None:
             flag = " with --max-error" * (self._record.sampling.task == Regression.name)
             raise InputError(
@@ -258,6 +290,14 @@ class Calibration:
                 f"the calibration holds for {fixed.samples} samples, but the estimate has a row of {count}. "
                 "Sample with `calibration.monte_carlo(model)`, which has the calibrated settings."
             )
+
+
+def _calibrated(
+    estimate: Estimate, found: Mapping[str, Array], coverage: float, risk: float | None
+) -> CalibratedEstimate:
+    """The fields in `found` have their rows first."""
+    fields: dict[str, Any] = {**vars(estimate), "probs_stderr": None, "coverage": coverage, "risk": risk, **found}
+    return placed(CalibratedEstimate(**fields), found)
 
 
 def _resized(shape: Sequence[int | None]) -> list[int]:

@@ -53,7 +53,11 @@ class ClassifierFit(Fit):
             temperature = min(temperature, fit_temperature(-scores(rival.take(tuning)), truth))
         return cls(Conformal.fit(of_labels(scores(raw.take(held_out), temperature), labels[held_out])), temperature)
 
-    def with_adaptive_sets(self, raw: Raw, labels: Labels) -> Self:
+    def with_sets_by_row(self, raw: Raw, labels: Labels, owner: Ints) -> Self:
+        """From held-out pixels or tokens, each with its row."""
+        return replace(self, conformal=Conformal.fit(of_labels(scores(raw, self.temperature), labels), owner))
+
+    def with_adaptive_sets(self, raw: Raw, labels: Labels, owner: Ints | None = None) -> Self:
         """From held-out rows, whose scores also get a random part of the true class's own probability.
 
         A set holds every class that some such part would let in, so it needs no random number and is never empty.
@@ -62,7 +66,7 @@ class ClassifierFit(Fit):
         own = of_labels(probs, labels)
         ahead = probs.sum(axis=1, where=probs > own[:, None])
         parts = 1 - np.random.RandomState(0).uniform(size=len(own))
-        return replace(self, conformal=Conformal.fit(ahead + parts * own), sets="aps")
+        return replace(self, conformal=Conformal.fit(ahead + parts * own, owner), sets="aps")
 
     def wrong(self, raw: Raw, labels: Labels, max_error: float | None) -> Array:
         return np.asarray(scores(raw).argmin(axis=1) != labels)
@@ -74,14 +78,14 @@ class ClassifierFit(Fit):
         return of_labels(scores(raw, fit_temperature(logits, labels)), labels)
 
     @classmethod
-    def against_chance(cls, raw: Raw, labels: Labels) -> str | None:
+    def against_chance(cls, raw: Raw, labels: Labels, unit: str = "rows") -> str | None:
         table = scores(raw)
         predicted = table.argmin(axis=1)
         shares = [np.bincount(each, minlength=table.shape[1]) / len(each) for each in (predicted, labels)]
         chance, accuracy = float(shares[0] @ shares[1]), float(np.mean(predicted == labels))
         if accuracy >= chance + 2 * np.sqrt(chance * (1 - chance) / len(predicted)):
             return None
-        return f"gets {accuracy:.0%} of the rows right, where chance gets {chance:.0%}"
+        return f"gets {accuracy:.0%} of the {unit} right, where chance gets {chance:.0%}"
 
     def notices(
         self, raw: Raw, labels: Labels, tuning: Ints, coverage: float, *, risk: float | None, sampled: bool

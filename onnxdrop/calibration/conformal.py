@@ -12,6 +12,7 @@ from msgspec import Meta
 
 from onnxdrop.engine.estimate import Floats
 from onnxdrop.errors import InputError, OptionError
+from onnxdrop.signature import Array
 
 DEFAULT_COVERAGE = 0.9
 MOST_SCORES = 1000
@@ -56,24 +57,44 @@ class Conformal:
 
     Past MOST_SCORES rows, only the thresholds for the coverages 0.001, 0.002, ... and the largest score are kept.
     A coverage between two of those gets the higher threshold.
+
+    Attributes:
+        places: the number of pixels or tokens that those rows gave. The scores are then always those thresholds.
     """
 
     rows: Count
     scores: tuple[Finite, ...]
+    places: Count | None = None
 
     def __post_init__(self) -> None:
-        if len(self.scores) != min(self.rows, MOST_SCORES):
-            raise ValueError(f"scores should hold {min(self.rows, MOST_SCORES)} numbers, but holds {len(self.scores)}")
+        if len(self.scores) != (count := MOST_SCORES if self.places else min(self.rows, MOST_SCORES)):
+            raise ValueError(f"scores should hold {count} numbers, but holds {len(self.scores)}")
         if list(self.scores) != sorted(self.scores):
             raise ValueError("scores is not in rising order")
 
     @classmethod
-    def fit(cls, scores: Floats) -> Self:
+    def fit(cls, scores: Floats, owner: Array | None = None) -> Self:
+        """`owner` gives the row of each score, where a row has several."""
+        if owner is not None:
+            return cls._fit_places(scores, owner)
         ordered = np.sort(scores)
         if len(ordered) > MOST_SCORES:
             ranks = -(-np.arange(1, MOST_SCORES + 1) * (len(ordered) + 1) // MOST_SCORES)
             ordered = ordered[np.minimum(ranks, len(ordered)) - 1]
         return cls(len(scores), tuple(ordered.tolist()))
+
+    @classmethod
+    def _fit_places(cls, scores: Floats, owner: Array) -> Self:
+        """Conformal risk control, with the share of a row's places that a threshold misses as the row's loss.
+
+        The n rows' covered shares must add up to coverage * (n + 1), as if one more row were missed altogether.
+        """
+        _, owner, sizes = np.unique(owner, return_inverse=True, return_counts=True)
+        order = np.argsort(scores)
+        covered = np.cumsum(1 / sizes[owner[order]])
+        wanted = np.arange(1, MOST_SCORES + 1) * (len(sizes) + 1) / MOST_SCORES
+        ranks = np.minimum(np.searchsorted(covered, wanted * (1 - 1e-10)), len(scores) - 1)
+        return cls(len(sizes), tuple(scores[order[ranks]].tolist()), len(scores))
 
     def threshold(self, coverage: float) -> float:
         """The score that a new, exchangeable row stays at or under with probability `coverage` or more."""
@@ -84,5 +105,5 @@ class Conformal:
                 f"a coverage of {coverage} needs {needed} held-out rows, but the calibration has {self.rows}. "
                 f"Ask for {reach} or less, or calibrate on at least {2 * needed} rows."
             )
-        steps = self.rows + 1 if self.rows <= MOST_SCORES else MOST_SCORES
+        steps = self.rows + 1 if self.rows <= MOST_SCORES and not self.places else MOST_SCORES
         return self.scores[math.ceil(_decimal(coverage) * steps) - 1]

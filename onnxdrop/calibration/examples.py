@@ -15,7 +15,8 @@ from onnxdrop.data.formats import SUFFIXES, split_key
 from onnxdrop.data.source import in_arrays
 from onnxdrop.engine.inputs import check_feeds
 from onnxdrop.errors import InputError, OptionError
-from onnxdrop.signature import InputSpec
+from onnxdrop.origins import Frame, frame_of
+from onnxdrop.signature import Array, InputSpec
 
 PathLike = str | os.PathLike[str]
 Inputs = Mapping[str, ArrayLike] | PathLike | Sequence[PathLike]
@@ -30,11 +31,18 @@ class Examples:
         prints: each row's fingerprint.
         captions: by position, the id or text of the rows that have one.
         kept: the cells of the first of `keep_columns`, by its name.
+        ids: by position, the path or id of the rows that have one.
+        frames: by position, where the model's input lies in the rows that are images.
+        largest: the inputs of a batch whose rows are as large as any, if the rows differ in size.
     """
 
     def __init__(self, inputs: Inputs, specs: Sequence[InputSpec], options: ReadOptions | None) -> None:
         self.source = open_inputs(inputs, specs, options)
         self.captions: dict[int, str] = {}
+        self.ids: dict[int, str] = {}
+        self.frames: dict[int, Frame] = {}
+        self.largest: dict[str, Array] | None = None
+        most = 0
         positions, prints, kept = [], [], dict[str, list[NDArray[Any]]]()
         for batch in self.source:
             positions.append(batch.rows)
@@ -42,6 +50,10 @@ class Examples:
                 kept.setdefault(name, []).append(batch.kept[name])
             prints.append(fingerprints.of_rows(batch.inputs, specs))
             self.captions |= captions(batch)
+            self.ids |= zip(batch.rows.tolist(), batch.ids or (), strict=False)
+            self.frames |= zip(batch.rows.tolist(), _frames(batch, specs), strict=False)
+            if (size := sum(values.size for values in batch.inputs.values()) // len(batch.rows)) > most:
+                self.largest, most = batch.inputs if most else None, size
         self.count = sum(map(len, positions))
         order = np.argsort(np.concatenate(positions))
         self.prints = np.concatenate(prints)[order]
@@ -72,6 +84,17 @@ def captions(batch: Batch) -> dict[int, str]:
     }
 
 
+def _frames(batch: Batch, specs: Sequence[InputSpec]) -> list[Frame]:
+    """An image that came as an array is its own frame, which is kept without its pixels."""
+    if batch._origins is not None:
+        return [each for each in batch._origins if isinstance(each, Frame)]
+    for spec in specs:
+        if (values := batch.inputs.get(spec.name)) is not None and values.ndim == 3 + (spec.row_axis is not None):
+            image = values if spec.row_axis is None else np.moveaxis(values, spec.row_axis, 0)[0]
+            return [frame_of(np.broadcast_to(np.uint8(0), image.shape))] * len(batch.rows)
+    return []
+
+
 def _are_paths(inputs: object) -> bool:
     paths = inputs if isinstance(inputs, list | tuple) else [inputs]
     return all(isinstance(path, str | os.PathLike) for path in paths)
@@ -98,20 +121,24 @@ def label_column(labels: ArrayLike | PathLike, inputs: Inputs) -> str | None:
 
 
 def open_labelled(
-    inputs: Inputs,
-    labels: ArrayLike | PathLike,
-    specs: Sequence[InputSpec],
-    options: ReadOptions | None,
-    notices: list[str],
-) -> tuple[Examples, NDArray[Any]]:
-    """The rows, and their labels as they were written."""
+    inputs: Inputs, labels: ArrayLike | PathLike, specs: Sequence[InputSpec], options: ReadOptions | None
+) -> tuple[Examples, str | None]:
+    """The rows, and their column of labels if they have one. A column wins over a folder of the same name."""
     if (column := label_column(labels, inputs)) is not None:
-        rows = Examples(inputs, specs, dataclasses.replace(options or ReadOptions(), label_column=column))
-        return rows, rows.source.labels()
-    rows = Examples(inputs, specs, options)
+        with contextlib.suppress(*[InputError] * os.path.isdir(column)):
+            return Examples(inputs, specs, dataclasses.replace(options or ReadOptions(), label_column=column)), column
+    return Examples(inputs, specs, options), None
+
+
+def written_labels(
+    rows: Examples, labels: ArrayLike | PathLike, column: str | None, notices: list[str]
+) -> NDArray[Any]:
+    """One for each row, as they were written."""
+    if column is not None:
+        return rows.source.labels()
     if isinstance(labels, str | os.PathLike):
-        return rows, read_labels(labels, notices, rows=rows.count)
-    return rows, _array(labels)
+        return read_labels(labels, notices, rows=rows.count)
+    return _array(labels)
 
 
 def open_unlabelled(

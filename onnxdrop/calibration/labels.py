@@ -47,16 +47,20 @@ def encode(
         if class_names is not None:
             notices.append("the class names have no effect on a regression.")
         return _targets(table, columns)
+    check_count(class_names, columns)
+    if table.shape[1] != 1:
+        return _from_one_hot(table, columns)
+    return as_classes(table[:, 0], columns, class_names, notices, "the label of row {} (counting from 0)".format)
+
+
+def check_count(class_names: Sequence[str] | None, columns: int) -> None:
     if class_names is not None and len(class_names) != columns:
         raise InputError(
             f"the model has {columns} classes, but {len(class_names)} class names were given. Give one each."
         )
-    if table.shape[1] != 1:
-        return _from_one_hot(table, columns)
-    return _classes(table[:, 0], columns, class_names, notices)
 
 
-def _numbers(cells: NDArray[Any]) -> Floats:
+def as_numbers(cells: NDArray[Any]) -> Floats:
     """NaN where a cell is not a number."""
     if cells.dtype.kind != "U":
         return cells.astype(np.float64)
@@ -77,7 +81,7 @@ def _targets(table: NDArray[Any], columns: int) -> Floats:
             f"the model predicts {columns} values a row, but a row has {table.shape[1]} labels. "
             "Give one for each value and no other column, or --task classification if the values are class scores."
         )
-    values = _numbers(table)
+    values = as_numbers(table)
     for row, column in np.argwhere(~(np.abs(values) < LARGEST_TARGET))[:1]:
         raise InputError(
             f"the label of row {row} (counting from 0) is {table[row, column].item()!r:.60}, but a regression needs a "
@@ -87,7 +91,7 @@ def _targets(table: NDArray[Any], columns: int) -> Floats:
 
 
 def _from_one_hot(table: NDArray[Any], columns: int) -> Ints:
-    values = _numbers(table)
+    values = as_numbers(table)
     if table.shape[1] != columns or not np.isin(values, (0, 1)).all() or (values.sum(axis=1) != 1).any():
         raise InputError(
             f"a row has {table.shape[1]} labels, but a classifier needs one class a row, or a one-hot row of "
@@ -96,8 +100,15 @@ def _from_one_hot(table: NDArray[Any], columns: int) -> Ints:
     return np.asarray(values.argmax(axis=1), np.int64)
 
 
-def _classes(cells: NDArray[Any], columns: int, class_names: Sequence[str] | None, notices: list[str]) -> Ints:
-    numbers = _numbers(cells)
+def as_classes(
+    cells: NDArray[Any],
+    columns: int,
+    class_names: Sequence[str] | None,
+    notices: list[str],
+    place: Callable[[int], str],
+) -> Ints:
+    """`place` names a cell, for a message."""
+    numbers = as_numbers(cells)
     is_index = np.isin(numbers, np.arange(columns))
     named = _by_name(cells, class_names or ())
     if (named >= 0).all():
@@ -114,7 +125,7 @@ def _classes(cells: NDArray[Any], columns: int, class_names: Sequence[str] | Non
     as_names = (named >= 0).sum() >= is_index.sum()
     row = int(np.argmin(named >= 0 if as_names else is_index))
     shown = repr(cells[row].item())[:60] if np.isnan(numbers[row]) else f"{numbers[row]:g}"
-    problem = f"the label of row {row} (counting from 0) is {shown}"
+    problem = f"{place(row)} is {shown}"
     if class_names is not None and as_names:
         listed = ", ".join(f"{name!r:.40}" for name in class_names[:12]) + (", ..." if columns > 12 else "")
         raise InputError(

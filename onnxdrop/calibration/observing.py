@@ -7,54 +7,25 @@ from dataclasses import dataclass, replace
 from itertools import chain
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from onnxdrop.calibration import labels as label_forms
-from onnxdrop.calibration.classifier import ClassifierFit, of_labels, scores
-from onnxdrop.calibration.examples import Examples, Inputs, PathLike, open_labelled
+from onnxdrop.calibration.classifier import of_labels, scores
+from onnxdrop.calibration.examples import Examples
 from onnxdrop.calibration.features import MOST_FEATURES
-from onnxdrop.calibration.fits import Fit, Ints, Labels, Raw
-from onnxdrop.calibration.tables import centers, fit_for, from_estimate
-from onnxdrop.data import ReadOptions
+from onnxdrop.calibration.fits import Ints, Raw
+from onnxdrop.calibration.places import Places, Tally, class_axis_of, classes_last
+from onnxdrop.calibration.problem import Problem
+from onnxdrop.calibration.tables import centers, from_estimate
 from onnxdrop.engine.estimate import Estimate, Floats, rows_first
 from onnxdrop.engine.layout import Layout
 from onnxdrop.engine.monte_carlo import MonteCarlo, layout_of, plain_with_taps, sampler_for, settings_of, task_of
 from onnxdrop.engine.settings import Settings
-from onnxdrop.errors import InputError, ModelError, OptionError
+from onnxdrop.errors import InputError, ModelError
 from onnxdrop.model_io import Model
-from onnxdrop.pipeline.rate import settle_rate
 from onnxdrop.pipeline.rows import Rows
 from onnxdrop.signature import Array
 from onnxdrop.tasks import Task
 
 Progress = Callable[[float], None]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Problem:
-    """One output of a model, and labelled rows that fit it. `columns` counts its classes or targets.
-
-    Attributes:
-        first: the inputs of the first rows, and the `layout` that they have.
-    """
-
-    output: str
-    fit: type[Fit]
-    columns: int
-    examples: Examples
-    labels: Labels
-    first: dict[str, Array]
-    layout: Layout
-
-    @property
-    def classes(self) -> bool:
-        return self.fit is ClassifierFit
-
-    def warnings(self, plain: Raw) -> list[str]:
-        """Labels that are shifted or named in another order look like a model that knows nothing."""
-        finding = self.fit.against_chance(plain, self.labels)
-        advice = "Check that the labels match the rows, and the model's classes or units."
-        return [f"the model {finding}. {advice}"] if finding else []
 
 
 @dataclass(frozen=True)
@@ -65,6 +36,7 @@ class Observed:
         convergence: the uncalibrated log loss or RMSE, by the number of samples used. Empty unless asked for.
         features: the mean of the sampler's first tap, if it has one of a fixed, bounded size.
         energy: minus the log of the sum of the exponentials of a plain pass's logits, if those can be had.
+        tallies: for pixels or tokens, the exact counts of the sampled and of the plain answers.
     """
 
     sampled: Raw
@@ -73,6 +45,7 @@ class Observed:
     convergence: dict[int, float]
     features: Array | None
     energy: Floats | None
+    tallies: tuple[Array, ...] = ()
 
     def before(self, other: "Observed") -> "Observed":
         """With the other's rows after these."""
@@ -84,41 +57,6 @@ class Observed:
         return Observed(
             *raws, self.seconds, {}, joined(self.features, other.features), joined(self.energy, other.energy)
         )
-
-
-def only_output(output: str | None) -> list[str] | None:
-    """`output` as MonteCarlo's `outputs`."""
-    if not isinstance(output, str | None):
-        raise OptionError(f"output must be the name of one output, but is {output!r:.60}.")
-    return None if output is None else [output]
-
-
-def load_problem(
-    sampler: MonteCarlo,
-    inputs: Inputs,
-    labels: ArrayLike | PathLike,
-    options: ReadOptions | None,
-    class_names: Sequence[str] | None,
-    notices: list[str],
-    head: str | None = None,
-) -> Problem:
-    """Read and check everything, for the only output or the only classifier's, at the cost of the first batch."""
-    names = [name for name in sampler.outputs if len(sampler.outputs) == 1 or sampler.tasks[name] == ClassifierFit.task]
-    if len(names) != 1:
-        raise ModelError(
-            f"the model has the outputs {list(sampler.outputs)}. Name the labelled one with --output-name."
-        )
-    output, fit = names[0], fit_for(sampler.tasks[names[0]], names[0], head)
-    examples, written = open_labelled(inputs, labels, sampler.inputs, options, notices)
-    settle_rate(sampler, examples.source)
-    first = next(Rows(sampler, notices).windows(examples.source))[0]
-    columns = from_estimate(sampler.run(first.inputs)[output], output, head).center.shape[1]
-    columns = task_of(sampler, output).class_count(columns) or columns
-    encoded = label_forms.encode(written, examples.count, fit is ClassifierFit, columns, class_names, notices)
-    layout = layout_of(sampler, first.inputs)
-    return Problem(
-        output=output, fit=fit, columns=columns, examples=examples, labels=encoded, first=first.inputs, layout=layout
-    )
 
 
 def with_taps(model: Model, settings: Settings, problem: Problem, taps: tuple[str, ...]) -> MonteCarlo:
@@ -148,8 +86,11 @@ def observe(
     """For all rows, or just the samples of those at the positions `only`. `converge` needs the problem's own rows.
 
     `progress` gets the share of the rows done since its last call. `logits` is the output or tap that has them.
-    Without `plain_too`, the samples stand for the plain pass.
+    Without `plain_too`, the samples stand for the plain pass. For pixels or tokens, the predictions are those of the
+    problem's sample, and `converge` asks for the tallies in its stead: every sample of every pixel is too much to hold.
     """
+    if problem.places:
+        return _observe_places(sampler, problem, problem.places, progress, only, plain_too and only is None, converge)
     output, settings, count = problem.output, settings_of(sampler), examples.count if only is None else len(only)
     task, features, energies = task_of(sampler, output), [], []
     counts = sorted({round(each) for each in np.geomspace(1, sampler.samples, 16).tolist()}) if converge else []
@@ -183,6 +124,64 @@ def observe(
     table = table[order] if table is not None and len(table) == len(rows) and np.isfinite(table).all() else None
     energy = np.concatenate(energies)[order] if energies else None
     return Observed(joined[0], joined[1], seconds, dict(zip(counts, means.tolist(), strict=True)), table, energy)
+
+
+def _observe_places(
+    sampler: MonteCarlo, problem: Problem, places: Places, progress: Progress, only: Ints | None, plain_too: bool,
+    counted: bool,
+) -> Observed:  # fmt: skip
+    output, task, seconds, size = problem.output, task_of(sampler, problem.output), np.zeros(2), 0
+    count = problem.examples.count if only is None else len(only)
+    tallies = [Tally(places, problem.columns) for _ in range(2 * counted)]
+    tables: list[Floats] = []
+    spread = np.zeros((len(places.owner), 1))
+    windows = Rows(sampler, []).windows(problem.examples.source, held=lambda rows: rows * size, only=only)
+    for batch in chain.from_iterable(windows):
+        start = time.perf_counter()
+        estimate = sampler.run(batch.inputs, batch.rows, progress=lambda done: progress(done / count))[output]
+        middle, fields, axis = time.perf_counter(), rows_first(estimate), class_axis_of(estimate)
+        size = sum(values.nbytes for values in fields.values()) // len(batch.rows)
+        # Both are [rows, *places, classes]: the mean probabilities, and what a plain pass gives.
+        found = [classes_last(fields["probs"], axis)]
+        if plain_too:
+            passed, rows_at = plain_with_taps(sampler, batch.inputs)[output], estimate.row_axis
+            seconds += (middle - start, time.perf_counter() - middle)
+            found.append(classes_last(passed[None] if rows_at is None else np.moveaxis(passed, rows_at, 0), axis))
+        tables = tables or [np.zeros((len(spread), found[0].shape[-1])) for _ in found]
+        _check_places(found, tables[0].shape[1], batch.rows, output)
+        for at, row in enumerate(batch.rows.tolist()):
+            part, cells = places.located(row, found[0].shape[1:-1])
+            spread[part, 0] = fields["mutual_information"][at][cells]
+            for table, values in zip(tables, found, strict=True):
+                table[part] = values[at][cells]
+            if tallies:
+                truth = places.truth.classes(row)
+                tallies[0].add(row, truth, _likeliest(found[0][at], None))
+                tallies[1].add(row, truth, _likeliest(found[1][at], task))
+    sampled = Raw(tables[0], spread)
+    plain = Raw(centers(tables[1], task), 0 * spread) if plain_too and not settings_of(sampler).one_pass else sampled
+    if only is not None:
+        sampled = plain = sampled.take(places.of(only))
+    return Observed(sampled, plain, seconds, {}, None, None, tuple(each.counts for each in tallies))
+
+
+def _check_places(found: Sequence[Array], columns: int, rows: Ints, output: str) -> None:
+    if found[0].shape[-1] != columns:
+        raise ModelError(f"the classes of output {output!r} differ between rows, so it cannot be calibrated.")
+    # A logit of minus infinity is no fault.
+    sound = np.all([(values < np.inf).all(axis=tuple(range(1, values.ndim))) for values in found], axis=0)
+    if not sound.all():
+        raise InputError(
+            f"output {output!r} is NaN or infinite on row {rows[~sound].min()} (counting from 0). Check its input, "
+            "or leave it out."
+        )
+
+
+def _likeliest(values: Array, task: Task | None) -> Array:
+    """The class at each place, from probabilities or from the values of a `task`, with the classes last."""
+    if values.shape[-1] > 1:
+        return np.asarray(values.argmax(axis=-1))
+    return np.asarray((values if task is None else centers(values, task))[..., 0] > 0.5, np.int64)
 
 
 def _as_table(values: Array, row_axis: int | None, like: Raw) -> Array:

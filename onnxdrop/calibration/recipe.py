@@ -10,7 +10,9 @@ from onnxdrop.calibration.classifier import ClassifierFit
 from onnxdrop.calibration.conformal import check_risk, check_share
 from onnxdrop.calibration.fits import Fit, Ints, Raw
 from onnxdrop.calibration.novelty import DEFAULT_FALSE_ALARM, Novelty
-from onnxdrop.calibration.observing import Observed, Problem
+from onnxdrop.calibration.observing import Observed
+from onnxdrop.calibration.places import no_risk
+from onnxdrop.calibration.problem import Problem
 from onnxdrop.calibration.tables import HEADS
 from onnxdrop.errors import InputError, OptionError
 from onnxdrop.signature import Array
@@ -48,6 +50,8 @@ class Recipe:
             raise OptionError("--sets is for a classifier: a regressor gets intervals. Leave it out.")
         if self.risk is None:
             return
+        if problem.places:
+            raise no_risk(problem.over)
         if not problem.classes and self.max_error is None:
             raise OptionError("for a regressor, --risk needs --max-error: the error beyond which an answer is wrong.")
         if (count := problem.examples.count) < (needed := math.ceil(risks.rows_needed(self.risk) / share)):
@@ -64,8 +68,12 @@ class Recipe:
         )
 
     def fit(self, problem: Problem, raw: Raw, rival: Raw, halves: tuple[Ints, Ints], novel: Array | None) -> Fit:
-        labels, held_out = problem.labels, halves[1]
-        fit = problem.fit.fit(raw, labels, *halves, rival)
+        """`halves` holds rows, also where the predictions are those of their pixels or tokens."""
+        labels, held_out = problem.labels, problem.entries(halves[1])
+        fit = problem.fit.fit(raw, labels, problem.entries(halves[0]), held_out, rival)
+        if isinstance(fit, ClassifierFit) and problem.places:
+            with_sets = fit.with_adaptive_sets if self.sets == "aps" else fit.with_sets_by_row
+            return with_sets(raw.take(held_out), labels[held_out], problem.places.owner[held_out])
         if isinstance(fit, ClassifierFit) and self.sets == "aps":
             fit = fit.with_adaptive_sets(raw.take(held_out), labels[held_out])
         return fit.with_risk(raw, labels, *halves, novel, self.max_error)

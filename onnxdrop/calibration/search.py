@@ -13,6 +13,8 @@ from onnxdrop.errors import ModelError
 from onnxdrop.passes.sites import Share
 
 MOST_ROWS = 256
+# An image costs more than a row of a table, and its many pixels tell more.
+MOST_IMAGES = 32
 MOST_SAMPLES = 12
 RATES = (0.02, 0.05, 0.1, 0.2, 0.35, 0.5)
 DEFAULT_COST = 10.0

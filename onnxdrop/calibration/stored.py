@@ -24,7 +24,7 @@ LARGEST_FILE = 64 * 2**20
 FINGERPRINT_BYTES = 6
 # The members that a file may lack. They are written only where they are set.
 LATER: tuple[str, ...] = ("rows", "shared_masks", "row_keys", "sure", "precision", "reading", "class_names")
-LATER += ("method", "head", "risk", "max_error", "sets", "novelty", "reference")
+LATER += ("method", "head", "risk", "max_error", "sets", "novelty", "reference", "over", "ignore_index", "places")
 
 _Rate = Annotated[float, msgspec.Meta(ge=0, lt=1)]
 _F = TypeVar("_F", bound=Fit, covariant=True)
@@ -71,6 +71,7 @@ class Record(Generic[_F]):
         method: with "one-pass", both fits are of a plain pass.
         risk: the default of `Calibration.apply`, as `coverage` is.
         reference: the signals of some held-out rows, for `drift`.
+        over: what a label belongs to, if not to a row. The coverage is then the mean over rows of a share of those.
     """
 
     version: int = VERSION
@@ -94,10 +95,14 @@ class Record(Generic[_F]):
     risk: Annotated[float, msgspec.Meta(gt=0, lt=1)] | None = None
     reference: dict[str, bytes] | None = None
     novelty: Novelty | None = None
+    over: Annotated[str, msgspec.Meta(pattern="^(pixels|tokens|words)$")] | None = None
+    ignore_index: int | None = None
 
     def __post_init__(self) -> None:
         if len(self.fingerprints) % FINGERPRINT_BYTES:
             raise ValueError("fingerprints is cut short")
+        if any(bool(fit.conformal.places) != bool(self.over) for fit in (self.monte_carlo, self.one_pass)):
+            raise ValueError("over and places should come together")
         if any(not values or len(values) % SIGNAL.itemsize for values in (self.reference or {}).values()):
             raise ValueError("reference is cut short")
         if (

@@ -20,10 +20,12 @@ from onnxdrop.graph.flow import Tape
 from onnxdrop.schema import Reading
 from onnxdrop.signature import Array
 from onnxdrop.tasks import Task
+from onnxdrop.tasks.classes import Segmentation
+from onnxdrop.tasks.entities import Entities
 
 FITS: Final[dict[str, type[Fit]]] = {
     **{fit.task: fit for fit in (ClassifierFit, RegressorFit)},
-    PROBABILITIES: ClassifierFit,
+    **dict.fromkeys((PROBABILITIES, Segmentation.name, Entities.name), ClassifierFit),
 }
 HEADS: Final[dict[str | None, type[Fit]]] = {fit.head: fit for fit in (MeanVarianceFit, QuantileFit)}
 
@@ -31,8 +33,8 @@ HEADS: Final[dict[str | None, type[Fit]]] = {fit.head: fit for fit in (MeanVaria
 def fit_for(task: str, output: str, head: str | None = None) -> type[Fit]:
     if task not in FITS:
         raise ModelError(
-            f"the task of output {output!r} is {task}, but only classification and regression, with one label a row, "
-            "can be calibrated or evaluated. If the task is wrong, set it with --task."
+            f"the task of output {output!r} is {task}, but only classification and regression can be calibrated or "
+            "evaluated; segmentation and entities count as the first. If the task is wrong, set it with --task."
         )
     if head is not None and FITS[task] is not RegressorFit:
         raise ModelError(
@@ -44,14 +46,18 @@ def fit_for(task: str, output: str, head: str | None = None) -> type[Fit]:
 def from_estimate(estimate: Estimate, output: str, head: str | None = None) -> Raw:
     fit, fields = fit_for(estimate.task, output, head), rows_first(estimate)
     center, spread = (fields[name] for name in fit.reads)
-    if estimate.row_axis is None and len(estimate.samples_used) > 1:
-        raise ModelError(f"output {output!r} has no axis that runs over the input rows, so it cannot be calibrated.")
+    check_row_axis(estimate, output)
     if sum(size != 1 for size in center.shape[1:]) > 1 or (fit is ClassifierFit and spread.size != len(center)):
         raise ModelError(
-            f"output {output!r} holds {list(center.shape[1:])} values for each row, but calibration needs one "
-            "list of classes or targets a row. Outputs by token or by pixel are not supported."
+            f"output {output!r} holds {list(center.shape[1:])} values for each row, but this calibration needs one "
+            "list of classes or targets a row. Only classes can be calibrated by token or by pixel, on such labels."
         )
     return fit.read(center.reshape(len(center), -1), spread.reshape(len(center), -1))
+
+
+def check_row_axis(estimate: Estimate, output: str) -> None:
+    if estimate.row_axis is None and len(estimate.samples_used) > 1:
+        raise ModelError(f"output {output!r} has no axis that runs over the input rows, so it cannot be calibrated.")
 
 
 def centers(values: Array, task: Task) -> Floats:

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxdrop.cells import listing
+from onnxdrop.cells import is_ragged, listing
 from onnxdrop.data import formats, limits
 from onnxdrop.data.arrays import Stored
-from onnxdrop.data.decoding import load_json, open_text
+from onnxdrop.data.decoding import inner_suffix, load_json, open_text
 from onnxdrop.data.feed import Context
 from onnxdrop.data.hub import find_file, is_repository
 from onnxdrop.data.options import ReadOptions
@@ -44,27 +44,50 @@ def read_labels(
     return labels
 
 
+def read_label_rows(path: str | os.PathLike[str], rows: int, notices: list[str]) -> list[Any]:
+    """For labels by token: what a file holds for each row, as a text or an array. The rows may differ in length."""
+    file, key = formats.split_key(os.fspath(path))
+    words = key is None and inner_suffix(file) in (".txt", ".json", "")
+    for header in (None, True, False):
+        parts, told = _read_parts(os.fspath(path), header, words)
+        if header is None or sum(map(len, parts)) == rows:
+            found, said = [row for part in parts for row in part], told
+        if abs(len(found) - rows) != 1 or not any("header" in text for text in said):
+            break
+    notices += [text for text in said if "is read as data" not in text]
+    return found
+
+
+def pick_array(file: Path, key: str | None, context: Context) -> Stored:
+    """The array that `key` names in a file of arrays, or else its only one."""
+    opened = formats.open_file(file, key, context, words=False)
+    assert not isinstance(opened, Table)
+    if isinstance(opened, Stored):
+        return opened
+    if len(opened) != 1:
+        raise InputError(f"{file} holds {listing(list(opened)) or 'nothing'}. Pick the labels as {file}:KEY.")
+    return next(iter(opened.values()))()
+
+
 def _read_labels(path: str, header: bool | None) -> tuple[Array, list[str]]:
+    parts, told = _read_parts(path, header, words=False)
+    return as_labels(parts, str(formats.split_key(path)[0])), told
+
+
+def _read_parts(path: str, header: bool | None, words: bool) -> tuple[list[Array], list[str]]:
     file, key = formats.split_key(path)
     context = Context(ReadOptions(header=header, label_column=key), widths=[1])
-    opened = formats.open_file(file, None, context, words=False)
+    opened = formats.open_file(file, None, context, words)
     if isinstance(opened, Table) and opened.delimiter == " " and opened.head.values[0, 0].isalpha():
         opened = formats.open_file(file, None, context, words=True)  # class names with spaces in them
     if isinstance(opened, Table):
         columns = opened.select(key) if key else _label_columns(opened, context)
         numbers = NumberReader(opened, columns)
         parts = [label_cells(opened, each.sound(slice(0, len(each))), columns, numbers) for each in opened.chunks()]
-    elif key is not None:
-        picked = formats.open_file(file, key, context, words=False)
-        assert isinstance(picked, Stored)
-        parts = [np.atleast_1d(picked.whole())]
-    elif isinstance(opened, Stored):
-        parts = [np.atleast_1d(opened.whole())]
-    elif len(opened) == 1:
-        parts = [np.atleast_1d(next(iter(opened.values()))().whole())]
     else:
-        raise InputError(f"{file} holds {listing(list(opened)) or 'nothing'}. Pick the labels as {file}:KEY.")
-    return as_labels(parts, str(file)), context.notices
+        stored = opened if isinstance(opened, Stored) and key is None else pick_array(file, key, context)
+        parts = [np.atleast_1d(stored.whole())]
+    return parts, context.notices
 
 
 def _label_columns(table: Table, context: Context) -> list[int]:
@@ -79,10 +102,9 @@ def _label_columns(table: Table, context: Context) -> list[int]:
 
 
 def as_labels(parts: Sequence[Array], where: str) -> Array:
-    try:
-        labels = np.concatenate(parts)
-    except ValueError:
-        raise InputError(f"the labels in {where} differ in shape from row to row.") from None
+    if any(map(is_ragged, parts)) or len({part.shape[1:] for part in parts}) != 1:
+        raise InputError(f"the labels in {where} differ in shape from row to row.")
+    labels = np.concatenate(parts)
     if labels.dtype.kind in "cVMm":
         raise InputError(f"the labels in {where} are {labels.dtype}. Give numbers or class names.")
     with contextlib.suppress(ValueError):

@@ -35,7 +35,7 @@ def draw(evidence: Evidence) -> list[Chart]:
         "Convergence": _convergence,
     }
     charts = []
-    for title, paint in list(painters.items())[: None if CANDIDATE in evidence.scored else 2]:
+    for title, paint in list(painters.items())[: 3 + bool(evidence.convergence) if CANDIDATE in evidence.scored else 2]:
         figure = require_matplotlib().Figure(figsize=(5.4, 3.7))
         figure.subplots_adjust(left=0.14, right=0.97, bottom=0.14, top=0.95)
         axes = figure.subplots()
@@ -75,7 +75,7 @@ def _reliability(axes: Any, evidence: Evidence) -> str:
     limits = (max(lowest - 0.05, -0.02), 1.02)
     axes.set(xlabel="confidence", ylabel="accuracy", xlim=limits, ylim=limits)
     return (
-        "Below the diagonal, the model is too sure. A larger dot holds more rows; "
+        f"Below the diagonal, the model is too sure. A larger dot holds more {evidence.over}; "
         f"bins of under {FEWEST_IN_BIN} are left out."
     )
 
@@ -92,10 +92,11 @@ def _risk(axes: Any, evidence: Evidence) -> str:
     if evidence.risk:
         axes.axhline(evidence.risk, color=GREY, linewidth=0.7, label="the risk asked for")
     risk = "error rate" if evidence.classes or scored.mistaken is not None else "mean squared error"
-    axes.set(xlabel="share of rows answered, most certain first", ylabel=risk, xlim=(0, 1))
+    axes.set(xlabel=f"share of {evidence.over} answered, most certain first", ylabel=risk, xlim=(0, 1))
     axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
     return (
-        "The risk that is left when the least certain rows are set aside. Lower is better. A dot is where `abstain` is."
+        f"The risk that is left when the least certain {evidence.over} are set aside. Lower is better. "
+        "A dot is where `abstain` is."
     )
 
 

@@ -21,6 +21,7 @@ BASELINE, CANDIDATE = "one_pass_calibrated", "monte_carlo_calibrated"
 # In the table's order: the title, and the sign of an improvement, or 0 where neither way is one.
 TITLES = {
     "accuracy": ("accuracy", 1),
+    "mean_iou": ("mean IoU", 1),
     "rmse": ("RMSE", -1),
     "log_loss": ("log loss", -1),
     "brier": ("Brier score", -1),
@@ -38,6 +39,7 @@ TITLES = {
 }
 
 CONFIDENCE = 0.95
+MOST_RESAMPLES = 2000
 # Paired rows can prove a difference that is too small for anyone to care about. In nats, or points of AUROC.
 NEGLIGIBLE = 0.001
 
@@ -68,10 +70,12 @@ class Comparison:
     difference: Figure | None
 
 
-def compare(measures: Mapping[str, Mapping[str, Metric]], rows: int, ood_rows: int, seed: int) -> dict[str, Comparison]:
+def compare(
+    measures: Mapping[str, Mapping[str, Metric]], rows: int, ood_rows: int, seed: int, most: int = MOST_RESAMPLES
+) -> dict[str, Comparison]:
     """`measures` holds each method's metrics. Those named `ood...` see the `ood_rows` after the labelled rows."""
     draws: dict[tuple[str, str], list[Floats]] = defaultdict(list)
-    for counts in _resamples(rows, ood_rows, seed):
+    for counts in _resamples(rows, ood_rows, seed, most):
         for method, named in measures.items():
             for name, metric in named.items():
                 draws[name, method].append(metric(counts if name.startswith("ood") else counts[:, :rows]))
@@ -95,12 +99,12 @@ def figures(measures: Mapping[str, Metric], rows: int, ood_rows: int, seed: int)
     }
 
 
-def _resamples(rows: int, ood_rows: int, seed: int) -> Iterator[Ints]:
+def _resamples(rows: int, ood_rows: int, seed: int, most: int = MOST_RESAMPLES) -> Iterator[Ints]:
     """Counts in chunks that stay in cache: first the rows as they are, then resamples, each group by itself."""
     total = rows + ood_rows
     yield np.ones((1, total), np.int64)
     generator = np.random.default_rng(seed % 2**64)
-    resamples, chunk = min(max(10**7 // total, 200), 2000), max(2**15 // total, 1)
+    resamples, chunk = min(max(10**7 // total, 200), most), max(2**15 // total, 1)
     for start in range(0, resamples, chunk):
         size = min(chunk, resamples - start)
         drawn = generator.integers(0, rows, (size, rows))

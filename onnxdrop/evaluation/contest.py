@@ -8,11 +8,13 @@ import numpy as np
 
 from onnxdrop.calibration import fits
 from onnxdrop.calibration.fits import Fit
-from onnxdrop.calibration.observing import Observed, Problem
+from onnxdrop.calibration.observing import Observed
+from onnxdrop.calibration.problem import Problem
 from onnxdrop.calibration.recipe import Recipe
 from onnxdrop.calibration.stored import Record
 from onnxdrop.engine.estimate import Floats
 from onnxdrop.evaluation import metrics, scoring, unknown
+from onnxdrop.evaluation.places import metrics_of_places
 from onnxdrop.signature import Array
 
 FOLDS: Final = 5
@@ -21,7 +23,8 @@ FOLDS: Final = 5
 class Contest:
     """Without a calibration, a fold is scored by a fit on the others. The seed alone sets them, for all methods.
 
-    `seen` holds the labelled rows, then the unknown ones, which take the folds' fits in turn.
+    `seen` holds the labelled rows, then the unknown ones, which take the folds' fits in turn. Pixels and tokens go
+    to the fold of their row.
     """
 
     def __init__(
@@ -29,10 +32,10 @@ class Contest:
         coverage: float, seed: int,
     ) -> None:  # fmt: skip
         self._problem, self._seen, self._record, self._recipe, self._coverage = problem, seen, record, recipe, coverage
-        count = problem.examples.count
-        shuffled = np.random.default_rng(seed % 2**64).permutation(count)
-        self._folds = [np.arange(count)] if record else np.array_split(shuffled, FOLDS)
-        others = (np.concatenate(self._folds[:at] + self._folds[at + 1 :]) for at in range(0 if record else FOLDS))
+        shuffled = np.random.default_rng(seed % 2**64).permutation(problem.rows)
+        folds = [problem.rows] if record else np.array_split(shuffled, FOLDS)
+        others = (np.concatenate(folds[:at] + folds[at + 1 :]) for at in range(0 if record else FOLDS))
+        self._folds = list(map(problem.entries, folds))
         self._halves = [fits.split(rows, seed) for rows in others]
         self._fold_of_row = np.arange(len(seen.plain.center)) % len(self._folds)
         for at, fold in enumerate(self._folds):
@@ -44,7 +47,7 @@ class Contest:
     def measure(self, method: str, deployed: bool) -> tuple[scoring.Scored, dict[str, metrics.Metric]]:
         """Without a risk, novelty counts only for the method that a calibration would be `deployed` with."""
         problem, seen, record, risk = self._problem, self._seen, self._record, self._recipe.risk
-        classes, sampled, rows = problem.classes, method.startswith("monte_carlo"), problem.examples.count
+        classes, sampled, rows = problem.classes, method.startswith("monte_carlo"), len(problem.labels)
         raw, rival = (seen.sampled, seen.plain) if sampled else (seen.plain, seen.sampled)
         novel: list[Array | None] = [each.get("novel") for each in self._measured]
         fitted: Sequence[Fit | None]
@@ -65,6 +68,8 @@ class Contest:
         ]  # fmt: skip
         ranking = scoring.ranks(classes, raw, fitted, fold_of_row, self._coverage)
         scored = dataclasses.replace(scoring.gather(parts, folds), ranking=ranking[:rows])
+        if problem.places:
+            return scored, metrics_of_places(scored, problem.places, seen.tallies[not sampled])
         found = scoring.metrics_of(scored)
         if (outside := np.arange(len(ranking)) >= rows).any():
             found["ood_auroc"] = metrics.auroc(ranking, outside)

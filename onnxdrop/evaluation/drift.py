@@ -88,6 +88,11 @@ def drift(
     fitted = calibration if isinstance(calibration, Calibration) else Calibration.load(calibration)
     record, loaded = record_of(fitted), model_io.load(model)
     fitted.check(loaded.sha256())
+    if record.over:
+        raise InputError(
+            f"drift compares rows that have one answer each, but the calibration is for {record.over}. To check it on "
+            "new rows, label some and run `onnxdrop evaluate --calibration`."
+        )
     if not record.reference:
         raise InputError("the calibration holds nothing to compare new rows with. Run `onnxdrop calibrate` again.")
     seed = record.seed if seed is None else seed

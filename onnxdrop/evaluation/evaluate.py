@@ -19,15 +19,9 @@ from onnxdrop.calibration.features import Inner, find_inner
 from onnxdrop.calibration.fits import Fit
 from onnxdrop.calibration.labels import check_class_names
 from onnxdrop.calibration.novelty import DEFAULT_FALSE_ALARM
-from onnxdrop.calibration.observing import (
-    Problem,
-    Progress,
-    idle_notices,
-    load_problem,
-    observe,
-    only_output,
-    with_taps,
-)
+from onnxdrop.calibration.observing import Progress, idle_notices, observe, with_taps
+from onnxdrop.calibration.places import PIXELS, ROWS, check_ignore_index, guarantee
+from onnxdrop.calibration.problem import Problem, load_problem, only_output
 from onnxdrop.calibration.recipe import MC, ONE_PASS, Recipe
 from onnxdrop.calibration.stored import Record
 from onnxdrop.data import ReadOptions
@@ -35,7 +29,8 @@ from onnxdrop.data.labels import problem_of
 from onnxdrop.engine.monte_carlo import sampler_for, settings_of, task_of
 from onnxdrop.engine.settings import Settings
 from onnxdrop.errors import InputError, OptionError
-from onnxdrop.evaluation.comparison import METHODS, compare, verdict
+from onnxdrop.evaluation import places as by_place
+from onnxdrop.evaluation.comparison import METHODS, MOST_RESAMPLES, compare, verdict
 from onnxdrop.evaluation.contest import FOLDS, Contest
 from onnxdrop.evaluation.deploying import calibrate_command, spelled_out
 from onnxdrop.evaluation.evaluation import Evaluation
@@ -44,6 +39,8 @@ from onnxdrop.evaluation.groups import check_groups, column_cells, groups
 from onnxdrop.evaluation.unknown import detections
 from onnxdrop.graph.endings import LOGITS
 from onnxdrop.passes.find import has_dropout
+from onnxdrop.pipeline.opening import names_for
+from onnxdrop.tasks.classes import Segmentation
 
 FEWEST_ROWS = 10
 # A whole run that is this brief is timed again: one stall would swamp it.
@@ -81,6 +78,7 @@ def evaluate(
     sets: str | None = None,
     head: str | None = None,
     by: str | ArrayLike | None = None,
+    ignore_index: int | None = None,
 ) -> Evaluation:
     """Measure MC dropout and one plain pass on labelled rows, and say which is better.
 
@@ -89,6 +87,7 @@ def evaluate(
         ood: rows from outside the model's domain, in any form that `inputs` takes.
         by: a column of `inputs`, or an array, that puts each row in a group.
     """
+    ignore_index = check_ignore_index(ignore_index)
     if coverage is not None:
         coverage = check_coverage(coverage)
     if not isinstance(calibration, Calibration | str | os.PathLike | None):
@@ -114,6 +113,7 @@ def evaluate(
     if calibration:
         calibration.check(model.sha256(), coverage, recipe.risk)
         read_options, class_names = calibration.read_options(read_options), class_names or calibration.class_names
+        ignore_index = record_of(calibration).ignore_index if ignore_index is None else ignore_index
     sampler = sampler_for(model, settings)
 
     notices = idle_notices(settings.tolerance, min_samples)
@@ -123,8 +123,13 @@ def evaluate(
             raise OptionError("by names a column, but the inputs are arrays. Give an array of the rows' groups.")
         grouped = read_options or ReadOptions()
         grouped = dataclasses.replace(grouped, keep_columns=",".join(filter(None, (by, grouped.keep_columns))))
-    problem = load_problem(sampler, inputs, labels, grouped, class_names, notices, recipe.head)
-    examples, count = problem.examples, problem.examples.count
+    class_names = names_for(settings.listed, class_names, read_options)
+    problem = load_problem(sampler, inputs, labels, grouped, class_names, notices, recipe.head, ignore_index)
+    examples, count, places = problem.examples, problem.examples.count, problem.places
+    if places and ood is not None:
+        raise OptionError(
+            f"--ood needs one answer a row, but the model has one for each of a row's {problem.over}. Leave it out."
+        )
     _check_size(problem, record, coverage)
     if record is None:
         recipe.check(problem, 1 - 1 / FOLDS)
@@ -166,12 +171,14 @@ def evaluate(
     scored, measures = {}, {}
     for method in methods:
         scored[method], measures[method] = contest.measure(method, deployed=method == methods[-1])
-    comparisons, lead = compare(measures, count, ood_rows, sampler.seed), scored[methods[-1]]
+    resamples, lead = by_place.RESAMPLES if places else MOST_RESAMPLES, scored[methods[-1]]
+    comparisons = compare(measures, len(problem.rows), ood_rows, sampler.seed, resamples)
     if settings.one_pass:
         word, summary = "one pass", "one pass. The calibration draws no samples: to compare with MC, leave it out."
     else:
         word, summary = verdict(problem.classes, comparisons, seconds[0] / seconds[1], recipe.head is not None)
     told |= {"coverage": None if coverage == DEFAULT_COVERAGE else coverage, "output_name": output}
+    told |= {"ignore_index": ignore_index}
     if record:
         told |= {"class_names": told["class_names"] or record.class_names} | _novelty_flags(record)
     told |= _flags(word == "better", settings, recipe)
@@ -182,14 +189,21 @@ def evaluate(
     if recipe.risk and lead.abstain is not None and lead.abstain.all():
         notices.append(f"these rows are too few to show a risk of {recipe.risk:g}, so all abstain. Give more rows.")
     if problem.classes and (errors := int(lead.risk.sum())) < FEW_ERRORS:
-        notices.append(f"the model is wrong on {errors} of the rows, too few for reliable intervals. Give more rows.")
+        notices.append(
+            f"the model is wrong on {errors} of the {problem.over}, too few for reliable intervals. Give more rows."
+        )
+    if places:
+        notices.append(by_place.basis(places))
+    if record and record.over and record.over != problem.over:
+        notices.append(f"the calibration's coverage is over {record.over}, and may not hold over these {problem.over}.")
+    tallies = dict(zip(("monte_carlo", "one_pass"), seen.tallies, strict=True)) if problem.over == PIXELS else {}
     spread = seen.sampled.spread.mean(axis=1)
     used = {"samples": sampler.samples, "seed": sampler.seed}
     numbers = {"rate": settings_of(sampler).rate, "tolerance": settings.tolerance}
     return Evaluation(
         verdict=word,
         summary=summary,
-        task=problem.fit.task,
+        task=Segmentation.name if problem.over == PIXELS else problem.fit.task,
         output=problem.output,
         rows=count,
         ood_rows=ood_rows,
@@ -205,24 +219,34 @@ def evaluate(
         notices=tuple(dict.fromkeys(notices)),
         risk=recipe.risk,
         ood_scores=detections(contest.ood_scores(methods), count, ood_rows, sampler.seed) if ood_rows else {},
-        groups={} if cells is None else groups(cells, lead),
+        groups={} if cells is None else groups(cells, lead, places),
+        over=problem.over,
+        guarantee=guarantee(record.over or ROWS if record else problem.over, coverage),
+        class_iou=by_place.class_iou({name: tallies[name] for name in methods if name in tallies}, class_names),
         _evidence=Evidence(
             risk=recipe.risk,
             classes=problem.classes,
             scored=scored,
             spread=spread if problem.classes else np.sqrt(spread),
             convergence=seen.convergence,
-            doubtful=list_doubtful(seen.sampled, lead, problem.labels, examples.captions, class_names),
+            doubtful=by_place.list_doubtful(lead, places, examples.captions)
+            if places
+            else list_doubtful(seen.sampled, lead, problem.labels, examples.captions, class_names),
+            over=problem.over,
         ),
     )
 
 
 def _check_size(problem: Problem, record: Record[Fit] | None, coverage: float) -> None:
+    count = len(problem.rows)
     if record is None:
-        fits.check_rows(problem.examples.count, math.ceil(fits.fewest_rows(coverage) * FOLDS / (FOLDS - 1)), coverage)
-    elif problem.examples.count < FEWEST_ROWS:
+        fits.check_rows(count, math.ceil(fits.fewest_rows(coverage) * FOLDS / (FOLDS - 1)), coverage)
+    elif count < FEWEST_ROWS:
+        raise InputError(f"{count} labelled rows are too few to evaluate on. Give at least {FEWEST_ROWS}.")
+    elif bool(problem.places) != bool(record.over):
         raise InputError(
-            f"{problem.examples.count} labelled rows are too few to evaluate on. Give at least {FEWEST_ROWS}."
+            f"the calibration is for {record.over or ROWS}, but on these inputs the model answers for {problem.over}. "
+            "Calibrate on inputs of this shape."
         )
     elif problem.columns != record.columns:
         raise InputError(
@@ -261,6 +285,8 @@ def _recipe(record: Record[Fit] | None, **asked: Any) -> Recipe:
 
 def _novelty_flags(record: Record[Fit]) -> dict[str, object]:
     """A user who kept the rows out of one file wants them out of the next. Version 1 had no such choice."""
+    if record.over:
+        return {}
     if record.novelty is None:
         return {"no_novelty": record.version > 1}
     return {"false_alarm": None if (rate := record.novelty.false_alarm) == DEFAULT_FALSE_ALARM else rate}

@@ -5,6 +5,7 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
+from onnxdrop.calibration.places import ROWS
 from onnxdrop.evaluation.comparison import CANDIDATE, METHODS, TITLES, Comparison
 from onnxdrop.evaluation.evidence import Evidence
 from onnxdrop.evaluation.groups import Group
@@ -26,6 +27,9 @@ class Evaluation:
         warnings: reasons not to trust the figures.
         ood_scores: by score, how well it finds the unknown rows: `auroc` and `answered`.
         groups: for each value of `by`, how the calibration's method, or else calibrated MC, fares.
+        over: what a label belongs to: "rows", "pixels", "tokens" or "words".
+        guarantee: what the coverage promises, as a sentence.
+        class_iou: for pixels, each class's intersection over union, under "one_pass" and "monte_carlo".
     """
 
     verdict: str
@@ -44,6 +48,9 @@ class Evaluation:
     risk: float | None
     ood_scores: dict[str, Detection]
     groups: dict[str, Group]
+    over: str
+    guarantee: str
+    class_iou: dict[str, dict[str, float | None]]
     _evidence: Evidence = field(repr=False, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
@@ -67,7 +74,8 @@ class Evaluation:
         """Write one self-contained HTML page. It needs the extra `plot`."""
         from onnxdrop.evaluation.report import write_report
 
-        write_report(path, self._evidence, heading(self), self.summary, tables(self), self.warnings, self.notices)
+        texts = heading(self), self.summary, self.guarantee
+        write_report(path, self._evidence, *texts, tables(self), self.warnings, self.notices)
 
 
 def tables(evaluation: Evaluation) -> list[list[list[str]]]:
@@ -89,7 +97,7 @@ def heading(evaluation: Evaluation) -> str:
     """What was measured, in one line."""
     settings = evaluation.settings
     parts = [
-        f"{evaluation.task} on {evaluation.rows} rows",
+        f"{evaluation.task} on {f'the {evaluation.over} of ' * (evaluation.over != ROWS)}{evaluation.rows} rows",
         f"{'up to ' if settings['tolerance'] or 'sure' in settings else ''}{settings['samples']} samples",
         f"sites {settings['sites']}" + ("" if settings["rate"] is None else f" at rate {settings['rate']:g}"),
         *(f"{name} {settings[name]}" for name in ("sure", "precision") if name in settings),

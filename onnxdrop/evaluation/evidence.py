@@ -21,6 +21,7 @@ class Evidence:
         spread: by row, the mutual information or the standard deviation of the samples.
         convergence: the uncalibrated log loss or RMSE, by the number of samples.
         doubtful: a table of the most uncertain rows, with the header first.
+        over: what `scored` and `spread` have an entry for.
     """
 
     classes: bool
@@ -29,6 +30,7 @@ class Evidence:
     convergence: Mapping[int, float]
     doubtful: list[list[str]]
     risk: float | None
+    over: str
 
 
 def list_doubtful(

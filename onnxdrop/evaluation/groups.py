@@ -6,6 +6,7 @@ from typing import Final
 import numpy as np
 
 from onnxdrop.calibration.examples import Examples
+from onnxdrop.calibration.places import Places
 from onnxdrop.errors import InputError, OptionError
 from onnxdrop.evaluation.scoring import Scored
 from onnxdrop.signature import Array
@@ -42,12 +43,14 @@ def check_groups(cells: Array, rows: int) -> Array:
     return np.array([str(cell).strip() for cell in cells.tolist()], object)
 
 
-def groups(cells: Array, scored: Scored) -> dict[str, Group]:
+def groups(cells: Array, scored: Scored, sample: Places | None) -> dict[str, Group]:
+    """With pixels or tokens, each figure is a mean over the group's rows of a share of those."""
     assert scored.covered is not None
     assert scored.abstain is not None
-    names, places = np.unique(cells, return_inverse=True)
+    names, places = np.unique(cells[sample.rows] if sample else cells, return_inverse=True)
     answered, power = ~scored.abstain, 1 if scored.classes else 0.5
-    columns = (np.ones(len(cells)), scored.covered, scored.risk, answered, scored.risk * answered)
+    shares = (scored.covered, scored.risk, answered, scored.risk * answered)
+    columns = (np.ones(len(places)), *(sample.by_row(each) if sample else each for each in shares))
     sums = zip(names, *(np.bincount(places, each).tolist() for each in columns), strict=True)
     return {
         name: Group(

@@ -65,3 +65,17 @@ def coverages(data, asked, seed, **options):
 
 def one_pass(logits):
     return Raw(centers(logits, Classification("logits")), np.zeros((len(logits), 1)))
+
+
+def segmenter(ending="logits = Identity(scores)", shape="batch, 3, height, width", **weights):
+    """Its input's three channels are the scores of three classes, so a test decides what it gets wrong."""
+    inputs, outputs = "float[batch, 3, rows, columns] x", f"float[{shape}] logits"
+    return build(f"net ({inputs}) => ({outputs}) {{ scores = Dropout(x, ratio)\n {ending} }}", ratio=0.1, **weights)
+
+
+def scenes(count, seed=0, size=(8, 12)):
+    """Inputs for `segmenter` and their masks. An image's pixels share most of their noise, and so fail together."""
+    random = np.random.default_rng(seed)
+    masks = random.integers(0, 3, (count, size[0] // 4, size[1] // 4)).repeat(4, 1).repeat(4, 2)
+    noise = random.normal(0, 1.2, (count, 3, 1, 1)) + random.normal(0, 0.4, (count, 3, *size))
+    return (2 * np.moveaxis(np.eye(3)[masks], 3, 1) + noise).astype(np.float32), masks

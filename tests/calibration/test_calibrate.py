@@ -191,11 +191,10 @@ def test_other_tasks_are_refused(digits, task):
         onnxdrop.calibrate(digits.model, {"x": digits.x}, digits.y, task=task)
 
 
-@pytest.mark.parametrize("task", ["classification", "regression"])
-def test_an_output_by_token_is_refused(task):
+def test_a_regression_by_token_is_refused():
     model = build("net (float[batch, 5, 3] x) => (float[batch, 5, 3] y) { y = Dropout(x, ratio) }", ratio=0.1)
     with pytest.raises(ModelError, match=r"holds \[5, 3\] values for each row"):
-        onnxdrop.calibrate(model, {"x": np.ones((30, 5, 3), np.float32)}, np.zeros(30), task=task)
+        onnxdrop.calibrate(model, {"x": np.ones((30, 5, 3), np.float32)}, np.zeros(30), task="regression")
 
 
 def test_bad_rows_are_refused(digits):

@@ -1,0 +1,118 @@
+"""Masks as the labels of an output's pixels: their classes, and where each pixel lies in the output."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from onnxdrop.calibration.examples import Examples
+from onnxdrop.calibration.places import PIXELS, USUALLY_IGNORED, Truth, ignored
+from onnxdrop.data.masks import Masks
+from onnxdrop.errors import InputError
+from onnxdrop.origins import Frame
+from onnxdrop.signature import Array
+
+_LARGEST_STRIDE = 64
+
+
+class PixelTruth(Truth):
+    """A mask lies over its image, so a pixel is judged by the cell of the output that covers its centre.
+
+    `grid` is the shape of the output for the first rows. A volume has no frame, so its mask must have that shape.
+    """
+
+    over = PIXELS
+
+    def __init__(
+        self, masks: Masks, examples: Examples, grid: tuple[int, ...], classes: int, ignore_index: int | None,
+        notices: list[str],
+    ) -> None:  # fmt: skip
+        self._masks, self._grid, self._classes, self._notices = masks, grid, classes, notices
+        self._frames = dict(examples.frames) if len(grid) == 2 else {}
+        self._shapes: dict[int, tuple[int, ...]] = {}
+        self._ignored = ignored(ignore_index, classes)
+        self._white = classes == 2 and ignore_index != USUALLY_IGNORED and self._is_black_and_white(examples.count)
+        if self._white:
+            notices.append("the masks hold only 0 and 255, so 255 is read as class 1. --ignore-index 255 skips it.")
+
+    def classes(self, row: int) -> Array:
+        values = self._read(row)
+        if self._white:
+            values = np.where(values == USUALLY_IGNORED, 1, values)
+        skipped = (values < 0) | (values == self._ignored)
+        known = (values < self._classes) & (values == np.floor(values) if values.dtype.kind == "f" else True)
+        if not (known | skipped).all():
+            raise InputError(
+                f"{self._masks.name(row)} holds the value {values[~(known | skipped)][0]:g}, but the model's classes "
+                f"are 0 to {self._classes - 1}. Give each pixel its class number, or skip a value with --ignore-index."
+            )
+        self._shapes[row] = values.shape
+        if row in self._frames:
+            self._frames[row] = frame = self._over(row, self._frames[row], values.shape)
+            rows, columns = (along < 0 for along in frame.cells((1, 1)))
+            if rows.any() or columns.any():
+                skipped |= rows[:, None] | columns
+                self._notice("the model sees only the centre of an image, so the rest of its mask is left out.")
+        return np.where(skipped, np.int32(-1), np.where(skipped, 0, values).astype(np.int32))
+
+    def cells(self, row: int, grid: tuple[int, ...]) -> tuple[Array, ...]:
+        if (frame := self._frames.get(row)) is None:
+            if self._shapes[row] != grid:
+                raise self._misfit(row, self._shapes[row], f"the model's output is {_size(grid)}")
+            return tuple(map(np.arange, grid))
+        if not all(map(_is_scaled, frame.given, grid)):
+            self._notice(
+                "the output's size is no whole part of the input's, but it is taken to cover all of it. If it covers "
+                "only the centre, as with unpadded convolutions, the figures are wrong."
+            )
+        return frame.cells(grid)
+
+    def _read(self, row: int) -> Array:
+        values = self._masks.read(row)
+        if values.dtype.kind not in "biuf":
+            raise InputError(f"{self._masks.name(row)} holds {values.dtype}, but a mask holds class numbers.")
+        if values.ndim == len(self._grid) + 1 and 1 in (values.shape[0], values.shape[-1]):
+            values = values[0] if values.shape[0] == 1 else values[..., 0]
+        if values.ndim != len(self._grid):
+            raise InputError(
+                f"{self._masks.name(row)} has the shape {list(values.shape)}, but the model gives a class for each of "
+                f"{list(self._grid)} pixels. Give one class number for each pixel, with no axis of colours or classes."
+            )
+        return values.astype(np.int32) if values.dtype.kind in "biu" and values.itemsize < 4 else values
+
+    def _is_black_and_white(self, rows: int) -> bool:
+        """It takes all the masks to tell: in one that has no class 1, 255 may still mark what to skip."""
+        white = False
+        for values in map(self._read, range(rows)):
+            if not ((values <= 0) | (values == USUALLY_IGNORED) | (values == self._ignored)).all():
+                return False
+            white |= bool((values == USUALLY_IGNORED).any())
+        self._ignored = -1 if white and self._ignored == USUALLY_IGNORED else self._ignored
+        return white
+
+    def _over(self, row: int, frame: Frame, shape: tuple[int, ...]) -> Frame:
+        """The frame in the mask's own pixels. A mask may have been resized as a whole, just as its image is."""
+        if shape == frame.size:
+            return frame
+        if not np.allclose(frame.seen, (0, 0, *frame.size[::-1])) or shape not in (frame.given, self._grid):
+            raise self._misfit(row, shape, f"its image is {_size(frame.size)}")
+        return replace(frame, size=(shape[0], shape[1]), seen=(0, 0, shape[1], shape[0]))
+
+    def _misfit(self, row: int, shape: tuple[int, ...], wanted: str) -> InputError:
+        return InputError(
+            f"{self._masks.name(row)} is {_size(shape)} pixels, but {wanted} (height first). Check that it belongs "
+            "to that row, and give it that size."
+        )
+
+    def _notice(self, text: str) -> None:
+        if text not in self._notices:
+            self._notices.append(text)
+
+
+def _size(shape: tuple[int, ...]) -> str:
+    return " x ".join(map(str, shape))
+
+
+def _is_scaled(given: int, cells: int) -> bool:
+    """Some stride leads from one size to the other, give or take the rounding at the edge."""
+    short, long = sorted((given, cells))
+    return any(abs(long / stride - short) < 1 for stride in range(1, _LARGEST_STRIDE + 1))
