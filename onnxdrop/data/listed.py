@@ -75,7 +75,8 @@ def _read(given: PathLike, names: dict[str, str]) -> dict[str, list[str]]:
     path, key = formats.split_key(os.fspath(given))
     names = {fold(key): ROW if fold(key) == ROW else BARE} if key else names
     context = Context(ReadOptions(header=False))
-    if path.is_file() and not path.stat().st_size:
+    # Before the first round there is nothing to list.
+    if path.is_file() and path.stat().st_size < 16 and not any(map(str.strip, open_text(path, context).lines())):
         return {}
     document = load_json(open_text(path, context, limits.JSON_BYTES)) if path.suffix == ".json" else None
     if isinstance(document, dict) and document.get("format") == FORMAT["format"]:

@@ -41,6 +41,10 @@ class Words:
         self._unknown = model.get("unk_token") if model.get("unk_id") is None else token_of(model["unk_id"])
         self._added = {each["content"] for each in document.get("added_tokens") or ()}
         self._byte_level = "ByteLevel" in json.dumps(document.get("pre_tokenizer"))
+        steps = document.get("normalizer") or {}
+        self._keeps_accents = not (
+            steps.get("lowercase") if steps.get("strip_accents") is None else steps["strip_accents"]
+        )
 
     def find(self, text: str, ids: Sequence[int]) -> tuple[Array, Array]:
         """Each word's first token and then the number of tokens, and each word's start and end in the text."""
@@ -74,7 +78,9 @@ class Words:
         for token in map(self._token_of, ids):
             piece = "".join(map(_bare, decoder.decode(self._bytes(token))))
             if token == self._unknown and not bare.startswith(piece, cursor):
-                start, last = _unknown(text, last, whole=bool(self._prefix))
+                # An accent is a token of its own only after punctuation, and only if accents are kept.
+                own = self._keeps_accents and last and _parts_words(text[last - 1])
+                start, last = _unknown(text, last if own else _past_accents(text, last), whole=bool(self._prefix))
                 cursor = bisect.bisect_left(places, last)
                 yield token, start, last
                 continue
@@ -86,10 +92,8 @@ class Words:
             if stop == found:
                 yield token, last, last
                 continue
-            end = last = places[stop - 1] + 1
-            while end < len(text) and unicodedata.category(text[end]) == "Mn":
-                end += 1
-            yield token, places[found], end
+            last = places[stop - 1] + 1
+            yield token, places[found], _past_accents(text, last)
 
     def _bytes(self, token: str) -> bytes:
         if token in self._added:
@@ -119,6 +123,12 @@ def _parts_words(character: str) -> bool:
         or unicodedata.category(character)[0] == "P"
         or bool(_IDEOGRAPH.match(character))
     )
+
+
+def _past_accents(text: str, at: int) -> int:
+    while at < len(text) and unicodedata.category(text[at]) == "Mn":
+        at += 1
+    return at
 
 
 def _unknown(text: str, start: int, whole: bool) -> tuple[int, int]:

@@ -95,12 +95,14 @@ class Detector:
         return self._kept(name, "boxes with a score for each class", boxes, scores, _USUAL_SCORE, suppress=True)
 
     def _queries(self, name: str, boxes: Array, logits: Array) -> Detected:
-        """DETR ends in a class for "no object", which wins in most queries. Its successors score each class alone."""
+        """DETR ends in a class for "no object", which wins in many queries. Its successors score each class alone."""
         classes, width = self._hints.classes, logits.shape[1]
-        has_nothing = classes == width - 1 if classes else (logits.argmax(1) == width - 1).mean() > 0.5
-        if self._settle("nothing", bool(has_nothing)):
-            weights = np.exp(logits - logits.max(1, keepdims=True))
-            scores, how = (weights / weights.sum(1, keepdims=True))[:, :-1], "a softmax whose last class is no object"
+        weights = np.exp(logits - logits.max(1, keepdims=True))
+        weights /= weights.sum(1, keepdims=True)
+        # Among a few classes that are scored alone, the last can lead too, but with a low logit.
+        idle = (weights[:, -1] > 0.5) & ((logits[:, -1] > -1) | (width > 8))
+        if self._settle("nothing", classes == width - 1 if classes else bool(idle.mean() > 0.25)):
+            scores, how = weights[:, :-1], "a softmax whose last class is no object"
         else:
             scores, how = np.exp(-np.logaddexp(0, -logits)), "a sigmoid for each class"
         return self._kept(name, f"DETR's queries, with {how}", boxes, scores, _DETR_SCORE, CENTRES)

@@ -52,26 +52,10 @@ def write_boxes(path: Path, objects: Array, picture: Array) -> None:
     unit = max(round(max(image.size) / 400), 1)
     draw, font = ImageDraw.Draw(image, "RGBA"), ImageFont.load_default(5 + 5 * unit)
 
-    def frame(outer: Array, inner: Array, fill: tuple[int, ...]) -> None:
-        left, top, right, bottom = np.rint(np.clip(outer, -1, np.tile(image.size, 2)))
-        x1, x2, y1, y2 = np.rint(
-            np.r_[np.sort(np.clip(inner[::2], left, right)), np.sort(np.clip(inner[1::2], top, bottom))]
-        )
-        for x, y, x_end, y_end in (
-            (left, top, right, y1),
-            (left, y2, right, bottom),
-            (left, y1, x1, y2),
-            (x2, y1, right, y2),
-        ):
-            if x_end > x and y_end > y:
-                draw.rectangle((x, y, x_end - 1, y_end - 1), fill)
-
     for each in objects[::-1]:
-        colour, outwards = _colour(each["prediction"]), np.array([-1, -1, 1, 1])
-        for reach, alpha in ((_DEVIATIONS * np.nan_to_num(each["box_std"]), 90), (unit / 2, 255)):
-            frame(
-                each["box"] + outwards * reach, each["box"] - outwards * reach, (*colour, round(alpha * each["share"]))
-            )
+        for reach, alpha in ((_DEVIATIONS * np.nan_to_num(each["box_std"]), 80), (unit / 2, 255)):
+            for side in _sides(np.rint(each["box"]), reach, image.size):
+                draw.rectangle(side, (*_colour(each["prediction"]), round(alpha * each["share"])))
     for each in objects[objects["share"] >= 0.25][::-1]:
         name = each["label"] if "label" in (objects.dtype.names or ()) else each["prediction"]
         caption = f"{' '.join(str(name).split())[:40]} {each['confidence']:.2f}, found {each['share']:.0%}"
@@ -80,6 +64,15 @@ def write_boxes(path: Path, objects: Array, picture: Array) -> None:
         draw.rectangle((x, y, x + width + 2 * unit, y + height + unit), _colour(each["prediction"]))
         draw.text((x + unit, y), caption, "black", font)
     _save(path, np.asarray(image))
+
+
+def _sides(box: Array, reach: Array | float, size: tuple[int, int]) -> list[tuple[float, ...]]:
+    """The rectangles, with their last pixels, of a band that reaches so far to both sides of each edge."""
+    outwards = np.array([-1, -1, 1, 1]) * reach
+    left, top, right, bottom = np.ceil(np.clip(box + outwards, -1, np.tile(size, 2)))
+    (x1, y1), (x2, y2) = np.sort(np.ceil(np.clip((box - outwards).reshape(2, 2), (left, top), (right, bottom))), axis=0)
+    sides = (left, top, right, y1), (left, y2, right, bottom), (left, y1, x1, y2), (x2, y1, right, y2)
+    return [(x, y, x_end - 1, y_end - 1) for x, y, x_end, y_end in sides if x_end > x and y_end > y]
 
 
 def _colour(number: int) -> tuple[int, ...]:

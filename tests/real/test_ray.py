@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 import onnxdrop
+from onnxdrop.data import ReadOptions
 from tests import manual
 from tests.pipeline.models import DIGIT_ROWS, DIGITS
+from tests.tasks.test_texts import save
 
 X = np.loadtxt(DIGIT_ROWS, np.float32, delimiter=",")
 
@@ -90,3 +92,20 @@ def test_rows_are_read_from_files_with_a_worker_on_every_cpu(ray, tmp_path):
     rows = onnxdrop.ray.sample(ray.data.read_parquet(tmp_path / "rows.parquet"), sampler, workers=3).take_all()
     found = [row["logits.entropy"] for row in sorted(rows, key=lambda row: row["row"])]
     np.testing.assert_allclose(found, sampler.run({"x": X})["logits"].entropy, atol=1e-6)
+
+
+def test_picks_and_lists_equal_those_of_one_process(ray, tmp_path):
+    sampler = onnxdrop.MonteCarlo(DIGITS, seed=5, threads=1)
+    dataset = ray.data.from_items([{"row": at, "x": row} for at, row in enumerate(X)], override_num_blocks=4)
+    wanted = onnxdrop.select(sampler, {"x": X}, 12, skip=range(100)).rows
+    found = onnxdrop.ray.select(dataset, sampler, 12, workers=1, batch_size=50, skip=range(100))
+    assert ([pick["row"] for pick in found.rows], found.notices) == ([pick["row"] for pick in wanted], ())
+
+    sampler, texts = onnxdrop.MonteCarlo(save(tmp_path, "entities"), task="entities"), ["met", "in", "Ada in New York"]
+    options = {"read_options": ReadOptions(tokenizer=str(tmp_path))}
+    dataset = ray.data.from_items([{"row": at, "text": text} for at, text in enumerate(texts)])
+    rows = onnxdrop.ray.sample(dataset, sampler, workers=1, batch_size=2, **options).take_all()
+    wanted = onnxdrop.infer(sampler, {"text": texts}, **options).rows
+    assert [list(row["entities"]) for row in sorted(rows, key=lambda row: row["row"])] == [
+        r["entities"] for r in wanted
+    ]

@@ -1,0 +1,184 @@
+"""These need only the extra `text`, so CI also runs them on the oldest and the newest `tokenizers`."""
+
+import json
+
+import numpy as np
+import onnx
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import onnxdrop
+from onnxdrop.data import ReadOptions
+from onnxdrop.errors import InputError, ModelError, OptionError
+from onnxdrop.pipeline.ray import Sampler
+from tests.data.specs import put
+from tests.passes.graphs import parse
+from tests.pipeline.models import read_rows
+
+pytestmark = pytest.mark.real
+
+LABELS = ["O", "B-PER", "I-PER", "B-LOC", "E-LOC", "S-LOC"]
+# Each token's label, and its scores as an answer's start and end.
+TOKENS = {
+    **dict.fromkeys(("[UNK]", "[PAD]", "[SEP]", "met", "in", "who", "."), ("O", 0, 0)),
+    "[CLS]": ("O", 3, 3),
+    "ada": ("B-PER", 9, 0),
+    "love": ("I-PER", 0, 9),
+    "##lace": ("O", 0, 0),
+    "new": ("B-LOC", 0, 0),
+    "york": ("E-LOC", 0, 0),
+    "koln": ("S-LOC", 0, 0),
+}
+
+
+def save(folder, kind, batch="n", length="t"):
+    """A tagger or a reader that goes by each token alone."""
+    outputs, body = {
+        "entities": (f"float[{batch}, {length}, 6] logits", "logits = Identity(d)"),
+        "answers": (
+            f"float[{batch}, {length}] end_logits, float[{batch}, {length}] start_logits",
+            "start_logits = Gather<axis = 2>(d, zero) end_logits = Gather<axis = 2>(d, one)",
+        ),
+    }[kind]
+    constants = "<float r = {0.1}, int64 zero = {0}, int64 one = {1}>"
+    body = f"e = Gather(table, input_ids) d = Dropout(e, r) {body}"
+    model = parse(f"(int64[{batch}, {length}] input_ids) => ({outputs}) {constants} {{ {body} }}", check=False)
+    table = [9 * np.eye(6)[LABELS.index(label)] if kind == "entities" else ends for label, *ends in TOKENS.values()]
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(table), "table"))
+    onnx.save(model, folder / f"{kind}.onnx")
+    put(folder, "vocab.txt", "\n".join(TOKENS))
+    put(folder, "config.json", json.dumps({"id2label": dict(enumerate(LABELS))}))
+    return folder / f"{kind}.onnx"
+
+
+def rows(model, columns, max_length=None, **options):
+    sampler = onnxdrop.MonteCarlo(model, task=model.stem, **{"rate": 0, "samples": 2} | options)
+    reading = ReadOptions(tokenizer=str(model.parent), max_length=max_length)
+    return onnxdrop.infer(sampler, columns, read_options=reading).rows
+
+
+def spans(found):
+    return [(each["text"], each["start"], each["end"], *filter(None, [each.get("label")])) for each in found]
+
+
+@pytest.mark.parametrize(("batch", "length"), [("n", "t"), (1, 32)])
+def test_pieces_and_words_are_joined(batch, length, tmp_path):
+    texts = ["  Ada  Lovelace met Ada Ada in New York New York.", "☃ 😀x Ko\u0308ln KÖLN", "met"]
+    first, second, third = (row["entities"] for row in rows(save(tmp_path, "entities", batch, length), {"text": texts}))
+    people = [("Ada  Lovelace", 2, 15, "PER"), ("Ada", 20, 23, "PER"), ("Ada", 24, 27, "PER")]
+    assert spans(first) == [*people, ("New York", 31, 39, "LOC"), ("New York", 40, 48, "LOC")]
+    assert spans(second) == [("Ko\u0308ln", 5, 10, "LOC"), ("KÖLN", 11, 15, "LOC")]
+    assert third == []
+    assert first[0]["confidence"] == pytest.approx(np.exp(9) / (np.exp(9) + 5))
+
+
+@pytest.fixture(scope="module")
+def tagging(tmp_path_factory):
+    model = save(tmp_path_factory.mktemp("tagger"), "entities")
+    return onnxdrop.MonteCarlo(model, 2, task="entities", rate=0), str(model.parent)
+
+
+@given(
+    st.lists(st.sampled_from(["Ada Lovelace", "met", "New York", "?", "日本"]), min_size=1, max_size=30),
+    st.integers(4, 20),
+)
+def test_windows_lose_and_repeat_nothing(tagging, words, length):
+    sampler, folder = tagging
+    cut, whole = (
+        onnxdrop.infer(
+            sampler, {"text": [" ".join(words)]}, read_options=ReadOptions(tokenizer=folder, max_length=each)
+        )
+        for each in (length, None)
+    )
+    assert spans(cut.rows[0]["entities"]) == spans(whole.rows[0]["entities"])
+    assert [each["text"] for each in cut.rows[0]["entities"]] == [word for word in words if " " in word]
+    assert not any("truncated" in text for text in cut.notices)
+
+
+@pytest.mark.parametrize("before", [0, 5, 9, 300])
+def test_an_answer_is_found_in_any_window(before, tmp_path):
+    context = "met " * before + "Ada Lovelace" + " in" * 40
+    (row,) = rows(save(tmp_path, "answers"), {"question": ["who met Ada"], "context": [context]}, 16)
+    assert spans(row["answers"][:1]) == [("Ada Lovelace", 4 * before, 4 * before + 12)]
+    assert (row["answer"], row["probability"]) == ("Ada Lovelace", row["answers"][0]["probability"])
+    assert row["no_answer"] < 1e-4 < 0.99 < row["probability"] <= 1
+
+
+def test_no_answer(tmp_path):
+    (row,) = rows(save(tmp_path, "answers"), {"context": ["met in New York"], "question": ["who met Ada Lovelace"]})
+    assert (row["answer"], spans(row["answers"][:1])) == ("", [("", 0, 0)])
+    assert row["no_answer"] == row["probability"] == pytest.approx((np.exp(3) / (np.exp(3) + 4)) ** 2)
+
+
+def test_an_answers_probability_is_the_mean_over_the_samples(tmp_path):
+    model, ids = (
+        save(tmp_path, "answers"),
+        [[list(TOKENS).index(t) for t in ["[CLS]", "who", "[SEP]", "ada", "love", "in", "[SEP]"]]],
+    )
+    drawn = onnxdrop.MonteCarlo(model, 50, rate=0.3).run({"input_ids": ids}, keep_samples=True)
+    start, end = (
+        np.exp(drawn[f"{name}_logits"].samples[:, 0, [0, 3, 4, 5]].astype(float)) for name in ("start", "end")
+    )
+    chances = start[:, 1] / start.sum(1) * end[:, 2] / end.sum(1)
+    (row,) = rows(model, {"question": ["who"], "context": ["Ada Love in"]}, rate=0.3, samples=50)
+    assert (row["answer"], row["probability"]) == ("Ada Love", pytest.approx(chances.mean()))
+    assert 0.2 < row["answers"][0]["mutual_information"] <= row["mutual_information"] <= row["entropy"]
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".json", ".jsonl", ".npz"])
+@pytest.mark.parametrize("task", ["entities", "answers"])
+def test_every_way_in_and_every_format_agree(task, suffix, cli, tmp_path):
+    model, texts = save(tmp_path, task), ["=Ada met " * 9, "in New York", "Ada Lovelace"]
+    columns = {"question": ["who"] * 3, "context": texts} if task == "answers" else {"text": texts}
+    lines = [",".join([*columns, task]), *(",".join([*row, "gold"]) for row in zip(*columns.values(), strict=True))]
+    options = ("--task", task, "--tokenizer", tmp_path, "--max-length", 12, "--seed", 0, "--keep-columns", task)
+    outcome = cli("mc-infer", model, put(tmp_path, "a.csv", "\n".join(lines)), *options, "-o", tmp_path / f"r{suffix}")
+    assert outcome.status == 0, outcome.err
+    wanted = [row[task] for row in rows(model, columns, 12, rate=None, samples=30)]
+    worker = Sampler(
+        onnxdrop.MonteCarlo(model, task=task), read_options=ReadOptions(tokenizer=str(tmp_path), max_length=12)
+    )
+    batch = {name: np.array(cells[::-1], object) for name, cells in columns.items()} | {"row": np.arange(3)[::-1]}
+    assert list(worker(batch)[task][::-1]) == wanted
+    if suffix == ".npz":
+        with np.load(tmp_path / "r.npz") as stored:
+            assert stored[f"{task}.text"].tolist() == [each["text"] for found in wanted for each in found]
+    else:
+        stored = read_rows(tmp_path / f"r{suffix}")
+        assert [json.loads(row[task]) if suffix == ".csv" else row[task] for row in stored] == wanted
+        assert {row[f"input.{task}"] for row in stored} == {"gold"}
+
+
+def test_the_picks_of_a_tagger_carry_their_texts(cli, tmp_path):
+    pool = put(tmp_path, "a.txt", "met in\n" * 3 + "met in " * 9 + "\n" + "met in " * 9 + "Ada\n")
+    options = ("--task", "entities", "--tokenizer", tmp_path, "--max-length", 8, "-n", 5, "--json")
+    picks = json.loads(cli("select", save(tmp_path, "entities"), pool, *options).out)["rows"]
+    assert sorted(len(pick["text"].split()) for pick in picks) == [2, 18, 19]
+
+
+def test_what_does_not_fit_is_named(tmp_path):
+    tagger, reader = save(tmp_path, "entities"), save(tmp_path, "answers")
+    with pytest.raises(ModelError, match=r"expects start_logits and end_logits.* has 'logits' \(float32 \[n, t, 6\]\)"):
+        onnxdrop.MonteCarlo(tagger, task="answers")
+    with pytest.raises(
+        ModelError, match=r"\[batch, tokens, labels\], but the model has 'end_logits' \(float32 \[n, t\]"
+    ):
+        onnxdrop.MonteCarlo(reader, task="entities")
+    with pytest.raises(InputError, match=r"Give texts, and --tokenizer"):
+        onnxdrop.infer(onnxdrop.MonteCarlo(reader, task="answers"), {"input_ids": [[1, 2]]})
+    with pytest.raises(InputError, match="the question in row 1 of the input takes 23 of a window's 16"):
+        rows(reader, {"question": ["who " * 20], "context": ["Ada"]}, 16)
+    with pytest.raises(InputError, match="hold the question and its context"):
+        rows(reader, {"text": ["Ada"]})
+    swapped = ReadOptions(tokenizer=str(tmp_path), columns="context,question")
+    with pytest.raises(InputError, match="Swap them"):
+        onnxdrop.infer(
+            onnxdrop.MonteCarlo(reader, task="answers"), {"question": ["a"], "context": ["b"]}, read_options=swapped
+        )
+    put(tmp_path, "config.json", json.dumps({"id2label": {0: "O", 1: "B"}}))
+    with pytest.raises(InputError, match=r"gives 2 names .* 'logits' has 6"):
+        rows(tagger, {"text": ["Ada"]})
+    (tmp_path / "config.json").unlink()
+    with pytest.raises(OptionError, match="needs the labels' names"):
+        rows(tagger, {"text": ["Ada"]})
