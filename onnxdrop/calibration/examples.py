@@ -121,11 +121,14 @@ def label_column(labels: ArrayLike | PathLike, inputs: Inputs) -> str | None:
 
 
 def open_labelled(
-    inputs: Inputs, labels: ArrayLike | PathLike, specs: Sequence[InputSpec], options: ReadOptions | None
+    inputs: Inputs, labels: ArrayLike | PathLike, specs: Sequence[InputSpec], options: ReadOptions | None, masks: bool
 ) -> tuple[Examples, str | None]:
-    """The rows, and their column of labels if they have one. A column wins over a folder of the same name."""
+    """The rows, and their column of labels if they have one. A column wins over a folder of the same name.
+
+    Where `masks` are expected, a name that is neither is left to be reported as a missing folder.
+    """
     if (column := label_column(labels, inputs)) is not None:
-        with contextlib.suppress(*[InputError] * os.path.isdir(column)):
+        with contextlib.suppress(*[InputError] * (masks or os.path.isdir(column))):
             return Examples(inputs, specs, dataclasses.replace(options or ReadOptions(), label_column=column)), column
     return Examples(inputs, specs, options), None
 

@@ -59,7 +59,7 @@ class PixelTruth(Truth):
             if self._shapes[row] != grid:
                 raise self._misfit(row, self._shapes[row], f"the model's output is {_size(grid)}")
             return tuple(map(np.arange, grid))
-        if not all(map(_is_scaled, frame.given, grid)):
+        if frame.size != grid and not all(map(_is_scaled, frame.given, grid)):
             self._notice(
                 "the output's size is no whole part of the input's, but it is taken to cover all of it. If it covers "
                 "only the centre, as with unpadded convolutions, the figures are wrong."

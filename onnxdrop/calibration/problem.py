@@ -27,6 +27,7 @@ from onnxdrop.errors import InputError, ModelError, OptionError
 from onnxdrop.pipeline.rate import settle_rate
 from onnxdrop.pipeline.rows import Rows
 from onnxdrop.signature import Array
+from onnxdrop.tasks.classes import Segmentation
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,7 +97,9 @@ def load_problem(
     """Read and check everything, for the only output or the only classifier's, at the cost of the first batch."""
     output = _labelled_output(sampler)
     fit = fit_for(sampler.tasks[output], output, head)
-    examples, column = open_labelled(inputs, labels, sampler.inputs, options)
+    examples, column = open_labelled(
+        inputs, labels, sampler.inputs, options, sampler.tasks[output] == Segmentation.name
+    )
     settle_rate(sampler, examples.source)
     first = next(Rows(sampler, notices).windows(examples.source))[0]
     estimate = sampler.run(first.inputs)[output]

@@ -80,8 +80,8 @@ def _stored(text: str) -> arrays.Stored:
     path, key = formats.split_key(text)
     if path.suffix.lower() not in (".npy", ".npz"):
         raise InputError(
-            f"the model gives a class for each pixel, so the labels must be masks, but {text} is no folder, .npy or "
-            ".npz file. Give the folder that holds a mask for each image."
+            f"the model gives a class for each pixel, so the labels must be masks, but {text} is no folder, column, "
+            ".npy or .npz file. Give the folder that holds a mask for each image."
         )
     return pick_array(path, key, Context(ReadOptions()))
 

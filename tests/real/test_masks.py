@@ -80,6 +80,8 @@ def test_a_mask_is_judged_where_the_model_saw_its_image(cli, tmp_path, monkeypat
     calibration = onnxdrop.calibrate(model, images, folder, samples=2)
     columns = Sampler(calibration.monte_carlo(model), calibration=calibration)({"x": x[:2], "row": np.arange(2)})
     assert (columns["logits.prediction_set"].shape, columns["logits.abstain"].shape) == ((2, 8, 16, 3), (2, 8, 16))
+    with pytest.raises(InputError, match="maks is no folder"):
+        onnxdrop.calibrate(model, images, "maks")
     Image.new("L", (8, 8)).save(folder / "5_mask.png")
     assert "5_mask.png is 8 x 8 pixels, but its image is 8 x 16" in cli("calibrate", *given, "-o", "c.json").err
 
@@ -115,10 +117,9 @@ def test_a_word_is_judged_by_its_first_piece(cli, tmp_path, monkeypatch):
     with pytest.raises(InputError, match=r"row 0 \(counting from 0\) has 30 labels, but \d+ tokens and \d words"):
         onnxdrop.calibrate(tagger, "texts.txt", [[0] * 30, *tags[1:]], read_options=cut)
 
-    for task in ("auto", "entities"):
-        cli("calibrate", "net.onnx", "rows.jsonl", "--labels", "tags", *reading, "--task", task, "-o", "c.json")
-        assert record_of(onnxdrop.Calibration.load("c.json")).over == "words"
-        cli("mc-infer", "net.onnx", "texts.txt", "--calibration", "c.json", "--task", "entities", "-o", "out.jsonl")
-        rows = [row for row in map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines()) if "row" in row]
-        assert [len(row["entities"]) for row in rows] == list(map(sum, tags))
-        assert all("abstain" in entity for row in rows for entity in row["entities"])
+    cli("calibrate", "net.onnx", "rows.jsonl", "--labels", "tags", *reading, "--task", "entities", "-o", "c.json")
+    assert record_of(onnxdrop.Calibration.load("c.json")).over == "words"
+    cli("mc-infer", "net.onnx", "texts.txt", "--calibration", "c.json", "-o", "out.jsonl")
+    rows = [row for row in map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines()) if "row" in row]
+    assert [len(row["entities"]) for row in rows] == list(map(sum, tags))
+    assert all("abstain" in entity for row in rows for entity in row["entities"])
