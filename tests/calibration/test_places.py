@@ -68,7 +68,8 @@ def test_one_place_a_row_gives_the_usual_threshold():
 
 
 def test_the_threshold_is_set_by_whole_held_out_images(calibration):
-    estimate = calibration.monte_carlo(ENDINGS["plain"]).run({"x": X})["logits"]
+    # With these ids, the rows get the dropout that they had in the fit.
+    estimate = calibration.monte_carlo(ENDINGS["plain"]).run({"x": X}, np.arange(30))["logits"]
     held_out = np.random.default_rng(0).permutation(30)[15:]
     covered = np.take_along_axis(calibration.apply(estimate).prediction_set, MASKS[..., None], 3)[held_out]
     assert covered.mean() == pytest.approx(0.9 * 16 / 15, abs=1 / covered.size)
