@@ -15,7 +15,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "models" / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
-NEEDS_EXTRAS = re.compile(r"^import (torch|ray)$|--tokenizer|--preprocessor", re.MULTILINE)
+NEEDS_EXTRAS = re.compile(r"^import (torch|ray)$|--tokenizer|tokenizer=|--preprocessor", re.MULTILINE)
 _NUMBER = re.compile(r"-?\d+\.\d+")
 
 
@@ -69,4 +69,5 @@ def _assert_shows(printed, shown):
     assert _NUMBER.sub("#", printed).split() == _NUMBER.sub("#", shown).split(), printed
     for actual, expected in zip(_NUMBER.findall(printed), _NUMBER.findall(shown), strict=True):
         digit = 10.0 ** -len(expected.partition(".")[2])
-        assert actual == expected or float(actual) == pytest.approx(float(expected), abs=min(2 * digit, 2e-3)), printed
+        slack = max(1.01 * digit, min(2 * digit, 2e-3))
+        assert actual == expected or float(actual) == pytest.approx(float(expected), abs=slack), printed

@@ -132,7 +132,9 @@ def beside(found: Estimate, wanted: Estimate) -> dict[str, Array]:
     for name, values in fields.items():
         aligned[name] = np.full((*wanted.share.shape, *values.shape[2:]), np.nan) if values.ndim > 1 else values
     for row in range(len(wanted.share)):
-        at = partners(*(Detected(each["mean"][row], each["probs"][row]) for each in (ours, fields)))
+        at = partners(
+            *(Detected(each["mean"][row], each["probs"][row] * each["share"][row, :, None]) for each in (ours, fields))
+        )
         for name in (name for name, values in fields.items() if values.ndim > 1):
             aligned[name][row, at >= 0] = fields[name][row, at[at >= 0]]
     return aligned

@@ -52,9 +52,10 @@ class Planner:
             )
 
     def _about_slots(self) -> list[str]:
+        way_out = "Give --task boxes, or name" if self.subject.suppresses else "Name"
         return [
             f"{name!r} follows {node}, so a slot of it can hold another item in each sample, and its mean then mixes "
-            "them. For a detector, give --task boxes. Or name the scores before that node with --outputs."
+            f"them. {way_out} the scores before that node with --outputs."
             for name, node in self.subject.ranked.items()
             if not self.detects
         ]

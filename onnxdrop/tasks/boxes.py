@@ -55,11 +55,14 @@ def overlaps(boxes: Array, others: Array) -> Array:
 
 
 def partners(found: Detected, known: Detected) -> Array:
-    """For each of `found`, its place in `known`, or -1. Pairs of one class come first, then those that overlap most."""
-    overlap = overlaps(found.boxes, known.boxes)
+    """For each of `found`, its place in `known`, or -1. The pairs that overlap most come first.
+
+    An overlap within one class counts double, since a thin object's box soon moves by half of its width. And a known
+    object counts by its scores, so that a stray box does not take the matches of an object that is well established.
+    """
+    overlap = overlaps(found.boxes, known.boxes) * (1 + (found.scores.argmax(1)[:, None] == known.scores.argmax(1)))
     ones, others = np.nonzero(overlap >= SAME)
-    alike = found.scores.argmax(1)[ones] == known.scores.argmax(1)[others]
-    order = np.argsort(-overlap[ones, others] - alike, kind="stable")
+    order = np.argsort(-overlap[ones, others] * np.sqrt(known.scores.sum(1))[others], kind="stable")
     places, taken = [-1] * len(found.boxes), set()
     for one, other in zip(ones[order].tolist(), others[order].tolist(), strict=True):
         if places[one] < 0 and other not in taken:

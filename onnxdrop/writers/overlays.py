@@ -53,9 +53,12 @@ def write_boxes(path: Path, objects: Array, picture: Array) -> None:
     draw, font = ImageDraw.Draw(image, "RGBA"), ImageFont.load_default(5 + 5 * unit)
 
     for each in objects[::-1]:
-        for reach, alpha in ((_DEVIATIONS * np.nan_to_num(each["box_std"]), 80), (unit / 2, 255)):
+        for reach, alpha in (
+            (_DEVIATIONS * np.nan_to_num(each["box_std"]), 80 * each["share"]),
+            (unit / 2, 64 + 191 * each["share"]),
+        ):
             for side in _sides(np.rint(each["box"]), reach, image.size):
-                draw.rectangle(side, (*_colour(each["prediction"]), round(alpha * each["share"])))
+                draw.rectangle(side, (*_colour(each["prediction"]), round(alpha)))
     for each in objects[objects["share"] >= 0.25][::-1]:
         name = each["label"] if "label" in (objects.dtype.names or ()) else each["prediction"]
         caption = f"{' '.join(str(name).split())[:40]} {each['confidence']:.2f}, found {each['share']:.0%}"

@@ -80,7 +80,24 @@ def tokenizers(request):
     return Tokenizer(request.param), transformers.AutoTokenizer.from_pretrained(request.param)
 
 
-WORDS = ["Ünïcödé", "İstanbul", "straße", "ﬁne", "😀", "x😀y", "東京", "한국어", "हिन्दी", "ΟΔΟΣ", "...", "it's", "½", "#", "e\u0301", "𐌰"]  # fmt: skip
+WORDS = [
+    "Ünïcödé",
+    "İstanbul",
+    "straße",
+    "ﬁne",
+    "😀",
+    "x😀y",
+    "東京",
+    "한국어",
+    "हिन्दी",
+    "ΟΔΟΣ",
+    "...",
+    "it's",
+    "½",
+    "#",
+    "e\u0301",
+    "𐌰",
+]
 
 
 @given(st.lists(st.tuples(st.sampled_from(WORDS), st.sampled_from([" ", "  ", "\n", "\u00a0", " \u200b"])), min_size=1))

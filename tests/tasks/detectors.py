@@ -16,7 +16,8 @@ LOGITS[range(4), [*CLASSES, 2]] = [2.1, 2, 0.1, 0.5]
 _TRUNK = """
     pooled = GlobalAveragePool(image) flat = Flatten(pooled) h = MatMul(flat, w) d = Dropout(h, r)
     moved = MatMul(d, wb) moves = Reshape(moved, to_boxes) corners = Add(moves, candidates)
-    changed = MatMul(d, ws) changes = Reshape(changed, to_scores) bright = ReduceMean(flat, second) dark = Equal(bright, zero)
+    changed = MatMul(d, ws) changes = Reshape(changed, to_scores)
+    bright = ReduceMean(flat, second) dark = Equal(bright, zero)
     blind = Unsqueeze(dark, second) seen = Add(changes, base) raw = Where(blind, never, seen) chances = Sigmoid(raw)
     centres = MatMul(corners, centring)
 """

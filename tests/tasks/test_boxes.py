@@ -262,3 +262,11 @@ def test_an_image_with_no_objects(ending, cli, tmp_path):
     assert (outcome.out.count("none"), "every sample" in outcome.err) == (2, False)
     with np.load(tmp_path / "r.npz") as stored:
         assert stored["objects.count"].tolist() == [0, 3, 0]
+
+
+def test_a_thin_object_that_moves_stays_one_object():
+    shifts = [[0], [0], [0], [0, 5], [3], [-4], [3]]
+    fields = gather(
+        Detected(np.array([[x, 0, x + 10, 99.0] for x in each]), np.ones((len(each), 1))) for each in shifts
+    )
+    assert fields["share"].tolist() == [1, 1 / 7]
