@@ -80,6 +80,11 @@ class Passage:
     windows: list[Window]
 
 
+def implied_sizes(given: tuple[int, int]) -> dict[str, tuple[int, int]]:
+    """The inputs that tell a detector its image's size, with the values that leave its boxes in the input's pixels."""
+    return {"orig_target_sizes": given[::-1], "im_shape": given, "image_shape": given, "scale_factor": (1, 1)}
+
+
 def frame_of(image: Array) -> Frame:
     """For an input that came as an array with three axes, and so is its own image."""
     last = image.shape[2] <= 4 < image.shape[0]

@@ -9,4 +9,4 @@ for extra in text image parquet excel plot; do
     main_job "$extra" "$extra"
 done
 install_in text hypothesis pytest
-run_tests text -m real tests/data/test_tokenizer.py
+run_tests text -m real tests/data/test_tokenizer.py tests/tasks/test_texts.py

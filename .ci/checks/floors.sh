@@ -8,7 +8,7 @@ python "$root/.ci/floors.py" "${extras[@]}" > floors.txt
 install_in oldest "$wheel[test]" --requirement floors.txt
 run_tests oldest -n 2
 run_tests oldest -m real tests/calibration/test_commands.py -k report
-run_tests oldest -m real tests/data tests/released tests/real/test_parquet.py
+run_tests oldest -m real tests/data tests/released tests/tasks tests/real/test_parquet.py
 for extra in "${extras[@]}"; do
     main_job oldest "$extra"
 done

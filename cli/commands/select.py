@@ -86,7 +86,7 @@ def command(
         check_suffix(output)
     check_output(output)
     how = dataclasses.replace(reading.read_options(), on_error=on_error)
-    listed, loaded = Listed(skip or (), how), model_io.load(model)
+    listed, loaded = Listed(map(Path, skip or ()), how), model_io.load(model)
     names = read_class_names(class_names) if class_names else None
     asked = {
         "sites": sites,

@@ -18,12 +18,13 @@ from onnxdrop.data.options import IMAGE
 from onnxdrop.data.preprocess import make_recipe
 from onnxdrop.errors import InputError, RowError
 from onnxdrop.extras import require
-from onnxdrop.origins import Frame
+from onnxdrop.origins import Frame, implied_sizes
 from onnxdrop.signature import Array, InputSpec, is_float, matches, takes_text
 
 SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm", ".pbm"}
 )
+_PIXEL_MASK = "pixel_mask"
 # Pillow goes by a file's content, and would hand PostScript to another program.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
 
@@ -51,7 +52,8 @@ def list_images(folder: Path, context: Context) -> list[Path]:
     return images
 
 
-def image_feed(paths: Sequence[Path], specs: Sequence[InputSpec], context: Context) -> Feed:
+def image_feed(paths: Sequence[Path], specs: Sequence[InputSpec], unfed: Sequence[InputSpec], context: Context) -> Feed:
+    """It also fills those of the `unfed` inputs that only describe the image."""
     require("PIL.Image", "image", "reading images")
     context.used |= IMAGE
     spec = _image_input(specs)
@@ -72,7 +74,7 @@ def image_feed(paths: Sequence[Path], specs: Sequence[InputSpec], context: Conte
             f"input {spec.name!r} has {channels} channels, but the mean has {len(recipe.mean)} values and the std "
             f"{len(recipe.std)}. Give one value, or one for each channel."
         )
-    masks = [each for each in specs if each.name == "pixel_mask" and each is not spec]
+    filled = [each for each in unfed if each.name in (_PIXEL_MASK, *implied_sizes((0, 0))) and each is not spec]
     labelled = context.options.label_column == "folder"
     if labelled:
         context.used.add("label_column")
@@ -90,7 +92,7 @@ def image_feed(paths: Sequence[Path], specs: Sequence[InputSpec], context: Conte
             )
         size, given = (image.height, image.width), (pixels.shape[0], pixels.shape[1])
         frame = Frame(size, given, recipe.seen(*size), partial(_picture, path, context))
-        chunk: Chunk = {each.name: _all_pixels(each, given) for each in masks}
+        chunk: Chunk = {each.name: _described(each, given) for each in filled}
         return chunk | {spec.name: fit.convert(values[None], spec, str(path)), Role.ORIGIN: objects([frame])}
 
     def chunks(with_inputs: bool) -> Iterator[Chunk]:
@@ -101,13 +103,15 @@ def image_feed(paths: Sequence[Path], specs: Sequence[InputSpec], context: Conte
             yield from beside(context.salvaged(partial(load, path), 0, 1), chunk) if with_inputs else [chunk]
 
     note_read(*paths)
-    return Feed(str(paths[0]), len(paths), tuple(each.name for each in (spec, *masks)), chunks)
+    return Feed(str(paths[0]), len(paths), tuple(each.name for each in (spec, *filled)), chunks)
 
 
-def _all_pixels(mask: InputSpec, given: tuple[int, int]) -> Array:
-    """DETR's mask of the pixels that are no padding. Nothing is padded here."""
-    sizes = zip(fit.row_pattern(mask) or given, given, strict=False)
-    return np.ones((1, *(size if isinstance(size, int) else side for size, side in sizes)), mask.dtype)
+def _described(spec: InputSpec, given: tuple[int, int]) -> Array:
+    """One of the sizes, or DETR's mask of the pixels that are no padding. Nothing is padded here."""
+    if spec.name != _PIXEL_MASK:
+        return np.array([implied_sizes(given)[spec.name]], spec.dtype)
+    sizes = zip(fit.row_pattern(spec) or given, given, strict=False)
+    return np.ones((1, *(size if isinstance(size, int) else side for size, side in sizes)), spec.dtype)
 
 
 def _picture(path: Path, context: Context) -> Array:

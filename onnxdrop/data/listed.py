@@ -1,7 +1,11 @@
 """A file that lists some of a source's rows, by their numbers or their ids."""
 
+import contextlib
+import itertools
 import os
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable
+from decimal import Decimal
 from pathlib import PurePath
 
 import numpy as np
@@ -13,6 +17,7 @@ from onnxdrop.data.decoding import load_json, open_text
 from onnxdrop.data.feed import Context
 from onnxdrop.data.options import ReadOptions
 from onnxdrop.data.source import Batch, PathLike
+from onnxdrop.data.tables.header import TITLE_LINES
 from onnxdrop.data.tables.table import Table, as_text, fold
 from onnxdrop.errors import InputError
 from onnxdrop.signature import Array
@@ -21,21 +26,32 @@ from onnxdrop.writers.text import inert
 
 ROW, ID, BARE = "row", "id", ""
 
-Listing = PathLike | Iterable[PathLike | int]
+Listing = PathLike | int | Iterable[PathLike | int]
+_Columns = dict[str, list[str]]
 
 
 class Listed:
-    """`given` holds files, and rows' numbers. A file has the column `row` or the ids' column, or only one column.
+    """`given` holds files, rows' numbers and ids. A file has the column `row` or that of the ids, or only one column.
 
     Ids count where both the file and the source have them, since they outlast a change in the order of the rows.
+
+    Attributes:
+        example: the id of the source's first row, or "" if it has none. It is None until a row is seen.
+        met: the entries that matched a row.
     """
 
     def __init__(self, given: Listing, options: ReadOptions | None) -> None:
-        items = [given] if isinstance(given, str | os.PathLike) else list(given)
-        names = {fold(name): ID for name in ((options and options.id_column) or ID, ID)} | {ROW: ROW}
-        self._lists = {os.fspath(each): _read(each, names) for each in items if isinstance(each, str | os.PathLike)}
-        self._lists["skip"] = {ROW: [str(each) for each in items if not isinstance(each, str | os.PathLike)]}
-        self._wanted: dict[bool, tuple[set[str], set[int]]] = {}
+        items = [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
+        self._id_column = options.id_column if options else None
+        self._lists: dict[str, _Columns] = {"skip": {ROW: [], ID: []}}
+        for each in items:
+            if isinstance(each, os.PathLike) or (isinstance(each, str) and _is_file(each)):
+                self._lists[os.fspath(each)] = _read(each, self._id_column)
+            else:
+                for role, cells in self._lists["skip"].items():
+                    cells.append(str(each) if isinstance(each, str) == (role == ID) else "")
+        self._ids, self._rows, self._told = set[str](), set[int](), list[str]()
+        self.example: str | None = None
         self.met: set[str | int] = set()
 
     def __len__(self) -> int:
@@ -43,65 +59,100 @@ class Listed:
 
     def holds(self, batch: Batch) -> Array:
         """By row."""
-        ids, rows = self.wanted(batch.ids is not None)
-        found = [rows & {row} for row in batch.rows.tolist()]
+        self.settle(next(filter(None, batch.ids), "?") if batch.ids else "")
+        found = [self._rows & {row} for row in batch.rows.tolist()]
         # A spreadsheet's guard against formulas is no part of an id, and an image is known by its file's name too.
-        spellings = ({each, inert(each), PurePath(each).name} for each in batch.ids or ())
-        named = [ids & each for each in spellings] if ids else [set()] * len(found)
+        spellings = (
+            {_whole(each), inert(each), each if self._id_column else PurePath(each).name} for each in batch.ids or ()
+        )
+        named = [self._ids & each for each in spellings] if self._ids else [set()] * len(found)
         self.met.update(*found, *named)
         return np.array([bool(row or each) for row, each in zip(found, named, strict=True)])
 
-    def wanted(self, has_ids: bool) -> tuple[set[str], set[int]]:
-        if has_ids not in self._wanted:
-            ids, rows = set[str](), set[int]()
-            for where, columns in self._lists.items():
-                if has_ids and columns.keys() & {ID, BARE}:
-                    ids.update(columns.get(ID) or columns.get(BARE, ()))
-                elif ID in columns and ROW not in columns:
-                    raise InputError(f"{where} lists ids, but the input's rows have none. Give --id-column.")
-                else:
-                    rows.update(_number(cell, where) for cell in columns.get(ROW) or columns.get(BARE) or ())
-            self._wanted[has_ids] = ids, rows
-        return self._wanted[has_ids]
+    def settle(self, example: str) -> None:
+        """Read the entries as ids or as rows' numbers, for a source whose first id is this."""
+        if self.example is not None:
+            return
+        self.example = example
+        for where, columns in self._lists.items():
+            ids, rows = columns.get(ID, []), columns.get(ROW, [])
+            if bare := list(filter(None, columns.get(BARE, ()))):
+                # The first may be a header.
+                numbers = bare[len(bare) > 1 and _number(bare[0]) is None :]
+                are_numbers = None not in map(_number, numbers)
+                as_ids = bool(example) and not (are_numbers and _number(example) is None)
+                ids, rows = (bare, []) if as_ids else ([], numbers)
+                if example and are_numbers:
+                    what, other = ("ids", ROW) if as_ids else ("rows' numbers", ID)
+                    self._told.append(f"{where} is read as {what}. If that is wrong, give it the header `{other}`.")
+            for named, row in itertools.zip_longest(ids, rows, fillvalue=""):
+                if named and example:
+                    self._ids.add(_whole(named))
+                elif named and not row:
+                    raise InputError(
+                        f"{where} lists the id {shorten(named)}, but the rows have none. Give --id-column."
+                    )
+                elif (number := _number(row)) is not None:
+                    self._rows.add(number)
+                elif row:
+                    raise InputError(
+                        f"{where} holds {shorten(row)}, which is no row's number from 0. For ids, give --id-column."
+                    )
 
     def notices(self) -> list[str]:
         """Once every row has been seen."""
-        unmet = sorted({each for sets in self._wanted.values() for kind in sets for each in kind} - self.met, key=str)
-        return [f"{len(unmet):,} of the rows to skip are not in the input: {listing(unmet, 3)}."] * bool(unmet)
+        unmet = sorted((self._ids | self._rows) - self.met, key=str)
+        return self._told + [f"{len(unmet):,} of the rows to skip are not in the input: {listing(unmet, 3)}."] * bool(
+            unmet
+        )
 
 
-def _read(given: PathLike, names: dict[str, str]) -> dict[str, list[str]]:
-    """The cells of the columns that `names` knows, by their role."""
+def _is_file(text: str) -> bool:
+    return formats.split_key(text)[0].suffix.lower() in formats.SUFFIXES
+
+
+def _read(given: PathLike, id_column: str | None) -> _Columns:
+    """By role. Of two columns with one role, the later name's counts."""
     path, key = formats.split_key(os.fspath(given))
-    names = {fold(key): ROW if fold(key) == ROW else BARE} if key else names
+    names = {fold(key): ROW if fold(key) == ROW else BARE} if key else {ID: ID, fold(id_column or ID): ID, ROW: ROW}
     context = Context(ReadOptions(header=False))
     # Before the first round there is nothing to list.
     if path.is_file() and path.stat().st_size < 16 and not any(map(str.strip, open_text(path, context).lines())):
         return {}
     document = load_json(open_text(path, context, limits.JSON_BYTES)) if path.suffix == ".json" else None
+    if document == []:
+        return {}
     if isinstance(document, dict) and document.get("format") == FORMAT["format"]:
         columns = [(name, [row.get(name) for row in document.get("rows", ())]) for name in (ROW, ID)]
     elif isinstance(opened := formats.open_file(path, None, context, words=True), Table):
         cells = np.concatenate([each.sound(slice(0, len(each))).values for each in opened.chunks()])
-        headed = not any(opened.names) and any(fold(as_text(cell)) in names for cell in cells[0])
-        columns = list(zip(map(as_text, cells[0]) if headed else opened.names, cells[int(headed) :].T, strict=True))
+        lines = () if any(opened.names) else enumerate(cells[:TITLE_LINES], 1)
+        start = next((at for at, line in lines if any(fold(as_text(cell)) in names for cell in line)), 0)
+        columns = list(zip(map(as_text, cells[start - 1]) if start else opened.names, cells[start:].T, strict=True))
     elif isinstance(opened, Stored):
         columns = [("", opened.whole().ravel().tolist())]
     else:
         columns = [(name, array().whole().ravel().tolist()) for name, array in opened.items() if fold(name) in names]
-    known = [(names[fold(name)], cells) for name, cells in columns if fold(name) in names]
-    if not known and (key or len(columns) != 1):
+    held = {fold(name): [as_text(cell).strip() for cell in cells] for name, cells in columns}
+    if found := {role: held[name] for name, role in names.items() if name in held}:
+        return found
+    entries = [as_text(cell).strip() for _, column in columns for cell in column]
+    if key or (len(columns) != 1 and len(entries) > len(columns)):
         raise InputError(f"{path} has no column {' or '.join(map(repr, names))}. Pick the rows' own as {path}:COLUMN.")
-    found = {role: _texts(cells) for role, cells in known or [(BARE, columns[0][1])]}
-    return {role: cells for role, cells in found.items() if cells}
+    # Numbers may all stand on one line.
+    return {
+        BARE: re.split("[,; ]+", entries[0]) if len(entries) == 1 and re.fullmatch("[0-9,; ]+", entries[0]) else entries
+    }
 
 
-def _texts(cells: Sequence[object]) -> list[str]:
-    return [text for cell in cells if (text := as_text(cell).strip())]
+def _whole(cell: str) -> str:
+    """A table library turns whole numbers into floats where a cell is missing."""
+    return cell[:-2] if re.fullmatch(r"[0-9]+\.0", cell) else cell
 
 
-def _number(cell: str, where: str) -> int:
-    digits = cell.removesuffix(".0")
-    if not (digits.isascii() and digits.isdigit() and len(digits) < 19):
-        raise InputError(f"{where} holds {shorten(cell)}, which is no row's number from 0. For ids, give --id-column.")
-    return int(digits)
+def _number(cell: str) -> int | None:
+    # 1.000 may be a thousand.
+    with contextlib.suppress(ArithmeticError, ValueError):
+        if 0 <= (number := Decimal(cell)) < 2**63 and number == int(number) and not cell.endswith(".000"):
+            return int(number)
+    return None

@@ -81,9 +81,9 @@ class Source:
         if unnamed and not rest:
             raise InputError(f"every input of the model has its file, so there is no use for {unnamed[0]}.")
         for name, texts in named.items():
-            self._add(texts, [self._specs[name]], tokenised=not unnamed and len(named) == 1)
+            self._add(texts, [self._specs[name]], [] if unnamed else rest, tokenised=not unnamed and len(named) == 1)
         if unnamed:
-            self._add(unnamed, rest, tokenised=True)
+            self._add(unnamed, rest, rest, tokenised=True)
         self._finish()
 
     @classmethod
@@ -169,7 +169,7 @@ class Source:
         opened = formats.open_file(Path(text), None, self._context, words=False)
         return None if isinstance(opened, Stored | Table) else next(iter(opened))
 
-    def _add(self, texts: list[str], specs: list[InputSpec], tokenised: bool) -> None:
+    def _add(self, texts: list[str], specs: list[InputSpec], unfed: list[InputSpec], tokenised: bool) -> None:
         """Open files whose rows follow one another."""
         feeds = []
         for pictures, group in itertools.groupby(
@@ -179,7 +179,7 @@ class Source:
                 found = [
                     images.list_images(path, self._context) if path.is_dir() else [path] for path in map(Path, group)
                 ]
-                feeds.append(images.image_feed(list(itertools.chain(*found)), specs, self._context))
+                feeds.append(images.image_feed(list(itertools.chain(*found)), specs, unfed, self._context))
             else:
                 feeds += [feed for text in group if (feed := self._open(text, specs, tokenised))]
         if feeds:

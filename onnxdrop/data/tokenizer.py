@@ -71,7 +71,7 @@ class Tokenizer:
             loaded = package.Tokenizer.from_str(json.dumps({**document, "truncation": None, "padding": None}))
             # From version 1.0, only a compiled tokenizer encodes.
             self._backend = loaded.compile() if hasattr(loaded, "compile") else loaded
-            self._words = Words(document, self._backend.id_to_token)
+            self._words = Words(document, self._backend)
             self.limit = _limit(document, config)
             self.pad_id = self._pad_id(document, config)
             self._specials = {parts: len(self._encode([("",) * parts])[0]) for parts in (1, 2)}

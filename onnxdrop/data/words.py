@@ -10,7 +10,7 @@ import json
 import re
 import string
 import unicodedata
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Final
 
 import numpy as np
@@ -24,6 +24,8 @@ _PRINTABLE: Final = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTES: Final = {byte: byte for byte in _PRINTABLE} | dict(enumerate(sorted({*range(256)} - {*_PRINTABLE}), 256))
 _BYTE_TOKEN: Final = re.compile(r"<0x([0-9A-F]{2})>")
 _IDEOGRAPH: Final = re.compile("[\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0002fa1f]")
+# Thai, Lao, Tibetan, Burmese, Khmer and kana have no spaces between words, so each token counts as one.
+_UNSPACED: Final = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff]")
 _SPACE: Final = "\u2581"
 
 
@@ -32,15 +34,19 @@ class LostError(Exception):
 
 
 class Words:
-    """For the tokenizer that a tokenizer.json describes. `token_of` spells an id."""
+    """For the tokenizer that a tokenizer.json describes. `backend` is that tokenizer."""
 
-    def __init__(self, document: dict[str, Any], token_of: Callable[[int], str]) -> None:
-        model, self._token_of = document["model"], token_of
+    def __init__(self, document: dict[str, Any], backend: Any) -> None:
+        model, self._token_of, self._id_of = document["model"], backend.id_to_token, backend.token_to_id
         self._prefix = model.get("continuing_subword_prefix") or ""
         self._suffix = model.get("end_of_word_suffix") or ""
-        self._unknown = model.get("unk_token") if model.get("unk_id") is None else token_of(model["unk_id"])
+        self._unknown = model.get("unk_token") if model.get("unk_id") is None else self._token_of(model["unk_id"])
         self._added = {each["content"] for each in document.get("added_tokens") or ()}
-        self._byte_level = "ByteLevel" in json.dumps(document.get("pre_tokenizer"))
+        splitting = json.dumps(document.get("pre_tokenizer"))
+        self._byte_level = "ByteLevel" in splitting
+        self._has_pieces = model.get("type") != "WordLevel"
+        self._fuses = bool(model.get("fuse_unk")) or "unk_id" in model
+        self._splits = "Whitespace" if '"Whitespace"' in splitting else "BERT" if "Bert" in splitting else None
         steps = document.get("normalizer") or {}
         self._keeps_accents = not (
             steps.get("lowercase") if steps.get("strip_accents") is None else steps["strip_accents"]
@@ -65,9 +71,10 @@ class Words:
         return np.array([*firsts, len(ids)], np.int64), np.array(spans, np.int64).reshape(-1, 2)
 
     def _continues(self, token: str, text: str, last_end: int, start: int) -> bool:
-        if self._prefix:
-            return token.startswith(self._prefix) and token != self._prefix
-        return start < last_end or (start == last_end and not any(map(_parts_words, text[start - 1 : start + 1])))
+        if self._prefix or not self._has_pieces:
+            return self._has_pieces and token.startswith(self._prefix) and token != self._prefix
+        edge = text[start - 1 : start + 1]
+        return start < last_end or not (start > last_end or any(map(_parts_words, edge)) or _UNSPACED.search(edge))
 
     def _located(self, text: str, ids: Sequence[int]) -> Iterator[tuple[str, int, int]]:
         """Each token with its characters. One that holds nothing but spacing or accents has none."""
@@ -80,7 +87,7 @@ class Words:
             if token == self._unknown and not bare.startswith(piece, cursor):
                 # An accent is a token of its own only after punctuation, and only if accents are kept.
                 own = self._keeps_accents and last and _parts_words(text[last - 1])
-                start, last = _unknown(text, last if own else _past_accents(text, last), whole=bool(self._prefix))
+                start, last = self._unknown_at(text, last if own else _past_accents(text, last))
                 cursor = bisect.bisect_left(places, last)
                 yield token, start, last
                 continue
@@ -94,6 +101,32 @@ class Words:
                 continue
             last = places[stop - 1] + 1
             yield token, places[found], _past_accents(text, last)
+
+    def _unknown_at(self, text: str, start: int) -> tuple[int, int]:
+        """What an unknown token stands for, from `start` on: a word, a run of unknown characters, or one of them."""
+        while start < len(text) and _is_blank(text[start]):
+            start += 1
+        end = min(start + 1, len(text))
+        if self._has_pieces and not self._prefix:
+            end = start
+            while end < len(text) and (self._fuses or end == start) and self._is_unknown(text[end]):
+                end += 1
+        else:
+            while end < len(text) and not text[end].isspace() and self._joins(text[start], text[end]):
+                end += 1
+        while end > start and _is_blank(text[end - 1]):
+            end -= 1
+        return start, end
+
+    def _joins(self, first: str, other: str) -> bool:
+        """Whether the tokenizer leaves two characters in one word, where no space lies between them."""
+        if self._splits == "Whitespace":
+            return len({each == "_" or unicodedata.category(each)[0] in "LMN" for each in (first, other)}) == 1
+        return not self._splits or not (_parts_words(first) or _parts_words(other))
+
+    def _is_unknown(self, character: str) -> bool:
+        spellings = character, unicodedata.normalize("NFKC", character)[0]
+        return not character.isspace() and all(self._id_of(each) is None for each in spellings)
 
     def _bytes(self, token: str) -> bytes:
         if token in self._added:
@@ -129,16 +162,3 @@ def _past_accents(text: str, at: int) -> int:
     while at < len(text) and unicodedata.category(text[at]) == "Mn":
         at += 1
     return at
-
-
-def _unknown(text: str, start: int, whole: bool) -> tuple[int, int]:
-    """What an unknown token stands for, from `start` on: the next character, or the `whole` next word."""
-    while start < len(text) and _is_blank(text[start]):
-        start += 1
-    end = min(start + 1, len(text))
-    if whole and start < end and not _parts_words(text[start]):
-        while end < len(text) and not text[end].isspace() and not _parts_words(text[end]):
-            end += 1
-        while _is_blank(text[end - 1]):
-            end -= 1
-    return start, end

@@ -94,7 +94,7 @@ class DetectorRun(Run):
         for row in range(len(self._ids)):
             detector = Detector(self._hints, size)
             rows.append(gather(map(detector.read, self._passes(row, samples, active))))
-            self._notices |= {detector.told: None} if detector.told else {}
+            self._notices |= detector.told
             progress(1.0)
         fields: dict[str, Any] = {name: _padded([each[name] for each in rows]) for name in rows[0]}
         fields["probs"][fields["share"] > 0] = np.nan_to_num(fields["probs"][fields["share"] > 0])

@@ -1,7 +1,7 @@
 """The tasks that answer with a list for each row: which inputs are sampled for it, and with which names it is told."""
 
 from collections.abc import Callable, Sequence
-from typing import Final
+from typing import Any, Final
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from onnxdrop.data.source import BATCH_TOKENS
 from onnxdrop.engine.estimate import Estimate, rows_first
 from onnxdrop.engine.running import split
 from onnxdrop.errors import InputError
-from onnxdrop.origins import Passage, Window
+from onnxdrop.origins import Passage, Window, implied_sizes
 from onnxdrop.pipeline.answers import named_outputs
 from onnxdrop.signature import Array, InputSpec
 from onnxdrop.tasks import Task
@@ -30,8 +30,11 @@ _WINDOW_STEP: Final = 1 << 40
 def find(
     task: type[Task], batch: Batch, specs: Sequence[InputSpec], sample: Sample, names: Sequence[str] | None
 ) -> list[Found]:
-    origins = [None] * len(batch.rows) if batch._origins is None else list(batch._origins)
+    origins: list[Any] = [None] * len(batch.rows) if batch._origins is None else list(batch._origins)
     if task is Boxes:
+        for name, size in implied_sizes(origins[0].given).items() if origins[0] else ():
+            if (np.asarray(batch.inputs.get(name, size)) != size).any():
+                raise InputError(f"boxes are scaled to each image already, so leave out {name}: it is filled in.")
         (estimate,) = sample(batch.inputs, batch.rows, False).values()
         fields = rows_first(estimate)
         rows = ({name: values[at] for name, values in fields.items()} for at in range(len(origins)))

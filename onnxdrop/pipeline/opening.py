@@ -4,11 +4,13 @@ import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Final
 
 import numpy as np
 
 from onnxdrop.data import ReadOptions, Source, read_class_names
+from onnxdrop.data.formats import is_image
 from onnxdrop.data.hub import find_file, load_config
 from onnxdrop.data.source import PathLike, in_arrays, in_columns
 from onnxdrop.data.tokenizer import Tokenizer
@@ -34,6 +36,12 @@ class Opener:
             raise InputError(f"the task {task.name} answers in the text's own words. Give texts, and --tokenizer.")
 
     def open(self, inputs: Inputs) -> Source:
+        # A data frame has keys, but is no Mapping.
+        inputs = (
+            {name: np.asarray(cells) for name, cells in inputs.items()}
+            if hasattr(inputs, "columns") and hasattr(inputs, "items")
+            else inputs
+        )
         if not isinstance(inputs, Mapping):
             if not isinstance(inputs, str | os.PathLike) and not all(isinstance(p, str | os.PathLike) for p in inputs):
                 raise InputError("inputs must be paths, or map the names of inputs or columns to their rows.")
@@ -41,6 +49,8 @@ class Opener:
         if self.tokenizer:
             return in_columns(inputs, self._specs, self.options, self._loaded)
         if self.reads_images(inputs):
+            if others := [path for path in inputs[PATH] if not is_image(Path(str(path)))]:
+                raise InputError(f"each cell of the column {PATH!r} must name one image, but one is {others[0]!r}.")
             return Source(list(inputs[PATH]), self._specs, self.options)
         return in_arrays({name: np.asarray(values) for name, values in inputs.items()}, self._specs)
 

@@ -13,7 +13,7 @@ from onnxdrop.data import Batch, ReadOptions, fit
 from onnxdrop.data.feed import Chunk, join, split_by_shape
 from onnxdrop.data.listed import Listed, Listing
 from onnxdrop.engine.monte_carlo import MonteCarlo, device_of, settings_of
-from onnxdrop.errors import InputError, OptionError
+from onnxdrop.errors import InputError, OptionError, RowError
 from onnxdrop.extras import require
 from onnxdrop.pipeline.infer import Results, skips
 from onnxdrop.pipeline.opening import Opener, names_for
@@ -89,7 +89,10 @@ class _Reader:
             raise InputError(f"the column {self.row_ids!r} must hold whole numbers, but holds {ids.dtype}.")
         ids = ids.astype(np.int64)
         if opened:
-            yield from ((each.rows, replace(each, rows=ids[each.rows])) for each in self._opener.open(batch))
+            try:
+                yield from ((each.rows, replace(each, rows=ids[each.rows])) for each in self._opener.open(batch))
+            except RowError as error:
+                raise RowError(f"in the batch of the rows {listing(ids.tolist(), 256)}: {error}") from error
             return
         # Each row brings its own value of an input that a batch would share.
         alone = any(spec.row_axis is None for spec in specs)
@@ -114,7 +117,7 @@ class _Scout:
         for _, part in self._reader.batches(batch):
             for each in self._picker.runner.rows.cut(part):
                 self._picker.offer(each, lambda _: None)
-        found = self._picker.hand_over(), part.ids is not None, self._picker.runner.sampler.notices
+        found = self._picker.hand_over(), self._picker.runner.sampler.notices
         return {"found": objects([pickle.dumps(found)])}
 
 
@@ -147,8 +150,8 @@ def select(
     options = {"row_ids": row_ids, "read_options": read_options}
     notices: dict[str, None] = {}
     for row in _mapped(dataset, _Scout, picker.runner.sampler, workers, batch_size, arguments, options).iter_rows():
-        found, has_ids, told = pickle.loads(row["found"])
-        picker.add(found, has_ids)
+        found, told = pickle.loads(row["found"])
+        picker.add(found)
         notices |= dict.fromkeys(told)
     return Results(picker.picks(), (*notices, *picker.runner.notices))
 

@@ -48,6 +48,7 @@ class Findings:
         labelled: the contents of the rows to skip.
         met: the entries of the list that they matched.
         unusable: the number of rows that could not be read, or that gave NaN.
+        example: the id of a row, if they have any.
     """
 
     best: dict[tuple[bytes, str], Candidate] = field(default_factory=dict)
@@ -55,6 +56,7 @@ class Findings:
     met: set[str | int] = field(default_factory=set)
     rows: int = 0
     unusable: int = 0
+    example: str = ""
 
 
 def needed_by(method: str) -> dict[str, Any]:
@@ -122,11 +124,11 @@ class Picker:
     def hand_over(self) -> Findings:
         """What was found since the last call, for another picker's `add`."""
         found, self._listed.met = self.found, set()
-        self.found = Findings(met=self._listed.met)
+        self.found, found.example = Findings(met=self._listed.met), self._listed.example or ""
         return found
 
-    def add(self, other: Findings, has_ids: bool) -> None:
-        self._listed.wanted(has_ids)
+    def add(self, other: Findings) -> None:
+        self._listed.settle(other.example)
         self.found.labelled |= other.labelled
         self.found.met |= other.met
         self.found.rows += other.rows
@@ -219,7 +221,7 @@ def select(
     Args:
         inputs: as for `infer`.
         method: "power", "bald", "batchbald", "entropy" or "margin".
-        skip: the rows that have labels already: their numbers, or files that list numbers or ids.
+        skip: the rows that have labels already: their numbers or ids, or files that list those.
     """
     picker = Picker(monte_carlo, n, method, Listed(skip, read_options), read_options, class_names)
     source = Opener(picker.runner.sampler, read_options).open(inputs)

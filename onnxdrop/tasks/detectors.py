@@ -12,6 +12,7 @@ from onnxdrop.errors import InputError, ModelError, NotANumberError
 from onnxdrop.signature import Array, is_float
 from onnxdrop.tasks.boxes import EXPECTED, SAME, Boxes, Detected, overlaps
 from onnxdrop.tasks.findings import misfit
+from onnxdrop.tasks.roles import are_scores, roles_of
 
 CORNERS, SWAPPED, CENTRES = BOX_FORMATS = ("xyxy", "yxyx", "cxcywh")
 _USUAL_SCORE, _DETR_SCORE = 0.25, 0.5
@@ -25,7 +26,7 @@ _LISTS: Final[dict[int, list[tuple[int, int, int | None]]]] = {
     6: [(0, 4, 5), (2, 1, 0), (0, 5, 4)],
     7: [(1, 6, 5), (3, 2, 1), (1, 5, 6)],
 }
-_COUNT, _LABEL = re.compile("num|count|valid", re.IGNORECASE), re.compile("label|class", re.IGNORECASE)
+_TENSORFLOW: Final = re.compile("detection_boxes|TFLite")
 
 
 @dataclass(frozen=True)
@@ -42,57 +43,66 @@ class Detector:
     """Reads the passes of one image, which the model got at `size`. What its first detections settle holds for all.
 
     Attributes:
-        told: how the outputs were read, once that is known.
+        told: notices of how the outputs were read.
     """
 
     def __init__(self, hints: Hints, size: tuple[int, int]) -> None:
         self._hints, self._size = hints, size
         self._settled: dict[str, object] = {}
         self._outputs: Mapping[str, Array] = {}
-        self.told: str | None = None
+        self.told: dict[str, None] = {}
 
     def read(self, outputs: Mapping[str, Array]) -> Detected:
         self._outputs = outputs
         for name, values in outputs.items():
             if is_float(values.dtype) and np.isnan(values.max(initial=0)):
                 raise NotANumberError(f"the output {name!r} holds NaN, so it has no boxes. Check the input for NaN.")
-        tables = {name: _table(values) for name, values in outputs.items()}
-        floats = [name for name, each in tables.items() if each.ndim == 2 and is_float(each.dtype)]
-        boxes = [name for name in floats if tables[name].shape[1] == 4]
-        # With four classes, the scores have the shape of boxes.
-        boxes = [name for name in boxes if "box" in name.lower()] or [
-            n for n in boxes if not re.search("logit|score", n)
-        ]
-        if boxes and len(tables) > 1:
-            return self._separate(boxes[0], tables)
-        if len(floats) != 1:
+        if (roles := roles_of(outputs)) is None:
             raise self._misfit()
-        table = tables.pop(floats[0])
-        if table.shape[1] in _LISTS and (self._hints.suppresses or not len(self._grid(len(table)))):
-            return self._packed(floats[0], table, tables)
-        return self._raw(floats[0], table)
+        labels = outputs[roles.labels].ravel() if roles.labels else None
+        count = int(outputs[roles.valid].item()) if roles.valid else None
+        table, name = _table(outputs[roles.table]), repr(roles.table)
+        if roles.scores:
+            name += f" with {' and '.join(map(repr, filter(None, roles[1:])))}"
+            chosen = outputs[roles.indices].reshape(-1, 3) if roles.indices else None
+            return self._apart(name, table.reshape(-1, 4), outputs[roles.scores], labels, chosen, count)
+        if table.ndim != 2:
+            raise self._misfit()
+        if self._hints.suppresses:
+            # Masks and poses follow a box, its score and its class.
+            return self._packed(name, table[:, :6] if table.shape[1] > 7 else table, labels, count)
+        is_head = any(len(self._grid(size)) for size in table.shape) or len(table) - 4 == self._hints.classes
+        return self._raw(name, table) if is_head else self._packed(name, table, labels, count)
 
-    def _separate(self, name: str, tables: dict[str, Array]) -> Detected:
-        boxes = tables.pop(name)
-        floats = {key: each for key, each in tables.items() if is_float(each.dtype) and not _COUNT.search(key)}
-        wide = [each for each in floats.values() if each.ndim == 2 and len(boxes) in each.shape and 1 not in each.shape]
-        vectors = [each.ravel() for key, each in floats.items() if each.size == len(boxes) and not _is_label(key, each)]
-        chosen = [each for each in tables.values() if each.dtype.kind == "i" and each.shape[1:] == (3,)]
-        if wide and chosen:
-            # NonMaxSuppression's own result: an image, a class and a box in each line.
-            labels, places = chosen[0][(chosen[0] >= 0).all(1), 1:].T
-            scores = wide[0] if wide[0].shape[1] == len(boxes) else wide[0].T
-            return self._listed(name, boxes[places], scores[labels, places], labels, {})
-        if vectors and not (wide and self._labels(tables, len(boxes)) is None):
-            return self._listed(name, boxes, vectors[0], self._labels(tables, len(boxes)), tables)
-        if not wide:
+    def _apart(
+        self, name: str, boxes: Array, scores: Array, labels: Array | None, chosen: Array | None, count: int | None
+    ) -> Detected:
+        if not len(boxes):
+            return Detected(boxes, np.zeros((0, self._hints.classes or 1)))
+        if labels is not None and scores.size == len(boxes):
+            return self._listed(name, boxes, scores.ravel(), labels, count)
+        scores = _table(scores) if scores.size > len(boxes) else scores.reshape(-1, 1)
+        if scores.ndim != 2:
             raise self._misfit()
-        scores = (wide[0] if len(wide[0]) == len(boxes) else wide[0].T).astype(np.float64)
-        if self._settle("logits", not _are_scores(scores)):
+        by_column = scores.shape[1] == len(boxes) and (len(scores) != len(boxes) or chosen is not None)
+        scores = (scores.T if by_column else scores).astype(np.float64)
+        if chosen is not None:
+            labels, places = chosen[(chosen >= 0).all(1), 1:].T
+            return self._listed(name, boxes[places], scores[places, labels], labels, None)
+        if self._settle("logits", not are_scores(scores)):
             return self._queries(name, boxes, scores)
-        if self._settle("background", bool(np.allclose(scores.sum(1), 1, atol=1e-2))):
-            scores[:, scores.sum(0).argmax()] = 0
-        return self._kept(name, "boxes with a score for each class", boxes, scores, _USUAL_SCORE, suppress=True)
+        what, width, is_list = "boxes with a score for each class", scores.shape[1], self._hints.suppresses
+        # What a softmax leaves over must go to a background. A finished list has none, unless the names say so.
+        spare = self._hints.classes == width - 1
+        if self._settle(
+            "background", width > 1 and (spare or not is_list) and np.allclose(scores.sum(1), 1, atol=1e-2)
+        ):
+            at = 0 if self._settle("first", scores[:, 0].sum() >= scores[:, -1].sum()) else width - 1
+            scores[:, at], what = 0, f"{what}, of which number {at} is the background"
+            scores = np.delete(scores, at, 1) if spare else scores
+        if is_list:
+            return self._kept(name, what, *_distinct(boxes[:count], scores[:count]), 0)
+        return self._kept(name, what, boxes[:count], scores[:count], _USUAL_SCORE, suppress=labels is None)
 
     def _queries(self, name: str, boxes: Array, logits: Array) -> Detected:
         """DETR ends in a class for "no object", which wins in many queries. Its successors score each class alone."""
@@ -101,38 +111,39 @@ class Detector:
         weights /= weights.sum(1, keepdims=True)
         # Among a few classes that are scored alone, the last can lead too, but with a low logit.
         idle = (weights[:, -1] > 0.5) & ((logits[:, -1] > -1) | (width > 8))
-        if self._settle("nothing", classes == width - 1 if classes else bool(idle.mean() > 0.25)):
+        if self._settle("nothing", classes == width - 1 if classes else bool(width > 1 and idle.mean() > 0.25)):
             scores, how = weights[:, :-1], "a softmax whose last class is no object"
         else:
             scores, how = np.exp(-np.logaddexp(0, -logits)), "a sigmoid for each class"
-        return self._kept(name, f"DETR's queries, with {how}", boxes, scores, _DETR_SCORE, CENTRES)
+        form = CENTRES if np.abs(boxes).max() <= _RELATIVE else ""
+        return self._kept(name, f"DETR's queries, with {how}", boxes, scores, _DETR_SCORE, form)
 
-    def _packed(self, name: str, table: Array, others: Mapping[str, Array]) -> Detected:
+    def _packed(self, name: str, table: Array, labels: Array | None, count: int | None) -> Detected:
         def fits(columns: tuple[int, int, int | None]) -> bool:
             real = table[table[:, columns[1]] > 0]
-            return _are_scores(real[:, columns[1]]) and (columns[2] is None or not (real[:, columns[2]] % 1).any())
+            classes = np.zeros(1) if columns[2] is None else real[:, columns[2]]
+            known = self._hints.suppresses or classes.max(initial=0) < (self._hints.classes or np.inf)
+            return are_scores(real[:, columns[1]]) and not (classes % 1).any() and bool(known)
 
-        fitting = list(filter(fits, _LISTS[table.shape[1]]))
+        fitting = list(filter(fits, _LISTS.get(table.shape[1], ())))
         if not fitting and self._hints.suppresses:
             raise self._misfit("No column of it holds scores from 0 to 1 beside one of whole classes.")
         if not fitting:
             return self._raw(name, table)
         # A column of classes that are all 0 or 1 could pass for scores.
         box, score, label = max(fitting, key=lambda columns: (np.maximum(table[:, columns[1]], 0) % 1).any())
-        labels = self._labels(others, len(table)) if label is None else table[:, label]
-        return self._listed(name, table[:, box : box + 4], table[:, score], labels, others)
+        labels = labels if label is None else table[:, label]
+        if labels is None and not self._hints.suppresses:
+            return self._raw(name, table)
+        labels = np.zeros(len(table)) if labels is None else labels
+        return self._listed(name, table[:, box : box + 4], table[:, score], labels, count)
 
-    def _listed(
-        self, name: str, boxes: Array, scores: Array, labels: Array | None, rest: Mapping[str, Array]
-    ) -> Detected:
+    def _listed(self, name: str, boxes: Array, scores: Array, labels: Array, count: int | None) -> Detected:
         """A list may be padded: past a count, with scores of 0, with a class of -1, or by repeating a line."""
-        counts = [each for key, each in rest.items() if each.size == 1 and (_COUNT.search(key) or len(boxes) != 1)]
-        labels = np.zeros(len(boxes)) if labels is None else labels
-        lines = np.column_stack([boxes, scores, labels]).astype(np.float64)[: int(counts[0].item()) if counts else None]
+        lines = np.hstack(_distinct(boxes[:count], np.column_stack([scores, labels])[:count])).astype(np.float64)
         lines = lines[(lines[:, 4] > 0) & (lines[:, 5] >= 0)]
-        lines = lines[np.sort(np.unique(lines, axis=0, return_index=True)[1])]
         found = int(lines[:, 5].max(initial=0)) + 1
-        if not _are_scores(lines[:, 4]) or found > _MOST_CLASSES:
+        if not are_scores(lines[:, 4]) or found > _MOST_CLASSES:
             raise self._misfit("Its scores do not lie from 0 to 1, or its classes are no small numbers.")
         table = np.zeros((len(lines), max(found, self._hints.classes or 0)))
         table[np.arange(len(lines)), lines[:, 5].astype(np.int64)] = lines[:, 4]
@@ -142,9 +153,12 @@ class Detector:
     def _raw(self, name: str, table: Array) -> Detected:
         """YOLO's head, with a line or a column for each candidate."""
         classes = self._hints.classes
-        # The axis that has the length of a grid holds the candidates. Else the other one fits the classes, or is short.
-        marks = [(len(self._grid(size)) > 0, size - (classes or size) not in (4, 5), size) for size in table.shape]
-        by_column = marks[1] > marks[0]
+        # The candidates lie across an axis that fits the classes, or else along one as long as a grid, or the longer.
+        marks = [
+            (width - (classes or width) in (4, 5), len(self._grid(size)) > 0, size)
+            for size, width in (table.shape, table.shape[::-1])
+        ]
+        by_column = marks[1] >= marks[0]
         table = table.T if by_column else table
         if len(table) < 2 or table.shape[1] < 5:
             raise self._misfit()
@@ -154,22 +168,25 @@ class Detector:
             len(grid) == len(table) and (table[:, 2:4].min() < 0 or table[:, :2].min() < 0) and table[:, :4].max() < 16
         )
         offsets = bool(self._settle("offsets", bool(offsets)))
-        if classes and table.shape[1] - classes in (4, 5):
+        # YOLOv8 has a column for each cell, and never an objectness: one more value is an angle, or an unnamed class.
+        if by_column and len(grid) == len(table) and not offsets:
+            has_objectness = False
+        elif classes and table.shape[1] - classes in (4, 5):
             has_objectness = table.shape[1] - classes == 5
         elif by_column or offsets or 3 * len(grid) == len(table) or table.shape[1] == 5:
             has_objectness = table.shape[1] > 5 and (offsets or 3 * len(grid) == len(table))
-        elif not _are_scores(table[:, 4:]):
+        elif not are_scores(table[:, 4:]):
             raise self._misfit("The values after each box are no scores from 0 to 1.")
         else:
             raise ModelError(
-                f"{name!r} has {table.shape[1]} values for each candidate: a box and {table.shape[1] - 4} classes, or "
+                f"{name} has {table.shape[1]} values for each candidate: a box and {table.shape[1] - 4} classes, or "
                 f"a box, an objectness and {table.shape[1] - 5}. Give --class-names, whose number settles that."
             )
         scores = table[:, 4:]
         # A head for masks or poses adds values that are no scores.
-        if classes and scores.shape[1] > classes + 1 and not _are_scores(scores[:, classes + has_objectness :]):
+        if classes and scores.shape[1] > classes + 1 and not are_scores(scores[:, classes + has_objectness :]):
             scores = scores[:, : classes + has_objectness]
-        if not _are_scores(scores):
+        if not are_scores(scores):
             raise self._misfit("The values after each box are no scores from 0 to 1.")
         least = _USUAL_SCORE if self._hints.min_score is None else self._hints.min_score
         likely = np.flatnonzero((scores[:, 0] if has_objectness else scores.max(1)) >= least)
@@ -187,12 +204,15 @@ class Detector:
         if (classes := self._hints.classes) and scores.shape[1] != classes:
             raise InputError(f"--class-names gives {classes} names, but the detector has {scores.shape[1]} classes.")
         least = least if self._hints.min_score is None else self._hints.min_score
+        self.told[f"{name} is read as {what}, from a score of {least:g} (--min-score)."] = None
         best = scores.max(1)
         likely = np.argsort(-best, kind="stable")[: min(int(((best >= least) & (best > 0)).sum()), _MOST_CANDIDATES)]
         if not len(likely):
             return Detected(np.zeros((0, 4)), scores[:0])
         inverted = (boxes[:, 2:] < boxes[:, :2]).any(1).mean() > 0.1
-        guess = form or (CENTRES if inverted else SWAPPED if "detection_boxes" in name else CORNERS)
+        guess = form or (
+            CENTRES if inverted or "pred_boxes" in name else SWAPPED if _TENSORFLOW.search(name) else CORNERS
+        )
         form = str(self._settle("form", self._hints.box_format or guess))
         boxes, scores = boxes[likely].astype(np.float64), scores[likely]
         relative = self._settle("relative", bool(np.abs(boxes).max() <= _RELATIVE))
@@ -203,15 +223,9 @@ class Detector:
         )
         kept = (boxes[:, 2:] > boxes[:, :2]).all(1) & np.isfinite(boxes).all(1)
         boxes, scores = boxes[kept], scores[kept]
-        self.told = (
-            f"{name!r} is read as {what}. Its boxes are {form}, in {'shares of the image' if relative else 'pixels'}, "
-            f"and count from a score of {least:g}. --box-format and --min-score change that."
-        )
+        unit = "shares of the image" if relative else "pixels"
+        self.told[f"the model's boxes are taken as {form}, in {unit}. --box-format gives another order."] = None
         return _suppressed(boxes, scores) if suppress else Detected(boxes, scores)
-
-    def _labels(self, tables: Mapping[str, Array], count: int) -> Array | None:
-        found = (each for key, each in tables.items() if each.size == count and _is_label(key, each))
-        return next((each.ravel() for each in found), None)
 
     def _grid(self, candidates: int) -> Array:
         """The x, y and stride of each cell of the feature maps, if they have so many cells, or a third as many."""
@@ -241,13 +255,9 @@ def _table(values: Array) -> Array:
     return values
 
 
-def _is_label(name: str, values: Array) -> bool:
-    named = bool(_LABEL.search(name)) and not re.search("score|prob|conf|logit", name, re.IGNORECASE)
-    return not _COUNT.search(name) and (values.dtype.kind in "iu" or named)
-
-
-def _are_scores(values: Array) -> bool:
-    return bool(values.min(initial=0) >= -1e-6 and values.max(initial=0) <= 1 + 1e-6)
+def _distinct(boxes: Array, scores: Array) -> tuple[Array, Array]:
+    firsts = np.sort(np.unique(np.hstack([boxes, scores]), axis=0, return_index=True)[1])
+    return boxes[firsts], scores[firsts]
 
 
 def _suppressed(boxes: Array, scores: Array) -> Detected:

@@ -1,5 +1,6 @@
 """Named entities: a tagger's classes for word pieces, joined into words and then into spans of the text."""
 
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from typing import Final
@@ -15,7 +16,14 @@ from onnxdrop.tasks.findings import Found, as_records, misfit
 OUTSIDE: Final = "O"
 _EXPECTED: Final = "one output with a score for each token and label, shaped [batch, tokens, labels]"
 # A word begins an entity, is inside it, ends it (or is its last), or is a single one (or a unit).
-_TAG: Final = re.compile(r"(?:([BIELSU])[-_])?(.*)", re.DOTALL)
+_SCHEMES: Final = [
+    re.compile(each, re.IGNORECASE | re.DOTALL)
+    for each in (
+        r"(?P<place>[BIELSU])[-_](?P<kind>.+)",
+        r"(?P<kind>.+)[-_](?P<place>[BIELSU])",
+        "(?P<place>[BI])(?P<kind>)",
+    )
+]
 _BY_TOKEN: Final = ("probs", "entropy", "mutual_information", "abstain")
 
 
@@ -37,7 +45,7 @@ def find_entities(
 ) -> Found:
     """`windows` holds the statistics of each, by output. A word has the label of its first piece, as in training."""
     words = _by_word(passage, windows)
-    tags = [_TAG.findall(name)[0] for name in names]
+    tags = _tags(tuple(names))
     groups: list[range] = []
     kinds: list[str] = []
     is_open = False
@@ -63,6 +71,16 @@ def find_entities(
         fields["abstain"] = np.array([words["abstain"][each].any() for each in groups], bool)
     # A word that is left outside can be as doubtful as one that is found.
     return Found(as_records(**fields), {name: words[name].max() for name in ("entropy", "mutual_information")})
+
+
+@functools.lru_cache(8)
+def _tags(names: tuple[str, ...]) -> list[tuple[str, str]]:
+    """Each label's place in an entity, and its type, by the scheme that most of the labels follow."""
+    scheme = max(_SCHEMES, key=lambda each: sum(bool(each.fullmatch(name)) for name in names))
+    return [
+        (found["place"].upper(), found["kind"] or "entity") if (found := scheme.fullmatch(name)) else ("", name)
+        for name in names
+    ]
 
 
 def _by_word(passage: Passage, windows: Sequence[Mapping[str, Mapping[str, Array]]]) -> dict[str, Array]:

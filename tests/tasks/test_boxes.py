@@ -120,6 +120,13 @@ OUTPUTS = {
         "logits": filled(np.where(HOT, np.c_[[2.1, 2, 0.1]], -9), 8, -9),
         "pred_boxes": filled(centres(OBJECTS) / SIDES, 8, 0.5),
     },
+    "unnamed floats": {"a": filled(OBJECTS, 4), "b": filled(CLASSES, 4), "c": filled(SCORES, 4), "d": np.float32([3])},
+    "landmarks": {
+        "landmarks": filled(np.ones((3, 10)), 3),
+        "b": filled(OBJECTS, 3),
+        "c": filled(HOT * SCORES[:, None], 3),
+    },
+    "a count": {"y": filled(np.c_[OBJECTS, SCORES, CLASSES], 9, 1), "num_dets": np.float32([[3]])},
     "a score for each class": {"a": filled(OBJECTS, 50), "b": filled(HOT * SCORES[:, None], 50)},
 }
 
@@ -270,3 +277,61 @@ def test_a_thin_object_that_moves_stays_one_object():
         Detected(np.array([[x, 0, x + 10, 99.0] for x in each]), np.ones((len(each), 1))) for each in shifts
     )
     assert fields["share"].tolist() == [1, 1 / 7]
+
+
+@pytest.mark.parametrize("batched", [False, True])
+@pytest.mark.parametrize("count", range(8))
+@pytest.mark.parametrize("classes", range(1, 6))
+def test_no_number_of_detections_or_classes_changes_an_outputs_role(classes, count, batched):
+    boxes, labels = np.float32(np.arange(count)[:, None] * 10 + [0, 0, 9, 8]), np.arange(count) % classes
+    best = np.float32(0.9 - np.arange(count) / 100)
+    probs = np.where(np.eye(classes)[labels], best[:, None], (1 - best[:, None]) / max(classes - 1, 1)).astype("f")
+    for outputs in (
+        {"conf": best, "dets": boxes, "labels": labels},
+        {"0": boxes, "1": np.float32(labels), "2": best},
+        {"boxes": boxes, "probs": probs, "labels": labels},
+        {"scores": probs, "dets": boxes},
+        {"y": np.float32(np.c_[boxes, best, labels, -np.ones((count, 32))])},
+    ):
+        given = {name: values[None] if batched else values for name, values in outputs.items()}
+        found = Detector(Hints(suppresses=True), (HEIGHT, WIDTH)).read(given)
+        np.testing.assert_allclose(found.boxes, boxes)
+        np.testing.assert_allclose(found.scores.max(1), best)
+        assert found.scores.argmax(1).tolist() == labels.tolist()
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_the_candidates_of_one_class_are_suppressed(background):
+    scores = np.float32([[0.9], [0.7], [0.6], [0.8], [0.01], [0.01], [0.01], [0.01]])
+    outputs = {
+        "boxes": filled([*OBJECTS, OBJECTS[0] + 1], 8),
+        "scores": np.c_[1 - scores, scores] if background else scores,
+    }
+    found = Detector(Hints(classes=1), (HEIGHT, WIDTH)).read(outputs | {"scores": outputs["scores"][None]})
+    np.testing.assert_allclose(np.c_[found.boxes, found.scores], np.c_[OBJECTS, scores[:3]])
+
+
+def test_a_name_too_few_is_no_objectness():
+    with pytest.raises(InputError, match="gives 2 names, but the detector has 3"):
+        Detector(Hints(classes=2), (HEIGHT, WIDTH)).read(OUTPUTS["shares of the sides"])
+
+
+@pytest.mark.real
+def test_an_input_for_the_images_size_is_filled_in(cli, tmp_path):
+    from PIL import Image
+
+    model = onnx.load(detector(tmp_path, "three lists"))
+    model.graph.input.append(onnx.helper.make_tensor_value_info("orig_target_sizes", 1, ["n", 2]))
+    scaling = "(float a) => (float b) { s4 = Concat<axis = 1>(orig_target_sizes, orig_target_sizes) m = Mul(boxes, s4) "
+    scaling += (
+        f"sides = Constant<value_floats = [{WIDTH}., {HEIGHT}., {WIDTH}., {HEIGHT}.]>() scaled = Div(m, sides) }}"
+    )
+    model.graph.node.extend(onnx.parser.parse_graph(f"g {scaling}").node)
+    model.graph.output[0].name = "scaled"
+    onnx.save(model, tmp_path / "m.onnx")
+    Image.new("RGB", (2 * WIDTH, 2 * HEIGHT), (100,) * 3).save(tmp_path / "a.png")
+    np.save(tmp_path / "size.npy", [[2 * WIDTH, 2 * HEIGHT]])
+    run = ("mc-infer", tmp_path / "m.onnx", tmp_path / "a.png", "--task", "boxes", "--image-scale", 0.005, "--rate", 0)
+    (row,) = json.loads(cli(*run, "--json").out)["rows"]
+    np.testing.assert_allclose(column(row["objects"], "box"), 2 * OBJECTS, atol=1e-3)
+    assert "leave out orig_target_sizes" in cli(*run, f"orig_target_sizes={tmp_path / 'size.npy'}").err

@@ -104,6 +104,7 @@ def test_earlier_picks_are_skipped(suffix, ids, pool, cli, tmp_path):
         ("a.txt", "0\n1\n\n2\n", False),
         ("a.csv", "\ufeffRow\r\n0\r\n1\r\n2\r\n", False),
         ("a.csv", "label;row\ncat;0\n;1\ndog;2\n", False),
+        ("a.csv", "Round one,\nrow,label\n0.0,a\n1E+00,b\n2,c\n", False),
         ("a.json", "[0, 1, 2]", False),
         ("a.txt", "099\n=scan 1\n097", True),
         ("a.csv", "name,label\n099,3\n=scan 1,4\n097,5\n", True),
@@ -166,3 +167,31 @@ def test_maps_values_and_objects_have_scores_too(tmp_path):
     boxes, given = onnxdrop.MonteCarlo(detector(tmp_path, "one list"), task="boxes"), {"image": images(0.01, 0.5, 2)}
     wanted = [row["mutual_information"] for row in onnxdrop.infer(boxes, given).rows]
     assert picked(boxes, given, 3, method="bald") == np.argsort(wanted)[::-1].tolist()
+
+
+@pytest.mark.parametrize(
+    ("ids", "content", "skipped", "told"),
+    [
+        ("a b c d", "0\n1\n", [0, 1], "as rows' numbers"),
+        ("1 2 3 4", "1\n2\n", [0, 1], "as ids"),
+        ("1 2 3 4", "name,id\n3.0,1\n4.0,2\n", [2, 3], ""),
+        ("7 a/7 b/7 c", "id\n7\n", [0], ""),
+        ("a  c d", "row,id\n0,a\n1,\n", [0, 1], ""),
+        ("a b c d", "index\n2\n3\n", [2, 3], "as rows' numbers"),
+        ("a b c d", "1,2\n", [1, 2], "as rows' numbers"),
+    ],
+)
+def test_ids_and_numbers_are_told_apart(ids, content, skipped, told, tmp_path):
+    lines = (f"{name},{at},1,2\n" for at, name in enumerate(ids.split(" ")))
+    pool, sampler = put(tmp_path, "pool.csv", "name,a,b,c\n" + "".join(lines)), onnxdrop.MonteCarlo(linear(tmp_path, 2))
+    found = onnxdrop.select(
+        sampler, pool, 4, skip=put(tmp_path, "a.csv", content), read_options=ReadOptions(id_column="name")
+    )
+    assert sorted({0, 1, 2, 3} - {pick["row"] for pick in found.rows}) == skipped
+    assert [told in text for text in found.notices if "is read as" in text] == [True] * bool(told)
+
+
+def test_numbers_and_ids_given_in_python(sampler, pool):
+    options = {"read_options": ReadOptions(id_column="name")}
+    assert set(range(40)) - set(picked(sampler, pool, 40, skip=[5, "=scan 1"], **options)) == {1, 5}
+    assert set(range(40)) - set(picked(sampler, pool, 40, skip=3, **options)) == {3}

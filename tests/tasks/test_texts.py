@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import onnxdrop
 from onnxdrop.data import ReadOptions
+from onnxdrop.data.tokenizer import Tokenizer
 from onnxdrop.errors import InputError, ModelError, OptionError
 from onnxdrop.pipeline.ray import Sampler
 from tests.data.specs import put
@@ -182,3 +183,31 @@ def test_what_does_not_fit_is_named(tmp_path):
     (tmp_path / "config.json").unlink()
     with pytest.raises(OptionError, match="needs the labels' names"):
         rows(tagger, {"text": ["Ada"]})
+
+
+@pytest.mark.parametrize(
+    "labels", ["O B I x y z", "O PER-B PER-I LOC-B LOC-E LOC-S", "O b-per i-per b-loc l-loc u-loc"]
+)
+def test_other_schemes_of_labels(labels, tagging):
+    sampler, folder = tagging
+    given = {"read_options": ReadOptions(tokenizer=folder), "class_names": labels.split()}
+    (row,) = onnxdrop.infer(sampler, {"text": ["Ada Love Ada met"]}, **given).rows
+    assert [each["text"] for each in row["entities"]] == ["Ada Love", "Ada"]
+
+
+@pytest.mark.parametrize(
+    ("model", "wanted"),
+    [
+        ({"type": "WordLevel", "unk_token": "?", "vocab": {"?": 0, "met": 1}}, ["Angela", "met", "Martin", "!!", "ดี"]),
+        (
+            {"type": "Unigram", "unk_id": 0, "vocab": [["<unk>", 0], ["met", -1], *([c, -3] for c in "met!ดี")]},
+            ["Angela", "met", "Martin", "!", "!", "ดี"],
+        ),
+    ],
+    ids=["WordLevel", "Unigram"],
+)
+def test_an_unknown_token_stands_for_all_its_characters(model, wanted, tmp_path):
+    document = {"version": "1.0", "added_tokens": [], "pre_tokenizer": {"type": "Whitespace"}, "model": model}
+    tokenizer, text = Tokenizer(str(put(tmp_path, "tokenizer.json", json.dumps(document)))), "Angela met Martin!! ดี"
+    ((tokens, _),) = tokenizer.whole([(text,)])
+    assert [text[start:end] for start, end in tokenizer.words(text, tokens.ids)[1]] == wanted
