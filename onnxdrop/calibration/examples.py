@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from onnxdrop.calibration import fingerprints
 from onnxdrop.data import Batch, ReadOptions, Source, read_labels
 from onnxdrop.data.formats import SUFFIXES, split_key
 from onnxdrop.data.source import in_arrays
 from onnxdrop.engine.inputs import check_feeds
 from onnxdrop.errors import InputError, OptionError
 from onnxdrop.origins import Frame, frame_of
+from onnxdrop.pipeline.prints import of_rows
 from onnxdrop.signature import Array, InputSpec
 
 PathLike = str | os.PathLike[str]
@@ -48,7 +48,7 @@ class Examples:
             positions.append(batch.rows)
             for name in list(batch.kept)[:1]:
                 kept.setdefault(name, []).append(batch.kept[name])
-            prints.append(fingerprints.of_rows(batch.inputs, specs))
+            prints.append(of_rows(batch.inputs, specs))
             self.captions |= captions(batch)
             self.ids |= zip(batch.rows.tolist(), batch.ids or (), strict=False)
             self.frames |= zip(batch.rows.tolist(), _frames(batch, specs), strict=False)

@@ -4,7 +4,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnxdrop.pipeline.prints import PRINT
-from onnxdrop.pipeline.prints import of_rows as of_rows
 
 MOST_KEPT = 4096
 

@@ -17,11 +17,11 @@ from onnxdrop.calibration.reference import SIGNAL
 from onnxdrop.calibration.tables import FITS, HEADS
 from onnxdrop.data.options import Remembered
 from onnxdrop.errors import InputError
+from onnxdrop.pipeline.prints import FINGERPRINT_BYTES
 
 FORMAT = "onnxdrop-calibration"
 VERSION = 2
 LARGEST_FILE = 64 * 2**20
-FINGERPRINT_BYTES = 6
 # The members that a file may lack. They are written only where they are set.
 LATER: tuple[str, ...] = ("rows", "shared_masks", "row_keys", "sure", "precision", "reading", "class_names")
 LATER += ("method", "head", "risk", "max_error", "sets", "novelty", "reference", "over", "ignore_index", "places")

@@ -20,6 +20,7 @@ from onnxdrop.calibration.tables import from_estimate
 from onnxdrop.data import ReadOptions
 from onnxdrop.engine.monte_carlo import sampler_for
 from onnxdrop.errors import InputError, OptionError
+from onnxdrop.pipeline.prints import of_rows
 from onnxdrop.pipeline.rows import Rows
 from onnxdrop.signature import Array
 
@@ -113,7 +114,7 @@ def drift(
             )
         novelty = record.novelty.measure(estimate._taps[0])["novelty"] if record.novelty else None
         parts.append(reference.signals(record.monte_carlo, raw, novelty))
-        prints.append(fingerprints.of_rows(batch.inputs, sampler.inputs))
+        prints.append(of_rows(batch.inputs, sampler.inputs))
         named = captions(batch)
         rows = zip(parts[-1][score].tolist(), batch.rows.tolist(), strict=True)
         worst = heapq.nlargest(top, [*worst, *((value, -row, named.get(row)) for value, row in rows)])

@@ -8,6 +8,7 @@ from sklearn import metrics as sk
 import onnxdrop
 from onnxdrop.calibration import fingerprints
 from onnxdrop.errors import InputError, OptionError
+from onnxdrop.pipeline.prints import of_rows
 from onnxdrop.signature import InputSpec
 from tests.calibration.examples import build
 
@@ -106,12 +107,12 @@ def test_a_fingerprint_ignores_padding_and_the_type_that_a_row_came_in():
         "attention_mask": np.array([[1, 1, 0], [1, 1, 1]]),
     }
     bare = {"input_ids": np.array([[5, 6]]), "attention_mask": np.array([[1, 1]])}
-    assert (fingerprints.of_rows(padded, specs) == fingerprints.of_rows(bare, specs)).tolist() == [True, False]
+    assert (of_rows(padded, specs) == of_rows(bare, specs)).tolist() == [True, False]
 
 
 def test_a_large_calibration_keeps_a_sample_of_its_fingerprints():
     specs = [InputSpec("x", np.dtype(np.float32), ("batch",), 0)]
-    prints = fingerprints.of_rows({"x": np.arange(12_288)}, specs)
+    prints = of_rows({"x": np.arange(12_288)}, specs)
     packed = fingerprints.pack(prints[:8192])
     reused, exact = fingerprints.count_reused(prints[6144:], packed)
     assert (len(packed), reused, exact) == (6 * 4096, pytest.approx(1024, rel=0.1), False)
