@@ -23,7 +23,9 @@ NOT_BUILT_BY_CALLERS = ("Batch", "Calibration", "Estimate", "Evaluation", "Fragm
 def parameters(name, function):
     """A line for each, so that a new optional one changes no other line."""
     yield f"{name}()"
-    given = [each for each in inspect.signature(function).parameters.values() if each.name != "self"]
+    given = [
+        each for each in inspect.signature(function).parameters.values() if each.name != "self" and each.name[0] != "_"
+    ]
     for position, each in enumerate(given):
         place = "keyword" if each.kind in (each.KEYWORD_ONLY, each.VAR_KEYWORD) else position
         yield f"{name}({place}: {each.replace(annotation=each.empty)})"
@@ -82,6 +84,7 @@ def results():
         "Result": stripped,
         "StripReport": stripped.report,
         "InputSpec": mc.inputs[0],
+        "Results": onnxdrop.infer(mc, {"x": x[:1]}),
     }
 
 

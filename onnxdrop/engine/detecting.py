@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 
@@ -19,6 +19,8 @@ from onnxdrop.signature import Array, InputSpec, row_axes, take_rows
 from onnxdrop.tasks.boxes import EXPECTED, Boxes, Detected, gather, partners
 from onnxdrop.tasks.detectors import CENTRES, Detector, Hints
 from onnxdrop.tasks.findings import misfit
+
+_WAITING_BYTES: Final = 1 << 23
 
 
 class ImageSurveyor(Surveyor):
@@ -93,7 +95,13 @@ class DetectorRun(Run):
         size, rows = frame_of(given if given.ndim == 3 else given[0]).size, []
         for row in range(len(self._ids)):
             detector = Detector(self._hints, size)
-            rows.append(gather(map(detector.read, self._passes(row, samples, active))))
+            # Each run of the model empties the caches. So passes are read several at a time, and matched at the end.
+            found, waiting = list[Detected](), list[dict[str, Array]]()
+            for outputs in self._passes(row, samples, active):
+                waiting.append(outputs)
+                if len(waiting) * sum(each.nbytes for each in outputs.values()) > _WAITING_BYTES:
+                    found, waiting = [*found, *map(detector.read, waiting)], []
+            rows.append(gather([*found, *map(detector.read, waiting)]))
             self._notices |= detector.told
             progress(1.0)
         fields: dict[str, Any] = {name: _padded([each[name] for each in rows]) for name in rows[0]}
@@ -104,12 +112,15 @@ class DetectorRun(Run):
     def _passes(self, row: int, samples: range, active: bool) -> Iterator[dict[str, Array]]:
         """Each sample's outputs, as for a batch of one image."""
         plan, rows = self._program.plan, np.full(self._layout.group or 1, row)
-        shared = self._machine.share(take_rows(self._feeds, self._specs, rows), self._ids[rows])
+        feeds = self._feeds if len(rows) == len(self._ids) == 1 else take_rows(self._feeds, self._specs, rows)
+        shared = self._machine.share(feeds, self._ids[rows])
         for part in self._machine.parts(samples):
             drawn = self._machine.draw(shared, part, active)
             if plan.kind == FOLDED:
                 axes = {name: held.axis if (held := plan.rows[plan.results[name]]) else 0 for name in drawn}
-                drawn = {name: np.moveaxis(values, axes[name], 0) for name, values in drawn.items()}
+                drawn = {
+                    name: np.moveaxis(values, axes[name], 0) if axes[name] else values for name, values in drawn.items()
+                }
             elif len(rows) == 1:
                 yield drawn
                 continue

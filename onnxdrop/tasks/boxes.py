@@ -45,13 +45,9 @@ class Detected(NamedTuple):
 
 def overlaps(boxes: Array, others: Array) -> Array:
     """The intersection over union of each pair."""
-    sides = (
-        np.minimum(boxes[:, None, at + 2], others[:, at + 2]) - np.maximum(boxes[:, None, at], others[:, at])
-        for at in (0, 1)
-    )
-    shared = np.multiply(*(np.maximum(side, 0) for side in sides))
-    areas, other_areas = ((each[:, 2] - each[:, 0]) * (each[:, 3] - each[:, 1]) for each in (boxes, others))
-    return np.asarray(shared / (areas[:, None] + other_areas - shared))
+    sides = np.maximum(np.minimum(boxes[:, None, 2:], others[:, 2:]) - np.maximum(boxes[:, None, :2], others[:, :2]), 0)
+    shared = sides[..., 0] * sides[..., 1]
+    return np.asarray(shared / (_areas(boxes)[:, None] + _areas(others) - shared))
 
 
 def partners(found: Detected, known: Detected) -> Array:
@@ -61,8 +57,8 @@ def partners(found: Detected, known: Detected) -> Array:
     object counts by its scores, so that a stray box does not take the matches of an object that is well established.
     """
     overlap = overlaps(found.boxes, known.boxes) * (1 + (found.scores.argmax(1)[:, None] == known.scores.argmax(1)))
-    ones, others = np.nonzero(overlap >= SAME)
-    order = np.argsort(-overlap[ones, others] * np.sqrt(known.scores.sum(1))[others], kind="stable")
+    ones, others = (overlap >= SAME).nonzero()
+    order = (-overlap[ones, others] * np.sqrt(known.scores.sum(1))[others]).argsort(kind="stable")
     places, taken = [-1] * len(found.boxes), set()
     for one, other in zip(ones[order].tolist(), others[order].tolist(), strict=True):
         if places[one] < 0 and other not in taken:
@@ -73,39 +69,45 @@ def partners(found: Detected, known: Detected) -> Array:
 
 def gather(samples: Iterable[Detected]) -> dict[str, Array]:
     """The statistics of each object in one image, the likeliest first. Each sample is matched with the means so far."""
-    # By object: the first box, and sums of the boxes less that, of their squares, of the scores and of their entropy.
-    sums = {name: np.zeros((0, width)) for name, width in (("first", 4), ("shift", 4), ("squares", 4), ("scores", 1))}
-    sums |= {"count": np.zeros((0, 1)), "entropy": np.zeros((0, 1)), "shares": np.zeros((0, 1))}
-    total = 0
-    for total, (boxes, scores) in enumerate(samples, 1):  # noqa: B007
-        width = max(scores.shape[1], sums["scores"].shape[1])
-        scores, sums["scores"], sums["shares"] = (
-            _widened(each, width) for each in (scores, sums["scores"], sums["shares"])
-        )
-        at = partners(Detected(boxes, scores), Detected(sums["first"] + sums["shift"] / sums["count"], sums["scores"]))
-        if (new := at < 0).any():
-            at[new] = len(sums["first"]) + np.arange(new.sum())
-            sums = {name: np.concatenate([each, np.zeros((new.sum(), each.shape[1]))]) for name, each in sums.items()}
-            sums["first"][at[new]] = boxes[new]
-        shift, shares = boxes - sums["first"][at], with_rest(scores)
-        added = {"shift": shift, "squares": shift**2, "scores": scores, "shares": shares[:, :-1]}
-        for name, values in (added | {"count": np.ones(1), "entropy": entropy(shares)[:, None]}).items():
-            sums[name][at] += values
-    count = sums["count"]
-    variance = np.maximum(sums["squares"] - sums["shift"] ** 2 / count, 0) / np.where(count > 1, count - 1, np.nan)
+    boxes, scores, count = np.zeros((0, 4)), np.zeros((0, 1)), np.zeros((0, 1))
+    seen: list[tuple[Array, Detected]] = []
+    for found in samples:
+        if found.scores.shape[1] > scores.shape[1]:
+            scores = _widened(scores, found.scores.shape[1])
+        at = partners(found, Detected(boxes / count, scores))
+        if new := np.count_nonzero(at < 0):
+            at[at < 0] = range(len(boxes), len(boxes) + new)
+            boxes, scores, count = (np.concatenate([v, np.zeros((new, v.shape[1]))]) for v in (boxes, scores, count))
+        boxes[at] += found.boxes
+        scores[at, : found.scores.shape[1]] += found.scores
+        count[at] += 1
+        seen.append((at, found))
+    owners = np.concatenate([at for at, _ in seen])
+
+    def summed(values: Array) -> Array:
+        sums = np.zeros((len(count), *values.shape[1:]))
+        np.add.at(sums, owners, values)
+        return sums
+
+    # From each object's first box, so that equal boxes have a spread of exactly 0.
+    every = np.concatenate([found.boxes for _, found in seen])
+    first = every[np.unique(owners, return_index=True)[1]]
+    shift = summed(every - first[owners]) / count
+    variance = summed((every - first[owners] - shift[owners]) ** 2) / np.where(count > 1, count - 1, np.nan)
+    shares = with_rest(np.concatenate([_widened(found.scores, scores.shape[1]) for _, found in seen]))
     # The outcomes are the classes and "nothing", of which a sample that missed the object is certain.
-    doubt = entropy(with_rest(sums["shares"] / total))
+    doubt = entropy(with_rest(summed(shares[:, :-1]) / len(seen)))
     fields = {
-        "mean": sums["first"] + sums["shift"] / count,
+        "mean": first + shift,
         "variance": variance,
         "std": np.sqrt(variance),
         "stderr": np.sqrt(variance / count),
-        "probs": sums["scores"] / count,
-        "share": count[:, 0] / total,
+        "probs": scores / count,
+        "share": count[:, 0] / len(seen),
         "entropy": doubt,
-        "mutual_information": np.maximum(doubt - sums["entropy"][:, 0] / total, 0),
+        "mutual_information": np.maximum(doubt - summed(entropy(shares)) / len(seen), 0),
     }
-    order = np.argsort(-sums["scores"].max(1), kind="stable")
+    order = np.argsort(-scores.max(1), kind="stable")
     return {name: values[order] for name, values in fields.items()}
 
 
@@ -122,6 +124,10 @@ def find_objects(fields: Mapping[str, Array], frame: Frame | None, names: Sequen
         **{name: fields[name] for name in ("share", "mutual_information", "probs")},
     )
     return Found(records, {name: fields[name].max(initial=0) for name in ("entropy", "mutual_information")})
+
+
+def _areas(boxes: Array) -> Array:
+    return np.asarray((boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1]))
 
 
 def _widened(scores: Array, width: int) -> Array:

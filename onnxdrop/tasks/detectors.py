@@ -1,25 +1,30 @@
 """Reading one pass of a detector as boxes and scores. Detectors agree on no format, so the shapes and values decide."""
 
-import functools
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Final
+from typing import Any, Final
 
 import numpy as np
 
 from onnxdrop.errors import InputError, ModelError, NotANumberError
-from onnxdrop.signature import Array, is_float
+from onnxdrop.signature import Array
 from onnxdrop.tasks.boxes import EXPECTED, SAME, Boxes, Detected, overlaps
 from onnxdrop.tasks.findings import misfit
 from onnxdrop.tasks.roles import are_scores, roles_of
+from onnxdrop.tasks.yolo import Head, grid_of, head_of
 
 CORNERS, SWAPPED, CENTRES = BOX_FORMATS = ("xyxy", "yxyx", "cxcywh")
 _USUAL_SCORE, _DETR_SCORE = 0.25, 0.5
 _MOST_CANDIDATES, _MOST_CLASSES = 1000, 1 << 16
 # Coordinates up to this are shares of the image's sides. A box may reach somewhat past them.
 _RELATIVE: Final = 2.0
-_STRIDES: Final = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (16, 32))
+_TINY: Final = 1e-30
+_TO_CORNERS: Final[dict[str, Any]] = {
+    CORNERS: np.eye(4),
+    SWAPPED: np.eye(4)[[1, 0, 3, 2]],
+    CENTRES: [[1, 0, 1, 0], [0, 1, 0, 1], [-0.5, 0, 0.5, 0], [0, -0.5, 0, 0.5]],
+}
 # The columns of a list: where its box starts, its score, and its class. With seven, the first numbers the image.
 _LISTS: Final[dict[int, list[tuple[int, int, int | None]]]] = {
     5: [(0, 4, None)],
@@ -50,13 +55,17 @@ class Detector:
         self._hints, self._size = hints, size
         self._settled: dict[str, object] = {}
         self._outputs: Mapping[str, Array] = {}
+        self._head: Head | None = None
+        self._to_corners: Array | None = None
         self.told: dict[str, None] = {}
 
     def read(self, outputs: Mapping[str, Array]) -> Detected:
         self._outputs = outputs
         for name, values in outputs.items():
-            if is_float(values.dtype) and np.isnan(values.max(initial=0)):
-                raise NotANumberError(f"the output {name!r} holds NaN, so it has no boxes. Check the input for NaN.")
+            if values.dtype.kind == "f" and not values.max(initial=0) < np.inf:
+                raise NotANumberError(f"the output {name!r} is NaN or infinite, so it has no boxes. Check the input.")
+        if self._head and len(outputs) == 1:
+            return self._raw(repr(name), _table(values))
         if (roles := roles_of(outputs)) is None:
             raise self._misfit()
         labels = outputs[roles.labels].ravel() if roles.labels else None
@@ -71,7 +80,7 @@ class Detector:
         if self._hints.suppresses:
             # Masks and poses follow a box, its score and its class.
             return self._packed(name, table[:, :6] if table.shape[1] > 7 else table, labels, count)
-        is_head = any(len(self._grid(size)) for size in table.shape) or len(table) - 4 == self._hints.classes
+        is_head = any(len(grid_of(self._size, size)) for size in table.shape) or len(table) - 4 == self._hints.classes
         return self._raw(name, table) if is_head else self._packed(name, table, labels, count)
 
     def _apart(
@@ -151,51 +160,11 @@ class Detector:
         return self._kept(name, "a list of detections", lines[:, :4], table, least)
 
     def _raw(self, name: str, table: Array) -> Detected:
-        """YOLO's head, with a line or a column for each candidate."""
-        classes = self._hints.classes
-        # The candidates lie across an axis that fits the classes, or else along one as long as a grid, or the longer.
-        marks = [
-            (width - (classes or width) in (4, 5), len(self._grid(size)) > 0, size)
-            for size, width in (table.shape, table.shape[::-1])
-        ]
-        by_column = marks[1] >= marks[0]
-        table = table.T if by_column else table
-        if len(table) < 2 or table.shape[1] < 5:
-            raise self._misfit()
-        grid = self._grid(len(table))
-        # YOLOX leaves it to the caller to add each cell's place, and to raise e to the sizes.
-        offsets = (
-            len(grid) == len(table) and (table[:, 2:4].min() < 0 or table[:, :2].min() < 0) and table[:, :4].max() < 16
-        )
-        offsets = bool(self._settle("offsets", bool(offsets)))
-        # YOLOv8 has a column for each cell, and never an objectness: one more value is an angle, or an unnamed class.
-        if by_column and len(grid) == len(table) and not offsets:
-            has_objectness = False
-        elif classes and table.shape[1] - classes in (4, 5):
-            has_objectness = table.shape[1] - classes == 5
-        elif by_column or offsets or 3 * len(grid) == len(table) or table.shape[1] == 5:
-            has_objectness = table.shape[1] > 5 and (offsets or 3 * len(grid) == len(table))
-        elif not are_scores(table[:, 4:]):
-            raise self._misfit("The values after each box are no scores from 0 to 1.")
-        else:
-            raise ModelError(
-                f"{name} has {table.shape[1]} values for each candidate: a box and {table.shape[1] - 4} classes, or "
-                f"a box, an objectness and {table.shape[1] - 5}. Give --class-names, whose number settles that."
-            )
-        scores = table[:, 4:]
-        # A head for masks or poses adds values that are no scores.
-        if classes and scores.shape[1] > classes + 1 and not are_scores(scores[:, classes + has_objectness :]):
-            scores = scores[:, : classes + has_objectness]
-        if not are_scores(scores):
-            raise self._misfit("The values after each box are no scores from 0 to 1.")
+        self._head = self._head or head_of(name, table, self._size, self._hints.classes)
+        if self._head is None:
+            raise self._misfit("No table of it holds a box and then scores from 0 to 1.")
         least = _USUAL_SCORE if self._hints.min_score is None else self._hints.min_score
-        likely = np.flatnonzero((scores[:, 0] if has_objectness else scores.max(1)) >= least)
-        boxes, scores = table[likely, :4].astype(np.float64), scores[likely].astype(np.float64)
-        if offsets:
-            boxes = np.hstack([boxes[:, :2] + grid[likely, :2], np.exp(boxes[:, 2:])]) * grid[likely, 2:]
-        scores = scores[:, :1] * scores[:, 1:] if has_objectness else scores
-        what = f"YOLO{'X' * offsets}'s raw head, with{'out' * (not has_objectness)} an objectness"
-        return self._kept(name, what, boxes, scores, least, CENTRES, suppress=True)
+        return self._kept(name, self._head.describe(), *self._head.candidates(table, least), least, CENTRES, True)
 
     def _kept(
         self, name: str, what: str, boxes: Array, scores: Array, least: float, form: str = "", suppress: bool = False
@@ -206,46 +175,33 @@ class Detector:
         least = least if self._hints.min_score is None else self._hints.min_score
         self.told[f"{name} is read as {what}, from a score of {least:g} (--min-score)."] = None
         best = scores.max(1)
-        likely = np.argsort(-best, kind="stable")[: min(int(((best >= least) & (best > 0)).sum()), _MOST_CANDIDATES)]
+        likely = (-best).argsort(kind="stable")[: min(np.count_nonzero(best >= (least or _TINY)), _MOST_CANDIDATES)]
         if not len(likely):
             return Detected(np.zeros((0, 4)), scores[:0])
-        inverted = (boxes[:, 2:] < boxes[:, :2]).any(1).mean() > 0.1
-        guess = form or (
-            CENTRES if inverted or "pred_boxes" in name else SWAPPED if _TENSORFLOW.search(name) else CORNERS
+        if self._to_corners is None:
+            self._to_corners = self._geometry(name, boxes, likely, form)
+        boxes = boxes[likely] @ self._to_corners
+        sides = boxes[:, 2:] - boxes[:, :2]
+        (kept,) = (np.minimum(sides[:, 0], sides[:, 1]) > 0).nonzero()
+        found = Detected(boxes[kept], scores[likely[kept]])
+        return _suppressed(*found) if suppress and len(kept) > 1 else found
+
+    def _geometry(self, name: str, boxes: Array, likely: Array, form: str) -> Array:
+        """The matrix that takes the model's four numbers to corners in pixels."""
+        centred = (boxes[:, 2:] < boxes[:, :2]).any(1).mean() > 0.1 or "pred_boxes" in name
+        form = (
+            self._hints.box_format or form or (CENTRES if centred else SWAPPED if _TENSORFLOW.search(name) else CORNERS)
         )
-        form = str(self._settle("form", self._hints.box_format or guess))
-        boxes, scores = boxes[likely].astype(np.float64), scores[likely]
-        relative = self._settle("relative", bool(np.abs(boxes).max() <= _RELATIVE))
-        if form == CENTRES:
-            boxes = np.hstack([boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, :2] + boxes[:, 2:] / 2])
-        boxes = (boxes[:, [1, 0, 3, 2]] if form == SWAPPED else boxes) * (
-            np.tile(self._size[::-1], 2) if relative else 1
-        )
-        kept = (boxes[:, 2:] > boxes[:, :2]).all(1) & np.isfinite(boxes).all(1)
-        boxes, scores = boxes[kept], scores[kept]
+        relative = np.abs(boxes[likely]).max() <= _RELATIVE
         unit = "shares of the image" if relative else "pixels"
         self.told[f"the model's boxes are taken as {form}, in {unit}. --box-format gives another order."] = None
-        return _suppressed(boxes, scores) if suppress else Detected(boxes, scores)
-
-    def _grid(self, candidates: int) -> Array:
-        """The x, y and stride of each cell of the feature maps, if they have so many cells, or a third as many."""
-        for strides in _STRIDES:
-            shapes = [(-(-self._size[0] // stride), -(-self._size[1] // stride), stride) for stride in strides]
-            if candidates / sum(rows * columns for rows, columns, _ in shapes) in (1, 3):
-                return _cells(tuple(shapes))
-        return np.zeros((0, 3))
+        return np.array(_TO_CORNERS[form], np.float64) * (np.tile(self._size[::-1], 2) if relative else 1)
 
     def _settle(self, question: str, answer: object) -> object:
         return self._settled.setdefault(question, answer)
 
     def _misfit(self, why: str = "") -> ModelError:
         return misfit(Boxes.name, EXPECTED, self._outputs, why)
-
-
-@functools.lru_cache(4)
-def _cells(shapes: tuple[tuple[int, int, int], ...]) -> Array:
-    maps = ([*np.indices((rows, columns))[::-1], np.full((rows, columns), stride)] for rows, columns, stride in shapes)
-    return np.concatenate([np.stack(each, -1).reshape(-1, 3) for each in maps])
 
 
 def _table(values: Array) -> Array:
@@ -263,9 +219,10 @@ def _distinct(boxes: Array, scores: Array) -> tuple[Array, Array]:
 def _suppressed(boxes: Array, scores: Array) -> Detected:
     """Of boxes of one class that overlap, the first. They come with the best first."""
     labels, kept = scores.argmax(1), []
-    waiting = np.arange(len(boxes))
-    while len(waiting):
-        best, waiting = waiting[0], waiting[1:]
-        kept.append(best)
-        waiting = waiting[(overlaps(boxes[best, None], boxes[waiting])[0] < SAME) | (labels[waiting] != labels[best])]
+    covers = (overlaps(boxes, boxes) >= SAME) & (labels[:, None] == labels)
+    covered = np.zeros(len(boxes), bool)
+    for at in range(len(boxes)):
+        if not covered[at]:
+            kept.append(at)
+            covered |= covers[at]
     return Detected(boxes[kept], scores[kept])

@@ -3,13 +3,12 @@
 Each is told by its name, its type and its shape beside that of the boxes, so the number of detections changes nothing.
 """
 
+import math
 import re
 from collections.abc import Mapping
 from typing import Final, NamedTuple
 
-import numpy as np
-
-from onnxdrop.signature import Array, is_float
+from onnxdrop.signature import Array
 
 _COUNT, _LABEL, _SCORE, _BOX, _OTHER = (
     re.compile(words, re.IGNORECASE)
@@ -38,7 +37,7 @@ def roles_of(outputs: Mapping[str, Array]) -> Roles | None:
     """None if they are no detector's, or if two outputs could equally be the scores."""
     count = next((name for name, each in outputs.items() if each.size == 1 and _COUNT.search(name)), None)
     rest = {name: each for name, each in outputs.items() if name != count and not _OTHER.search(name)}
-    floats = {name: each for name, each in rest.items() if is_float(each.dtype)}
+    floats = {name: each for name, each in rest.items() if each.dtype.kind == "f"}
     rank = max((each.ndim for each in floats.values()), default=0)
     tables = [name for name, each in floats.items() if each.ndim >= 2 and (each.ndim == rank or _BOX.search(name))]
     boxes = [n for n in tables if floats[n].shape[-1] == 4 and not _SCORE.search(n) and not _LABEL.search(n)]
@@ -47,7 +46,7 @@ def roles_of(outputs: Mapping[str, Array]) -> Roles | None:
         return None
     table = max(boxes, key=lambda name: (bool(_BOX.search(name)), not are_scores(floats[name]))) if apart else tables[0]
     lead = rest.pop(table).shape[:-1]
-    lines = int(np.prod(lead))
+    lines = math.prod(lead)
     vectors = {name: each for name, each in rest.items() if each.size == lines and each.ndim >= len(lead)}
     count = count or next((name for name, each in rest.items() if each.size == 1 and name not in vectors), None)
     integers = {name: each for name, each in rest.items() if each.dtype.kind in "iu" and name != count}
