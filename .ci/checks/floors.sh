@@ -6,7 +6,9 @@ source .ci/environments.sh
 extras=(text image parquet excel plot)
 python "$root/.ci/floors.py" "${extras[@]}" > floors.txt
 install_in oldest "$wheel[test]" --requirement floors.txt
-run_tests oldest -n 2
+# The slowest tests are of onnxdrop's own kernels, statistics and files, which no other package's version changes.
+run_tests oldest -n 2 --ignore tests/native/test_statistics.py \
+    -k 'not repeated_splits and not a_resumed_run_gives_the_same_file'
 run_tests oldest -m real tests/calibration/test_commands.py -k report
 run_tests oldest -m real tests/data tests/released tests/tasks tests/real/test_parquet.py
 for extra in "${extras[@]}"; do
