@@ -9,10 +9,10 @@ demo: .venv/installed
 	$(BIN)/onnxdrop mc-infer models/digits.onnx models/digits.csv --samples 30 --seed 0
 
 test: .venv/with-test
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist worksteal
 
 test-real: .venv/with-test .venv/with-real
-	$(BIN)/pytest -n 2 -m real
+	$(BIN)/pytest -n 2 --dist worksteal -m real
 
 lint: .venv/with-lint .venv/with-real
 	$(BIN)/ruff check .

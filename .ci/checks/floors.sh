@@ -6,11 +6,11 @@ source .ci/environments.sh
 extras=(text image parquet excel plot)
 python "$root/.ci/floors.py" "${extras[@]}" > floors.txt
 install_in oldest "$wheel[test]" --requirement floors.txt
-# The slowest tests are of onnxdrop's own kernels, statistics and files, which no other package's version changes.
-run_tests oldest -n 2 --ignore tests/native/test_statistics.py \
-    -k 'not repeated_splits and not a_resumed_run_gives_the_same_file'
+# A version that breaks something breaks a whole test, so a few cases of each will do. The slowest tests are left out:
+# they are of onnxdrop's own statistics.
+run_tests oldest -p tests.brief --ignore tests/native/test_statistics.py -k 'not repeated_splits'
 run_tests oldest -m real tests/calibration/test_commands.py -k report
-run_tests oldest -m real tests/data tests/released tests/tasks tests/real/test_parquet.py
+run_tests oldest -p tests.brief -m real tests/data tests/released tests/tasks tests/real/test_parquet.py
 for extra in "${extras[@]}"; do
     main_job oldest "$extra"
 done

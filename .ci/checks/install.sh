@@ -4,6 +4,8 @@ set -euo pipefail
 source .ci/environments.sh
 # As on a machine that has only a C++ compiler.
 export ONNXDROP_CUDA=OFF
+# The wheel is optimised. The second build only has to work.
+export SKBUILD_CMAKE_BUILD_TYPE=None
 cp "$root"/models/digits.{onnx,csv} .
 demo() { "$1" mc-infer digits.onnx digits.csv --samples 30 --seed 0; }
 

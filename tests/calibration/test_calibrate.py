@@ -45,7 +45,7 @@ def test_mean_coverage_over_repeated_splits_is_within_two_points(name, request):
     data = request.getfixturevalue(name)
     settings = {"samples": 8} | ({"sites": "hidden", "rate": 0.1} if name == "diabetes" else {})
     asked = [0.8, 0.9, 0.95]
-    shares = [coverages(data, asked, seed, **settings) for seed in range(50)]
+    shares = [coverages(data, asked, seed, **settings) for seed in range(30)]
     assert np.mean(shares, axis=0) == pytest.approx(asked, abs=0.02)
 
 

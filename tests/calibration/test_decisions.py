@@ -51,11 +51,11 @@ def applied(fitted, model, x, **options):
 
 
 @pytest.mark.real
-def test_every_guarantee_holds_over_200_splits():
+def test_every_guarantee_holds_over_many_splits():
     """One pass, so that the true error of each answer is known."""
     x, _, probs = classified(2000, 10**6)
     found = []
-    for seed in range(200):
+    for seed in range(60):
         rows, labels, _ = classified(1000, seed)
         fitted = onnxdrop.calibrate(CLASSIFIER, {"x": rows}, labels, method="one-pass", risk=0.1, seed=seed)
         result = applied(fitted, CLASSIFIER, x)

@@ -16,6 +16,7 @@ from onnxdrop.pipeline import rows as loop
 from onnxdrop.runtime import resident, runner
 from onnxdrop.runtime.providers import CPU, Device
 from tests.mc.graphs import INDEPENDENT, MIXING, classifier, ints, model, normal
+from tests.tasks.detectors import detector, images
 
 
 class Pretended(Device):
@@ -287,3 +288,9 @@ def test_ray_is_asked_for_the_gpu(bus, monkeypatch, index, asked):
     mc._device = replace(mc._device, index=index)
     dataset = type("Dataset", (), {"map_batches": lambda *_, **options: options})()
     assert onnxdrop.ray.sample(dataset, mc, workers=1).keys() & {"num_gpus", "runtime_env"} == {asked}
+
+
+@pytest.mark.usefixtures("bus")
+@pytest.mark.parametrize("ending", ["three lists", "yolo"])
+def test_a_detector_finds_the_same_objects(ending, tmp_path):
+    assert_as_on_the_cpu(detector(tmp_path, ending), {"image": images(0.5, 0.4)}, task="boxes")

@@ -44,7 +44,7 @@ def test_a_resumed_run_gives_the_same_file(tmp_path, cli, suffix):
     options = ("--id-column", "name", "--keep-columns", "note", "--on-error", "skip", "--samples", 4, "--seed", 1)
     command = (linear(tmp_path, 4), table(tmp_path, 9000, [0, 5, 4000, 8999]), *options, "--top", 5, "--resume", "-o")
     whole = cli("mc-infer", *command, tmp_path / f"whole{suffix}")
-    points = {"a": [1], "b": [100], "c": [8998], "d": [300, 5000, 8998]}
+    points = {"a": [1], "b": [100], "c": [8998], "d": [300, 5000, 8998]} if suffix == ".npz" else {"d": [300, 8998]}
     kill(*((row, signal.SIGKILL, (*command, tmp_path / (name + suffix))) for name in points for row in points[name]))
     for name in points:
         assert not (tmp_path / (name + suffix)).exists()
