@@ -1,10 +1,12 @@
-"""What `mc-infer` and `select` print."""
+"""What `mc-infer` and `select` print and record."""
 
 import json
 import shutil
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import onnxdrop
 
 from .console import say, say_table
 
@@ -16,6 +18,19 @@ if TYPE_CHECKING:
 _CELL_WIDTH = 48
 _BOUNDED = ("confidence", "probability", "entropy", "mutual_information", "angular_spread", "novelty", "score")
 _RECORDS = {"entities": 20, "answers": 3, "objects": 10}
+
+
+def metadata_of(model: Path, sampler: "MonteCarlo", settings: dict[str, Any]) -> dict[str, Any]:
+    """What every result records of its run."""
+    return {
+        "onnxdrop": onnxdrop.__version__,
+        "model": model.name,
+        "model_hash": sampler.model_hash,
+        "seed": sampler.seed,
+        "samples": sampler.samples,
+        "tasks": dict(sampler.tasks),
+        "settings": settings,
+    }
 
 
 def print_json(head: dict[str, Any], rows: list[dict[str, Any]] | Path) -> None:

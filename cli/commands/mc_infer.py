@@ -8,7 +8,6 @@ from typing import Annotated, Any
 
 import typer
 
-import onnxdrop
 from onnxdrop.atomic import check_output, files_read
 from onnxdrop.errors import OptionError
 
@@ -17,7 +16,7 @@ from ..calibrating import CalibrationFile, Coverage, Risk
 from ..console import JsonFlag, notice
 from ..inputs import BatchSize, ClassNames, InputOptions, InputPaths, Task, naming_the_way_out, with_input_options
 from ..progress import progress_bar
-from ..results import print_json, print_lists, print_rows, print_totals
+from ..results import metadata_of, print_json, print_lists, print_rows, print_totals
 
 _LISTED = 10
 
@@ -111,6 +110,7 @@ def command(
     from onnxdrop.data.labels import problem_of
     from onnxdrop.engine.monte_carlo import device_of, sampler_for, settings_of
     from onnxdrop.pipeline.answers import WHOLE
+    from onnxdrop.pipeline.infer import notices_of
     from onnxdrop.pipeline.job import run_job
     from onnxdrop.pipeline.journal import Header, Journal, digest
     from onnxdrop.pipeline.listing import Shortlist
@@ -157,14 +157,8 @@ def command(
         skips=on_error == "skip",
     )  # fmt: skip
     answering = [WHOLE] if settings.listed else list(sampler.outputs)
-    metadata = {
-        "onnxdrop": onnxdrop.__version__,
-        "model": model.name,
-        "model_hash": sampler.model_hash,
-        "seed": sampler.seed,
-        "samples": sampler.samples,
-        "tasks": dict(sampler.tasks),
-        "settings": {
+    recorded = (
+        {
             name: getattr(settings_of(sampler), name)
             for name in asked
             if (fitted.settings() if fitted else asked)[name] is not None
@@ -173,8 +167,9 @@ def command(
         | {"device": str(device_of(sampler))}
         | ({"batch_size": batch_size} if batch_size else {})
         | ({"on_error": on_error} if runner.skips else {})
-        | reading.given(),
-    }
+        | reading.given()
+    )
+    metadata = metadata_of(model, sampler, recorded)
     if fitted and calibration:
         record = record_of(fitted)
         goal = {"coverage": coverage or record.coverage, "risk": risk or record.risk}
@@ -184,7 +179,7 @@ def command(
     told: list[str] = []
 
     def tell() -> None:
-        for text in (*sampler.notices, *source.notices, *runner.notices):
+        for text in notices_of(runner, source):
             if text not in told:
                 told.append(text)
                 notice(text)

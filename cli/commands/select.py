@@ -6,7 +6,6 @@ from typing import Annotated
 
 import typer
 
-import onnxdrop
 from onnxdrop.atomic import check_output
 from onnxdrop.errors import OptionError
 
@@ -14,7 +13,7 @@ from .. import options
 from ..console import JsonFlag, notice, say
 from ..inputs import BatchSize, ClassNames, InputOptions, InputPaths, Task, naming_the_way_out, with_input_options
 from ..progress import progress_bar
-from ..results import print_json, print_records
+from ..results import metadata_of, print_json, print_records
 
 _LISTED = 10
 
@@ -75,7 +74,7 @@ def command(
     from onnxdrop.data.listed import Listed
     from onnxdrop.engine.monte_carlo import sampler_for, settings_of
     from onnxdrop.engine.settings import Settings
-    from onnxdrop.pipeline.infer import told
+    from onnxdrop.pipeline.infer import notices_of
     from onnxdrop.pipeline.opening import Opener, names_for
     from onnxdrop.pipeline.select import Picker, needed_by
     from onnxdrop.writers.results import FORMAT, check_suffix
@@ -107,26 +106,25 @@ def command(
             picker.scan(source, batch_size, progress)
         picks = picker.picks()
     finally:
-        for text in told(picker.runner, source):
+        for text in notices_of(picker.runner, source):
             notice(text)
-    metadata = {
-        "onnxdrop": onnxdrop.__version__,
-        "model": model.name,
-        "model_hash": sampler.model_hash,
-        "seed": sampler.seed,
-        "samples": sampler.samples,
-        "tasks": dict(sampler.tasks),
-        "settings": {"method": method}
+    recorded = (
+        {"method": method}
         | {name: getattr(settings_of(sampler), name) for name, value in asked.items() if value is not None}
         | settings_of(sampler).extras()
-        | reading.given(),
-    }
+        | reading.given()
+    )
+    metadata = metadata_of(model, sampler, recorded)
     if output:
         columns = {name: [pick[name] for pick in picks] for name in picks[0]}
         with write_results(output, metadata) as write:
             write({name: objects(v) if isinstance(v[0], str) else np.array(v) for name, v in columns.items()})
     if as_json:
-        run = {"notices": told(picker.runner, source), "output": output and str(output), "row_count": picker.found.rows}
+        run = {
+            "notices": notices_of(picker.runner, source),
+            "output": output and str(output),
+            "row_count": picker.found.rows,
+        }
         print_json({**FORMAT, **metadata, **run, "skipped": picker.found.unusable}, picks)
         return
     print_records(picks[:_LISTED] if output else picks, sorted(picks[0], key=lambda name: name == "text"))

@@ -136,10 +136,11 @@ class DetectorRun(Run):
 
 def beside(found: Estimate, wanted: Estimate) -> dict[str, Array]:
     """The fields of `found`, rows first, for the rows and the objects of `wanted`. They are NaN for one it lacks."""
-    fields = {name: values[: len(rows_first(wanted)["mean"])] for name, values in rows_first(found).items()}
+    ours = rows_first(wanted)
+    fields = {name: values[: len(ours["mean"])] for name, values in rows_first(found).items()}
     if not isinstance(wanted, Detections):
         return fields
-    ours, aligned = rows_first(wanted), {}
+    aligned = {}
     for name, values in fields.items():
         aligned[name] = np.full((*wanted.share.shape, *values.shape[2:]), np.nan) if values.ndim > 1 else values
     for row in range(len(wanted.share)):

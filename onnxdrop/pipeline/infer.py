@@ -43,7 +43,7 @@ def infer(
     settle_rate(runner.sampler, source)
     steps = runner.steps(source, None, lambda _: None, {}, 0)
     return Results(
-        [row for step in steps for each in step.blocks for row in records(each.columns)], told(runner, source)
+        [row for step in steps for each in step.blocks for row in records(each.columns)], notices_of(runner, source)
     )
 
 
@@ -51,5 +51,5 @@ def skips(options: ReadOptions | None) -> bool:
     return options is not None and options.on_error == "skip"
 
 
-def told(runner: Runner, source: Source) -> tuple[str, ...]:
+def notices_of(runner: Runner, source: Source) -> tuple[str, ...]:
     return tuple(dict.fromkeys((*runner.sampler.notices, *source.notices, *runner.notices)))

@@ -13,7 +13,7 @@ from onnxdrop.engine.layout import TOGETHER
 from onnxdrop.engine.monte_carlo import MonteCarlo, layout_of, settings_of, task_of, varied
 from onnxdrop.errors import InputError, ModelError, OptionError
 from onnxdrop.pipeline.answers import Block, column
-from onnxdrop.pipeline.infer import Results, skips, told
+from onnxdrop.pipeline.infer import Results, notices_of, skips
 from onnxdrop.pipeline.opening import Inputs, Opener, names_for
 from onnxdrop.pipeline.prints import of_rows
 from onnxdrop.pipeline.rate import settle_rate
@@ -216,7 +216,7 @@ def select(
     read_options: ReadOptions | None = None,
     class_names: Sequence[str] | None = None,
 ) -> Results:
-    """The `n` rows to label next, the best first. No two are equal, and none equals a row to skip.
+    """The `n` rows to label next, in the order that they were chosen. No two are equal, and none equals a row to skip.
 
     Args:
         inputs: as for `infer`.
@@ -226,7 +226,7 @@ def select(
     picker = Picker(monte_carlo, n, method, Listed(skip, read_options), read_options, class_names)
     source = Opener(picker.runner.sampler, read_options).open(inputs)
     picker.scan(source, None, lambda _: None)
-    return Results(picker.picks(), told(picker.runner, source))
+    return Results(picker.picks(), notices_of(picker.runner, source))
 
 
 def _needs_classes(method: str, problem: str) -> ModelError:
