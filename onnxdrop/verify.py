@@ -16,8 +16,8 @@ from onnxdrop import schema
 from onnxdrop.errors import ModelError, OnnxdropError
 from onnxdrop.graph.edits import Builder
 from onnxdrop.graph.facts import declared_shape
+from onnxdrop.graph.protos import OWN_DOMAINS, node_protos
 from onnxdrop.graph.trace import RANDOM_OPS
-from onnxdrop.graph.view import OWN_DOMAINS, node_protos
 from onnxdrop.model_io import Model
 from onnxdrop.passes import batch_norm, removal, wiring
 from onnxdrop.passes.find import Analysis

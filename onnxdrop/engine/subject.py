@@ -14,9 +14,10 @@ from onnxdrop.graph.bounds import MOVES
 from onnxdrop.graph.detectors import NMS, keeps_centres
 from onnxdrop.graph.facts import attribute, declared_shape
 from onnxdrop.graph.functions import called_nodes, inlined
+from onnxdrop.graph.protos import standard_opset
 from onnxdrop.graph.rows import DYNAMIC_QUANTISERS, FLOATS
 from onnxdrop.graph.trace import RANDOM_OPS, Tracer, example_shapes
-from onnxdrop.graph.view import View, standard_opset
+from onnxdrop.graph.view import View
 from onnxdrop.passes.conversion import EnabledSite
 from onnxdrop.passes.enable import enable
 from onnxdrop.passes.portable.opset import raise_opset

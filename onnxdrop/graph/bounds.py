@@ -10,7 +10,7 @@ from onnx import NodeProto
 from onnxdrop.graph import flow
 from onnxdrop.graph.axes import RESHAPES
 from onnxdrop.graph.facts import UNKNOWN, Fact, attribute
-from onnxdrop.graph.view import subgraphs
+from onnxdrop.graph.protos import subgraphs
 
 MOVES: Final = ("Cast", "DequantizeLinear", "Identity", "QuantizeLinear", "Transpose", *RESHAPES)
 SIGMOIDS: Final = ("Sigmoid", "QLinearSigmoid")

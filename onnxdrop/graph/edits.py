@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import FunctionProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from onnxdrop.graph.view import Node, Scope, Value, View, standard_opset
+from onnxdrop.graph.protos import standard_opset
+from onnxdrop.graph.view import Node, Scope, Value, View
 
 # The opset that a model gets when it imports no standard operator, and needs one.
 _DEFAULT_OPSET = 13

@@ -6,7 +6,8 @@ from typing import Final
 from onnx import GraphProto, NodeProto, ValueInfoProto, helper
 
 from onnxdrop.graph import flow
-from onnxdrop.graph.view import Value, View, subgraphs
+from onnxdrop.graph.protos import subgraphs
+from onnxdrop.graph.view import Value, View
 
 # The names of the nodes that bring a value into a subgraph, and take one out. Each is an Identity, of any inputs.
 ENTER, LEAVE = "onnxdrop.enter", "onnxdrop.leave"

@@ -12,7 +12,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto,
 from onnxdrop import schema
 from onnxdrop.errors import ModelError
 from onnxdrop.graph.names import Names
-from onnxdrop.graph.view import standard_opset, subgraphs
+from onnxdrop.graph.protos import standard_opset, subgraphs
 
 Nodes = Sequence[NodeProto]
 

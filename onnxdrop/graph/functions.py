@@ -6,7 +6,7 @@ import onnx.inliner
 from onnx import ModelProto, NodeProto
 
 from onnxdrop.graph import flow
-from onnxdrop.graph.view import OWN_DOMAINS
+from onnxdrop.graph.protos import OWN_DOMAINS
 
 
 def inlined(source: ModelProto) -> ModelProto:

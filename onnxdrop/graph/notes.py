@@ -7,7 +7,7 @@ from onnx import GraphProto, ModelProto, NodeProto, helper
 
 from onnxdrop import schema
 from onnxdrop.graph import flow
-from onnxdrop.graph.view import subgraphs
+from onnxdrop.graph.protos import subgraphs
 
 
 def declare_dropouts(model: ModelProto) -> None:

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from onnx import GraphProto, TensorProto, TypeProto, ValueInfoProto, checker, helper, shape_inference
 
 from onnxdrop.graph.facts import declared_shape
-from onnxdrop.graph.view import Scope, Value, View, subgraphs
+from onnxdrop.graph.protos import subgraphs
+from onnxdrop.graph.view import Scope, Value, View
 
 Shape = list[int | str | None]
 

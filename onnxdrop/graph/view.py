@@ -27,8 +27,8 @@ from onnx import (
 from onnxdrop import schema
 from onnxdrop.errors import ModelError
 from onnxdrop.graph.names import Names
+from onnxdrop.graph.protos import OWN_DOMAINS, standard_opset, subgraphs
 
-OWN_DOMAINS: Final = (schema.DOMAIN, schema.SPARSE_DOMAIN, schema.MC_DOMAIN)
 _TRAINING_DOMAIN: Final = "ai.onnx.preview.training"
 
 
@@ -365,30 +365,6 @@ class View:
                 for raw in (*(node.literal("xs") or ()), *(node.literal("zs") or ()), node.literal("y") or b""):
                     scope.find(raw.decode(errors="replace")).pinned = True
         return scope
-
-
-def standard_opset(owner: ModelProto | FunctionProto) -> int:
-    return max((each.version for each in owner.opset_import if each.domain in schema.STANDARD_DOMAINS), default=0)
-
-
-def subgraphs(attributes: Iterable[AttributeProto]) -> Iterator[tuple[str, GraphProto]]:
-    for attribute in attributes:
-        if attribute.HasField("g"):
-            yield attribute.name, attribute.g
-        for graph in attribute.graphs:
-            yield attribute.name, graph
-
-
-def node_protos(model: ModelProto) -> Iterator[NodeProto]:
-    """Every node at any depth, in no order and without the cost of a view."""
-    pending: list[Any] = [model.graph, *model.functions]
-    pending += [graph for info in model.training_info for graph in (info.algorithm, info.initialization)]
-    pending += [graph for function in model.functions for _, graph in subgraphs(function.attribute_proto)]
-    while pending:
-        for node in pending.pop().node:
-            yield node
-            if node.attribute:
-                pending += [graph for _, graph in subgraphs(node.attribute)]
 
 
 def _refuse_recursion(functions: Iterable[Scope]) -> None:

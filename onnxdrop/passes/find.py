@@ -10,9 +10,10 @@ from onnx import ModelProto
 from onnxdrop import schema
 from onnxdrop.errors import ModelError
 from onnxdrop.graph.constants import Constants, Known
+from onnxdrop.graph.protos import node_protos
 from onnxdrop.graph.trials import Trials
 from onnxdrop.graph.types import Types
-from onnxdrop.graph.view import Node, View, node_protos
+from onnxdrop.graph.view import Node, View
 from onnxdrop.model_io import Model
 from onnxdrop.passes import chains, fused, wiring
 from onnxdrop.passes.found import DEAD, FUSED, OWN, STANDARD, DropoutInfo, Found, kind_of, state_of

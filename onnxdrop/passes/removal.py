@@ -10,7 +10,8 @@ from onnx import ModelProto, TensorProto, helper
 from onnxdrop import schema
 from onnxdrop.errors import ModelError
 from onnxdrop.graph.edits import Builder, bypass, remove_with_bodies, sweep
-from onnxdrop.graph.view import Value, View, node_protos
+from onnxdrop.graph.protos import node_protos
+from onnxdrop.graph.view import Value, View
 from onnxdrop.passes import fused, headroom, wiring
 from onnxdrop.passes.find import Analysis
 from onnxdrop.passes.found import FUSED, OWN, STANDARD, Found

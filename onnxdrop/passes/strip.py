@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from onnx import ModelProto
 
 from onnxdrop import model_io, schema
+from onnxdrop.graph.protos import node_protos
 from onnxdrop.graph.trace import RANDOM_OPS
-from onnxdrop.graph.view import node_protos
 from onnxdrop.passes import batch_norm, removal
 from onnxdrop.passes.find import Analysis, may_have_dropout
 from onnxdrop.passes.found import DEAD, OWN, DropoutInfo

@@ -6,7 +6,7 @@ from typing import Any, Final
 import onnxruntime
 
 from onnxdrop.errors import ModelError, SetupError
-from onnxdrop.graph.view import OWN_DOMAINS, node_protos
+from onnxdrop.graph.protos import OWN_DOMAINS, node_protos
 from onnxdrop.model_io import Model
 from onnxdrop.runtime.made_up import OPEN_SIZES, made_up_feeds
 from onnxdrop.runtime.unoptimised import first_line, quiet_session

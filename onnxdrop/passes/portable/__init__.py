@@ -13,8 +13,9 @@ from onnxdrop import ops, schema
 from onnxdrop.errors import ModelError, OptionError
 from onnxdrop.graph.flow import nested
 from onnxdrop.graph.functions import inlined
+from onnxdrop.graph.protos import OWN_DOMAINS, node_protos, standard_opset, subgraphs
 from onnxdrop.graph.types import Types
-from onnxdrop.graph.view import OWN_DOMAINS, Node, View, node_protos, standard_opset, subgraphs
+from onnxdrop.graph.view import Node, View
 from onnxdrop.passes.portable import dropout, int8, reducer, window
 from onnxdrop.passes.portable.opset import raise_opset
 

@@ -15,7 +15,8 @@ from onnx import GraphProto, NodeProto, helper
 from onnxdrop import schema
 from onnxdrop.graph import flow
 from onnxdrop.graph.facts import attribute
-from onnxdrop.graph.view import View, standard_opset
+from onnxdrop.graph.protos import standard_opset
+from onnxdrop.graph.view import View
 from onnxdrop.passes.portable.opset import raise_opset
 from onnxdrop.passes.precision.rewrite import Rewrite, Weight, Weights, count_readers
 from onnxdrop.passes.precision.weights import quantize_weights

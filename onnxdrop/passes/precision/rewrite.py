@@ -15,7 +15,7 @@ from onnxdrop.graph import flow
 from onnxdrop.graph.facts import attribute
 from onnxdrop.graph.names import Names
 from onnxdrop.graph.notes import declare_dropouts
-from onnxdrop.graph.view import subgraphs
+from onnxdrop.graph.protos import subgraphs
 
 # The first in which a weight need not be an input too.
 _UNLISTED_WEIGHTS_IR: Final = 4

@@ -12,8 +12,8 @@ from onnx.helper import make_node
 from onnxdrop.graph.facts import SMALL, Fact, attribute, declared_shape
 from onnxdrop.graph.flat import ENTER, LEAVE, flattened
 from onnxdrop.graph.flow import BLIND_TO, nested, reads
+from onnxdrop.graph.protos import subgraphs
 from onnxdrop.graph.trace import Tracer, example_shapes
-from onnxdrop.graph.view import subgraphs
 from onnxdrop.passes.sites import operators
 
 

@@ -6,7 +6,7 @@ from onnx import TensorProto
 
 from onnxdrop import schema
 from onnxdrop.graph.flat import ENTER, LEAVE
-from onnxdrop.graph.view import OWN_DOMAINS
+from onnxdrop.graph.protos import OWN_DOMAINS
 
 DOMAINS: Final = (*schema.STANDARD_DOMAINS, "ai.onnx.ml", "com.microsoft", *OWN_DOMAINS)
 FLOATS: Final = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)

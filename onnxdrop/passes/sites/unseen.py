@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from onnx import NodeProto
 
-from onnxdrop.graph.view import OWN_DOMAINS, subgraphs
+from onnxdrop.graph.protos import OWN_DOMAINS, subgraphs
 from onnxdrop.passes.sites import operators
 from onnxdrop.passes.sites.flow import Flow, Node
 from onnxdrop.passes.sites.lineage import Lineage

@@ -13,7 +13,7 @@ from onnx.reference import ReferenceEvaluator
 import onnxdrop
 from onnxdrop import schema
 from onnxdrop.errors import ModelError
-from onnxdrop.graph.view import node_protos
+from onnxdrop.graph.protos import node_protos
 from onnxdrop.passes.portable import make_portable, remove_portable
 from onnxdrop.reference import reducer as reference
 from onnxdrop.schema import STATISTICS_FIELDS, Reading
