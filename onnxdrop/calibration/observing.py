@@ -2,8 +2,8 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import chain
 
 import numpy as np
@@ -59,6 +59,39 @@ class Observed:
         )
 
 
+@dataclass
+class _Passes:
+    """Runs the rows, or those at the positions `only`, and gives each batch's positions, estimate and plain outputs.
+
+    Attributes:
+        row_bytes: what the caller holds for a row, which sizes the batches.
+        seconds: what sampling and the plain passes took, if there are both.
+    """
+
+    sampler: MonteCarlo
+    examples: Examples
+    only: Ints | None
+    plain_too: bool
+    progress: Progress
+    row_bytes: int = 0
+    seconds: Floats = field(default_factory=lambda: np.zeros(2))
+
+    def __len__(self) -> int:
+        return self.examples.count if self.only is None else len(self.only)
+
+    def of(self, output: str, keep_samples: bool = False) -> Iterator[tuple[Ints, Estimate, dict[str, Array]]]:
+        sampler, source = self.sampler, self.examples.source
+        windows = Rows(sampler, []).windows(source, held=lambda rows: rows * self.row_bytes, only=self.only)
+        for batch in chain.from_iterable(windows):
+            start, passed = time.perf_counter(), {}
+            found = sampler.run(batch.inputs, batch.rows, keep_samples, lambda done: self.progress(done / len(self)))
+            middle = time.perf_counter()
+            if self.plain_too:
+                passed = plain_with_taps(sampler, batch.inputs)
+                self.seconds += (middle - start, time.perf_counter() - middle)
+            yield batch.rows, found[output], passed
+
+
 def with_taps(model: Model, settings: Settings, problem: Problem, taps: tuple[str, ...]) -> MonteCarlo:
     """A sampler with these taps, or with those of `settings` if they would change what a row is."""
 
@@ -89,23 +122,19 @@ def observe(
     Without `plain_too`, the samples stand for the plain pass. For pixels or tokens, the predictions are those of the
     problem's sample, and `converge` asks for the tallies in its stead: every sample of every pixel is too much to hold.
     """
+    passes = _Passes(sampler, examples, only, plain_too and only is None, progress)
     if problem.places:
-        return _observe_places(sampler, problem, problem.places, progress, only, plain_too and only is None, converge)
-    output, settings, count = problem.output, settings_of(sampler), examples.count if only is None else len(only)
+        return _observe_places(passes, problem, problem.places, converge)
+    output, settings = problem.output, settings_of(sampler)
     task, features, energies = task_of(sampler, output), [], []
     counts = sorted({round(each) for each in np.geomspace(1, sampler.samples, 16).tolist()}) if converge else []
-    positions, sampled, plain, seconds, totals = [], [], [], np.zeros(2), np.zeros(len(counts))
-    size = 8 * problem.columns * (sampler.samples if converge else 8)
-    for batch in chain.from_iterable(Rows(sampler, []).windows(examples.source, held=lambda n: n * size, only=only)):
-        start = time.perf_counter()
-        estimate = sampler.run(batch.inputs, batch.rows, converge, lambda done: progress(done / count))[output]
-        middle = time.perf_counter()
-        positions.append(batch.rows)
+    positions, sampled, plain, totals = [], [], [], np.zeros(len(counts))
+    passes.row_bytes = 8 * problem.columns * (sampler.samples if converge else 8)
+    for rows, estimate, passed in passes.of(output, keep_samples=converge):
+        positions.append(rows)
         sampled.append(from_estimate(estimate, output, problem.fit.head))
         features += [tap.astype(np.float32) for tap in estimate._taps[:1] if tap.shape[1] <= MOST_FEATURES]
-        if plain_too and only is None:
-            passed = plain_with_taps(sampler, batch.inputs)
-            seconds += (middle - start, time.perf_counter() - middle)
+        if passed:
             axis, whole = estimate.row_axis, from_estimate(estimate, output)
             center = centers(_as_table(passed[output], axis, whole), task)
             plain.append(sampled[-1] if settings.one_pass else problem.fit.read(center, np.zeros_like(whole.spread)))
@@ -115,41 +144,34 @@ def observe(
                 values = values if values.shape[1] > 1 else values * [-0.5, 0.5]
                 energies.append(-np.logaddexp.reduce(values, axis=1))
         if converge:
-            totals += _running_losses(estimate, problem, task, batch.rows, counts)
+            totals += _running_losses(estimate, problem, task, rows, counts)
     rows = np.concatenate(positions)
     order = np.argsort(rows) if only is None else np.argsort(rows)[np.isin(np.sort(rows), only)]
     joined = [_joined(parts, rows, output).take(order) for parts in (sampled, plain or sampled)]
-    means = totals / count if problem.classes else np.sqrt(totals / count)
+    means = totals / len(passes) if problem.classes else np.sqrt(totals / len(passes))
     table = np.concatenate(features) if len({each.shape[1] for each in features}) == 1 else None
     table = table[order] if table is not None and len(table) == len(rows) and np.isfinite(table).all() else None
     energy = np.concatenate(energies)[order] if energies else None
-    return Observed(joined[0], joined[1], seconds, dict(zip(counts, means.tolist(), strict=True)), table, energy)
+    convergence = dict(zip(counts, means.tolist(), strict=True))
+    return Observed(joined[0], joined[1], passes.seconds, convergence, table, energy)
 
 
-def _observe_places(
-    sampler: MonteCarlo, problem: Problem, places: Places, progress: Progress, only: Ints | None, plain_too: bool,
-    counted: bool,
-) -> Observed:  # fmt: skip
-    output, task, seconds, size = problem.output, task_of(sampler, problem.output), np.zeros(2), 0
-    count = problem.examples.count if only is None else len(only)
+def _observe_places(passes: _Passes, problem: Problem, places: Places, counted: bool) -> Observed:
+    output, task = problem.output, task_of(passes.sampler, problem.output)
     tallies = [Tally(places, problem.columns) for _ in range(2 * counted)]
     tables: list[Floats] = []
     spread = np.zeros((len(places.owner), 1))
-    windows = Rows(sampler, []).windows(problem.examples.source, held=lambda rows: rows * size, only=only)
-    for batch in chain.from_iterable(windows):
-        start = time.perf_counter()
-        estimate = sampler.run(batch.inputs, batch.rows, progress=lambda done: progress(done / count))[output]
-        middle, fields, axis = time.perf_counter(), rows_first(estimate), class_axis_of(estimate)
-        size = sum(values.nbytes for values in fields.values()) // len(batch.rows)
+    for rows, estimate, passed in passes.of(output):
+        fields, axis = rows_first(estimate), class_axis_of(estimate)
+        passes.row_bytes = sum(values.nbytes for values in fields.values()) // len(rows)
         # Both are [rows, *places, classes]: the mean probabilities, and what a plain pass gives.
         found = [classes_last(fields["probs"], axis)]
-        if plain_too:
-            passed, rows_at = plain_with_taps(sampler, batch.inputs)[output], estimate.row_axis
-            seconds += (middle - start, time.perf_counter() - middle)
-            found.append(classes_last(passed[None] if rows_at is None else np.moveaxis(passed, rows_at, 0), axis))
+        if passed:
+            values, rows_at = passed[output], estimate.row_axis
+            found.append(classes_last(values[None] if rows_at is None else np.moveaxis(values, rows_at, 0), axis))
         tables = tables or [np.zeros((len(spread), found[0].shape[-1])) for _ in found]
-        _check_places(found, tables[0].shape[1], batch.rows, output)
-        for at, row in enumerate(batch.rows.tolist()):
+        _check_places(found, tables[0].shape[1], rows, output)
+        for at, row in enumerate(rows.tolist()):
             part, cells = places.located(row, found[0].shape[1:-1])
             spread[part, 0] = fields["mutual_information"][at][cells]
             for table, values in zip(tables, found, strict=True):
@@ -159,10 +181,11 @@ def _observe_places(
                 tallies[0].add(row, truth, _likeliest(found[0][at], None))
                 tallies[1].add(row, truth, _likeliest(found[1][at], task))
     sampled = Raw(tables[0], spread)
-    plain = Raw(centers(tables[1], task), 0 * spread) if plain_too and not settings_of(sampler).one_pass else sampled
-    if only is not None:
-        sampled = plain = sampled.take(places.of(only))
-    return Observed(sampled, plain, seconds, {}, None, None, tuple(each.counts for each in tallies))
+    differs = passes.plain_too and not settings_of(passes.sampler).one_pass
+    plain = Raw(centers(tables[1], task), 0 * spread) if differs else sampled
+    if passes.only is not None:
+        sampled = plain = sampled.take(places.of(passes.only))
+    return Observed(sampled, plain, passes.seconds, {}, None, None, tuple(each.counts for each in tallies))
 
 
 def _check_places(found: Sequence[Array], columns: int, rows: Ints, output: str) -> None:

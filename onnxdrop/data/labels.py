@@ -34,28 +34,15 @@ def read_labels(
     A table gives [rows], or [rows, columns] if it has several besides an index. `FILE:NAME` picks a column or an array.
     What was skipped is appended to `notices`. The number of `rows` settles whether a first line is a header.
     """
-    labels, told = _read_labels(os.fspath(path), None)
-    if rows is not None and abs(len(labels) - rows) == 1 and any("header" in text for text in told):
-        what = "a header" if len(labels) > rows else "data"
-        labels, told = _read_labels(os.fspath(path), len(labels) > rows)
-        told.append(f"{path}: its first line is taken as {what}, which gives a label for each row.")
-    if notices is not None:
-        notices += [text for text in told if rows is None or "is read as data" not in text]
-    return labels
+    parts = _read_fitting(os.fspath(path), rows, [] if notices is None else notices, words=False)
+    return as_labels(parts, str(formats.split_key(os.fspath(path))[0]))
 
 
 def read_label_rows(path: str | os.PathLike[str], rows: int, notices: list[str]) -> list[Any]:
     """For labels by token: what a file holds for each row, as a text or an array. The rows may differ in length."""
     file, key = formats.split_key(os.fspath(path))
     words = key is None and inner_suffix(file) in (".txt", ".json", "")
-    for header in (None, True, False):
-        parts, told = _read_parts(os.fspath(path), header, words)
-        if header is None or sum(map(len, parts)) == rows:
-            found, said = [row for part in parts for row in part], told
-        if abs(len(found) - rows) != 1 or not any("header" in text for text in said):
-            break
-    notices += [text for text in said if "is read as data" not in text]
-    return found
+    return [row for part in _read_fitting(os.fspath(path), rows, notices, words) for row in part]
 
 
 def pick_array(file: Path, key: str | None, context: Context) -> Stored:
@@ -69,9 +56,15 @@ def pick_array(file: Path, key: str | None, context: Context) -> Stored:
     return next(iter(opened.values()))()
 
 
-def _read_labels(path: str, header: bool | None) -> tuple[Array, list[str]]:
-    parts, told = _read_parts(path, header, words=False)
-    return as_labels(parts, str(formats.split_key(path)[0])), told
+def _read_fitting(path: str, rows: int | None, notices: list[str], words: bool) -> list[Array]:
+    """Where the first line may be a header, it is taken so that there are as many labels as `rows`."""
+    parts, told = _read_parts(path, None, words)
+    if rows is not None and abs(extra := sum(map(len, parts)) - rows) == 1 and any("header" in text for text in told):
+        parts, told = _read_parts(path, extra > 0, words)
+        what = "a header" if extra > 0 else "data"
+        told.append(f"{path}: its first line is taken as {what}, which gives a label for each row.")
+    notices += [text for text in told if rows is None or "is read as data" not in text]
+    return parts
 
 
 def _read_parts(path: str, header: bool | None, words: bool) -> tuple[list[Array], list[str]]:

@@ -60,14 +60,15 @@ class Listed:
     def holds(self, batch: Batch) -> Array:
         """By row."""
         self.settle(next(filter(None, batch.ids), "?") if batch.ids else "")
-        found = [self._rows & {row} for row in batch.rows.tolist()]
-        # A spreadsheet's guard against formulas is no part of an id, and an image is known by its file's name too.
-        spellings = (
-            {_whole(each), inert(each), each if self._id_column else PurePath(each).name} for each in batch.ids or ()
-        )
-        named = [self._ids & each for each in spellings] if self._ids else [set()] * len(found)
-        self.met.update(*found, *named)
-        return np.array([bool(row or each) for row, each in zip(found, named, strict=True)])
+        found = self._rows.intersection(batch.rows.tolist())
+        self.met |= found
+        held = np.isin(batch.rows, list(found))
+        for at, each in enumerate(batch.ids if batch.ids and self._ids else ()):
+            # A spreadsheet's guard against formulas is no part of an id, and an image is known by its file's name too.
+            if named := self._ids & {_whole(each), inert(each), each if self._id_column else PurePath(each).name}:
+                self.met |= named
+                held[at] = True
+        return held
 
     def settle(self, example: str) -> None:
         """Read the entries as ids or as rows' numbers, for a source whose first id is this."""

@@ -39,7 +39,8 @@ def passing(scores: Floats, positive: NDArray[np.bool_], share: float) -> Metric
     ties = _Ties(scores)
 
     def measure(counts: Ints) -> Floats:
-        positives, negatives = ties.sums(counts * positive), ties.sums(counts * ~positive)
+        sizes, positives = ties.sums(counts, positive)
+        negatives = sizes - positives
         left = share * negatives.sum(axis=1, keepdims=True) - (negatives.cumsum(axis=1) - negatives)
         passed = np.where(negatives > 0, np.clip(left / np.maximum(negatives, 1), 0, 1), left > 0)
         result: Floats = (positives * passed).sum(axis=1) / positives.sum(axis=1)
@@ -61,7 +62,7 @@ def calibration_error(confidence: Floats, wrong: NDArray[np.bool_]) -> Metric:
     """The gap between confidence and accuracy in each bin, weighted by the bin's share of the rows."""
     ties = _Ties(confidence_bins(confidence))
     gap = confidence - ~wrong
-    return lambda counts: np.abs(ties.sums(counts * gap)).sum(axis=1) / counts.sum(axis=1)
+    return lambda counts: np.abs(ties.sums(counts, gap)[1]).sum(axis=1) / counts.sum(axis=1)
 
 
 def normal_reach(level: float) -> float:
@@ -84,7 +85,8 @@ def auroc(scores: Floats, positive: NDArray[np.bool_]) -> Metric:
     ties = _Ties(scores)
 
     def measure(counts: Ints) -> Floats:
-        positives, negatives = ties.sums(counts * positive), ties.sums(counts * ~positive)
+        sizes, positives = ties.sums(counts, positive)
+        negatives = sizes - positives
         wins = (positives * (negatives.cumsum(axis=1) - negatives / 2)).sum(axis=1)
         pairs = positives.sum(axis=1) * negatives.sum(axis=1)
         result: Floats = np.where(pairs > 0, wins, np.nan) / np.maximum(pairs, 1)
@@ -98,7 +100,7 @@ def aurc(uncertainty: Floats, risk: Floats) -> Metric:
     ties = _Ties(uncertainty)
 
     def measure(counts: Ints) -> Floats:
-        sizes, sums = ties.sums(counts), ties.sums(counts * risk)
+        sizes, sums = ties.sums(counts, risk)
         ends = sizes.cumsum(axis=1)
         starts, before = ends - sizes, sums.cumsum(axis=1) - sums
         # The sum over j = 1..size of (before + j * sum / size) / (start + j), through the harmonic numbers.
@@ -113,8 +115,8 @@ def aurc(uncertainty: Floats, risk: Floats) -> Metric:
 def risk_curve(uncertainty: Floats, risk: Floats) -> Floats:
     """The risk on the k most certain rows, for k from 1. Its mean is `aurc`."""
     ties = _Ties(uncertainty)
-    sizes = np.diff(ties.starts, append=len(risk))
-    result: Floats = np.repeat(ties.sums(risk[None])[0] / sizes, sizes).cumsum() / np.arange(1, len(risk) + 1)
+    (sizes,), (sums,) = ties.sums(np.ones((1, len(risk)), np.int64), risk)
+    result: Floats = np.repeat(sums / sizes, sizes).cumsum() / np.arange(1, len(risk) + 1)
     return result
 
 
@@ -126,6 +128,8 @@ class _Ties:
         ordered = keys[self.order]
         self.starts = np.flatnonzero(np.append(True, ordered[1:] != ordered[:-1]))
 
-    def sums(self, values: NDArray[Any]) -> NDArray[Any]:
-        ordered = values.take(self.order, axis=1)
-        return ordered if len(self.starts) == len(self.order) else np.add.reduceat(ordered, self.starts, axis=1)
+    def sums(self, counts: Ints, values: NDArray[Any]) -> list[NDArray[Any]]:
+        """For each resample and group: how many rows were drawn, and the sum of their values."""
+        ordered = counts.take(self.order, axis=1)
+        both = [ordered, ordered * values[self.order]]
+        return both if len(self.starts) == len(self.order) else [np.add.reduceat(v, self.starts, axis=1) for v in both]
