@@ -12,7 +12,7 @@ import numpy as np
 
 from onnxdrop.atomic import note_read
 from onnxdrop.cells import is_ragged, objects
-from onnxdrop.data.options import ReadOptions
+from onnxdrop.data.options import Passages, ReadOptions
 from onnxdrop.errors import InputError, OnnxdropError, RowError
 from onnxdrop.signature import Array
 
@@ -74,6 +74,11 @@ class Context:
     width: int | None = None
     kept: list[str] = field(default_factory=list)
     _topics: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def texts(self) -> int:
+        """How many a row must hold, if they are read as passages. Else 0."""
+        return self.options.texts if isinstance(self.options, Passages) else 0
 
     def notice(self, text: str, topic: str | None = None) -> None:
         """Add a notice once. A later one on the same topic replaces it."""

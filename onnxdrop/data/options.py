@@ -72,8 +72,6 @@ class ReadOptions:
     sheet: str | None = None
     on_error: str = "stop"
     remembered: Remembered | None = None
-    # For a task that answers in a text's own words: how many texts a row holds. The last is read whole, in windows.
-    _passage: int = 0
 
     def __post_init__(self) -> None:
         if self.on_error not in ("stop", "skip"):
@@ -100,6 +98,13 @@ class ReadOptions:
                 raise OptionError(f"--image-std and --image-scale must be positive, but one is {value}.")
         if not all(map(math.isfinite, self.image_mean or ())):
             raise OptionError(f"--image-mean must be finite, but is {self.image_mean}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Passages(ReadOptions):
+    """For a task that answers in a text's own words. Of a row's `texts`, the last is read whole, in windows."""
+
+    texts: int
 
 
 _SPELLED = {"tab": "\t", "\\t": "\t", "space": " "}

@@ -31,7 +31,7 @@ _WINDOW_ROWS = 4096
 _GROWTH = 16
 # An integer is usually an index, which the model turns into kilobytes.
 BATCH_TOKENS = 4096
-_ANYWHERE = ("on_error", "remembered", "_passage")
+_ANYWHERE = ("on_error", "remembered")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -233,7 +233,7 @@ class Source:
         self.total = max(feed.total for feed in self._feeds)
         options = self._context.options
         used = {*self._context.used, *self._inherited, *_ANYWHERE}
-        for field in dataclasses.fields(options):
+        for field in dataclasses.fields(ReadOptions):
             if field.name not in used and (value := getattr(options, field.name)) not in (field.default, []):
                 flag = _flag(field.name)
                 if field.name in KEYS:

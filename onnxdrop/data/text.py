@@ -33,7 +33,7 @@ class Encoder:
         self._tokenizer = tokenizer
         (fixed,) = fit.row_pattern(next(iter(self._fields))) or (None,)
         fixed = fixed if isinstance(fixed, int) else None
-        usual = min(tokenizer.limit, _ANSWERING_LENGTH) if context.options._passage == 2 else tokenizer.limit
+        usual = min(tokenizer.limit, _ANSWERING_LENGTH) if context.texts == 2 else tokenizer.limit
         self._length = context.options.max_length or fixed or usual
         if fixed and self._length > fixed:
             raise InputError(f"--max-length is {self._length}, but the model takes exactly {fixed} tokens.")
@@ -53,7 +53,7 @@ class Encoder:
                     "Split it into rows."
                 )
         chunk: Chunk = {Role.TEXT: objects([" | ".join(parts) for parts in texts])}
-        if self._context.options._passage:
+        if self._context.texts:
             with reading(where, "text for this tokenizer"):
                 whole = zip(cells, self._tokenizer.whole(texts), strict=True)
             passages = [

@@ -17,7 +17,6 @@ def calibrate_command(model: object, inputs: object, options: Mapping[str, objec
     reading = reading or ReadOptions()
     given = {each.name: getattr(reading, each.name) for each in dataclasses.fields(reading)}
     given = {name: value for name, value in given.items() if name not in ("label_column", "on_error", "remembered")}
-    given = {name: value for name, value in given.items() if not name.startswith("_")}
     words += ["--no-header"] * (given["header"] is False)
     for name, value in {**options, "labels": _path(options["labels"], "LABELS"), **given}.items():
         repeated = value if name == "columns" and isinstance(value, list | tuple) else [value]

@@ -1,6 +1,5 @@
 """From a caller's rows, in files or in memory, to a source that is read as the sampler's task needs."""
 
-import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -12,6 +11,7 @@ import numpy as np
 from onnxdrop.data import ReadOptions, Source, read_class_names
 from onnxdrop.data.formats import is_image
 from onnxdrop.data.hub import find_file, load_config
+from onnxdrop.data.options import Passages
 from onnxdrop.data.source import PathLike, in_arrays, in_columns
 from onnxdrop.data.tokenizer import Tokenizer
 from onnxdrop.engine.monte_carlo import MonteCarlo, settings_of
@@ -29,7 +29,8 @@ class Opener:
 
     def __init__(self, sampler: MonteCarlo, options: ReadOptions | None) -> None:
         task, self._specs = settings_of(sampler).listed, sampler.inputs
-        self.options = dataclasses.replace(options or ReadOptions(), _passage=task.texts if task else 0)
+        options = options or ReadOptions()
+        self.options = Passages(**vars(options), texts=task.texts) if task and task.texts else options
         remembered = self.options.remembered.options if self.options.remembered else {}
         self.tokenizer: str | None = self.options.tokenizer or remembered.get("tokenizer")
         if task and task.texts and not self.tokenizer:

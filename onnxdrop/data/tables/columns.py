@@ -68,9 +68,9 @@ def choose_columns(table: Table, specs: Sequence[InputSpec], context: Context, t
         if by_input and (others := [column for column in free if column not in used and table.names[column]]):
             context.notice(f"{table.name}: left out {table.titles(others)}, which the calibration's rows did not have.")
     if tokenised:
-        guess = _question_and_context if options._passage == 2 else _text_columns
+        guess = _question_and_context if context.texts == 2 else _text_columns
         found = by_input.get(TEXTS) or plain or guess(table, free, kept, context)
-        _check_passage(table, found, options._passage)
+        _check_passage(table, found, context.texts)
         by_input[TEXTS] = _in_first_order(table, found, TEXTS, context)
     else:
         by_input = _assign(table, specs, free, kept, plain, by_input, context)
