@@ -1,12 +1,12 @@
 """What a row was before it became a model's input, so that an answer can be told in the user's terms."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from onnxdrop.signature import Array
+from onnxdrop.signature import Array, InputSpec, takes_text
 
 
 @dataclass(frozen=True)
@@ -83,6 +83,27 @@ class Passage:
 def implied_sizes(given: tuple[int, int]) -> dict[str, tuple[int, int]]:
     """The inputs that tell a detector its image's size, with the values that leave its boxes in the input's pixels."""
     return {"orig_target_sizes": given[::-1], "im_shape": given, "image_shape": given, "scale_factor": (1, 1)}
+
+
+def image_inputs(specs: Sequence[InputSpec]) -> list[InputSpec]:
+    """The inputs that may be a model's image: those of the likeliest kind of shape that it has."""
+    able = [spec for spec in specs if not takes_text(spec) and (len(specs) == 1 or not spec.optional)]
+    return (
+        [spec for spec in able if len(spec.shape or ()) == 4]
+        or [spec for spec in able if spec.shape and len(spec.shape) == 3 and 3 in (spec.shape[0], spec.shape[2])]
+        or [spec for spec in able if spec.shape is None]
+        or [spec for spec in able if len(spec.shape or ()) == 3]
+    )
+
+
+def images_in(feeds: Mapping[str, Array], specs: Sequence[InputSpec]) -> Array | None:
+    """The input that holds an image for each row, if one does, with the rows first."""
+    given = [replace(spec, shape=feeds[spec.name].shape) for spec in specs if spec.name in feeds]
+    for spec in image_inputs([spec for spec in given if spec.row_axis is not None] or given):
+        values = feeds[spec.name]
+        if values.ndim == 3 + (spec.row_axis is not None):
+            return values[None] if spec.row_axis is None else np.moveaxis(values, spec.row_axis, 0)
+    return None
 
 
 def frame_of(image: Array) -> Frame:

@@ -14,7 +14,7 @@ from onnxdrop.data.formats import SUFFIXES, split_key
 from onnxdrop.data.source import in_arrays
 from onnxdrop.engine.inputs import check_feeds
 from onnxdrop.errors import InputError, OptionError
-from onnxdrop.origins import Frame, frame_of
+from onnxdrop.origins import Frame, frame_of, images_in
 from onnxdrop.pipeline.prints import of_rows
 from onnxdrop.signature import Array, InputSpec
 
@@ -88,11 +88,8 @@ def _frames(batch: Batch, specs: Sequence[InputSpec]) -> list[Frame]:
     """An image that came as an array is its own frame, which is kept without its pixels."""
     if batch._origins is not None:
         return [each for each in batch._origins if isinstance(each, Frame)]
-    for spec in specs:
-        if (values := batch.inputs.get(spec.name)) is not None and values.ndim == 3 + (spec.row_axis is not None):
-            image = values if spec.row_axis is None else np.moveaxis(values, spec.row_axis, 0)[0]
-            return [frame_of(np.broadcast_to(np.uint8(0), image.shape))] * len(batch.rows)
-    return []
+    images = images_in(batch.inputs, specs)
+    return [] if images is None else [frame_of(np.broadcast_to(np.uint8(0), images.shape[1:]))] * len(batch.rows)
 
 
 def _are_paths(inputs: object) -> bool:

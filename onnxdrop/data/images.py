@@ -18,8 +18,8 @@ from onnxdrop.data.options import IMAGE
 from onnxdrop.data.preprocess import make_recipe
 from onnxdrop.errors import InputError, RowError
 from onnxdrop.extras import require
-from onnxdrop.origins import Frame, implied_sizes
-from onnxdrop.signature import Array, InputSpec, is_float, matches, takes_text
+from onnxdrop.origins import Frame, image_inputs, implied_sizes
+from onnxdrop.signature import Array, InputSpec, is_float, matches
 
 SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm", ".pbm"}
@@ -120,12 +120,10 @@ def _picture(path: Path, context: Context) -> Array:
 
 
 def _image_input(specs: Sequence[InputSpec]) -> InputSpec:
-    for ranks in ((4, None), (3,)):
-        found = [spec for spec in specs if (spec.shape and len(spec.shape)) in ranks and not takes_text(spec)]
-        if len(found) == 1:
-            return found[0]
-        if found:
-            raise InputError(f"images fit {listing([spec.name for spec in found])}. Give each as INPUT=PATH.")
+    if len(found := image_inputs(specs)) == 1:
+        return found[0]
+    if found:
+        raise InputError(f"images fit {listing([spec.name for spec in found])}. Give each as INPUT=PATH.")
     expected = listing([f"{spec.name}: {spec.describe()}" for spec in specs])
     raise InputError(f"images need an input such as [batch, 3, height, width], but the model has {expected}.")
 

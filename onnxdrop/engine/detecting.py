@@ -14,7 +14,7 @@ from onnxdrop.engine.sampling import Progress, Run
 from onnxdrop.engine.settings import NO_ROWS, Settings
 from onnxdrop.engine.subject import Subject
 from onnxdrop.errors import ModelError
-from onnxdrop.origins import frame_of
+from onnxdrop.origins import frame_of, image_inputs
 from onnxdrop.signature import Array, InputSpec, row_axes, take_rows
 from onnxdrop.tasks.boxes import EXPECTED, Boxes, Detected, gather, partners
 from onnxdrop.tasks.detectors import CENTRES, Detector, Hints
@@ -31,7 +31,7 @@ class ImageSurveyor(Surveyor):
         return Layout(axes, places, INDEPENDENT if axes else NO_ROWS, "each image runs by itself", plan.group)
 
     def _find_rows(self, specs: list[InputSpec]) -> tuple[InputSpec, ...]:
-        image = _image(specs)
+        image = next(iter(image_inputs(specs)), None)
         if image is None:
             outputs = ", ".join(map(repr, self._tasks))
             takes = ", ".join(f"{spec.name!r} ({spec.describe()})" for spec in specs)
@@ -88,8 +88,7 @@ class DetectorRun(Run):
         return self._objects(range(1), False, float)
 
     def _objects(self, samples: range, active: bool, progress: Progress) -> dict[str, Estimate]:
-        image = _image(self._specs)
-        assert image is not None
+        image = image_inputs(self._specs)[0]
         if (given := np.asarray(self._feeds[image.name])).ndim not in (3, 4):
             raise misfit(Boxes.name, "an image as input", {image.name: given})
         size, rows = frame_of(given if given.ndim == 3 else given[0]).size, []
@@ -150,13 +149,6 @@ def beside(found: Estimate, wanted: Estimate) -> dict[str, Array]:
         for name in (name for name, values in fields.items() if values.ndim > 1):
             aligned[name][row, at >= 0] = fields[name][row, at[at >= 0]]
     return aligned
-
-
-def _image(specs: Sequence[InputSpec]) -> InputSpec | None:
-    images = [
-        spec for spec in specs if len(spec.shape or range(4)) in (3, 4) and spec.shape != () and not spec.optional
-    ]
-    return max(images, key=lambda spec: len(spec.shape or ()), default=None)
 
 
 def _padded(rows: list[Array]) -> Array:

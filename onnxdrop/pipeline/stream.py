@@ -11,7 +11,7 @@ from onnxdrop.engine.estimate import Estimate
 from onnxdrop.engine.layout import TOGETHER
 from onnxdrop.engine.monte_carlo import MonteCarlo, class_names_of, layout_of, settings_of, varied
 from onnxdrop.errors import ModelError, NotANumberError, OptionError
-from onnxdrop.origins import Frame
+from onnxdrop.origins import Frame, images_in
 from onnxdrop.pipeline import lists, skipping
 from onnxdrop.pipeline.answers import Block, in_order, named_outputs
 from onnxdrop.pipeline.rows import Rows, nothing_left
@@ -145,10 +145,7 @@ class Runner:
         taken = {*keys, *fields, "error", "metadata"}
         kept = {"input." * (name in taken or name.startswith(outputs)) + name: v for name, v in batch.kept.items()}
         keys |= kept | ({"error": objects([""] * count)} if self.skips else {})
-        given = [(spec.row_axis, batch.inputs[spec.name]) for spec in self.sampler.inputs if spec.name in batch.inputs]
-        picture = next((values for axis, values in given if (axis, values.ndim) == (0, 4)), None)
-        if picture is None and self.listed is Boxes:
-            picture = next(values[None] for _, values in given if values.ndim == 3)
+        picture = images_in(batch.inputs, self.sampler.inputs)
         frames = batch._origins if batch._origins is not None and isinstance(batch._origins[0], Frame) else None
         real = None if self.listed else _real(batch, count)
         return Block({name: v[:count] for name, v in keys.items()}, {}, picture, real, tuple(kept), frames)
