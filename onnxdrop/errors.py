@@ -14,6 +14,10 @@ class ModelError(OnnxdropError):
     """The model cannot be read, rewritten or run."""
 
 
+class RunError(ModelError):
+    """The graph failed while it ran, or its results do not fit together."""
+
+
 class NotANumberError(ModelError):
     """The model gives NaN for some row."""
 

@@ -24,7 +24,7 @@ from onnxdrop.engine.sampling import Run
 from onnxdrop.engine.sessions import Sessions, compiled
 from onnxdrop.engine.settings import Settings
 from onnxdrop.engine.subject import Subject
-from onnxdrop.errors import ModelError
+from onnxdrop.errors import ModelError, RunError
 from onnxdrop.graph.rows import with_rows
 from onnxdrop.runtime.providers import FLOAT16, INT8, Device
 from onnxdrop.runtime.resident import on_device
@@ -83,6 +83,10 @@ class Machines:
                     return work(run(machine, settings or self._settings, self.inputs, given, ids))
                 except MistracedError as error:
                     machine = self._machine(given, str(error))
+                except RunError as error:
+                    if self.planner.detects or not self._subject.ragged:
+                        raise
+                    raise ModelError(f"{self.planner.about_lists()} The run stopped because {error}") from error
                 except MemoryError:
                     if not machine.shrink():
                         raise

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Final
 
+from onnxdrop.cells import listing
 from onnxdrop.engine.detecting import ImageSurveyor
 from onnxdrop.engine.keys import content_of
 from onnxdrop.engine.layout import Layout, Surveyor
@@ -14,7 +15,7 @@ from onnxdrop.engine.settings import CONTENT, Settings
 from onnxdrop.engine.subject import Subject
 from onnxdrop.errors import ModelError, OptionError
 from onnxdrop.graph.trace import Tracer, example_shapes
-from onnxdrop.signature import InputSpec
+from onnxdrop.signature import InputSpec, fixed_batch
 from onnxdrop.tasks.boxes import Boxes
 from onnxdrop.tasks.reading import Reader
 from onnxdrop.tasks.values import Regression
@@ -51,11 +52,20 @@ class Planner:
                 "strings cannot key a row's masks, so rows at one position of two requests share theirs."
             )
 
+    @property
+    def _way_out(self) -> str:
+        return "Give --task boxes, or name" if self.subject.suppresses else "Name"
+
+    def about_lists(self) -> str:
+        return (
+            f"the size of {listing(sorted(self.subject.ragged), 3)} depends on the values, and lists of different "
+            f"lengths have no mean. {self._way_out} outputs of a fixed shape with --outputs."
+        )
+
     def _about_slots(self) -> list[str]:
-        way_out = "Give --task boxes, or name" if self.subject.suppresses else "Name"
         return [
             f"{name!r} follows {node}, so a slot of it can hold another item in each sample, and its mean then mixes "
-            f"them. {way_out} the scores before that node with --outputs."
+            f"them. {self._way_out} the scores before that node with --outputs."
             for name, node in self.subject.ranked.items()
             if not self.detects
         ]
@@ -74,6 +84,9 @@ class Planner:
             plans.append(plan or self.plan({spec.name: shapes.get(spec.name) for spec in self.inputs}))
             with contextlib.suppress(ModelError):
                 feeds = self.surveyor.probe.made_up(self.inputs, more)
+                if more != extra:
+                    # These rows are large, so a model that fails again is to do so on as few as it takes.
+                    self.surveyor.probe.run(self.inputs, feeds, range(fixed_batch(self.inputs) or 1))
                 return self.program(plans[-1], self.surveyor.layout(plans[-1], feeds, cache=False))
         return self.program(plans[0], self.surveyor.assumed(plans[0]))
 

@@ -1,6 +1,5 @@
 """A program's sessions: the prefix, the step for any choice of rows and samples, and the finish."""
 
-import os
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -15,7 +14,7 @@ from onnxdrop.engine.plan import FOLDED
 from onnxdrop.engine.program import NO_SUMS, Program
 from onnxdrop.engine.sessions import Sessions
 from onnxdrop.graph import flow
-from onnxdrop.runtime.runner import Runner
+from onnxdrop.runtime.runner import Runner, cores
 from onnxdrop.signature import Array
 
 Indices = NDArray[np.int64]
@@ -89,7 +88,7 @@ class Machine:
         free = None if on_cpu else self._device.free_bytes()
         self.capacity = plan.capacity(free) if folded else 1
         self.most_rows = None if on_cpu else replace(plan, row_bytes=plan.prefix_bytes).capacity(free)
-        self.workers = (sessions.threads or _cores()) if on_cpu and folded and plan.weight_bytes <= _LIGHT_BYTES else 1
+        self.workers = (sessions.threads or cores()) if on_cpu and folded and plan.weight_bytes <= _LIGHT_BYTES else 1
         settings, light = program.settings, plan.all_weight_bytes <= _LIGHT_BYTES
         brief = max(plan.row_bytes * settings.samples, plan.prefix_bytes) <= _BRIEF_BYTES and not plan.group
         self.brief = on_cpu and folded and light and brief and not settings.is_adaptive
@@ -199,7 +198,3 @@ def split(items: Any, most: int) -> list[Any]:
     """As few slices as hold at most `most` items each, all of about one length."""
     size = -(-len(items) // -(-len(items) // most))
     return [items[start : start + size] for start in range(0, len(items), size)]
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

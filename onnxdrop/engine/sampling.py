@@ -13,7 +13,7 @@ from onnxdrop.engine.layout import INDEPENDENT
 from onnxdrop.engine.plan import FOLDED
 from onnxdrop.engine.running import Indices, Machine, split
 from onnxdrop.engine.settings import Settings
-from onnxdrop.errors import ModelError, NotANumberError
+from onnxdrop.errors import ModelError, NotANumberError, RunError
 from onnxdrop.runtime.providers import FLOAT16
 from onnxdrop.signature import MASK, Array, InputSpec, take_rows
 
@@ -194,7 +194,7 @@ class Run:
         if field not in fields:
             fields[field] = np.full((count, *shape), np.nan, values.dtype)
         if fields[field].shape[1:] != shape:
-            raise ModelError(f"the rows of the output {name!r} differ in shape. Choose outputs of a fixed shape.")
+            raise RunError(f"the rows of the output {name!r} differ in shape. Choose outputs of a fixed shape.")
         at = slice(None) if whole else slice(rows[0], rows[-1] + 1) if rows[-1] - rows[0] == len(rows) - 1 else rows
         fields[field][at if samples is None else (at, slice(samples.start, samples.stop))] = values
 

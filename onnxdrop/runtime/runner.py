@@ -11,7 +11,7 @@ import onnxruntime
 from onnx import TensorProto, TypeProto, helper
 
 from onnxdrop import model_io
-from onnxdrop.errors import ModelError, OnnxdropError, SetupError
+from onnxdrop.errors import ModelError, OnnxdropError, RunError, SetupError
 from onnxdrop.runtime.providers import Device
 from onnxdrop.runtime.resident import Bound
 from onnxdrop.runtime.session import InferenceSession
@@ -33,7 +33,8 @@ class Runner:
             _try_threads(threads)
         options = onnxruntime.SessionOptions()
         options.log_severity_level = _FATAL_ONLY
-        options.intra_op_num_threads = threads or 0
+        # Left to itself, onnxruntime puts a thread on every core, even on those that this process may not use.
+        options.intra_op_num_threads = threads or (cores() if cores() != os.cpu_count() else 0)
         # Threads that spin after a run would take the cores from the next session, and from NumPy.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         # A pattern is one block for each shape, on top of the arena's own, and shapes vary here.
@@ -81,6 +82,11 @@ def plain_errors() -> Iterator[None]:
         raise _failure(error) from error
 
 
+def cores() -> int:
+    """How many this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def _try_threads(count: int) -> None:
     """onnxruntime hangs when the system refuses it a thread."""
     finished, started = threading.Event(), []
@@ -107,7 +113,7 @@ def _try_threads(count: int) -> None:
 def _failure(error: Exception) -> Exception:
     if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
         return MemoryError(_plain(error))
-    return ModelError(f"the model fails on this input: {_plain(error)} Check the input's shapes and values.")
+    return RunError(f"the model fails on this input: {_plain(error)} Check the input's shapes and values.")
 
 
 def _plain(error: Exception) -> str:

@@ -119,3 +119,12 @@ def test_an_output_whose_length_follows_the_values_is_summarised(tmp_path, infer
     np.save(tmp_path / "x.npy", np.float32([[1, 1, 1], [1, 0, 0], [0, 1, 1]]))
     assert "3 rows" in infer(model, tmp_path / "x.npy", "-o", tmp_path / "r.csv").out
     assert all(float(row["y.mean_std"]) > 0 for row in read_rows(tmp_path / "r.csv"))
+
+
+def test_a_row_of_nan_is_skipped_behind_a_node_that_selects_by_value(tmp_path, infer):
+    body = """k = Greater(x, r) i = NonZero(k) s = Cast<to=1>(i) t = ReduceSum<keepdims=0>(s) zero = Sub(t, t)
+              d = Dropout(x, r) logits = Add(d, zero)"""
+    model = save_model(tmp_path, "(float[n, 3] x) => (float[n, 3] logits)", body)
+    np.save(tmp_path / "x.npy", np.float32([[1, 2, 3], [1, np.nan, 0], [0, 1, 1]]))
+    result = infer(model, tmp_path / "x.npy", "--on-error", "skip", "--json")
+    assert ["NaN" in row["error"] for row in result["rows"]] == [False, True, False]

@@ -207,6 +207,12 @@ def test_lists_outlast_a_journal(tmp_path):
     assert (len(empty), empty.dtype, one["text"].tolist(), one["box"].tolist()) == (0, one.dtype, ["é"], [[1, 2]])
 
 
+@pytest.mark.parametrize("grey", [0, 0.5], ids=["no objects", "some"])
+def test_a_detector_without_its_task_is_told_to_give_it(grey, tmp_path):
+    with pytest.raises(ModelError, match=r"^the size of 'boxes', 'scores' depends .* Give --task boxes"):
+        onnxdrop.MonteCarlo(detector(tmp_path, "three lists"), 8, 0).run({"image": images(grey)})
+
+
 def test_a_model_that_is_no_detector_is_named_with_its_outputs(cli, tmp_path):
     outcome = cli("mc-infer", DIGITS, DIGIT_ROWS, "--task", "boxes")
     assert outcome.status == 1
