@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL ?= $(BIN)/pip install --quiet --no-compile
 NATIVE := $(shell find custom_ops -type f)
 export ORT_DISABLE_TELEMETRY ?= 1
 
@@ -33,5 +34,5 @@ $(BIN)/python:
 # Installs the packages of one extra without building the libraries again.
 .venv/with-%: .venv/installed
 	$(BIN)/python .ci/extra.py $* > $@.txt
-	$(BIN)/pip install --quiet --no-compile --requirement $@.txt
+	$(INSTALL) --requirement $@.txt
 	touch $@

@@ -5,8 +5,8 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 for tool in cmake ninja; do command -v $tool > /dev/null || pip install --quiet $tool; done
 
-pip install --quiet 'nvidia-cuda-cuobjdump>=13,<14' 'nvidia-cuda-nvdisasm>=13,<14'
-PATH=$(python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/nvidia/cu13/bin:$PATH
+uv pip install --quiet --target "$work/tools" 'nvidia-cuda-cuobjdump>=13,<14' 'nvidia-cuda-nvdisasm>=13,<14'
+PATH=$work/tools/nvidia/cu13/bin:$PATH
 library=$(python -c 'import onnxdrop; print(onnxdrop.get_library_path("cuda"))')
 python -m tests.cuda.machine_code "$library"
 

@@ -3,9 +3,7 @@
 set -euo pipefail
 source .ci/environments.sh
 # As on a machine that has only a C++ compiler.
-export ONNXDROP_CUDA=OFF
-# The wheel is optimised. The second build only has to work.
-export SKBUILD_CMAKE_BUILD_TYPE=None
+export ONNXDROP_CUDA=OFF SKBUILD_BUILD_DIR=build/git
 cp "$root"/models/digits.{onnx,csv} .
 demo() { "$1" mc-infer digits.onnx digits.csv --samples 30 --seed 0; }
 

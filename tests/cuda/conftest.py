@@ -17,7 +17,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture
 def shim():
     if os.environ.get("ONNXDROP_TEST_DEVICE") != "emulated":
-        pytest.skip("needs the emulated CUDA library: run .ci/checks/cuda-emulated.sh")
+        pytest.skip("needs the emulated CUDA library: run .ci/checks/long/cuda-emulated.sh")
     return Shim(Path(os.environ["ONNXDROP_TEST_LIBRARY"]))
 
 

@@ -41,12 +41,24 @@ def positions(pattern, instructions):
     return [index for index, instruction in enumerate(instructions) if re.match(pattern, instruction)]
 
 
+def scale_kernels_in(library):
+    """Disassembling is slow, so only the modules that hold these kernels are."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = ["cuobjdump", "-xelf", "all", Path(library).resolve()]
+        subprocess.run(command, check=True, capture_output=True, cwd=folder)
+        modules = [path for path in Path(folder).iterdir() if b"scale_kernel" in path.read_bytes()]
+        return [kernel for path in modules for kernel in kernels_in(path) if "scale_kernel" in kernel.name]
+
+
+def memory_faults(path):
+    for architecture, text in sections(r"arch = sm_(\d+)", dump("-res-usage", path)):
+        for name, usage in sections(r"Function (\S+):", text):
+            if re.findall(r"(?:STACK|LOCAL):(\d+)", usage) != ["0", "0"]:
+                yield f"sm_{architecture} {name} spills to local memory"
+
+
 def machine_code_faults(kernel):
     code = kernel.instructions
-    if positions(r"(LDL|STL)\b", code):
-        yield "spills to local memory"
-    if "scale_kernel" not in kernel.name:
-        return
     barriers, stores = positions(r"BAR\b", code), positions(r"STG\b", code)
     if len(positions(r"LDG\S*\.128\b", code[: barriers[0]])) < VECTORS_PER_THREAD:
         yield "does not start its 128-bit loads before it draws the mask"
@@ -91,23 +103,23 @@ def conversion_faults():
 
 def prove_that_faults_are_found():
     with compiled("faulty.cu") as built:
-        (kernel,) = kernels_in(built)
-        found = [*machine_code_faults(kernel), *ptx_faults(built)]
+        (kernel,) = scale_kernels_in(built)
+        found = [*memory_faults(built), *machine_code_faults(kernel), *ptx_faults(built)]
     for fault in ("spills", "128-bit loads", "128-bit stores", "fuses", "allows fusion"):
         assert any(fault in message for message in found), f"'{fault}' went unnoticed in a faulty kernel: {found}"
 
 
 def main(library):
     prove_that_faults_are_found()
-    kernels = list(kernels_in(library))
+    kernels = scale_kernels_in(library)
     faults = [f"sm_{k.architecture} {k.name} {fault}" for k in kernels for fault in machine_code_faults(k)]
-    faults += [*ptx_faults(library), *conversion_faults()]
-    counts = Counter(kernel.architecture for kernel in kernels if "scale_kernel" in kernel.name)
+    faults += [*memory_faults(library), *ptx_faults(library), *conversion_faults()]
+    counts = Counter(kernel.architecture for kernel in kernels)
     if counts != dict.fromkeys(ARCHITECTURES, SCALE_KERNELS):
         faults.append(f"expected {SCALE_KERNELS} dropout kernels for each of {sorted(ARCHITECTURES)}, not {counts}")
     if faults:
         sys.exit("\n".join(faults))
-    print(f"{len(kernels)} kernels for {len(counts)} architectures: no spills, no fusion, 128-bit loads and stores.")
+    print(f"For {len(counts)} architectures: no kernel spills, and dropout has no fusion and 128-bit loads and stores.")
     print("The inline conversions compile to the same instructions as CUDA's.")
 
 

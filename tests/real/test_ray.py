@@ -25,8 +25,6 @@ def ray(tmp_path_factory):
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
         # onnxruntime, in each worker, would otherwise upload events to its makers.
         patch.setenv("ORT_DISABLE_TELEMETRY", "1")
-        # Without this, Ray swaps a loopback address for the machine's own.
-        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
         # A request to another host would end at this socket, which answers nothing.
         for name in ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"):
             patch.setenv(name, f"http://127.0.0.1:{proxy.getsockname()[1]}")
@@ -34,6 +32,7 @@ def ray(tmp_path_factory):
             patch.setenv(name, "127.0.0.1,localhost")
         import ray
 
+        assert not ray._private.ray_constants.ENABLE_RAY_CLUSTER, "the cluster would listen beyond loopback"
         ray.init(
             address="local",
             num_cpus=3,

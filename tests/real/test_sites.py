@@ -27,6 +27,7 @@ def example(session):
     return {
         each.name: known[each.name] if each.name in known else rng.normal(size=[1, *each.shape[1:]]).astype("f")
         for each in session.get_inputs()
+        if each.name != "onnxdrop.keys"
     }
 
 
@@ -153,8 +154,11 @@ def assert_samples(model, spec):
     plain = run(model_io.load(model))
     outputs = []
     for rate in (0, 0.3):
-        session = onnxdrop.InferenceSession(onnxdrop.enable(model, sites=spec, rate=rate).model.SerializeToString())
-        outputs.append(session.run(None, example(session))[0])
+        enabled = onnxdrop.enable(model, sites=spec, rate=rate, inputs="keys").model
+        session = onnxdrop.InferenceSession(enabled.SerializeToString())
+        feeds = example(session)
+        # One sample of a quantised output can be clipped to just the plain values.
+        outputs.append([session.run(None, feeds | {"onnxdrop.keys": np.array([[0, 0, n, 0]])})[0] for n in range(6)])
     idle, live = (np.linalg.norm(each - plain) for each in outputs)
     assert idle < 0.1 * live < np.inf
 

@@ -33,19 +33,21 @@ def test_distilbert_agrees_with_pytorch():
     inputs = real_models.tokenize(SENTENCES)
     theirs = pytorch_samples(inputs)
 
-    def sample(mode, exporter, sites, seed):
-        sampler = onnxdrop.MonteCarlo(real_models.distilbert(mode, exporter), SAMPLES, seed, sites)
+    def sample(mode, exporter, sites, count=SAMPLES):
+        sampler = onnxdrop.MonteCarlo(real_models.distilbert(mode, exporter), count, 0, sites)
         return sampler.run(inputs, keep_samples=True)["logits"].samples
 
-    runs = {}
-    for mode, sites in (("train", None), ("eval", "attention=0.1,ffn=0.1,embedding=0.1,head=0.2")):
-        for exporter in real_models.EXPORTERS:
-            ours = runs[mode, exporter] = sample(mode, exporter, sites, seed=len(runs))
-            assert z_scores(ours, theirs).max() < 4, (mode, exporter)
-            assert stats.ks_2samp(ours, theirs).pvalue.min() > 1e-3, (mode, exporter)
+    ours = sample("train", "torchscript", None)
+    assert z_scores(ours, theirs).max() < 4
+    assert stats.ks_2samp(ours, theirs).pvalue.min() > 1e-3
+
+    # Every other export gives the very same samples.
+    sites = "attention=0.1,ffn=0.1,embedding=0.1,head=0.2"
+    for export in (("train", "dynamo", None), ("eval", "torchscript", sites), ("eval", "dynamo", sites)):
+        np.testing.assert_allclose(sample(*export, count=10), ours[:10], atol=1e-4, err_msg=str(export))
 
     # The head alone gives a spread too, and the comparison can tell that it is not the same one.
-    head = sample("eval", "dynamo", "head=0.2", seed=0)
+    head = sample("eval", "dynamo", "head=0.2")
     assert head.std(0).min() > 0.01
     assert z_scores(head, theirs).max() > 4
 
