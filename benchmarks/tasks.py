@@ -24,9 +24,7 @@ from benchmarks.streaming import MODELS, SIZES, write_rows
 from benchmarks.timing import print_table, run_measured
 from onnxdrop.data import Batch, ReadOptions
 from onnxdrop.engine.running import Machine
-from onnxdrop.pipeline.opening import Opener, names_for
 from onnxdrop.pipeline.stream import Runner
-from onnxdrop.tasks import TASKS
 from onnxdrop.tasks.selection import METHODS
 from tests import gallery, real_models
 
@@ -49,8 +47,8 @@ def decoding() -> Iterator[tuple[object, ...]]:
     for task, name, model, inputs, options in jobs:
         for sites in ("auto", "head")[: 1 if name == "YOLOv8n" else 2]:
             sampler = onnxdrop.MonteCarlo(model, task=task, sites=sites)
-            runner = Runner(sampler, class_names=names_for(TASKS[task], None, options))
-            source = Opener(runner.sampler, options).open(inputs)
+            runner = Runner(sampler, options)
+            source = runner.opener.open(inputs)
             # An image is decoded whatever the task, so that is not timed.
             rows = list(source) if task == "boxes" else source
             _, *runs = (_timed(runner, rows) for _ in range(4))

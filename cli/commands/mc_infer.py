@@ -107,14 +107,13 @@ def command(
     from onnxdrop import model_io
     from onnxdrop.calibration.calibration import Calibration, record_of, settle
     from onnxdrop.data import Source, read_class_names
-    from onnxdrop.data.labels import problem_of
     from onnxdrop.engine.monte_carlo import device_of, sampler_for, settings_of
     from onnxdrop.pipeline.answers import WHOLE
     from onnxdrop.pipeline.infer import notices_of
     from onnxdrop.pipeline.job import run_job
     from onnxdrop.pipeline.journal import Header, Journal, digest
     from onnxdrop.pipeline.listing import Shortlist
-    from onnxdrop.pipeline.opening import Opener, names_for
+    from onnxdrop.pipeline.opening import with_names
     from onnxdrop.pipeline.rate import settle_rate
     from onnxdrop.pipeline.stream import Runner
     from onnxdrop.writers.results import DELIMITERS, FORMAT, check_suffix
@@ -143,19 +142,16 @@ def command(
     names = read_class_names(class_names) if class_names else None
     settings = settle(
         fitted, numbered=True, samples=samples, seed=seed, threads=threads, device=device, rows=options.axis(rows),
-        row_keys=row_keys, shared_masks=shared_masks, sure=sure, precision=precision,
-        problem_type=problem_of(names), min_score=min_score, box_format=box_format, **asked,
+        row_keys=row_keys, shared_masks=shared_masks, sure=sure, precision=precision, min_score=min_score,
+        box_format=box_format, **asked,
     )  # fmt: skip
     how = dataclasses.replace(reading.read_options(), on_error=on_error)
-    how = fitted.read_options(how) if fitted else how
-    labels = names_for(settings.listed, names or (fitted.class_names if fitted else None), how)
-    sampler = sampler_for(loaded, dataclasses.replace(settings, classes=len(labels) if labels else None))
-    source = Opener(sampler, how).open(inputs) if inputs else Source.random(sampler.inputs, seed=sampler.seed)
-    settle_rate(sampler, source)
+    sampler = sampler_for(loaded, with_names(settings, names, how))
     runner = Runner(
-        sampler, class_names=labels, keep_samples=keep_samples, calibration=fitted, coverage=coverage, risk=risk,
-        skips=on_error == "skip",
-    )  # fmt: skip
+        sampler, how, class_names=names, keep_samples=keep_samples, calibration=fitted, coverage=coverage, risk=risk
+    )
+    source = runner.opener.open(inputs) if inputs else Source.random(sampler.inputs, seed=sampler.seed)
+    settle_rate(sampler, source)
     answering = [WHOLE] if settings.listed else list(sampler.outputs)
     recorded = (
         {

@@ -70,12 +70,11 @@ def command(
     from onnxdrop import model_io
     from onnxdrop.cells import objects
     from onnxdrop.data import read_class_names, write_results
-    from onnxdrop.data.labels import problem_of
     from onnxdrop.data.listed import Listed
     from onnxdrop.engine.monte_carlo import sampler_for, settings_of
     from onnxdrop.engine.settings import Settings
     from onnxdrop.pipeline.infer import notices_of
-    from onnxdrop.pipeline.opening import Opener, names_for
+    from onnxdrop.pipeline.opening import with_names
     from onnxdrop.pipeline.select import Picker, needed_by
     from onnxdrop.writers.results import FORMAT, check_suffix
 
@@ -95,12 +94,11 @@ def command(
     }
     settings = Settings.of(
         samples=samples, seed=seed, threads=threads, device=device, rows=options.axis(rows), row_keys=row_keys,
-        shared_masks=shared_masks, sure=sure, precision=precision, problem_type=problem_of(names), min_score=min_score,
-        box_format=box_format, **asked,
+        shared_masks=shared_masks, sure=sure, precision=precision, min_score=min_score, box_format=box_format, **asked,
     )  # fmt: skip
-    labels = names_for(settings.listed, names, how)
-    sampler = sampler_for(loaded, dataclasses.replace(settings, classes=len(labels) if labels else None, **needed))
-    source, picker = Opener(sampler, how).open(inputs or []), Picker(sampler, count, method, listed, how, labels)
+    sampler = sampler_for(loaded, dataclasses.replace(with_names(settings, names, how), **needed))
+    picker = Picker(sampler, count, method, listed, how, names)
+    source = picker.runner.opener.open(inputs or [])
     try:
         with progress_bar(source.total, "sampling") as progress:
             picker.scan(source, batch_size, progress)

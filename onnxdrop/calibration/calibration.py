@@ -1,10 +1,9 @@
 """A fitted calibration: the settings that it holds for, and how it applies to an estimate."""
 
-import dataclasses
 import math
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -18,7 +17,7 @@ from onnxdrop.calibration.tables import FITS, check_row_axis, from_estimate
 from onnxdrop.data import ReadOptions
 from onnxdrop.engine.estimate import BY_ROW, Estimate, Floats, placed, rows_first
 from onnxdrop.engine.export import Amendment, ExportReport, Form, build_export
-from onnxdrop.engine.monte_carlo import MonteCarlo, sampler_for
+from onnxdrop.engine.monte_carlo import MonteCarlo, sampler_for, settings_of, sites_of, varied
 from onnxdrop.engine.program import Output
 from onnxdrop.engine.settings import POSITION, Settings
 from onnxdrop.errors import InputError, OptionError
@@ -96,14 +95,14 @@ class Calibration:
 
     def read_options(self, options: ReadOptions | None = None) -> ReadOptions:
         """`options`, for a `Source` that finds the calibration's columns by name and reads as it did."""
-        return dataclasses.replace(options or ReadOptions(), remembered=self._record.reading)
+        return replace(options or ReadOptions(), remembered=self._record.reading)
 
     def settings(self, **asked: Any) -> dict[str, Any]:
         """The arguments of MonteCarlo that the calibration holds for. The seed, threads and device are free.
 
         `asked` holds a caller's own values for them, None where it has none. One that differs is an error.
         """
-        fixed = dataclasses.asdict(self._record.sampling) | {"outputs": [self.output]}
+        fixed = asdict(self._record.sampling) | {"outputs": [self.output]}
         for name, value in asked.items():
             if name == "task" and (reading := self._other_reading(value)):
                 fixed[name] = reading
@@ -182,7 +181,7 @@ class Calibration:
 
         amendment = Amendment(amend, fit.resized, bool(self._record.over))
         built = build_export(loaded, settings, Form(portable, inline, seed_input), amendment)
-        built.report = dataclasses.replace(built.report, coverage=coverage, risk=risk)
+        built.report = replace(built.report, coverage=coverage, risk=risk)
         return built
 
     def check(self, model_hash: str, coverage: float | None = None, risk: float | None = None) -> None:
@@ -280,6 +279,23 @@ class Calibration:
             )
         table.check(risk)
         return risk
+
+    def _settings_for(self, sampler: MonteCarlo) -> Settings:
+        """Completes those of a sampler that the caller may have built. It may spell the same sites in another way."""
+        given = settings_of(sampler)
+        asked: dict[str, Any] = {name: given.extras().get(name) for name in ("shared_masks", "sure", "precision")}
+        wanted = settle(self, seed=given.seed, row_keys=given.row_keys, **asked)
+        placement = {name: getattr(wanted, name) for name in ("sites", "rate", "main_only")}
+        if (
+            given.rate == AUTO
+            or given.shared_masks != wanted.shared_masks
+            or (replace(given, **placement) != given and sites_of(sampler) != sites_of(varied(sampler, **placement)))
+        ):
+            raise OptionError(
+                "the sampler draws its masks at other sites or rates than the calibration did, or shares them "
+                "otherwise. Sample with `calibration.monte_carlo(model)`, which has the calibrated settings."
+            )
+        return replace(given, calibrated=True, row_keys=wanted.row_keys, taps=wanted.taps)
 
     def _check_samples(self, estimate: Estimate) -> None:
         """The number of samples is the one setting that an estimate shows."""

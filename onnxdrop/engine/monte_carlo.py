@@ -340,5 +340,10 @@ def settings_of(sampler: MonteCarlo) -> Settings:
     return sampler._settings
 
 
+def sites_of(sampler: MonteCarlo) -> set[tuple[str, str, float | None]]:
+    """Where masks are drawn, and at which rates."""
+    return {(site.place, site.name, site.rate) for site in sampler._subject.sites}
+
+
 def task_of(sampler: MonteCarlo, output: str) -> Task:
     return sampler._machines.planner.tasks[output]

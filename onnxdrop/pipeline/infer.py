@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from onnxdrop.data import ReadOptions, Source
-from onnxdrop.engine.monte_carlo import MonteCarlo, settings_of
-from onnxdrop.pipeline.opening import Inputs, Opener, names_for
+from onnxdrop.engine.monte_carlo import MonteCarlo
+from onnxdrop.pipeline.opening import Inputs
 from onnxdrop.pipeline.rate import settle_rate
 from onnxdrop.pipeline.stream import Calibration, Runner
 from onnxdrop.writers.text import records
@@ -34,21 +34,18 @@ def infer(
 
     Args:
         inputs: files and folders; or by name, the arrays of the model's inputs or, with a tokenizer, lists of texts.
+        calibration: as `--calibration`, it also brings its columns, reading options and class names.
     """
     runner = Runner(
-        monte_carlo, class_names=names_for(settings_of(monte_carlo).listed, class_names, read_options),
-        calibration=calibration, coverage=coverage, risk=risk, skips=skips(read_options),
+        monte_carlo, read_options, class_names=class_names, calibration=calibration, coverage=coverage, risk=risk,
+        numbered=False,
     )  # fmt: skip
-    source = Opener(runner.sampler, read_options).open(inputs)
+    source = runner.opener.open(inputs)
     settle_rate(runner.sampler, source)
     steps = runner.steps(source, None, lambda _: None, {}, 0)
     return Results(
         [row for step in steps for each in step.blocks for row in records(each.columns)], notices_of(runner, source)
     )
-
-
-def skips(options: ReadOptions | None) -> bool:
-    return options is not None and options.on_error == "skip"
 
 
 def notices_of(runner: Runner, source: Source) -> tuple[str, ...]:

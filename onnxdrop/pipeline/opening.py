@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any, Final
 
@@ -11,12 +13,16 @@ import numpy as np
 from onnxdrop.data import ReadOptions, Source, read_class_names
 from onnxdrop.data.formats import is_image
 from onnxdrop.data.hub import find_file, load_config
+from onnxdrop.data.labels import problem_of
 from onnxdrop.data.options import Passages
 from onnxdrop.data.source import PathLike, in_arrays, in_columns
+from onnxdrop.data.tables.table import fold
 from onnxdrop.data.tokenizer import Tokenizer
 from onnxdrop.engine.monte_carlo import MonteCarlo, settings_of
+from onnxdrop.engine.settings import AUTO, Settings
 from onnxdrop.errors import InputError
 from onnxdrop.tasks import Task
+from onnxdrop.tasks.boxes import Boxes
 
 # In memory, the column that holds the paths of images.
 PATH: Final = "path"
@@ -32,8 +38,8 @@ class Opener:
         options = options or ReadOptions()
         self.options = Passages(**vars(options), texts=task.texts) if task and task.texts else options
         remembered = self.options.remembered.options if self.options.remembered else {}
-        self.tokenizer: str | None = self.options.tokenizer or remembered.get("tokenizer")
-        if task and task.texts and not self.tokenizer:
+        self._tokenizer: str | None = self.options.tokenizer or remembered.get("tokenizer")
+        if task and task.texts and not self._tokenizer:
             raise InputError(f"the task {task.name} answers in the text's own words. Give texts, and --tokenizer.")
 
     def open(self, inputs: Inputs) -> Source:
@@ -47,20 +53,29 @@ class Opener:
             if not isinstance(inputs, str | os.PathLike) and not all(isinstance(p, str | os.PathLike) for p in inputs):
                 raise InputError("inputs must be paths, or map the names of inputs or columns to their rows.")
             return Source(inputs, self._specs, self.options)
-        if self.tokenizer:
-            return in_columns(inputs, self._specs, self.options, self._loaded)
-        if self.reads_images(inputs):
-            if others := [path for path in inputs[PATH] if not is_image(Path(str(path)))]:
-                raise InputError(f"each cell of the column {PATH!r} must name one image, but one is {others[0]!r}.")
-            return Source(list(inputs[PATH]), self._specs, self.options)
-        return in_arrays({name: np.asarray(values) for name, values in inputs.items()}, self._specs)
+        if self.has_inputs(inputs):
+            return in_arrays({name: np.asarray(values) for name, values in inputs.items()}, self._specs)
+        if self._tokenizer:
+            return in_columns(inputs, self._specs, self._for_texts(inputs), self._loaded)
+        if others := [path for path in inputs[PATH] if not is_image(Path(str(path)))]:
+            raise InputError(f"each cell of the column {PATH!r} must name one image, but one is {others[0]!r}.")
+        return Source(list(inputs[PATH]), self._specs, self.options)
 
-    def reads_images(self, columns: Mapping[str, Any]) -> bool:
-        return PATH in columns and not any(spec.name in columns for spec in self._specs)
+    def has_inputs(self, columns: Mapping[str, Any]) -> bool:
+        """Whether these are the model's own arrays, and neither texts nor the paths of images."""
+        named = any(spec.name in columns for spec in self._specs)
+        return not self.options.tokenizer and (named or not (self._tokenizer or PATH in columns))
+
+    def _for_texts(self, columns: Mapping[str, Any]) -> ReadOptions:
+        """A program need not call its texts as the calibration's file did, but where it does, the names count."""
+        before = self.options.remembered
+        if not before or {fold(str(name)) for name in columns} & set(map(fold, chain(*before.features.values()))):
+            return self.options
+        return replace(self.options, remembered=replace(before, features={}, width=None))
 
     @cached_property
     def _loaded(self) -> Tokenizer:
-        return Tokenizer(str(self.tokenizer))
+        return Tokenizer(str(self._tokenizer))
 
 
 def names_for(
@@ -75,3 +90,11 @@ def names_for(
         return None
     config = find_file(place, "config.json", "text" if task.texts else "image", needed=False)
     return read_class_names(config) if config and "id2label" in load_config(config) else None
+
+
+def with_names(settings: Settings, given: Sequence[str] | None, options: ReadOptions | None) -> Settings:
+    """With what the class names tell: a detector's number of classes, or a task that the settings leave open."""
+    if settings.listed is Boxes and (names := names_for(Boxes, given, options)):
+        return replace(settings, classes=len(names))
+    is_open = settings.task == AUTO or isinstance(settings.task, Mapping)
+    return replace(settings, problem_type=problem) if is_open and (problem := problem_of(given)) else settings

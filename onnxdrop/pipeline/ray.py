@@ -12,11 +12,10 @@ from onnxdrop.cells import is_ragged, listing, objects
 from onnxdrop.data import Batch, ReadOptions, fit
 from onnxdrop.data.feed import Chunk, join, split_by_shape
 from onnxdrop.data.listed import Listed, Listing
-from onnxdrop.engine.monte_carlo import MonteCarlo, device_of, settings_of
+from onnxdrop.engine.monte_carlo import MonteCarlo, device_of
 from onnxdrop.errors import InputError, OptionError, RowError
 from onnxdrop.extras import require
-from onnxdrop.pipeline.infer import Results, skips
-from onnxdrop.pipeline.opening import Opener, names_for
+from onnxdrop.pipeline.infer import Results
 from onnxdrop.pipeline.select import Picker
 from onnxdrop.pipeline.stream import Calibration, Runner
 from onnxdrop.signature import Array, InputSpec
@@ -48,12 +47,11 @@ class Sampler:
     ) -> None:
         if not isinstance(monte_carlo, MonteCarlo):
             monte_carlo = _ray().get(monte_carlo)
-        self._reader = _Reader(monte_carlo, row_ids, read_options)
-        class_names = names_for(settings_of(monte_carlo).listed, class_names, read_options)
         self._runner = Runner(
-            monte_carlo, class_names=class_names, keep_samples=keep_samples, calibration=calibration,
+            monte_carlo, read_options, class_names=class_names, keep_samples=keep_samples, calibration=calibration,
             coverage=coverage, risk=risk,
         )  # fmt: skip
+        self._reader = _Reader(self._runner, row_ids)
 
     def __call__(self, batch: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
         places, results = [], []
@@ -72,14 +70,14 @@ class Sampler:
 class _Reader:
     """Turns a dataset's batch into the model's: from its inputs' own columns, from texts, or from paths of images."""
 
-    def __init__(self, sampler: MonteCarlo, row_ids: str, options: ReadOptions | None) -> None:
-        if skips(options):
+    def __init__(self, runner: Runner, row_ids: str) -> None:
+        if runner.skips:
             raise OptionError("on Ray, a row that cannot be read is an error. Filter the dataset first.")
-        self._specs, self.row_ids, self._opener = sampler.inputs, row_ids, Opener(sampler, options)
+        self._specs, self.row_ids, self._opener = runner.sampler.inputs, row_ids, runner.opener
 
     def batches(self, batch: Mapping[str, NDArray[Any]]) -> Iterator[tuple[Array, Batch]]:
         """Each with the positions of its rows."""
-        opened = self._opener.tokenizer or self._opener.reads_images(batch)
+        opened = not self._opener.has_inputs(batch)
         specs = [] if opened else [spec for spec in self._specs if spec.name in batch or not spec.optional]
         for name in (self.row_ids, *(spec.name for spec in specs)):
             if name not in batch:
@@ -109,9 +107,9 @@ class _Reader:
 class _Scout:
     """Hands on only those rows of each batch that may be picked."""
 
-    def __init__(self, stored: Any, *arguments: Any, row_ids: str, read_options: ReadOptions | None) -> None:
+    def __init__(self, stored: Any, *arguments: Any, row_ids: str) -> None:
         self._picker = Picker(_ray().get(stored), *arguments)
-        self._reader = _Reader(self._picker.runner.sampler, row_ids, read_options)
+        self._reader = _Reader(self._picker.runner, row_ids)
 
     def __call__(self, batch: Mapping[str, NDArray[Any]]) -> dict[str, Any]:
         for _, part in self._reader.batches(batch):
@@ -147,7 +145,7 @@ def select(
     """`onnxdrop.select` for a dataset, whose rows are sampled as `sample` does it."""
     arguments = n, method, Listed(skip, read_options), read_options, class_names
     picker = Picker(monte_carlo, *arguments)
-    options = {"row_ids": row_ids, "read_options": read_options}
+    options = {"row_ids": row_ids}
     notices: dict[str, None] = {}
     for row in _mapped(dataset, _Scout, picker.runner.sampler, workers, batch_size, arguments, options).iter_rows():
         found, told = pickle.loads(row["found"])

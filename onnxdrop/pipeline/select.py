@@ -13,8 +13,8 @@ from onnxdrop.engine.layout import TOGETHER
 from onnxdrop.engine.monte_carlo import MonteCarlo, layout_of, settings_of, task_of, varied
 from onnxdrop.errors import InputError, ModelError, OptionError
 from onnxdrop.pipeline.answers import Block, column
-from onnxdrop.pipeline.infer import Results, notices_of, skips
-from onnxdrop.pipeline.opening import Inputs, Opener, names_for
+from onnxdrop.pipeline.infer import Results, notices_of
+from onnxdrop.pipeline.opening import Inputs
 from onnxdrop.pipeline.prints import of_rows
 from onnxdrop.pipeline.rate import settle_rate
 from onnxdrop.pipeline.stream import Runner
@@ -85,10 +85,7 @@ class Picker:
             sampler = varied(sampler, **needed)
         if method in (BATCH_BALD, MARGIN) and settings.listed:
             raise _needs_classes(method, f"the task {settings.listed.name} gives lists")
-        self.runner = Runner(
-            sampler, class_names=names_for(settings.listed, names, options), keep_samples=method == BATCH_BALD,
-            skips=skips(options),
-        )  # fmt: skip
+        self.runner = Runner(sampler, options, class_names=names, keep_samples=method == BATCH_BALD)
         self._n, self._method, self._listed = n, method, listed
         self._choice = max(_CHOICE * n, _LEAST_CHOICE) if method == BATCH_BALD else n
         # The copy of a row to skip may come before it, and take up a place.
@@ -224,7 +221,7 @@ def select(
         skip: the rows that have labels already: their numbers or ids, or files that list those.
     """
     picker = Picker(monte_carlo, n, method, Listed(skip, read_options), read_options, class_names)
-    source = Opener(picker.runner.sampler, read_options).open(inputs)
+    source = picker.runner.opener.open(inputs)
     picker.scan(source, None, lambda _: None)
     return Results(picker.picks(), notices_of(picker.runner, source))
 

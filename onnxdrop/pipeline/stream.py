@@ -6,17 +6,19 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from onnxdrop.cells import listing, objects
-from onnxdrop.data import Batch, Source
+from onnxdrop.data import Batch, ReadOptions, Source
 from onnxdrop.engine.estimate import Estimate
+from onnxdrop.engine.keys import content_of
 from onnxdrop.engine.layout import TOGETHER
 from onnxdrop.engine.monte_carlo import MonteCarlo, class_names_of, layout_of, settings_of, varied
+from onnxdrop.engine.settings import Settings
 from onnxdrop.errors import ModelError, NotANumberError, OptionError
 from onnxdrop.origins import Frame, images_in
 from onnxdrop.pipeline import lists, skipping
 from onnxdrop.pipeline.answers import Block, in_order, named_outputs
+from onnxdrop.pipeline.opening import Opener, names_for, with_names
 from onnxdrop.pipeline.rows import Rows, nothing_left
 from onnxdrop.signature import Array
-from onnxdrop.tasks.boxes import Boxes
 from onnxdrop.tasks.entities import OUTSIDE, Entities
 
 
@@ -25,7 +27,11 @@ class Calibration(Protocol):
 
     @property
     def output(self) -> str: ...
+    @property
+    def class_names(self) -> tuple[str, ...] | None: ...
+    def read_options(self, options: ReadOptions | None = None) -> ReadOptions: ...
     def check(self, model_hash: str, coverage: float | None = None, risk: float | None = None) -> None: ...
+    def _settings_for(self, sampler: MonteCarlo) -> Settings: ...
     def apply(self, estimate: Estimate, *, coverage: float | None = None, risk: float | None = None) -> Estimate: ...
 
 
@@ -38,25 +44,33 @@ class Step(NamedTuple):
 
 
 class Runner:
-    """A sampler, with all else that decides a row's results."""
+    """A sampler, with all else that decides a row's results, so that every way in gives the same.
+
+    Args:
+        numbered: the rows' numbers tell them from all other rows, as in a whole data set and unlike in a request.
+    """
 
     def __init__(
         self,
         sampler: MonteCarlo,
+        options: ReadOptions | None,
         *,
         class_names: Sequence[str] | None = None,
         keep_samples: bool = False,
         calibration: Calibration | None = None,
         coverage: float | None = None,
         risk: float | None = None,
-        skips: bool = False,
+        numbered: bool = True,
     ) -> None:
+        settings = settings_of(sampler)
         if calibration is not None:
             calibration.check(sampler.model_hash, coverage, risk)
-        self.listed = listed = settings_of(sampler).listed
+            settings = calibration._settings_for(sampler)
+            options, class_names = calibration.read_options(options), class_names or calibration.class_names
+        self.listed = listed = settings.listed
         if listed and keep_samples:
             raise OptionError(f"the task {listed.name} gives lists, and keeps no samples. Leave that option out.")
-        self._class_names = class_names = class_names or class_names_of(sampler)
+        self._class_names = class_names = names_for(listed, class_names, options) or class_names_of(sampler)
         self.notices: list[str] = []
         if listed is Entities and not class_names:
             raise OptionError("the task entities needs the labels' names, such as O and B-PER. Give --class-names.")
@@ -65,13 +79,14 @@ class Runner:
                 f"no label is called {OUTSIDE}, so every word is part of an entity. The labels are "
                 f"{listing(class_names, 3)}; --class-names gives others."
             )
-        if listed is Boxes and class_names and len(class_names) != settings_of(sampler).classes:
-            sampler = varied(sampler, classes=len(class_names))
-        self.sampler = sampler
+        if (settings := with_names(settings, class_names, None)) != settings_of(sampler):
+            sampler = varied(sampler, **vars(settings))
+        self.sampler, self.opener = sampler, Opener(sampler, options)
+        self._by_content = settings.keys_by_content(numbered) and bool(content_of(sampler.inputs))
         self._keep_samples = keep_samples
         self._calibration = calibration
         self._coverage, self._risk = coverage, risk
-        self.skips = skips
+        self.skips = self.opener.options.on_error == "skip"
         self.rows = Rows(sampler, self.notices)
 
     def steps(
@@ -129,7 +144,7 @@ class Runner:
     def _estimates(
         self, inputs: dict[str, Array], ids: Array, keep: bool, progress: Callable[[float], None] | None = None
     ) -> dict[str, Estimate]:
-        estimates = self.sampler.run(inputs, ids, keep_samples=keep, progress=progress)
+        estimates = self.sampler.run(inputs, None if self._by_content else ids, keep_samples=keep, progress=progress)
         if self._calibration is not None:
             output = self._calibration.output
             if output not in estimates:

@@ -13,7 +13,9 @@ from onnxdrop.calibration.calibration import record_of
 from onnxdrop.calibration.conformal import Conformal
 from onnxdrop.data import source
 from onnxdrop.errors import InputError, OptionError
+from onnxdrop.pipeline.ray import Sampler
 from tests.calibration.examples import build, scenes, segmenter
+from tests.pipeline.models import read_rows
 
 X, MASKS = scenes(30)
 QUICK = {"samples": 3}
@@ -168,12 +170,30 @@ def test_the_commands_say_what_the_guarantee_is_over_and_remember_the_ignored_in
     assert promise in cli("calibrate", *given, "--ignore-index", 9, "--samples", 3, "-o", "c.json").out
     judged = cli("evaluate", *given, "--calibration", "c.json").out
     assert all(text in judged for text in (promise, "mean IoU", "--ignore-index 9"))
-    for suffix in ("npz", "csv"):
-        assert cli("mc-infer", "net.onnx", "x.npy", "--calibration", "c.json", "-o", f"out.{suffix}").status == 0
-    with np.load("out.npz") as results:
-        sets, abstain = results["logits.prediction_set"], results["logits.abstain"]
-    np.testing.assert_array_equal(abstain, sets.sum(axis=3) != 1)
     assert "the calibration is for pixels" in cli("drift", "net.onnx", "x.npy", "--calibration", "c.json").err
+
+
+@pytest.mark.parametrize(
+    "suffix", [".csv", ".json", ".jsonl", ".npz", pytest.param(".parquet", marks=pytest.mark.real)]
+)
+def test_calibrated_masks_agree_by_every_way_in_and_in_every_format(suffix, calibration, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(ENDINGS["plain"], "net.onnx")
+    np.save("x.npy", X)
+    calibration.save("c.json")
+    sampler = calibration.monte_carlo(ENDINGS["plain"], seed=2, row_keys="content")
+    wanted = calibration.apply(sampler.run({"x": X})["logits"])
+    np.testing.assert_array_equal(wanted.abstain, wanted.prediction_set.sum(axis=3) != 1)
+    on_ray = Sampler(sampler, calibration=calibration)({"row": np.arange(30)[::-1], "x": X[::-1]})
+    assert cli("mc-infer", "net.onnx", "x.npy", "--calibration", "c.json", "--seed", 2, "-o", f"r{suffix}").status == 0
+    rows = read_rows(tmp_path / f"r{suffix}")
+    for name in ("probs", "prediction_set", "abstain"):
+        np.testing.assert_allclose(on_ray[f"logits.{name}"][::-1], getattr(wanted, name), atol=1e-6)
+        if suffix != ".csv":
+            np.testing.assert_allclose([row[f"logits.{name}"] for row in rows], getattr(wanted, name), atol=1e-6)
+    if suffix == ".csv":
+        sizes = [float(row["logits.mean_set_size"]) for row in rows]
+        np.testing.assert_allclose(sizes, wanted.prediction_set.sum(axis=3).mean(axis=(1, 2)), atol=1e-6)
 
 
 @pytest.mark.parametrize(

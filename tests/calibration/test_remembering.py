@@ -7,6 +7,8 @@ import pytest
 
 import onnxdrop
 from onnxdrop.data import Source
+from onnxdrop.errors import OptionError
+from onnxdrop.pipeline.ray import Sampler
 from tests.pipeline.models import linear, save_model
 
 X = np.random.default_rng(0).standard_normal((60, 3)).round(3)
@@ -51,6 +53,37 @@ def test_evaluate_and_python_read_alike(run, tmp_path):
     source = Source(tmp_path / "new.csv", fitted.monte_carlo(tmp_path / "model.onnx").inputs, fitted.read_options())
     np.testing.assert_array_equal(np.concatenate([batch.inputs["x"] for batch in source]), X.astype(np.float32))
     assert fitted.class_names == ("cat", "dog")
+
+
+@pytest.mark.parametrize("built", ["by the calibration", "by the caller"])
+def test_infer_gives_the_commands_rows_in_any_request(built, run, tmp_path):
+    wanted = json.loads(run("mc-infer", ["c", "key", "b", "a"]).out)["rows"]
+    fitted, model = onnxdrop.Calibration.load(tmp_path / "c.json"), tmp_path / "model.onnx"
+    mc = fitted.monte_carlo(model) if built == "by the calibration" else onnxdrop.MonteCarlo(model, **fitted.settings())
+    assert onnxdrop.infer(mc, tmp_path / "new.csv", calibration=fitted).rows == wanted
+    (alone,) = onnxdrop.infer(mc, {"x": X[7:8]}, calibration=fitted).rows
+    assert alone["logits.std"] == pytest.approx(wanted[7]["logits.std"], 1e-5)
+    on_ray = Sampler(mc, calibration=fitted)({"row": np.arange(60), "x": X})
+    by_position = json.loads(run("mc-infer", ["a", "b", "c"], "--row-keys", "position").out)["rows"]
+    assert on_ray["logits.label"].tolist() == [row["logits.label"] for row in by_position]
+    np.testing.assert_allclose(on_ray["logits.std"], [row["logits.std"] for row in by_position], 1e-5)
+
+
+def test_a_sampler_with_other_dropout_is_refused_but_not_another_spelling(tmp_path):
+    body = "h = MatMul(x, w) g = Relu(h) k = MatMul(g, u) a = Relu(k) logits = MatMul(a, v)"
+    model = save_model(tmp_path, "(float[n, 3] x) => (float[n, 2] logits)", body, w=(3, 8), u=(8, 8), v=(8, 2))
+    fitted = onnxdrop.calibrate(model, {"x": X}, np.arange(60) % 2, sites="head", rate=0.2)
+
+    def rows(mc):
+        return onnxdrop.infer(mc, {"x": X}, calibration=fitted).rows
+
+    assert rows(onnxdrop.MonteCarlo(model, sites="head=0.2")) == rows(fitted.monte_carlo(model))
+    others = {"sites": None}, {"rate": 0.4}, {"rate": "auto"}, {"shared_masks": True}, {"sure": 0.9}
+    for other in others:
+        mc = onnxdrop.MonteCarlo(model, **{"sites": "head", "rate": 0.2} | other)
+        for way in (rows, lambda mc: Sampler(mc, calibration=fitted)):
+            with pytest.raises(OptionError, match="calibration"):
+                way(mc)
 
 
 def test_a_version_1_file_keeps_its_sites_out_of_subgraphs(tmp_path):

@@ -83,6 +83,10 @@ def test_a_config_says_what_logits_mean(problem, task, tmp_path, capsys):
     with pytest.raises(SystemExit, match=r"^0$"):
         main(["mc-infer", *map(str, words)])
     assert json.loads(capsys.readouterr().out)["tasks"] == {"logits": task}
+    mc, feeds = MonteCarlo(tmp_path / "m.onnx"), {"x": normal(2, 6)}
+    found = onnxdrop.infer(mc, feeds, class_names=str(tmp_path / "config.json")).rows
+    wanted = MonteCarlo(tmp_path / "m.onnx", task=task).run(feeds)["logits"].probs
+    np.testing.assert_allclose([row["logits.probs"] for row in found], wanted, 1e-6)
 
 
 def deep(layers, ending="y = Sigmoid(z)"):

@@ -4,10 +4,12 @@ import socket
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import onnxdrop
 from onnxdrop.data import ReadOptions
 from tests import manual
+from tests.calibration.examples import scenes, segmenter
 from tests.pipeline.models import DIGIT_ROWS, DIGITS
 from tests.tasks.test_texts import save
 
@@ -108,3 +110,20 @@ def test_picks_and_lists_equal_those_of_one_process(ray, tmp_path):
     assert [list(row["entities"]) for row in sorted(rows, key=lambda row: row["row"])] == [
         r["entities"] for r in wanted
     ]
+
+
+def test_images_of_different_sizes_get_their_calibrated_masks(ray, tmp_path):
+    x, masks = scenes(30)
+    calibration, paths = onnxdrop.calibrate(segmenter(), {"x": x}, masks, samples=3), []
+    for at, size in enumerate([(8, 12), (8, 12), (4, 6), (8, 12), (5, 3)]):
+        paths.append(str(tmp_path / f"{at}.png"))
+        Image.fromarray(np.random.default_rng(at).integers(0, 256, (*size, 3), np.uint8)).save(paths[-1])
+    sampler = calibration.monte_carlo(segmenter(), seed=1, row_keys="content")
+    options = {"calibration": calibration, "read_options": ReadOptions(image_scale=0.02)}
+    dataset = ray.data.from_items([{"row": at, "path": path} for at, path in enumerate(paths)])
+    rows = onnxdrop.ray.sample(dataset, sampler, workers=1, batch_size=2, **options).take_all()
+    wanted = onnxdrop.infer(sampler, paths, **options).rows
+    for ours, theirs in zip(sorted(rows, key=lambda row: row["row"]), wanted, strict=True):
+        assert ours["path"] == theirs["id"]
+        for name in ("logits.probs", "logits.prediction_set", "logits.abstain"):
+            np.testing.assert_allclose(ours[name], theirs[name], atol=1e-6)

@@ -151,6 +151,28 @@ def test_every_way_in_and_every_format_agree(task, suffix, cli, tmp_path):
         assert {row[f"input.{task}"] for row in stored} == {"gold"}
 
 
+def test_a_calibration_brings_its_tokenizer_and_labels_to_python_and_ray(cli, tmp_path):
+    model, texts = save(tmp_path, "entities"), ["Ada met Koln", "in New York"]
+    path = put(tmp_path, "a.csv", "\n".join(["place,sentence", *(f"Koln,{text}" for text in texts * 12)]))
+    tags = [["-100", *each.split(), "-100"] for each in ("B-PER O S-LOC", "O B-LOC E-LOC")] * 12
+    reading = ReadOptions(tokenizer=str(tmp_path), columns="sentence")
+    fitted = onnxdrop.calibrate(model, path, tags, task="entities", read_options=reading)
+    fitted.save(tmp_path / "c.json")
+    stored = json.loads(cli("mc-infer", model, path, "--calibration", tmp_path / "c.json", "--seed", 0, "--json").out)
+    mc, wanted = fitted.monte_carlo(model, row_keys="content"), [row["entities"] for row in stored["rows"][:2]]
+    assert [each["text"] for each in wanted[0]] == ["Ada", "Koln"]
+    for columns in ({"text": texts}, {"text": ["Koln"] * 2, "Sentence": texts}):
+        assert [row["entities"] for row in onnxdrop.infer(mc, columns, calibration=fitted).rows] == wanted
+        batch = {name: np.array(cells, object) for name, cells in columns.items()} | {"row": np.arange(2)}
+        assert list(Sampler(mc, calibration=fitted)(batch)["entities"]) == wanted
+
+    # The model's own inputs are no texts, whatever the calibration read.
+    fitted, ids = onnxdrop.calibrate(model, path, tags, read_options=reading, class_names=LABELS), np.array([[8, 3]])
+    batch = Sampler(fitted.monte_carlo(model), calibration=fitted)({"row": np.arange(1), "input_ids": ids})
+    (row,) = onnxdrop.infer(fitted.monte_carlo(model), {"input_ids": ids}, calibration=fitted).rows
+    assert batch["logits.prediction"][0].tolist() == row["logits.prediction"] == [1, 0]
+
+
 def test_the_picks_of_a_tagger_carry_their_texts(cli, tmp_path):
     pool = put(tmp_path, "a.txt", "met in\n" * 3 + "met in " * 9 + "\n" + "met in " * 9 + "Ada\n")
     options = ("--task", "entities", "--tokenizer", tmp_path, "--max-length", 8, "-n", 5, "--json")
