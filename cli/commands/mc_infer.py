@@ -182,8 +182,6 @@ def command(
 
     if random_input and reading.given():
         source.notices.append("options for reading files have no effect with --random-input.")
-    if names and fitted and fitted.class_names and list(fitted.class_names) != names:
-        source.notices.append("--class-names differs from the calibration's names, or their order, and is used.")
     if resume and journal and not journal.earlier:
         source.notices.append(f"no stopped run of {output} was found, so this one starts at the first row.")
     tell()

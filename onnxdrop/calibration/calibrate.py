@@ -13,7 +13,6 @@ from onnxdrop.calibration.calibration import Calibration
 from onnxdrop.calibration.conformal import DEFAULT_COVERAGE, check_coverage
 from onnxdrop.calibration.examples import Examples, Inputs, PathLike
 from onnxdrop.calibration.features import find_inner
-from onnxdrop.calibration.labels import check_class_names
 from onnxdrop.calibration.novelty import DEFAULT_FALSE_ALARM
 from onnxdrop.calibration.observing import Progress, idle_notices, observe, with_taps
 from onnxdrop.calibration.places import PIXELS, check_ignore_index
@@ -22,7 +21,7 @@ from onnxdrop.calibration.recipe import MC, ONE_PASS, Recipe
 from onnxdrop.calibration.search import Placement
 from onnxdrop.calibration.stored import Record, Sampling, Trial
 from onnxdrop.data import ReadOptions
-from onnxdrop.data.labels import problem_of
+from onnxdrop.data.labels import check_class_names, problem_of
 from onnxdrop.data.source import how_read
 from onnxdrop.engine import standing
 from onnxdrop.engine.estimate import Floats
@@ -131,7 +130,7 @@ def calibrate(
     problem = load_problem(sampler, inputs, labels, read_options, class_names, notices, head, ignore_index)
     recipe.check(problem)
     settings = settings_of(sampler)
-    rate = None if isinstance(settings.rate, str) else settings.rate
+    sites, rate = sites and str(settings.sites), None if isinstance(settings.rate, str) else settings.rate
     examples, truth, places = problem.examples, problem.labels, problem.places
     # A classifier can meet any limit above one pass, by sampling fewer rows.
     may_skip = problem.classes and not places and sure is None and max_cost is not None and max_cost > 1

@@ -17,9 +17,9 @@ from onnxdrop.calibration.tables import FITS, check_row_axis, from_estimate
 from onnxdrop.data import ReadOptions
 from onnxdrop.engine.estimate import BY_ROW, Estimate, Floats, placed, rows_first
 from onnxdrop.engine.export import Amendment, ExportReport, Form, build_export
-from onnxdrop.engine.monte_carlo import MonteCarlo, sampler_for, settings_of, sites_of, varied
+from onnxdrop.engine.monte_carlo import MonteCarlo, sampler_for, settings_of, sites_of, twin_of
 from onnxdrop.engine.program import Output
-from onnxdrop.engine.settings import POSITION, Settings
+from onnxdrop.engine.settings import POSITION, InMain, Settings
 from onnxdrop.errors import InputError, OptionError
 from onnxdrop.graph.flow import Tape
 from onnxdrop.passes.result import Result
@@ -33,6 +33,9 @@ from onnxdrop.tasks.values import Regression
 
 # The options that a calibration leaves to its caller.
 _FREE = ("seed", "threads", "device", "row_keys", "problem_type", "min_score", "box_format", "classes")
+# What a calibration sets in a sampler that it is given.
+_IMPOSED: tuple[str, ...] = ("sites", "rate", "main_only", "tolerance", "min_samples", "shared_masks", "sure")
+_IMPOSED += ("precision", "row_keys", "calibrated", "taps")
 # The sampled field whose shape each calibrated one has.
 _LIKE = {"probs": "mean", "entropy": "entropy", "predictive_std": "mean", "lower": "mean", "upper": "mean"}
 
@@ -112,6 +115,8 @@ class Calibration:
                     f"the calibration was made {made}, and does not hold for {name} {value}. "
                     "Leave that option out, or calibrate again with it."
                 )
+        if self._record.version == 1 and fixed["sites"]:
+            fixed["sites"] = InMain(fixed["sites"])
         return {name: value for name, value in fixed.items() if name not in stored.LATER or value is not None}
 
     def monte_carlo(
@@ -280,22 +285,19 @@ class Calibration:
         table.check(risk)
         return risk
 
-    def _settings_for(self, sampler: MonteCarlo) -> Settings:
-        """Completes those of a sampler that the caller may have built. It may spell the same sites in another way."""
+    def _completed(self, sampler: MonteCarlo) -> MonteCarlo:
+        """A sampler that the caller may have built, with the calibrated settings. It may spell the sites otherwise."""
         given = settings_of(sampler)
         asked: dict[str, Any] = {name: given.extras().get(name) for name in ("shared_masks", "sure", "precision")}
-        wanted = settle(self, seed=given.seed, row_keys=given.row_keys, **asked)
-        placement = {name: getattr(wanted, name) for name in ("sites", "rate", "main_only")}
-        if (
-            given.rate == AUTO
-            or given.shared_masks != wanted.shared_masks
-            or (replace(given, **placement) != given and sites_of(sampler) != sites_of(varied(sampler, **placement)))
-        ):
+        wanted = settle(self, seed=given.seed, row_keys=given.row_keys, tolerance=given.tolerance, **asked)
+        rows = wanted.rows if given.rows is None else given.rows
+        found = twin_of(sampler, replace(given, rows=rows, **{name: getattr(wanted, name) for name in _IMPOSED}))
+        if sites_of(found) != sites_of(sampler):
             raise OptionError(
-                "the sampler draws its masks at other sites or rates than the calibration did, or shares them "
-                "otherwise. Sample with `calibration.monte_carlo(model)`, which has the calibrated settings."
+                "the sampler's dropout has other sites or rates than the calibration's. Sample with "
+                "`calibration.monte_carlo(model)`, which has the calibrated settings."
             )
-        return replace(given, calibrated=True, row_keys=wanted.row_keys, taps=wanted.taps)
+        return found
 
     def _check_samples(self, estimate: Estimate) -> None:
         """The number of samples is the one setting that an estimate shows."""
@@ -338,7 +340,7 @@ def settle(calibration: Calibration | None, *, numbered: bool = False, **asked: 
         free["seed"] = record.seed
     taps = (record.novelty.tensor,) if record.novelty else ()
     own = {"calibrated": True, "main_only": record.version == 1, "one_pass": record.method is not None, "taps": taps}
-    return Settings.of(**calibration.settings(**asked), **free, **own)
+    return Settings.of(**calibration.settings(**asked) | {"sites": record.sampling.sites}, **free, **own)
 
 
 def record_of(calibration: Calibration) -> stored.Record[Fit]:

@@ -65,9 +65,7 @@ def open_inputs(inputs: Inputs, specs: Sequence[InputSpec], options: ReadOptions
         raise OptionError("only mc-infer can skip rows. Leave out on_error.")
     if isinstance(inputs, Mapping):
         batched = any(spec.row_axis is not None for spec in specs)
-        return in_arrays(
-            check_feeds(specs, inputs)[0] if batched else {n: np.asarray(v) for n, v in inputs.items()}, specs
-        )
+        return in_arrays(check_feeds(specs, inputs)[0] if batched else inputs, specs, options or ReadOptions())
     if not _are_paths(inputs):
         raise InputError(
             f"inputs must map names to arrays, or name files, but is a {type(inputs).__name__}. "

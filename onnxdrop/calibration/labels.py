@@ -1,29 +1,16 @@
 """Turning labels as people write them into class indices or target values."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from onnxdrop.calibration.fits import Ints, Labels
-from onnxdrop.data.labels import in_index_order
 from onnxdrop.engine.estimate import Floats
-from onnxdrop.errors import InputError, OptionError
+from onnxdrop.errors import InputError
 
 LARGEST_TARGET = 1e100
-
-
-def check_class_names(names: object) -> list[str] | None:
-    """As text, from a list, an array such as scikit-learn's `classes_`, or a mapping such as `id2label`."""
-    if names is None:
-        return None
-    if isinstance(names, Mapping) and (ordered := in_index_order(names)) is not None:
-        names = ordered
-    listed = np.asarray(names, object)
-    if listed.ndim != 1:
-        raise OptionError(f"class_names must list the classes in the model's order, but is {names!r:.60}.")
-    return [name.decode(errors="replace") if isinstance(name, bytes) else str(name) for name in listed]
 
 
 def encode(

@@ -140,7 +140,7 @@ def array_feed(name: str, arrays: Mapping[str | Role, Stored], specs: Sequence[I
     return Feed(name, total, tuple(by_name), chunks, Role.ID in arrays)
 
 
-def pick(path: Path, members: Members, specs: Sequence[InputSpec], context: Context) -> dict[str | Role, Stored]:
+def pick(path: Path | str, members: Members, specs: Sequence[InputSpec], context: Context) -> dict[str | Role, Stored]:
     """Match named arrays with inputs, and with the id and label options."""
     options = context.options
     keys: dict[str | Role, str] = {spec.name: spec.name for spec in specs if spec.name in members}

@@ -22,7 +22,7 @@ from onnxdrop.data.tables.columns import LABEL_NAMES, holds_words, is_index
 from onnxdrop.data.tables.feeding import label_cells
 from onnxdrop.data.tables.numbers import NumberReader
 from onnxdrop.data.tables.table import Table
-from onnxdrop.errors import InputError
+from onnxdrop.errors import InputError, OptionError
 from onnxdrop.signature import Array
 
 
@@ -145,6 +145,18 @@ def read_class_names(source: str | os.PathLike[str]) -> list[str]:
         raise InputError(f"class {found.index('')} has no name in {text}. Name every class.")
     found.source = text
     return found
+
+
+def check_class_names(names: object) -> list[str] | None:
+    """As text, from a list, an array such as scikit-learn's `classes_`, or a mapping such as `id2label`."""
+    if names is None:
+        return None
+    if isinstance(names, Mapping) and (ordered := in_index_order(names)) is not None:
+        names = ordered
+    listed = np.asarray(names, object)
+    if listed.ndim != 1:
+        raise OptionError(f"class_names must list the classes in the model's order, but is {names!r:.60}.")
+    return [name.decode(errors="replace") if isinstance(name, bytes) else str(name) for name in listed]
 
 
 def in_index_order(names: Mapping[Any, Any]) -> list[Any] | None:

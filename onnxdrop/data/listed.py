@@ -86,6 +86,11 @@ class Listed:
                 if example and are_numbers:
                     what, other = ("ids", ROW) if as_ids else ("rows' numbers", ID)
                     self._told.append(f"{where} is read as {what}. If that is wrong, give it the header `{other}`.")
+            if any(ids) and any(rows) and not example:
+                self._told.append(
+                    f"{where} lists ids, but the rows have none, so its rows' numbers are used. If the pool has "
+                    "changed, give --id-column."
+                )
             for named, row in itertools.zip_longest(ids, rows, fillvalue=""):
                 if named and example:
                     self._ids.add(_whole(named))

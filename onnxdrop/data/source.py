@@ -5,6 +5,7 @@ import itertools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -89,19 +90,24 @@ class Source:
     @classmethod
     def random(cls, inputs: Sequence[InputSpec], *, rows: int = 4, seed: int = 0) -> Self:
         """Made-up rows, for a first look at a model."""
-        source = cls._of(inputs, "the random input", lambda specs: random_arrays(specs, rows, seed))
+        source = cls._of(inputs, ReadOptions(), "the random input", lambda specs, _: random_arrays(specs, rows, seed))
         source.notices.append("the input is random, so the results say nothing about real data.")
         return source
 
     @classmethod
     def _of(
-        cls, inputs: Sequence[InputSpec], name: str, make: Callable[[list[InputSpec]], dict[str | Role, Stored]]
+        cls,
+        inputs: Sequence[InputSpec],
+        options: ReadOptions,
+        name: str,
+        make: Callable[[list[InputSpec], Context], dict[str | Role, Stored]],
     ) -> Self:
+        """Arrays in memory. A program may hold one set of options for these and for its files."""
         source = cls.__new__(cls)
-        source._start(inputs, ReadOptions())
-        feed = source._from_arrays(name, make(list(source._specs.values())))
+        source._start(inputs, options)
+        feed = source._from_arrays(name, make(list(source._specs.values()), source._context))
         source._feeds += [feed] if feed else []
-        source._finish()
+        source._finish(needed=())
         return source
 
     def __iter__(self) -> Iterator[Batch]:
@@ -223,7 +229,8 @@ class Source:
         specs = [spec for spec in self._specs.values() if spec.name in arrays]
         return array_feed(name, arrays, specs, self._context) if specs else None
 
-    def _finish(self) -> None:
+    def _finish(self, needed: Sequence[str] = KEYS) -> None:
+        """An option that went unused is an error if it is `needed`, and else draws a notice."""
         given = {*self._shared, *(name for feed in self._feeds for name in feed.inputs)}
         for spec in self._specs.values():
             if spec.name not in given and not spec.optional:
@@ -236,7 +243,7 @@ class Source:
         for field in dataclasses.fields(ReadOptions):
             if field.name not in used and (value := getattr(options, field.name)) not in (field.default, []):
                 flag = _flag(field.name)
-                if field.name in KEYS:
+                if field.name in needed:
                     asked = value if isinstance(value, str) else ",".join(value)
                     raise InputError(f"{flag} asks for {asked!r}, but {self._feeds[0].name} has no such column.")
                 self._context.notice(f"{flag} has no effect on this input.")
@@ -291,9 +298,14 @@ def _flag(option: str) -> str:
     return "--labels" if option == "label_column" else f"--{option.replace('_', '-')}"
 
 
-def in_arrays(arrays: Mapping[str, Array], inputs: Sequence[InputSpec], name: str = "the input") -> Source:
-    """Rows that are in memory already."""
-    return Source._of(inputs, name, lambda _: {key: in_memory(values, name) for key, values in arrays.items()})
+def in_arrays(arrays: Mapping[str, Any], inputs: Sequence[InputSpec], options: ReadOptions) -> Source:
+    """Rows that are in memory already, read as those of an .npz file are."""
+    where = "the input"
+    if not any(spec.name in arrays for spec in inputs):
+        wanted, found = listing([spec.name for spec in inputs]), listing(list(arrays)) or "nothing"
+        raise InputError(f"the model expects {wanted}, but {where} holds {found}. Give each array by its input's name.")
+    members = {key: partial(lambda each: in_memory(np.asarray(each), where), values) for key, values in arrays.items()}
+    return Source._of(inputs, options, where, partial(pick, where, members))
 
 
 def in_columns(

@@ -177,6 +177,7 @@ class MonteCarlo:
             raise OptionError("rate auto is not settled yet, so each copy would choose its own. Run some rows first.")
         return {name: value for name, value in vars(self).items() if name != "_exact"} | {
             "_made": None,
+            "_twin": None,
             "_first": self._first and [],
             "_notices": self._notices.copy(),
         }
@@ -192,6 +193,7 @@ class MonteCarlo:
         self._comparison = Comparison()
         self._notices: dict[str, None] = {}
         self._made: Machines | None = None
+        self._twin: tuple[Settings, MonteCarlo] | None = None
         planner = self._machines.planner
         self.inputs, self.outputs = planner.inputs, self._subject.outputs
         self.tasks = {name: planner.tasks[name].name for name in self.outputs}
@@ -288,6 +290,15 @@ def varied(sampler: MonteCarlo, **changed: Any) -> MonteCarlo:
     """A sampler of the same model, with some other settings."""
     model = sampler._subject.model
     return sampler_for(model.with_proto(model.source), replace(sampler._settings, **changed))
+
+
+def twin_of(sampler: MonteCarlo, settings: Settings) -> MonteCarlo:
+    """As `varied`, but the latest is kept, so that a series of calls opens the model once."""
+    if settings == sampler._settings:
+        return sampler
+    if (twin := sampler._twin) is None or twin[0] != settings:
+        twin = sampler._twin = settings, varied(sampler, **vars(settings))
+    return twin[1]
 
 
 def choose_rate(sampler: MonteCarlo, batches: Iterable[tuple[Mapping[str, ArrayLike], ArrayLike | None]]) -> None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Final, Self
 
 from onnxdrop.errors import OptionError
+from onnxdrop.passes.sites.spec import MAIN_ONLY
 from onnxdrop.schema import PREFIX
 from onnxdrop.tasks import TASKS, Task
 from onnxdrop.tasks.boxes import Boxes
@@ -16,6 +17,10 @@ from onnxdrop.tasks.detectors import BOX_FORMATS
 POSITION, CONTENT, NO_ROWS, AUTO = "position", "content", "none", "auto"
 TAP: Final = f"{PREFIX}tap."
 _MOST_THREADS: Final = 1024
+
+
+class InMain(str):
+    """Sites that stay out of subgraphs, as those of a version 1 calibration do. It equals the text that was stored."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +70,8 @@ class Settings:
     def __post_init__(self) -> None:
         if self.seed is None:
             object.__setattr__(self, "seed", secrets.randbits(32))
+        if isinstance(self.sites, InMain):
+            object.__setattr__(self, "sites", f"{self.sites},{MAIN_ONLY}")
         if self.outputs is not None:
             object.__setattr__(self, "outputs", [self.outputs] if isinstance(self.outputs, str) else list(self.outputs))
         self._integer("seed", -(2**63), 2**63 - 1)

@@ -17,7 +17,6 @@ from onnxdrop.calibration.conformal import DEFAULT_COVERAGE, check_coverage
 from onnxdrop.calibration.examples import Examples, Inputs, PathLike, label_column, open_unlabelled
 from onnxdrop.calibration.features import Inner, find_inner
 from onnxdrop.calibration.fits import Fit
-from onnxdrop.calibration.labels import check_class_names
 from onnxdrop.calibration.novelty import DEFAULT_FALSE_ALARM
 from onnxdrop.calibration.observing import Progress, idle_notices, observe, with_taps
 from onnxdrop.calibration.places import PIXELS, ROWS, check_ignore_index, guarantee
@@ -25,7 +24,7 @@ from onnxdrop.calibration.problem import Problem, load_problem, only_output
 from onnxdrop.calibration.recipe import MC, ONE_PASS, Recipe
 from onnxdrop.calibration.stored import Record
 from onnxdrop.data import ReadOptions
-from onnxdrop.data.labels import problem_of
+from onnxdrop.data.labels import check_class_names, problem_of
 from onnxdrop.engine.monte_carlo import sampler_for, settings_of, task_of
 from onnxdrop.engine.settings import Settings
 from onnxdrop.errors import InputError, OptionError

@@ -13,7 +13,7 @@ import numpy as np
 from onnxdrop.data import ReadOptions, Source, read_class_names
 from onnxdrop.data.formats import is_image
 from onnxdrop.data.hub import find_file, load_config
-from onnxdrop.data.labels import problem_of
+from onnxdrop.data.labels import ClassNames, check_class_names, problem_of
 from onnxdrop.data.options import Passages
 from onnxdrop.data.source import PathLike, in_arrays, in_columns
 from onnxdrop.data.tables.table import fold
@@ -54,7 +54,7 @@ class Opener:
                 raise InputError("inputs must be paths, or map the names of inputs or columns to their rows.")
             return Source(inputs, self._specs, self.options)
         if self.has_inputs(inputs):
-            return in_arrays({name: np.asarray(values) for name, values in inputs.items()}, self._specs)
+            return in_arrays(inputs, self._specs, self.options)
         if self._tokenizer:
             return in_columns(inputs, self._specs, self._for_texts(inputs), self._loaded)
         if others := [path for path in inputs[PATH] if not is_image(Path(str(path)))]:
@@ -63,13 +63,15 @@ class Opener:
 
     def has_inputs(self, columns: Mapping[str, Any]) -> bool:
         """Whether these are the model's own arrays, and neither texts nor the paths of images."""
-        named = any(spec.name in columns for spec in self._specs)
+        given = [columns[spec.name] for spec in self._specs if spec.name in columns]
+        named = bool(given) and not (self._tokenizer and isinstance(next(iter(given[0]), None), str))
         return not self.options.tokenizer and (named or not (self._tokenizer or PATH in columns))
 
     def _for_texts(self, columns: Mapping[str, Any]) -> ReadOptions:
-        """A program need not call its texts as the calibration's file did, but where it does, the names count."""
+        """A program need not call a row's one text as the calibration's file did."""
         before = self.options.remembered
-        if not before or {fold(str(name)) for name in columns} & set(map(fold, chain(*before.features.values()))):
+        names = list(chain(*before.features.values())) if before else []
+        if not before or len(names) != 1 or fold(names[0]) in {fold(str(name)) for name in columns}:
             return self.options
         return replace(self.options, remembered=replace(before, features={}, width=None))
 
@@ -82,8 +84,9 @@ def names_for(
     task: type[Task] | None, given: Sequence[str] | None, options: ReadOptions | None
 ) -> Sequence[str] | None:
     """Entities and objects take their labels from the config.json beside the tokenizer or preprocessor."""
-    if isinstance(given, str):
+    if isinstance(given, str | os.PathLike):
         return read_class_names(given)
+    given = given if isinstance(given, ClassNames) else check_class_names(given)
     if given or not task or not options or task.texts > 1:
         return given
     if not (place := options.tokenizer if task.texts else options.preprocessor):

@@ -1,5 +1,6 @@
 """Monte Carlo sampling as a step of a Ray Data pipeline. Ray does all the scheduling."""
 
+import logging
 import pickle
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -12,6 +13,7 @@ from onnxdrop.cells import is_ragged, listing, objects
 from onnxdrop.data import Batch, ReadOptions, fit
 from onnxdrop.data.feed import Chunk, join, split_by_shape
 from onnxdrop.data.listed import Listed, Listing
+from onnxdrop.data.tables.table import fold
 from onnxdrop.engine.monte_carlo import MonteCarlo, device_of
 from onnxdrop.errors import InputError, OptionError, RowError
 from onnxdrop.extras import require
@@ -22,6 +24,9 @@ from onnxdrop.signature import Array, InputSpec
 from onnxdrop.tasks.selection import POWER
 from onnxdrop.writers.records import is_records
 from onnxdrop.writers.text import plain
+
+# A notice that names a row can differ in every batch.
+_MOST_NOTICES = 20
 
 
 class Sampler:
@@ -52,12 +57,17 @@ class Sampler:
             coverage=coverage, risk=risk,
         )  # fmt: skip
         self._reader = _Reader(self._runner, row_ids)
+        self._told: set[str] = set()
 
     def __call__(self, batch: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
         places, results = [], []
         for positions, part in self._reader.batches(batch):
             results += [self._runner.run(each) for each in self._runner.rows.cut(part)]
             places.append(positions)
+        for text in self._reader.notices():
+            if text not in self._told and len(self._told) < _MOST_NOTICES:
+                self._told.add(text)
+                logging.getLogger("onnxdrop").warning("onnxdrop: %s", text)
         order, added = np.argsort(np.concatenate(places)), {}
         for name in (name for name in results[0].columns if name not in results[0].keys()):  # noqa: SIM118
             parts = [result.columns[name] for result in results]
@@ -74,6 +84,12 @@ class _Reader:
         if runner.skips:
             raise OptionError("on Ray, a row that cannot be read is an error. Filter the dataset first.")
         self._specs, self.row_ids, self._opener = runner.sampler.inputs, row_ids, runner.opener
+        self._runner = runner
+        self._of_source: list[str] = []
+
+    def notices(self) -> tuple[str, ...]:
+        """Those of the reading are for the latest batch."""
+        return (*self._runner.sampler.notices, *self._runner.notices, *self._of_source)
 
     def batches(self, batch: Mapping[str, NDArray[Any]]) -> Iterator[tuple[Array, Batch]]:
         """Each with the positions of its rows."""
@@ -88,14 +104,17 @@ class _Reader:
         ids = ids.astype(np.int64)
         if opened:
             try:
-                yield from ((each.rows, replace(each, rows=ids[each.rows])) for each in self._opener.open(batch))
+                self._of_source = (source := self._opener.open(batch)).notices
+                yield from ((each.rows, replace(each, rows=ids[each.rows])) for each in source)
             except RowError as error:
                 raise RowError(f"in the batch of the rows {listing(ids.tolist(), 256)}: {error}") from error
             return
         # Each row brings its own value of an input that a batch would share.
         alone = any(spec.row_axis is None for spec in specs)
         chunk: Chunk = {spec.name: _column(batch[spec.name]) for spec in specs}
-        named = batch.get(self._opener.options.id_column or "")
+        id_column = self._opener.options.id_column
+        named = next((cells for name, cells in batch.items() if id_column and fold(name) == fold(id_column)), None)
+        self._of_source = [f"the dataset has no id column {id_column!r}."] * bool(id_column and named is None)
         for chosen, part in split_by_shape(chunk):
             positions = np.arange(len(ids))[chosen]
             for rows in [slice(at, at + 1) for at in range(len(positions))] if alone else [slice(None)]:
@@ -115,7 +134,7 @@ class _Scout:
         for _, part in self._reader.batches(batch):
             for each in self._picker.runner.rows.cut(part):
                 self._picker.offer(each, lambda _: None)
-        found = self._picker.hand_over(), self._picker.runner.sampler.notices
+        found = self._picker.hand_over(), self._reader.notices()
         return {"found": objects([pickle.dumps(found)])}
 
 
@@ -150,8 +169,8 @@ def select(
     for row in _mapped(dataset, _Scout, picker.runner.sampler, workers, batch_size, arguments, options).iter_rows():
         found, told = pickle.loads(row["found"])
         picker.add(found)
-        notices |= dict.fromkeys(told)
-    return Results(picker.picks(), (*notices, *picker.runner.notices))
+        notices |= dict.fromkeys(told if len(notices) < _MOST_NOTICES else ())
+    return Results(picker.picks(), tuple(notices | dict.fromkeys(picker.runner.notices)))
 
 
 def _mapped(

@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Final
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from onnxdrop.data import Batch, ReadOptions, Source
 from onnxdrop.data.listed import Listed, Listing
 from onnxdrop.engine.layout import TOGETHER
-from onnxdrop.engine.monte_carlo import MonteCarlo, layout_of, settings_of, task_of, varied
+from onnxdrop.engine.monte_carlo import MonteCarlo, layout_of, settings_of, task_of, twin_of
 from onnxdrop.errors import InputError, ModelError, OptionError
 from onnxdrop.pipeline.answers import Block, column
 from onnxdrop.pipeline.infer import Results, notices_of
@@ -81,8 +81,7 @@ class Picker:
         if isinstance(n, bool) or not isinstance(n, int | np.integer) or n < 1:
             raise OptionError(f"n must be a whole number of rows, at least 1, but is {n!r}.")
         settings, needed = settings_of(sampler), needed_by(method)
-        if any(getattr(settings, name) != value for name, value in needed.items()):
-            sampler = varied(sampler, **needed)
+        sampler = twin_of(sampler, replace(settings, **needed))
         if method in (BATCH_BALD, MARGIN) and settings.listed:
             raise _needs_classes(method, f"the task {settings.listed.name} gives lists")
         self.runner = Runner(sampler, options, class_names=names, keep_samples=method == BATCH_BALD)

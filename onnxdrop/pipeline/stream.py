@@ -1,5 +1,6 @@
 """Running a source through a sampler, and handing the results on in the order of the rows."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
@@ -10,8 +11,7 @@ from onnxdrop.data import Batch, ReadOptions, Source
 from onnxdrop.engine.estimate import Estimate
 from onnxdrop.engine.keys import content_of
 from onnxdrop.engine.layout import TOGETHER
-from onnxdrop.engine.monte_carlo import MonteCarlo, class_names_of, layout_of, settings_of, varied
-from onnxdrop.engine.settings import Settings
+from onnxdrop.engine.monte_carlo import MonteCarlo, class_names_of, layout_of, settings_of, twin_of
 from onnxdrop.errors import ModelError, NotANumberError, OptionError
 from onnxdrop.origins import Frame, images_in
 from onnxdrop.pipeline import lists, skipping
@@ -31,7 +31,7 @@ class Calibration(Protocol):
     def class_names(self) -> tuple[str, ...] | None: ...
     def read_options(self, options: ReadOptions | None = None) -> ReadOptions: ...
     def check(self, model_hash: str, coverage: float | None = None, risk: float | None = None) -> None: ...
-    def _settings_for(self, sampler: MonteCarlo) -> Settings: ...
+    def _completed(self, sampler: MonteCarlo) -> MonteCarlo: ...
     def apply(self, estimate: Estimate, *, coverage: float | None = None, risk: float | None = None) -> Estimate: ...
 
 
@@ -62,16 +62,25 @@ class Runner:
         risk: float | None = None,
         numbered: bool = True,
     ) -> None:
-        settings = settings_of(sampler)
+        self.notices: list[str] = []
+        class_names = names_for(None, class_names, None)
+        # The one output that the names are for, if they are not for any that has as many classes.
+        self._named: str | None = None
+        if isinstance(calibration, str | os.PathLike):
+            raise OptionError("calibration must be a Calibration. Give `onnxdrop.Calibration.load(path)`.")
         if calibration is not None:
             calibration.check(sampler.model_hash, coverage, risk)
-            settings = calibration._settings_for(sampler)
-            options, class_names = calibration.read_options(options), class_names or calibration.class_names
-        self.listed = listed = settings.listed
+            sampler, options = calibration._completed(sampler), calibration.read_options(options)
+            if calibration.class_names and not class_names:
+                class_names, self._named = calibration.class_names, calibration.output
+            elif calibration.class_names and tuple(class_names or ()) != calibration.class_names:
+                self.notices.append("--class-names differs from the calibration's names, or their order, and is used.")
+        elif coverage is not None or risk is not None:
+            self.notices.append("coverage and risk have no effect without a calibration.")
+        self.listed = listed = settings_of(sampler).listed
         if listed and keep_samples:
             raise OptionError(f"the task {listed.name} gives lists, and keeps no samples. Leave that option out.")
         self._class_names = class_names = names_for(listed, class_names, options) or class_names_of(sampler)
-        self.notices: list[str] = []
         if listed is Entities and not class_names:
             raise OptionError("the task entities needs the labels' names, such as O and B-PER. Give --class-names.")
         if listed is Entities and class_names and OUTSIDE not in class_names:
@@ -79,15 +88,14 @@ class Runner:
                 f"no label is called {OUTSIDE}, so every word is part of an entity. The labels are "
                 f"{listing(class_names, 3)}; --class-names gives others."
             )
-        if (settings := with_names(settings, class_names, None)) != settings_of(sampler):
-            sampler = varied(sampler, **vars(settings))
-        self.sampler, self.opener = sampler, Opener(sampler, options)
-        self._by_content = settings.keys_by_content(numbered) and bool(content_of(sampler.inputs))
+        self.sampler = twin_of(sampler, with_names(settings_of(sampler), class_names, None))
+        self.opener = Opener(sampler, options)
+        self._by_content = settings_of(sampler).keys_by_content(numbered) and bool(content_of(sampler.inputs))
         self._keep_samples = keep_samples
         self._calibration = calibration
         self._coverage, self._risk = coverage, risk
         self.skips = self.opener.options.on_error == "skip"
-        self.rows = Rows(sampler, self.notices)
+        self.rows = Rows(self.sampler, self.notices)
 
     def steps(
         self,
@@ -136,7 +144,8 @@ class Runner:
         estimates = self._estimates(batch.inputs, batch.rows, self._keep_samples, progress)
         count = 1 if all(estimate.row_axis is None for estimate in estimates.values()) else len(batch.rows)
         block = self._block(batch, count, set(), tuple(f"{name}." for name in estimates))
-        named = named_outputs(estimates, self._class_names) if self._class_names else ()
+        candidates = {self._named: estimates[self._named]} if self._named else estimates
+        named = named_outputs(candidates, self._class_names) if self._class_names else ()
         for name, estimate in estimates.items():
             block.add(name, estimate, self._class_names if name in named else None)
         return block

@@ -78,12 +78,41 @@ def test_a_sampler_with_other_dropout_is_refused_but_not_another_spelling(tmp_pa
         return onnxdrop.infer(mc, {"x": X}, calibration=fitted).rows
 
     assert rows(onnxdrop.MonteCarlo(model, sites="head=0.2")) == rows(fitted.monte_carlo(model))
-    others = {"sites": None}, {"rate": 0.4}, {"rate": "auto"}, {"shared_masks": True}, {"sure": 0.9}
+    others = {"sites": None}, {"rate": 0.4}, {"tolerance": 0.1}, {"shared_masks": True}, {"sure": 0.9}
     for other in others:
         mc = onnxdrop.MonteCarlo(model, **{"sites": "head", "rate": 0.2} | other)
         for way in (rows, lambda mc: Sampler(mc, calibration=fitted)):
             with pytest.raises(OptionError, match="calibration"):
                 way(mc)
+
+
+@pytest.mark.parametrize("shortcut", [{"sure": 0.9}, {"tolerance": 0.1}, {"precision": "int8"}, {"shared_masks": True}])
+def test_a_sampler_gets_the_calibrations_shortcuts_and_is_built_once(shortcut, tmp_path, monkeypatch):
+    model, feeds = linear(tmp_path, 2), {"x": X}
+    fitted, mc = onnxdrop.calibrate(model, feeds, np.arange(60) % 2, rate=0.3, **shortcut), onnxdrop.MonteCarlo(model)
+    wanted = onnxdrop.infer(fitted.monte_carlo(model), feeds, calibration=fitted).rows
+    assert onnxdrop.infer(mc, feeds, calibration=fitted).rows == wanted
+    monkeypatch.delattr("onnxdrop.engine.monte_carlo.varied")
+    assert onnxdrop.infer(mc, feeds, calibration=fitted).rows == wanted
+
+
+def test_a_calibrations_names_are_for_its_own_output_and_others_are_pointed_out(tmp_path, caplog):
+    signature = "(float[n, 3] x) => (float[n, 2] logits, float[n, 2] spam_logits)"
+    model = save_model(
+        tmp_path, signature, "d = Dropout(x, r) logits = MatMul(d, w) spam_logits = Neg(logits)", w=(3, 2)
+    )
+    fitted = onnxdrop.calibrate(model, {"x": X}, np.arange(60) % 2, output="logits", rate=0.3, class_names=["a", "b"])
+    mc, batch = onnxdrop.MonteCarlo(model), {"row": np.arange(60), "x": X}
+    assert [name for name in Sampler(mc, calibration=fitted)(batch) if "label" in name] == ["logits.label"]
+    for names in (np.array(["b", "a"]), {0: "b", 1: "a"}, "b,a"):
+        results = onnxdrop.infer(mc, {"x": X}, calibration=fitted, class_names=names)
+        assert all(row["logits.label"] == "ba"[row["logits.prediction"]] for row in results.rows)
+        assert any("differs from the calibration's names" in text for text in results.notices)
+    worker = Sampler(mc, coverage=0.9)
+    assert len(worker(batch)) == len(worker(batch))
+    assert caplog.text.count("no effect without a calibration") == 1
+    with pytest.raises(OptionError, match=r"Calibration\.load"):
+        onnxdrop.infer(mc, {"x": X}, calibration="c.json")
 
 
 def test_a_version_1_file_keeps_its_sites_out_of_subgraphs(tmp_path):
@@ -97,3 +126,9 @@ def test_a_version_1_file_keeps_its_sites_out_of_subgraphs(tmp_path):
     assert any(site.place for site in onnxdrop.Calibration.load(path).monte_carlo(model).report.sites)
     path.write_text(path.read_text().replace('"version": 2', '"version": 1'))
     assert not any(site.place for site in onnxdrop.Calibration.load(path).monte_carlo(model).report.sites)
+    fitted = onnxdrop.Calibration.load(path)
+    own = onnxdrop.MonteCarlo(model, **fitted.settings())
+    assert own.report.sites == fitted.monte_carlo(model).report.sites
+    assert len(onnxdrop.infer(own, {"x": X}, calibration=fitted).rows) == 60
+    onnxdrop.calibrate(model, {"x": X}, np.arange(60) % 2, sites=fitted.settings()["sites"], rate=0.1).save(path)
+    assert onnxdrop.Calibration.load(path).monte_carlo(model).report.sites == own.report.sites

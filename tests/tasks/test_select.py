@@ -195,3 +195,18 @@ def test_numbers_and_ids_given_in_python(sampler, pool):
     options = {"read_options": ReadOptions(id_column="name")}
     assert set(range(40)) - set(picked(sampler, pool, 40, skip=[5, "=scan 1"], **options)) == {1, 5}
     assert set(range(40)) - set(picked(sampler, pool, 40, skip=3, **options)) == {3}
+
+
+def test_arrays_in_memory_carry_their_ids_as_a_file_does(tmp_path):
+    x = X[:40]
+    mc, pool = onnxdrop.MonteCarlo(DIGITS, row_keys="content"), {"x": x, "key": [f"k{at}" for at in range(40)]}
+    options = {"method": "bald", "read_options": ReadOptions(id_column="key")}
+    wanted = onnxdrop.select(mc, pool, 6, **options).rows
+    (tmp_path / "done.csv").write_text("row,id\n" + "".join(f"{pick['row']},{pick['id']}\n" for pick in wanted[:3]))
+    options["skip"] = tmp_path / "done.csv"
+    later = onnxdrop.select(mc, {name: cells[::-1] for name, cells in pool.items()}, 3, **options)
+    assert [pick["id"] for pick in later.rows] == [pick["id"] for pick in wanted[3:]]
+    told = " ".join(onnxdrop.select(mc, {"x": x, "other": x}, 3, **options).notices)
+    assert all(text in told for text in ("--id-column has no effect", "'other' in the input went unused", "lists ids"))
+    with pytest.raises(InputError, match="expects 'x', but the input holds 'key'"):
+        onnxdrop.infer(mc, {"key": pool["key"]})

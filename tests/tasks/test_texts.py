@@ -173,6 +173,14 @@ def test_a_calibration_brings_its_tokenizer_and_labels_to_python_and_ray(cli, tm
     assert batch["logits.prediction"][0].tolist() == row["logits.prediction"] == [1, 0]
 
 
+def test_a_calibration_on_pairs_of_texts_needs_both(tmp_path):
+    model, path = save(tmp_path, "entities"), put(tmp_path, "a.csv", "premise,hypothesis\n" + "Ada,met\n" * 24)
+    reading = ReadOptions(tokenizer=str(tmp_path), columns="premise,hypothesis")
+    fitted = onnxdrop.calibrate(model, path, [[-100, 1, -100, 0, -100]] * 24, read_options=reading)
+    with pytest.raises(InputError, match="made on the column 'premise', 'hypothesis'"):
+        onnxdrop.infer(fitted.monte_carlo(model), {"text": ["Ada"]}, calibration=fitted)
+
+
 def test_the_picks_of_a_tagger_carry_their_texts(cli, tmp_path):
     pool = put(tmp_path, "a.txt", "met in\n" * 3 + "met in " * 9 + "\n" + "met in " * 9 + "Ada\n")
     options = ("--task", "entities", "--tokenizer", tmp_path, "--max-length", 8, "-n", 5, "--json")
