@@ -175,7 +175,7 @@ def command(
     told: list[str] = []
 
     def tell() -> None:
-        for text in notices_of(runner, source):
+        for text in notices_of(runner, source.notices):
             if text not in told:
                 told.append(text)
                 notice(text)

@@ -104,7 +104,7 @@ def command(
             picker.scan(source, batch_size, progress)
         picks = picker.picks()
     finally:
-        for text in notices_of(picker.runner, source):
+        for text in notices_of(picker.runner, source.notices):
             notice(text)
     recorded = (
         {"method": method}
@@ -119,7 +119,7 @@ def command(
             write({name: objects(v) if isinstance(v[0], str) else np.array(v) for name, v in columns.items()})
     if as_json:
         run = {
-            "notices": notices_of(picker.runner, source),
+            "notices": notices_of(picker.runner, source.notices),
             "output": output and str(output),
             "row_count": picker.found.rows,
         }

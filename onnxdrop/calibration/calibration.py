@@ -340,6 +340,7 @@ def settle(calibration: Calibration | None, *, numbered: bool = False, **asked: 
         free["seed"] = record.seed
     taps = (record.novelty.tensor,) if record.novelty else ()
     own = {"calibrated": True, "main_only": record.version == 1, "one_pass": record.method is not None, "taps": taps}
+    # Result files record the sites, so they keep their stored spelling, and `main_only` says the rest.
     return Settings.of(**calibration.settings(**asked) | {"sites": record.sampling.sites}, **free, **own)
 
 

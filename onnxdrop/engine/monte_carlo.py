@@ -219,7 +219,7 @@ class MonteCarlo:
     def _keyed(self, inputs: Mapping[str, ArrayLike], row_ids: ArrayLike | None) -> _Rows:
         feeds, count = check_feeds(self.inputs, inputs, self._device)
         ids = check_row_ids(row_ids, count)
-        if self._machines.planner.keyed_by(numbered=row_ids is not None):
+        if keys_by_content(self, numbered=row_ids is not None):
             ids = self._machines.content_ids({name: np.asarray(value) for name, value in feeds.items()})["ids"]
         return feeds, ids
 
@@ -320,6 +320,11 @@ def choose_rate(sampler: MonteCarlo, batches: Iterable[tuple[Mapping[str, ArrayL
             raise ModelError(f"dropout wrecks the model's answers: {damage}. {way_out}")
         vars(sampler).update(vars(varied(sampler, rate=rate, watched=False)))
         sampler._notices[f"--rate auto chose {rate:g}. At the usual rate, {damage}, on the first rows."] = None
+
+
+def keys_by_content(sampler: MonteCarlo, numbered: bool) -> bool:
+    """Whether a row's values key its masks, for a caller who does or does not number the rows."""
+    return bool(sampler._machines.planner.keyed_by(numbered))
 
 
 def layout_of(sampler: MonteCarlo, inputs: Mapping[str, ArrayLike]) -> Layout:

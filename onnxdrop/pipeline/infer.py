@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from onnxdrop.data import ReadOptions, Source
+from onnxdrop.data import ReadOptions
 from onnxdrop.engine.monte_carlo import MonteCarlo
 from onnxdrop.pipeline.opening import Inputs
 from onnxdrop.pipeline.rate import settle_rate
@@ -43,10 +43,9 @@ def infer(
     source = runner.opener.open(inputs)
     settle_rate(runner.sampler, source)
     steps = runner.steps(source, None, lambda _: None, {}, 0)
-    return Results(
-        [row for step in steps for each in step.blocks for row in records(each.columns)], notices_of(runner, source)
-    )
+    rows = [row for step in steps for each in step.blocks for row in records(each.columns)]
+    return Results(rows, notices_of(runner, source.notices))
 
 
-def notices_of(runner: Runner, source: Source) -> tuple[str, ...]:
-    return tuple(dict.fromkeys((*runner.sampler.notices, *source.notices, *runner.notices)))
+def notices_of(runner: Runner, reading: Sequence[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys((*runner.sampler.notices, *reading, *runner.notices)))

@@ -80,13 +80,17 @@ class Opener:
         return Tokenizer(str(self._tokenizer))
 
 
+def as_names(given: object) -> list[str] | None:
+    """A caller's class names, or those that a text or a path stands for. A config's `problem_type` stays with them."""
+    if isinstance(given, str | os.PathLike):
+        return read_class_names(given)
+    return given if isinstance(given, ClassNames) else check_class_names(given)
+
+
 def names_for(
     task: type[Task] | None, given: Sequence[str] | None, options: ReadOptions | None
 ) -> Sequence[str] | None:
     """Entities and objects take their labels from the config.json beside the tokenizer or preprocessor."""
-    if isinstance(given, str | os.PathLike):
-        return read_class_names(given)
-    given = given if isinstance(given, ClassNames) else check_class_names(given)
     if given or not task or not options or task.texts > 1:
         return given
     if not (place := options.tokenizer if task.texts else options.preprocessor):

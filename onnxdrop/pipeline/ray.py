@@ -17,7 +17,7 @@ from onnxdrop.data.tables.table import fold
 from onnxdrop.engine.monte_carlo import MonteCarlo, device_of
 from onnxdrop.errors import InputError, OptionError, RowError
 from onnxdrop.extras import require
-from onnxdrop.pipeline.infer import Results
+from onnxdrop.pipeline.infer import Results, notices_of
 from onnxdrop.pipeline.select import Picker
 from onnxdrop.pipeline.stream import Calibration, Runner
 from onnxdrop.signature import Array, InputSpec
@@ -64,7 +64,7 @@ class Sampler:
         for positions, part in self._reader.batches(batch):
             results += [self._runner.run(each) for each in self._runner.rows.cut(part)]
             places.append(positions)
-        for text in self._reader.notices():
+        for text in notices_of(self._runner, self._reader.notices):
             if text not in self._told and len(self._told) < _MOST_NOTICES:
                 self._told.add(text)
                 logging.getLogger("onnxdrop").warning("onnxdrop: %s", text)
@@ -84,12 +84,8 @@ class _Reader:
         if runner.skips:
             raise OptionError("on Ray, a row that cannot be read is an error. Filter the dataset first.")
         self._specs, self.row_ids, self._opener = runner.sampler.inputs, row_ids, runner.opener
-        self._runner = runner
-        self._of_source: list[str] = []
-
-    def notices(self) -> tuple[str, ...]:
-        """Those of the reading are for the latest batch."""
-        return (*self._runner.sampler.notices, *self._runner.notices, *self._of_source)
+        # Of the latest batch.
+        self.notices: list[str] = []
 
     def batches(self, batch: Mapping[str, NDArray[Any]]) -> Iterator[tuple[Array, Batch]]:
         """Each with the positions of its rows."""
@@ -104,7 +100,7 @@ class _Reader:
         ids = ids.astype(np.int64)
         if opened:
             try:
-                self._of_source = (source := self._opener.open(batch)).notices
+                self.notices = (source := self._opener.open(batch)).notices
                 yield from ((each.rows, replace(each, rows=ids[each.rows])) for each in source)
             except RowError as error:
                 raise RowError(f"in the batch of the rows {listing(ids.tolist(), 256)}: {error}") from error
@@ -114,7 +110,7 @@ class _Reader:
         chunk: Chunk = {spec.name: _column(batch[spec.name]) for spec in specs}
         id_column = self._opener.options.id_column
         named = next((cells for name, cells in batch.items() if id_column and fold(name) == fold(id_column)), None)
-        self._of_source = [f"the dataset has no id column {id_column!r}."] * bool(id_column and named is None)
+        self.notices = [f"the dataset has no id column {id_column!r}."] * bool(id_column and named is None)
         for chosen, part in split_by_shape(chunk):
             positions = np.arange(len(ids))[chosen]
             for rows in [slice(at, at + 1) for at in range(len(positions))] if alone else [slice(None)]:
@@ -134,7 +130,7 @@ class _Scout:
         for _, part in self._reader.batches(batch):
             for each in self._picker.runner.rows.cut(part):
                 self._picker.offer(each, lambda _: None)
-        found = self._picker.hand_over(), self._reader.notices()
+        found = self._picker.hand_over(), notices_of(self._picker.runner, self._reader.notices)
         return {"found": objects([pickle.dumps(found)])}
 
 

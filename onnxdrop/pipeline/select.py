@@ -222,7 +222,7 @@ def select(
     picker = Picker(monte_carlo, n, method, Listed(skip, read_options), read_options, class_names)
     source = picker.runner.opener.open(inputs)
     picker.scan(source, None, lambda _: None)
-    return Results(picker.picks(), notices_of(picker.runner, source))
+    return Results(picker.picks(), notices_of(picker.runner, source.notices))
 
 
 def _needs_classes(method: str, problem: str) -> ModelError:

@@ -9,14 +9,13 @@ import numpy as np
 from onnxdrop.cells import listing, objects
 from onnxdrop.data import Batch, ReadOptions, Source
 from onnxdrop.engine.estimate import Estimate
-from onnxdrop.engine.keys import content_of
 from onnxdrop.engine.layout import TOGETHER
-from onnxdrop.engine.monte_carlo import MonteCarlo, class_names_of, layout_of, settings_of, twin_of
+from onnxdrop.engine.monte_carlo import MonteCarlo, class_names_of, keys_by_content, layout_of, settings_of, twin_of
 from onnxdrop.errors import ModelError, NotANumberError, OptionError
 from onnxdrop.origins import Frame, images_in
 from onnxdrop.pipeline import lists, skipping
 from onnxdrop.pipeline.answers import Block, in_order, named_outputs
-from onnxdrop.pipeline.opening import Opener, names_for, with_names
+from onnxdrop.pipeline.opening import Opener, as_names, names_for, with_names
 from onnxdrop.pipeline.rows import Rows, nothing_left
 from onnxdrop.signature import Array
 from onnxdrop.tasks.entities import OUTSIDE, Entities
@@ -63,7 +62,7 @@ class Runner:
         numbered: bool = True,
     ) -> None:
         self.notices: list[str] = []
-        class_names = names_for(None, class_names, None)
+        class_names = as_names(class_names)
         # The one output that the names are for, if they are not for any that has as many classes.
         self._named: str | None = None
         if isinstance(calibration, str | os.PathLike):
@@ -90,7 +89,7 @@ class Runner:
             )
         self.sampler = twin_of(sampler, with_names(settings_of(sampler), class_names, None))
         self.opener = Opener(sampler, options)
-        self._by_content = settings_of(sampler).keys_by_content(numbered) and bool(content_of(sampler.inputs))
+        self._by_content = keys_by_content(self.sampler, numbered)
         self._keep_samples = keep_samples
         self._calibration = calibration
         self._coverage, self._risk = coverage, risk
