@@ -1,5 +1,5 @@
 import pickle
-import tracemalloc
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,6 +9,7 @@ import pytest
 from scipy import special, stats
 
 import onnxdrop
+from benchmarks.timing import run_measured
 from onnxdrop import MonteCarlo
 from onnxdrop.engine.plan import Plan
 from onnxdrop.errors import InputError, ModelError, OptionError, SetupError
@@ -108,16 +109,14 @@ def test_lengths_share_their_sessions(monkeypatch):
     assert len(made) == 3
 
 
-def test_memory_does_not_grow_with_the_samples():
-    source = model("g (float[N,3,32,32] x) => (float[N,3,32,32] logits) { logits = Dropout(x) }")
-    peaks = []
-    for count in (200, 2000):
-        mc = MonteCarlo(source, samples=count)
-        tracemalloc.start()
-        mc.run({"x": normal(1, 3, 32, 32)})
-        peaks.append(tracemalloc.get_traced_memory()[1])
-        tracemalloc.stop()
-    assert peaks[1] < 1.1 * peaks[0]
+def test_memory_does_not_grow_with_the_samples(tmp_path):
+    """The whole process is measured, since Python's tracing does not see what onnxruntime holds."""
+    onnx.save(model("g (float[N,3,32,32] x) => (float[N,3,32,32] logits) { logits = Dropout(x) }"), tmp_path / "m.onnx")
+    script = """import sys, numpy, onnxdrop
+onnxdrop.MonteCarlo(sys.argv[1], samples=int(sys.argv[2])).run({"x": numpy.ones((1, 3, 32, 32), "f")})"""
+    few, many = (run_measured([sys.executable, "-c", script, tmp_path / "m.onnx", count])[1] for count in (2000, 32000))
+    # The samples of the second are 400 MB.
+    assert many < few + 30e6
 
 
 @pytest.mark.parametrize("tolerance", [None, 0.01])
