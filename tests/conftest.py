@@ -3,6 +3,7 @@ import gc
 import os
 import random
 import secrets
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -55,14 +56,21 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.real)
 
 
+def seed_for(name):
+    """What a test draws must not depend on which tests its worker ran before it."""
+    SEEDS.seed(name)
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(0)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_fixture_setup(fixturedef):
-    SEEDS.seed(fixturedef.argname)
+    seed_for(fixturedef.argname)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_call(item):
-    SEEDS.seed(item.name)
+    seed_for(item.name)
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,7 @@ from onnxdrop.errors import InputError, ModelError, OptionError
 from onnxdrop.evaluation import drift, metrics
 from tests.calibration.examples import build
 
-RANDOM = np.random.default_rng(0)
-W, V = RANDOM.normal(size=(6, 16)), RANDOM.normal(size=(16, 4))
+W, V = map(np.random.default_rng(0).standard_normal, [(6, 16), (16, 4)])
 NET = (
     "g (float[n, 6] x) => (float[n, 4] logits) { a = MatMul(x, w) h = Relu(a) d = Dropout(h, p) logits = MatMul(d, v) }"
 )
@@ -109,7 +108,8 @@ def test_the_tests_are_scipys():
     for wrong, rows, chance in ((0, 200, 0.02), (17, 900, 0.03), (4900, 50000, 0.1)):
         assert risk.at_most(wrong, rows, chance) == pytest.approx(stats.binom.cdf(wrong, rows, chance), rel=1e-6)
     assert drift.fisher(9, 200, 31, 300) == pytest.approx(stats.fisher_exact([[9, 191], [31, 269]], "less").pvalue)
-    one, other = RANDOM.normal(size=400), RANDOM.normal(0.25, size=700)
+    random = np.random.default_rng(1)
+    one, other = random.normal(size=400), random.normal(0.25, size=700)
     exact = stats.ks_2samp(one, other).pvalue
     assert exact <= drift.smirnov(one, other) < 1.5 * exact
     passing = metrics.passing(np.r_[np.arange(100.0), 10, 94.5, 95.5, 200], np.arange(104) >= 100, 0.95)

@@ -9,8 +9,7 @@ from onnxruntime import quantization
 import onnxdrop
 from tests.passes.graphs import parse, run
 
-RANDOM = np.random.default_rng(0)
-X = RANDOM.normal(size=(64, 8, 2, 2)).astype(np.float32)
+X = np.random.default_rng(0).normal(size=(64, 8, 2, 2)).astype(np.float32)
 FORMATS = [quantization.QuantFormat.QDQ, quantization.QuantFormat.QOperator]
 
 
@@ -22,8 +21,9 @@ def net(middle="d = Identity(t)", last="Conv(d, v, b)"):
         ir=8,
         check=False,
     )
+    random = np.random.default_rng(1)
     # The last layer's range is wide, so that only the dropped tensor can be clipped.
-    weights = {"w": RANDOM.normal(size=(64, 8, 1, 1)), "v": RANDOM.uniform(0, 0.1, (4, 64, 1, 1)), "b": [9, -9, 0, 1]}
+    weights = {"w": random.normal(size=(64, 8, 1, 1)), "v": random.uniform(0, 0.1, (4, 64, 1, 1)), "b": [9, -9, 0, 1]}
     model.graph.initializer.extend(numpy_helper.from_array(np.float32(v), name) for name, v in weights.items())
     return model
 

@@ -48,7 +48,6 @@ class Noise(nn.Module):
 
 @pytest.mark.parametrize("exporter", real_models.EXPORTERS)
 def test_a_net_with_batch_norm_and_every_chain(exporter, tmp_path):
-    torch.manual_seed(0)
     layers = [(nn.Dropout(0.1), "dropout", 0.1), (DropPath("timm"), "drop-path", 0.3), (DropPath(""), "drop-path", 0.3)]
     if exporter == "dynamo":
         # The other exporter refuses these in training mode.

@@ -21,11 +21,6 @@ DEVICES = [
 ]
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def awkward_input(dtype=torch.float64, device="cpu"):
     return torch.tensor([0, 2, -3, -4, 0], dtype=dtype, device=device).repeat(2, 6, 1).requires_grad_()
 
@@ -76,6 +71,7 @@ def test_only_the_keys_are_kept_for_backward(dtype):
 
 
 def test_masks_follow_pytorchs_generator():
+    torch.manual_seed(0)
     module, x = Dropout(0.5), torch.ones(200, requires_grad=True)
     first, second = module(x), module(x)
     assert not torch.equal(first, second)

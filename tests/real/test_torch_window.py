@@ -99,7 +99,6 @@ def test_strided_tensors_bfloat16_and_autocast():
 
 @pytest.mark.parametrize(("stdv", "bound"), [(None, 1 / 20), (0.5, 0.5 * math.sqrt(3))])
 def test_parameters_start_uniform(stdv, bound):
-    torch.manual_seed(0)
     layer = WindowSparse(400, 3000, 8)
     if stdv:
         layer.reset_parameters(stdv)
@@ -125,7 +124,6 @@ def batch_of(size):
 
 
 def test_it_learns():
-    torch.manual_seed(0)
     model, inputs, labels = TwoLayers(), batch_of(40), torch.arange(40) % 3
     optimizer = torch.optim.Adam(model.parameters(), 0.03)
     for _ in range(60):

@@ -7,8 +7,7 @@ from onnx import numpy_helper
 import onnxdrop
 from tests.passes.graphs import checked, parse, run
 
-RANDOM = np.random.default_rng(0)
-X = RANDOM.normal(size=(3, 8)).astype(np.float32)
+X, W = np.split(np.random.default_rng(0).normal(size=(3 + 8, 8)).astype(np.float32), [3])
 LAYERS = "a = MatMul(x, w) r = Relu(a) b = MatMul(r, w) s = Tanh(b)"
 BRANCH = f"() => (float[n, 8] z) {{ {LAYERS} z = MatMul(s, w) }}"
 ENDING = "() => (float[n, 8] r) { a = MatMul(x, w) r = Relu(a) }"
@@ -38,7 +37,7 @@ CASES = {
 
 def model_of(body, outputs="float[n, 8] y"):
     model = parse(f"(float[n, 8] x, bool on) => ({outputs}) <int64 three = {{3}}> {{ {body} }}", check=False)
-    model.graph.initializer.append(numpy_helper.from_array(RANDOM.normal(size=(8, 8)).astype(np.float32), "w"))
+    model.graph.initializer.append(numpy_helper.from_array(W, "w"))
     return checked(model)
 
 
