@@ -1,4 +1,4 @@
-"""Release f1d8852 wrote the files in f1d8852/, and commands.json there says how. They are never regenerated.
+"""Each release wrote the files in its folder, and commands.json there says how. They are never regenerated.
 
 Only the command and the public API appear here, as in a user's program. A new key, column or output is no change.
 """
@@ -15,12 +15,22 @@ import pytest
 
 import onnxdrop
 
-RELEASE = Path(__file__).parent / "f1d8852"
-CHECKSUM = "8bdaf5c8e660ca3ba09f60dafc11f081c96b14d49075f166bbaef9f0fcb47186"
-COMMANDS = json.loads((RELEASE / "commands.json").read_text())
+HERE = Path(__file__).parent
+RELEASE = HERE / "f1d8852"
+CHECKSUMS = {
+    "f1d8852": "8bdaf5c8e660ca3ba09f60dafc11f081c96b14d49075f166bbaef9f0fcb47186",
+    "51d25f8": "978aa400762444c9980178661855715d4714781227bdbbaab47a1e0946b431b7",
+}
+COMMANDS = {
+    f"{release}/{name}": command
+    for release in CHECKSUMS
+    for name, command in json.loads((HERE / release / "commands.json").read_text()).items()
+}
 # An .npz beside a model holds what it was fed, under in/, and what it gave, under out/.
 RUNS = [
-    f"{folder}/{path.name}" for folder in ("enabled", "exports") for path in sorted(RELEASE.glob(f"{folder}/*.npz"))
+    path.relative_to(HERE).as_posix()
+    for folder in ("enabled", "exports")
+    for path in sorted(HERE.glob(f"*/{folder}/*.npz"))
 ]
 # Float32 rounding. The absolute part is for differences of numbers near 1, such as mutual information.
 RTOL, ATOL = 1e-4, 2e-6
@@ -29,8 +39,9 @@ FREE = {"onnxdrop", "seconds", "summary", "notices"}
 
 
 def written(*folders):
-    names = [name for name in COMMANDS if name.startswith(folders)]
-    return [pytest.param(name, marks=[pytest.mark.real] if name.endswith(".parquet") else []) for name in names]
+    names = [name for name in COMMANDS if name.split("/")[1] in folders]
+    needs_extra = {name for name in names if name.endswith(".parquet") or "--tokenizer" in COMMANDS[name]}
+    return [pytest.param(name, marks=[pytest.mark.real] * (name in needs_extra)) for name in names]
 
 
 def model_of(run):
@@ -40,15 +51,16 @@ def model_of(run):
 @pytest.fixture
 def repeat(cli, tmp_path, monkeypatch):
     """Run the command that wrote a file, and return the new file."""
-    monkeypatch.chdir(shutil.copytree(RELEASE, tmp_path / "copy"))
 
-    def run(name):
-        Path(name).unlink()
-        outcome = cli(*COMMANDS[name].split())
+    def run(name, *more):
+        release, _, inner = name.partition("/")
+        monkeypatch.chdir(shutil.copytree(HERE / release, tmp_path / "copy"))
+        Path(inner).unlink()
+        outcome = cli(*COMMANDS[name].split(), *more)
         assert outcome.status == 0, outcome.err
         if "--json" in COMMANDS[name]:
-            Path(name).write_text(outcome.out, encoding="utf-8")
-        return Path(name)
+            Path(inner).write_text(outcome.out, encoding="utf-8")
+        return Path(inner)
 
     return run
 
@@ -110,25 +122,26 @@ def open_session(model):
 
 
 def assert_runs_as_stored(model, run):
-    stored, session = read(RELEASE / run), open_session(model)
+    stored, session = read(HERE / run), open_session(model)
     feeds = {name.removeprefix("in/"): stored.pop(name) for name in list(stored) if name.startswith("in/")}
     names = [f"out/{output.name}" for output in session.get_outputs()]
     assert_holds(dict(zip(names, session.run(None, feeds), strict=True)), stored)
 
 
-def test_the_files_are_as_they_were_written():
-    files = {path.relative_to(RELEASE).as_posix(): path for path in RELEASE.rglob("[!.]*.*")}
+@pytest.mark.parametrize("release", CHECKSUMS)
+def test_the_files_are_as_they_were_written(release):
+    files = {path.relative_to(HERE / release).as_posix(): path for path in (HERE / release).rglob("[!.]*.*")}
     sums = "".join(f"{hashlib.sha256(files[name].read_bytes()).hexdigest()} {name}\n" for name in sorted(files))
-    assert hashlib.sha256(sums.encode()).hexdigest() == CHECKSUM, "restore the files from git"
+    assert hashlib.sha256(sums.encode()).hexdigest() == CHECKSUMS[release], "restore the files from git"
 
 
 @pytest.mark.parametrize("run", RUNS)
 def test_a_stored_model_gives_its_outputs(run):
-    assert_runs_as_stored(RELEASE / model_of(run), run)
+    assert_runs_as_stored(HERE / model_of(run), run)
 
 
-# A calibrated export may key a row's masks by its content. The release's went by its place in the request.
-@pytest.mark.parametrize("run", [run for run in RUNS if "calibrated" not in run])
+# A calibrated export may key a row's masks by its content. The first release's went by its place in the request.
+@pytest.mark.parametrize("run", [run for run in RUNS if not (run.startswith("f1d8852") and "calibrated" in run)])
 def test_a_model_that_is_written_again_gives_the_same_outputs(run, repeat):
     assert_runs_as_stored(repeat(model_of(run)), run)
 
@@ -139,10 +152,10 @@ def test_a_stored_model_without_keys_draws_new_masks(kind):
     assert not np.array_equal(session.run(None, feeds)[0], session.run(None, feeds)[0])
 
 
-@pytest.mark.parametrize("name", written("results/", "calibrations/", "evaluations/"))
+@pytest.mark.parametrize("name", written("results", "calibrations", "evaluations", "picks"))
 def test_a_command_gives_what_it_gave(name, repeat):
-    later = {"version": 2} if name.startswith("calibrations/") else None
-    assert_holds(read(repeat(name)), read(RELEASE / name) | later if later else read(RELEASE / name))
+    later = {"version": 2} if "/calibrations/" in name else None
+    assert_holds(read(repeat(name)), read(HERE / name) | later if later else read(HERE / name))
 
 
 @pytest.mark.parametrize("name", ["classifier", "one-logit", "regressor"])
