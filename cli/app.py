@@ -2,7 +2,6 @@
 
 import importlib
 import io
-import os
 import pkgutil
 import signal
 import sys
@@ -39,8 +38,6 @@ def _root(
 
 
 def main(arguments: list[str] | None = None) -> None:
-    # From 1.29 on, onnxruntime tells its makers about each model that it loads, unless this is set before its import.
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     # An exception unwinds, and so removes a half-written file.

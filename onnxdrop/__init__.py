@@ -4,9 +4,13 @@ The names in `__all__` are the public surface. They load on first use, so that `
 """
 
 import importlib
+import os
 from typing import Any
 
 from onnxdrop.errors import OnnxdropError
+
+# From 1.29 on, onnxruntime tells its makers about each model that it loads. It reads this as it is imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 _HOMES = {
     "Calibration": "onnxdrop.calibration.calibration",

@@ -13,6 +13,7 @@ import onnxruntime
 
 from onnxdrop.errors import OptionError, SetupError
 from onnxdrop.runtime import library
+from onnxdrop.runtime.telemetry import turn_off_telemetry
 
 CPU: Final = "CPUExecutionProvider"
 CUDA: Final = "CUDAExecutionProvider"
@@ -149,6 +150,7 @@ def _provider_problem(index: int) -> str | None:
     try:
         library.register(options, "cuda")
         providers = [(CUDA, {"device_id": index})]
+        turn_off_telemetry()
         session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers, enable_fallback=False)
         if CUDA not in session.get_providers():
             return (

@@ -1,16 +1,25 @@
 """onnxruntime's session, with the operator library registered."""
 
+import contextlib
 import ctypes
 import os
 import weakref
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, Final
 
 import onnxruntime
+from google.protobuf.message import DecodeError
+from onnx import ModelProto
 
+from onnxdrop import model_io, schema
+from onnxdrop.errors import ModelError
+from onnxdrop.graph.protos import node_protos
 from onnxdrop.runtime import library
 from onnxdrop.runtime.providers import CPU, CUDA, require_cuda_provider
+from onnxdrop.runtime.telemetry import turn_off_telemetry
 
+_DISABLED: Final = "optimization.disable_specified_optimizers"
+_DELETES_DROPOUT: Final = "EliminateDropout"
 _SESSIONS: "weakref.WeakSet[InferenceSession]" = weakref.WeakSet()
 
 
@@ -29,6 +38,7 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
 
     The library is registered on `sess_options`, which may be used again. Without `providers` the session runs on the
     CPU. Asking for CUDA where it does not come up raises `SetupError`, where onnxruntime would fall back to the CPU.
+    A standard Dropout follows its `training_mode`, where onnxruntime would delete it.
     """
 
     def __init__(
@@ -50,8 +60,33 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
             require_cuda_provider(index=index)
             kwargs.setdefault("enable_fallback", False)
         library.register(options, "cuda" if on_cuda else None)
+        if _may_drop(path_or_bytes):
+            _keep_dropout(options, kwargs.pop("disabled_optimizers", None) or ())
+        turn_off_telemetry()
         super().__init__(path_or_bytes, options, providers, provider_options, **kwargs)
         _SESSIONS.add(self)
         if on_cuda:
             self.disable_fallback()
             require_cuda_provider(self.get_providers(), index)
+
+
+def _may_drop(model: str | bytes | os.PathLike[str]) -> bool:
+    """Whether a standard Dropout has a `training_mode`. The others are best deleted, as they prevent fusions."""
+    if isinstance(model, bytes) and schema.DROPOUT.encode() not in model:
+        return False
+    try:
+        proto = ModelProto.FromString(model) if isinstance(model, bytes) else model_io.load(model).proto
+    except (ModelError, DecodeError):
+        # onnxruntime reads formats of its own too, and has its own words for a damaged file.
+        return False
+    dropouts = (node for node in node_protos(proto) if node.op_type == schema.DROPOUT)
+    return any(node.domain in schema.STANDARD_DOMAINS and any(node.input[2:]) for node in dropouts)
+
+
+def _keep_dropout(options: Any, also_disabled: Iterable[str]) -> None:
+    """An entry of the options outlasts `set_providers`, unlike the argument `disabled_optimizers`, which hides it."""
+    before: list[str] = []
+    with contextlib.suppress(RuntimeError):
+        before = options.get_session_config_entry(_DISABLED).split(";")
+    if added := [name for name in (*also_disabled, _DELETES_DROPOUT) if name not in before]:
+        options.add_session_config_entry(_DISABLED, ";".join(before + added))

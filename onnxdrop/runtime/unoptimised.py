@@ -7,6 +7,7 @@ import onnxruntime
 
 from onnxdrop.runtime import library
 from onnxdrop.runtime.providers import CPU
+from onnxdrop.runtime.telemetry import turn_off_telemetry
 
 _FATAL = 4
 
@@ -25,6 +26,7 @@ def quiet_session(data: bytes, folder: Path | None, *, custom: bool, optimised: 
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
     if custom:
         library.register(options)
+    turn_off_telemetry()
     return onnxruntime.InferenceSession(data, options, [CPU], enable_fallback=False)
 
 
