@@ -21,7 +21,6 @@ from onnxdrop.graph.view import View
 from onnxdrop.passes.conversion import EnabledSite
 from onnxdrop.passes.enable import enable
 from onnxdrop.passes.portable.opset import raise_opset
-from onnxdrop.passes.sites.choose import UNCALIBRATED
 from onnxdrop.passes.sites.site import KINDS
 from onnxdrop.passes.sites.spec import MAIN_ONLY
 from onnxdrop.passes.strip import strip
@@ -154,8 +153,7 @@ def _switched_on(model: model_io.Model, settings: Settings) -> _Switched:
     assert not isinstance(settings.rate, str)
     sites = f"{settings.sites or AUTO},{MAIN_ONLY}" if settings.main_only else settings.sites
     enabled = enable(model, sites=sites, rate=settings.rate, inputs=("keys", "active"))
-    advice = UNCALIBRATED if settings.listed and not settings.listed.class_count(2) else ""
-    return enabled.loaded, enabled.report.sites, [text.removesuffix(advice) for text in enabled.report.notices]
+    return enabled.loaded, enabled.report.sites, list(enabled.report.notices)
 
 
 def _switched_off(model: model_io.Model, _: Settings) -> _Switched:

@@ -65,7 +65,8 @@ class Conversion:
         self._keeps_switches = keeps_switches and "active" not in inputs
         self._groups: list[_Group] = []
         self._tensors = by_flat_name(self._view)
-        self.notices: list[str] = []
+        self._origins: dict[int, list[Found | Site]] = {}
+        self.clipped: dict[Found | Site, str] = {}  # After `apply`, the quantiser that clips what each of these keeps.
         self.always_on = False  # Whether `apply` met a node that has no switch of the model's own.
 
     def plan(self, existing: Sequence[Found], existing_rate: float | None, sites: Sequence[Site]) -> None:
@@ -89,6 +90,8 @@ class Conversion:
             write = self._open if each.info.form == OWN else self._convert
             write(fused.without_sums(self._view, each), draws[each], *types[each])
         self._groups = [*groups.values(), *inserted]
+        for origin, group in (*draws.items(), *zip(sites, inserted, strict=True)):
+            self._origins.setdefault(group.site, []).append(origin)
 
     def apply(self) -> tuple[tuple[EnabledSite, ...], list[Value]]:
         """The sites, and the outputs of their nodes."""
@@ -103,8 +106,10 @@ class Conversion:
                 if node.input(3) is None:
                     self.always_on = True
                     node.set_input(3, wires.active(node.scope))
-        for node, _ in (each for group in self._groups for each in group.nodes):
-            self.notices += headroom.add(self._view, node, self._types)
+        for group in self._groups:
+            for node, _ in group.nodes:
+                for quantiser in headroom.add(self._view, node, self._types):
+                    self.clipped |= dict.fromkeys(self._origins[group.site], quantiser)
         if "ratio" in self._inputs:
             wiring.store_rates(self._view.model, {group.site: group.rate or 0.0 for group in self._groups})
         sites = tuple(

@@ -5,7 +5,7 @@ output. Custom nodes that are already there get new keys. The model keeps its in
 for more. A model in which no dropout would reach an output is refused.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Final
 
@@ -19,6 +19,7 @@ from onnxdrop.passes.found import DEAD, Found
 from onnxdrop.passes.portable import check_inline, make_portable, remove_portable
 from onnxdrop.passes.result import Result, TriedResult
 from onnxdrop.passes.sites import choose_sites
+from onnxdrop.passes.sites.site import Site
 
 MODES: Final = ("mc", "train")
 
@@ -38,6 +39,20 @@ class EnableReport:
     inputs: tuple[str, ...]
     frozen: int
     notices: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """The arguments of `enable`. With `keep_clipped`, a site stays even if a quantiser clips what it keeps."""
+
+    mode: str = "mc"
+    sites: str | Sequence[str] | None = None
+    rate: float | None = None
+    variant: str | None = None
+    inputs: tuple[str, ...] = ()
+    portable: bool = False
+    inline: bool = False
+    keep_clipped: bool = False
 
 
 def enable(
@@ -71,7 +86,19 @@ def enable(
     for name in inputs:
         _check_choice("each of inputs", name, tuple(wiring.INPUTS))
 
-    edited = model_io.load(model).copy()
+    return switch_on(model_io.load(model), Wanted(mode, sites, rate, variant, tuple(inputs), portable, inline))
+
+
+def switch_on(
+    model: model_io.Model, wanted: Wanted, left_out: Mapping[int | Site, str] | None = None
+) -> Result[EnableReport]:
+    """`enable`, for checked arguments.
+
+    Whether a quantiser clips a site shows only once the site is in place. The work then starts again, with the
+    quantiser's name in `left_out`, under the site or under the position of the model's own dropout.
+    """
+    mode, sites, rate, inputs, left_out = wanted.mode, wanted.sites, wanted.rate, wanted.inputs, left_out or {}
+    edited = model.copy()
     proto = edited.proto
     analysis = Analysis(edited)
     view = analysis.view
@@ -85,15 +112,27 @@ def enable(
         proto.ir_version = 3
         proto.opset_import.add(domain="", version=1)
 
-    conversion = Conversion(analysis, inputs, variant, keeps_switches=mode == "train")
-    conversion.plan(found if choice.existing else [], choice.existing_rate, choice.sites)
+    existing = [each for at, each in enumerate(found) if choice.existing and at not in left_out]
+    inserted = [site for site in choice.sites if site not in left_out]
+    if left_out:
+        clipping = f"the quantiser {next(iter(left_out.values()))!r} would clip what dropout keeps"
+        if not existing and not inserted:
+            raise ModelError(
+                f"{clipping}, which lowers the means, and no other site is chosen. Choose other --sites; "
+                "`onnxdrop inspect` lists them."
+            )
+        notices.append(f"left out {len(left_out)} of the sites: {clipping} there.")
+    conversion = Conversion(analysis, inputs, wanted.variant, keeps_switches=mode == "train")
+    conversion.plan(existing, choice.existing_rate, inserted)
+    removal.remove(analysis, [each for at, each in enumerate(found) if not choice.existing or at in left_out])
     if not choice.existing:
-        removal.remove(analysis, found)
         notices += _switched_off(found)
     elif idle and choice.existing_rate is None:
         notices.append("the model's own dropout has a ratio of 0, so it drops nothing. Give --rate.")
     enabled, outputs = conversion.apply()
-    notices += dict.fromkeys(conversion.notices)
+    if conversion.clipped and not wanted.keep_clipped:
+        clipped = {each if isinstance(each, Site) else found.index(each): q for each, q in conversion.clipped.items()}
+        return switch_on(model, wanted, {**left_out, **clipped})
     if reaching(view).isdisjoint(outputs):
         raise ModelError(
             f"no dropout reaches an output, so every run would give the same result: nothing that the model returns "
@@ -111,9 +150,9 @@ def enable(
         notices.append("dropout is on in every run. To switch between training and eval, add --inputs active.")
     view.write_back()
 
-    if portable or any(function.domain == schema.DOMAIN for function in proto.functions):
+    if wanted.portable or any(function.domain == schema.DOMAIN for function in proto.functions):
         remove_portable(proto)
-        notices += make_portable(proto, inline)
+        notices += make_portable(proto, wanted.inline)
     added = tuple(name for key, name in wiring.INPUTS.items() if key in inputs)
     return TriedResult(edited, EnableReport(mode, enabled, added, len(norms) if mode == "mc" else 0, tuple(notices)))
 

@@ -30,10 +30,10 @@ _BIASES: Final = {"QLinearConv": 8, "QGemm": 6}
 
 
 def add(view: View, dropout: Node, types: Types) -> list[str]:
-    """Returns notices. `dropout` has its ratio and its switch."""
+    """Returns the quantisers that cannot be given room, and so clip. `dropout` has its ratio and its switch."""
     if not dropout.is_own(schema.DROPOUT) or dropout.literal(schema.VARIANT, 0) != INVERTED:
         return []
-    stem, notices, pending = _stem(dropout), [], [dropout.outputs[0]]
+    stem, clipping, pending = _stem(dropout), [], [dropout.outputs[0]]
     widened: set[Node] = set()
 
     def gain(node: Node, element: int) -> tuple[Builder, Value]:
@@ -56,7 +56,7 @@ def add(view: View, dropout: Node, types: Types) -> list[str]:
             found = list(_reads(quantiser.outputs[0]))
             reads = [(node, index) for node, index in found if node is not None and _has_scale(node)]
             if len(reads) < len(found):
-                notices.append(f"the quantiser {quantiser.label!r} clips what dropout keeps, which lowers the means.")
+                clipping.append(quantiser.label)
                 continue
             widen(quantiser, 1)
             for node, index in reads:
@@ -73,7 +73,7 @@ def add(view: View, dropout: Node, types: Types) -> list[str]:
                     exact = build.op("Mul", build.cast(bias, TensorProto.DOUBLE), kept)
                     rounded = build.op("Floor", build.op("Add", exact, build.constant(np.array(0.5))))
                     node.set_input(_BIASES[node.op], build.cast(rounded, TensorProto.INT32))
-    return notices
+    return clipping
 
 
 def remove(view: View, dropout: Node) -> None:

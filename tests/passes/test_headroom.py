@@ -63,10 +63,19 @@ def test_the_mean_stays_and_strip_undoes_it(tmp_path, form, own):
         np.testing.assert_array_equal(run(stripped, x=X)[0], plain)
 
 
-def test_a_quantiser_that_cannot_be_given_room_draws_a_notice():
-    model = parse("""(float[n, 4] x) => (int8[n, 4] y) <float s = {0.1}, int8 z = {0}>
-        { d = Dropout(x) y = QuantizeLinear(d, s, z) }""")
-    assert "clips what dropout keeps" in onnxdrop.enable(model).report.notices[0]
+@pytest.mark.parametrize(("own", "sites"), [("Dropout", None), ("Relu", "a,b")])
+def test_a_site_whose_quantiser_cannot_be_given_room_is_left_out(own, sites):
+    def model(second):
+        return parse(f"""(float[n, 4] x) => (int8[n, 4] y, float[n, 4] w) <float s = {{0.1}}, int8 z = {{0}}>
+            {{ a = {own}(x) y = QuantizeLinear(a, s, z) b = {second}(x) w = Neg(b) }}""")
+
+    result, x = onnxdrop.enable(model(own), sites=sites, rate=0.5), np.full((50, 4), 12, np.float32)
+    assert len(result.report.sites) == 1
+    assert "would clip what dropout keeps" in result.report.notices[0]
+    y, w = onnxdrop.InferenceSession(result.model.SerializeToString()).run(None, {"x": x})
+    assert (np.unique(y).tolist(), np.unique(w).tolist()) == ([120], [-24, 0])
+    with pytest.raises(onnxdrop.errors.ModelError, match="would clip what dropout keeps"):
+        onnxdrop.enable(model("Relu"), sites=sites and "a")
 
 
 @pytest.mark.parametrize("between", ["Cast<to=1>(d)", "Mul(one, d)", "Clip(d, low)", "LeakyRelu(d)"])

@@ -17,7 +17,6 @@ from onnxdrop.passes.sites.flow import Flow
 from onnxdrop.passes.sites.site import DEFAULT_RATE, KINDS, NAMED, Site
 from onnxdrop.passes.sites.spec import AUTO, EXISTING, Spec, checked_rate, parse
 
-UNCALIBRATED = " The rate is not calibrated: `onnxdrop calibrate` fits one to labelled data."
 # Where two choices fall on the same values, the earlier kind gets the site.
 _PRECEDENCE = (NAMED, "head", "ffn", "attention-out", "attention", "embedding", "hidden", "conv")
 
@@ -93,8 +92,8 @@ def resolve(findings: Findings, spec: Spec, rate: float | None, has_dropout: boo
     if guessed:
         notices.insert(
             0,
-            f"the model has no dropout, so it gets the usual placement for a {family.name}: {_summary(sites)}."
-            + UNCALIBRATED,
+            f"the model has no dropout, so it gets the usual placement for a {family.name}: {_summary(sites)}. "
+            "The rate is not calibrated.",
         )
     notices.extend(each.notice for each in findings.unseen if guessed or not kinds.keys().isdisjoint(each.kinds))
     existing_rate = _first(spec.words.get(EXISTING), spec.words.get(AUTO), rate) if existing else None
