@@ -23,9 +23,9 @@ import onnxdrop
 from benchmarks.streaming import MODELS, SIZES, write_rows
 from benchmarks.timing import print_table, run_measured
 from onnxdrop.data import Batch, ReadOptions
-from onnxdrop.engine.running import Machine
-from onnxdrop.pipeline.stream import Runner
-from onnxdrop.tasks.selection import METHODS
+from onnxdrop.engine.executor import Executor
+from onnxdrop.predict.acquisition import METHODS
+from onnxdrop.predict.loop import Runner
 from tests import gallery, real_models
 
 SENTENCE = "Mary Shelley began Frankenstein in Geneva in 1816, where Lord Byron had proposed that each guest write. "
@@ -70,7 +70,7 @@ def _timed(runner: Runner, batches: Iterable[Batch]) -> tuple[float, float]:
 
         return run
 
-    owner, names = (Machine, ("share", "draw")) if runner.listed.name == "boxes" else (onnxdrop.MonteCarlo, ("run",))
+    owner, names = (Executor, ("share", "draw")) if runner.listed.name == "boxes" else (onnxdrop.MonteCarlo, ("run",))
     with mock.patch.multiple(owner, **{name: clocked(getattr(owner, name)) for name in names}):
         start = time.perf_counter()
         for batch in batches:

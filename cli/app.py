@@ -15,11 +15,13 @@ from onnxdrop.errors import OnnxdropError, OptionError
 
 from . import commands
 from .console import notice, say
+from .grouping import GroupedCommand
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 for _module in pkgutil.iter_modules(commands.__path__):
-    app.command(_module.name.replace("_", "-"))(importlib.import_module(f"{commands.__name__}.{_module.name}").command)
+    _command = importlib.import_module(f"{commands.__name__}.{_module.name}").command
+    app.command(_module.name.replace("_", "-"), cls=GroupedCommand)(_command)
 
 
 def _show_version(asked: bool) -> None:

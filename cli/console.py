@@ -26,6 +26,19 @@ def notice(text: str, label: str = "notice") -> None:
     print(f"{label}: {printable(text)}", file=sys.stderr)
 
 
+class NoticePrinter:
+    """Prints each notice once, however often it is asked to."""
+
+    def __init__(self) -> None:
+        self._printed: set[str] = set()
+
+    def tell(self, notices: Iterable[str]) -> None:
+        for text in notices:
+            if text not in self._printed:
+                self._printed.add(text)
+                notice(text)
+
+
 def say_json(value: object) -> None:
     print(json.dumps(value, indent=2, allow_nan=False))
 

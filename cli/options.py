@@ -1,145 +1,105 @@
-"""Arguments and options that several commands share. The library checks their values, once for every caller."""
+"""The flags of the library's options, and the arguments that several commands share."""
 
+import functools
+import inspect
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from onnxdrop.errors import OptionError
+from onnxdrop.options import FIELDS, FLAGS
+from onnxdrop.options.declaring import flag_of
+
+Command = Callable[..., None]
+Asked = dict[str, Any]
 
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx file.", show_default=False, readable=False)]
-
 Output = Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The file to write.", readable=False)]
-
-Sites = Annotated[
-    str | None,
-    typer.Option(
-        "--sites",
-        metavar="SPEC",
-        help="Where dropout goes: a comma list of auto (the default), existing, a kind (embedding, attention, "
-        "attention-out, ffn, hidden, conv, head) or a tensor's name or glob, each with an optional =RATE, and last=N "
-        "for the last N blocks. `onnxdrop inspect` lists the sites.",
-    ),
-]
-
-
-def _rate(text: str) -> float | str:
-    return text if text == "auto" else float(text)
-
-
-Rate = Annotated[
-    float | None,
-    typer.Option(
-        "--rate",
-        metavar="P",
-        parser=_rate,
-        help="The share of elements to drop, from 0 to below 1. By default each node keeps its own; new ones get 0.1. "
-        "In a command that reads rows, auto lowers that until the model's answers stand.",
-    ),
-]
-
-Samples = Annotated[int, typer.Option("--samples", metavar="N", help="The number of samples for each row, at least 2.")]
-
-Seed = Annotated[
-    int | None, typer.Option("--seed", metavar="N", help="Fixes the masks. By default one is drawn, and reported.")
-]
-
-Threads = Annotated[
-    int | None, typer.Option("--threads", metavar="N", help="The threads to compute on. By default, one for each core.")
-]
-
-Device = Annotated[str, typer.Option("--device", metavar="cpu|cuda|cuda:N|auto", help="Where the model runs.")]
-
-Outputs = Annotated[
+InputPaths = Annotated[
     list[str] | None,
-    typer.Option(
-        "--outputs", metavar="NAMES", help="A comma list of outputs or inner tensors. By default, all floats."
+    typer.Argument(
+        metavar="INPUT...",
+        help="Arrays (.npy, .npz, .pb, .json), tables (.csv, .tsv, .xlsx, .jsonl, .parquet, .feather), text, images "
+        "or folders of them. Write NAME=PATH for each of several inputs.",
+        show_default=False,
     ),
 ]
-
-Rows = Annotated[
-    str | None,
+CalibrationFile = Annotated[
+    Path | None,
     typer.Option(
-        "--rows",
-        metavar="AXIS|none",
-        help="The input's axis of rows, from 0, or none if the whole input is one row. By default it is found.",
+        "--calibration",
+        metavar="FILE",
+        help="A file that `onnxdrop calibrate` wrote for this model. Its options replace the defaults.",
+        rich_help_panel=FLAGS["coverage"].section,
     ),
 ]
-
-RowKeys = Annotated[
-    str | None,
-    typer.Option(
-        "--row-keys",
-        metavar="position|content",
-        help="What a row's masks follow from. By default its position, or with a calibration its content.",
-    ),
-]
-
-SharedMasks = Annotated[bool, typer.Option("--shared-masks", help="Give all rows of a sample one mask.")]
-
-Sure = Annotated[
-    float | None, typer.Option("--sure", metavar="P", help="Do not sample a row whose plain pass is at least P sure.")
-]
-
-Precision = Annotated[
-    str | None,
-    typer.Option(
-        "--precision",
-        metavar="NAME",
-        help="The arithmetic: exact (the default), int8 on the CPU, tf32 or float16 on a GPU, or fast for the best.",
-    ),
-]
-
-MinScore = Annotated[
-    float | None,
-    typer.Option(
-        "--min-score", metavar="P", help="For boxes, the least score of a detection. By default the usual one."
-    ),
-]
-
-BoxFormat = Annotated[
-    str | None,
-    typer.Option("--box-format", metavar="xyxy|yxyx|cxcywh", help="For boxes, what the model's four numbers mean."),
-]
-
-OnError = Annotated[
+Labels = Annotated[
     str,
     typer.Option(
-        "--on-error",
-        metavar="stop|skip",
-        help="With skip, go on past a row that is unreadable or gives NaN, and say why.",
+        "--labels",
+        metavar="FILE|COLUMN",
+        help="The true answers: a file with one for each row, or a column of INPUT. Classes are numbers from 0, or "
+        "names from --class-names. A segmentation takes a folder of masks, or one array of them.",
     ),
 ]
-
+OutputName = Annotated[
+    str | None,
+    typer.Option("--output-name", metavar="NAME", help="The output that the labels belong to, if there are several."),
+]
 Portable = Annotated[
     bool,
     typer.Option(
         "--portable", help="Also define the custom operators in standard ONNX, so that any runtime runs them."
     ),
 ]
-
 Inline = Annotated[
     bool, typer.Option("--inline", help="With --portable: write standard operators alone, as OpenVINO needs.")
 ]
 
 
-def check_needed(flag: str, given: object, needed: str, present: object) -> None:
-    """Refuse a flag that was given without the one that it needs."""
-    if given is not None and present is None:
-        raise OptionError(f"{flag} has no effect without {needed}. Add that, or leave it out.")
+def with_flags(names: Sequence[str]) -> Callable[[Command], Command]:
+    """Show typer these options in place of the command's parameter `asked`, which gets those that were given."""
+
+    def decorate(command: Command) -> Command:
+        own = [each for each in inspect.signature(command).parameters.values() if each.name != "asked"]
+
+        @functools.wraps(command)
+        def expanded(**arguments: Any) -> None:
+            given = {name: value for name in names if (value := arguments.pop(name)) is not None and value != []}
+            asked = {name: parse(value) if (parse := FLAGS[name].parse) else value for name, value in given.items()}
+            command(asked=asked, **arguments)
+
+        parameters = [*own, *map(_parameter, names)]
+        expanded.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        expanded.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return expanded
+
+    return decorate
 
 
-def tasks(text: str) -> str | dict[str, str]:
-    """One task for all outputs, or OUTPUT=TASK for each."""
-    if "=" not in text:
-        return text
-    return {name.strip(): task.strip() for name, _, task in (item.rpartition("=") for item in text.split(","))}
+def _parameter(name: str) -> inspect.Parameter:
+    flag, default = FLAGS[name], FIELDS[name].default
+    is_shown = bool(default) and flag.kind is not bool
+    option = typer.Option(
+        flag.spelled or flag_of(name),
+        metavar=flag.metavar,
+        help=f"{flag.help}  [default: {default}]" if is_shown else flag.help,
+        show_default=False,
+        rich_help_panel=flag.section,
+    )
+    kind: Any = flag.kind | None
+    annotation: Any = Annotated[kind, option]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
-def axis(text: str | None) -> int | str | None:
-    return int(text) if text and text.isascii() and text.isdigit() and len(text) < 9 else text
+def check_needed(asked: Asked, names: Sequence[str], needed: str, present: object) -> None:
+    """Refuse an option that was given without the flag that it needs."""
+    for name in (name for name in names if name in asked and present is None):
+        raise OptionError(f"{flag_of(name)} has no effect without {needed}. Add that, or leave it out.")
 
 
-def output_names(lists: list[str] | None, known: list[str]) -> list[str] | None:
-    """An output's own name may hold a comma."""
-    return lists and [name for text in lists for name in ([text] if text in known else map(str.strip, text.split(",")))]
+def drawing_a_seed(asked: Asked, calibration: Path | None) -> Asked:
+    """Unless the caller or a calibration has one."""
+    return asked if calibration else {"seed": None, **asked}

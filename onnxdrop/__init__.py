@@ -13,19 +13,19 @@ from onnxdrop.errors import OnnxdropError
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 _HOMES = {
-    "Calibration": "onnxdrop.calibration.calibration",
-    "Estimate": "onnxdrop.engine.estimate",
+    "Calibration": "onnxdrop.predict.calibration",
+    "Estimate": "onnxdrop.tasks.common.estimate",
     "Evaluation": "onnxdrop.evaluation.evaluation",
     "InferenceSession": "onnxdrop.runtime.session",
-    "MonteCarlo": "onnxdrop.engine.monte_carlo",
+    "MonteCarlo": "onnxdrop.predict.monte_carlo",
     "calibrate": "onnxdrop.calibration.calibrate",
     "drift": "onnxdrop.evaluation.drift",
     "enable": "onnxdrop.passes.enable",
     "evaluate": "onnxdrop.evaluation.evaluate",
     "get_library_path": "onnxdrop.runtime.library",
-    "infer": "onnxdrop.pipeline.infer",
-    "mc_export": "onnxdrop.engine.export",
-    "select": "onnxdrop.pipeline.select",
+    "infer": "onnxdrop.predict.infer",
+    "mc_export": "onnxdrop.predict.exporting",
+    "select": "onnxdrop.predict.select",
     "strip": "onnxdrop.passes.strip",
 }
 

@@ -4,7 +4,6 @@ import contextlib
 import errno
 import os
 import secrets
-import shutil
 import stat
 from collections.abc import Iterator
 from contextvars import ContextVar
@@ -45,8 +44,8 @@ _FILES: ContextVar[_Files] = ContextVar("files")
 
 @contextlib.contextmanager
 def guarding() -> Iterator[None]:
-    """Within the block, no file can be both read and written, whichever is announced first."""
-    token = _FILES.set(_Files())
+    """Within the block, no file can be both read and written, whichever is announced first. Blocks may nest."""
+    token = _FILES.set(_FILES.get(_Files()))
     try:
         yield
     finally:
@@ -95,8 +94,22 @@ def replacing(path: str | os.PathLike[str], *, follow_link: bool = True) -> Iter
         with temporary.open("rb+") as file:
             os.fsync(file.fileno())
         if os.path.exists(target):
-            shutil.copymode(target, temporary)
+            # The permissions are for the file's group, so they go only where that can.
+            with contextlib.suppress(OSError, AttributeError):
+                os.chown(temporary, -1, target.stat().st_gid)
+            is_same_group = temporary.stat().st_gid == target.stat().st_gid
+            temporary.chmod(stat.S_IMODE(target.stat().st_mode) & ~(0 if is_same_group else stat.S_IRWXG))
         temporary.replace(target)
+
+
+def open_like(path: Path, result: Path, flags: int) -> int:
+    """Open a file that will hold what `result` is to hold, so that no one can read it who cannot read that."""
+    is_replaced = os.path.exists(result)
+    descriptor = os.open(path, flags | getattr(os, "O_BINARY", 0), 0o600 if is_replaced else 0o666)
+    if is_replaced:
+        with contextlib.suppress(OSError):
+            path.chmod(0o600)
+    return descriptor
 
 
 def remove_temporaries(folder: Path, mark: str) -> None:
@@ -104,6 +117,11 @@ def remove_temporaries(folder: Path, mark: str) -> None:
     for path in folder.glob(".*.tmp"):
         if path.name.endswith(f".{mark}.tmp"):
             path.unlink()
+
+
+def cannot_write(path: str | os.PathLike[str], error: OSError) -> OutputError:
+    way_out = _WAYS_OUT.get(error.errno, "Check the free space and the permissions there")
+    return OutputError(f"cannot write {path}: {error.strerror or error}. {way_out}.")
 
 
 @contextlib.contextmanager
@@ -119,11 +137,10 @@ def _temporary(path: str | os.PathLike[str], target: Path) -> Iterator[Path]:
     try:
         with contextlib.suppress(FileNotFoundError):
             target.lstat()  # fails for a name that is too long
-        temporary.touch(exist_ok=False)
+        os.close(open_like(temporary, target, os.O_WRONLY | os.O_CREAT | os.O_EXCL))
         yield temporary
     except OSError as error:
-        way_out = _WAYS_OUT.get(error.errno, "Check the free space and the permissions there")
-        raise OutputError(f"cannot write {path}: {error.strerror or error}. {way_out}.") from error
+        raise cannot_write(path, error) from error
     finally:
         with contextlib.suppress(OSError):
             temporary.unlink()

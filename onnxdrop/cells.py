@@ -1,6 +1,7 @@
 """Vectors whose cells are objects, and cells as messages show them."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,12 @@ def objects(items: Sequence[object]) -> Array:
 
 def is_ragged(values: Array) -> bool:
     return values.dtype == object and values.ndim == 1 and len(values) > 0 and isinstance(values[0], np.ndarray)
+
+
+def split(items: Any, most: int) -> list[Any]:
+    """As few slices as hold at most `most` items each, all of about one length."""
+    size = -(-len(items) // -(-len(items) // most))
+    return [items[start : start + size] for start in range(0, len(items), size)]
 
 
 def listing(items: Sequence[object], most: int = 8) -> str:

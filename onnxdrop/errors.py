@@ -22,6 +22,10 @@ class NotANumberError(ModelError):
     """The model gives NaN for some row."""
 
 
+class NanRowError(NotANumberError):
+    """That row is known, and the others could still be run."""
+
+
 class InputError(OnnxdropError, ValueError):
     """The data given to a model cannot be read, or does not fit it."""
 

@@ -6,7 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from onnxdrop.errors import ModelError
+from onnxdrop.schema import CENTRE, WHOLE_IMAGE
 from onnxdrop.signature import Array, InputSpec, takes_text
+
+_LARGEST_STRIDE = 64
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,20 @@ class Frame:
     def boxes(self, boxes: Array) -> Array:
         """From the input's pixels to the image's."""
         return np.asarray(boxes * self.scale + np.tile(self.seen[:2], 2))
+
+    def of_map(self, shape: tuple[int, ...], covers: str | None) -> "Frame":
+        """The frame of an output of this shape. `covers` is the caller's word for one that fits the input badly."""
+        if covers == CENTRE:
+            margins = np.subtract(self.given, shape)[::-1] / 2
+            left, top, right, bottom = self.boxes(np.array([*margins, *(np.array(self.given[::-1]) - margins)]))
+            return replace(self, given=(shape[0], shape[1]), seen=(left, top, right, bottom))
+        if covers is None and shape != self.size and not all(map(_is_scaled, self.given, shape)):
+            raise ModelError(
+                f"the output is {shape[0]} x {shape[1]}, which is no whole part of the input's {self.given[0]} x "
+                f"{self.given[1]}. If it covers only the centre, as with unpadded convolutions, give --output-covers "
+                f"{CENTRE}. If it covers all of it, give --output-covers {WHOLE_IMAGE}."
+            )
+        return self
 
     def cells(self, shape: tuple[int, ...]) -> tuple[Array, Array]:
         """For a map of `shape` over the input: its row at each row of the image, and its column at each column.
@@ -116,3 +134,9 @@ def frame_of(image: Array) -> Frame:
         return np.repeat(((grey - grey.min()) * (255 / (np.ptp(grey) or 1))).astype(np.uint8)[..., None], 3, 2)
 
     return Frame((height, width), (height, width), (0, 0, width, height), picture)
+
+
+def _is_scaled(given: int, cells: int) -> bool:
+    """Some stride leads from one size to the other, give or take the rounding at the edge."""
+    short, long = sorted((given, cells))
+    return any(abs(long / stride - short) < 1 for stride in range(1, _LARGEST_STRIDE + 1))

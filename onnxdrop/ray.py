@@ -1,5 +1,5 @@
 """Sampling with Ray Data, which the extra `ray` brings."""
 
-from onnxdrop.pipeline.ray import Sampler, sample, select
+from onnxdrop.predict.ray import Sampler, infer, sample, select
 
-__all__ = ["Sampler", "sample", "select"]
+__all__ = ["Sampler", "infer", "sample", "select"]

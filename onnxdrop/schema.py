@@ -67,3 +67,6 @@ RATIO: Final = "onnxdrop.ratio"
 ACTIVE: Final = "onnxdrop.active"
 # The optional input of a model whose outputs are the statistics.
 SEED_INPUT: Final = "onnxdrop.seed"
+
+# What a map covers of its input. Calibrations hold these.
+WHOLE_IMAGE, CENTRE = "image", "centre"

@@ -88,6 +88,15 @@ def take_rows(feeds: Mapping[str, Array], specs: Sequence[InputSpec], rows: Arra
     return {name: value if axes[name] is None else value.take(rows, axes[name]) for name, value in feeds.items()}
 
 
+def token_mask_of(feeds: Mapping[str, Array], specs: Sequence[InputSpec]) -> Array | None:
+    """bool [rows, tokens], false for padding, if an input says which tokens are that."""
+    spec = next((each for each in specs if each.name == MASK and MASK in feeds), None)
+    if spec is None or feeds[MASK].ndim != 1 + (spec.row_axis is not None):
+        return None
+    real: Array = np.asarray(feeds[MASK]) != 0
+    return real[None] if spec.row_axis is None else np.moveaxis(real, spec.row_axis, 0)
+
+
 def row_axes(specs: Sequence[InputSpec]) -> dict[str, int]:
     return {spec.name: spec.row_axis for spec in specs if spec.row_axis is not None}
 

@@ -10,7 +10,7 @@ import onnx
 import pytest
 from onnx import TensorProto, helper
 
-from tests.pipeline.models import DIGIT_LABELS, DIGIT_ROWS, DIGITS, linear
+from tests.predict.models import DIGIT_LABELS, DIGIT_ROWS, DIGITS, linear
 
 
 @pytest.fixture

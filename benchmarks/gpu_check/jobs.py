@@ -13,9 +13,9 @@ import numpy as np
 
 import onnxdrop
 from benchmarks.timing import print_table, race
-from onnxdrop.engine import monte_carlo
-from onnxdrop.engine.estimate import Estimate
+from onnxdrop.engine import engine
 from onnxdrop.runtime.providers import CPU, CUDA, Device, cuda_problem
+from onnxdrop.tasks.common.estimate import Estimate
 
 from .compare import MismatchError
 from .placement import profiled
@@ -48,7 +48,7 @@ def _standing_in() -> Iterator[None]:
     def resolve(name: str, precision: str) -> Device:
         return (_StandIn if name == "cuda" else Device)(name, precision=precision)
 
-    with mock.patch.object(monte_carlo, "resolve_device", resolve):
+    with mock.patch.object(engine, "resolve_device", resolve):
         yield
 
 

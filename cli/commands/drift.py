@@ -5,35 +5,28 @@ from typing import Annotated
 
 import typer
 
+from onnxdrop.options import FOR_DRIFT
+
 from .. import options
-from ..calibrating import FalseAlarm
 from ..console import JsonFlag, notice, say, say_json, say_table
-from ..inputs import InputOptions, InputPaths, with_input_options
 from ..progress import progress_bar
 
 
-@with_input_options
+@options.with_flags(FOR_DRIFT)
 def command(
     model: options.Model,
-    inputs: InputPaths,
+    inputs: options.InputPaths,
     *,
     calibration: Annotated[Path, typer.Option("--calibration", metavar="FILE", help="The rows to compare with.")],
-    false_alarm: FalseAlarm = 0.05,
     top: Annotated[int, typer.Option("--top", metavar="K", min=0, help="List the K rows that differ most.")] = 10,
-    seed: Annotated[int | None, typer.Option("--seed", metavar="N", help="By default the calibration's.")] = None,
-    threads: options.Threads = None,
-    device: options.Device = "cpu",
     json: JsonFlag = False,
-    reading: InputOptions,
+    asked: options.Asked,
 ) -> None:
     """Test, with no labels, whether new rows are still like the calibration's."""
     from onnxdrop.evaluation.drift import drift
 
     with progress_bar(100, "comparing") as advance:
-        found = drift(
-            model, inputs or [], calibration, false_alarm=false_alarm, top=top, read_options=reading.read_options(),
-            seed=seed, threads=threads, device=device, progress=lambda share: advance(100 * share),
-        )  # fmt: skip
+        found = drift(model, inputs or [], calibration, top=top, progress=lambda share: advance(100 * share), **asked)
     for text in found.notices:
         notice(text)
     if json:

@@ -10,6 +10,7 @@ from ..console import JsonFlag, notice, say, say_json, say_table
 from ..dropouts import counted, rate_text
 
 
+@options.with_flags(["sites", "rate"])
 def command(
     model: options.Model,
     output: options.Output,
@@ -20,8 +21,6 @@ def command(
             help="mc keeps dropout on and freezes BatchNormalization; train keeps the model's own switches.",
         ),
     ] = "mc",
-    sites: options.Sites = None,
-    rate: options.Rate = None,
     variant: Annotated[
         str | None, typer.Option(metavar="inverted|classic|alpha", help="By default each node keeps its own.")
     ] = None,
@@ -34,15 +33,15 @@ def command(
     portable: options.Portable = False,
     inline: options.Inline = False,
     json: JsonFlag = False,
+    *,
+    asked: options.Asked,
 ) -> None:
     """Switch dropout on, with operators that runtimes keep."""
     from onnxdrop.passes.enable import enable
 
     check_output(output, in_place=model)
     names = [name.strip() for name in inputs.split(",") if name.strip()]
-    result = enable(
-        model, mode, sites=sites, rate=rate, variant=variant, inputs=names, portable=portable, inline=inline
-    )
+    result = enable(model, mode, variant=variant, inputs=names, portable=portable, inline=inline, **asked)
     result.save(output)
     report = result.report
     for text in report.notices:

@@ -6,25 +6,10 @@ from typing import Annotated
 import typer
 
 from onnxdrop.atomic import check_output
+from onnxdrop.options import FOR_EVALUATE
 
 from .. import options
-from ..calibrating import (
-    CalibrationFile,
-    Coverage,
-    FittedSamples,
-    Head,
-    IgnoreIndex,
-    Labels,
-    MaxError,
-    MinSamples,
-    OutputName,
-    Risk,
-    Sets,
-    SplitSeed,
-    Tolerance,
-)
 from ..console import JsonFlag, notice, say, say_json, say_table
-from ..inputs import ClassNames, InputOptions, InputPaths, Task, with_input_options
 from ..progress import progress_bar
 
 Ood = Annotated[
@@ -38,47 +23,25 @@ Report = Annotated[
 ]
 
 
-@with_input_options
+@options.with_flags(FOR_EVALUATE)
 def command(
     model: options.Model,
-    inputs: InputPaths,
+    inputs: options.InputPaths,
     *,
-    labels: Labels,
-    calibration: CalibrationFile = None,
+    labels: options.Labels,
+    output_name: options.OutputName = None,
+    calibration: options.CalibrationFile = None,
     ood: Ood = None,
-    report: Report = None,
-    coverage: Coverage = None,
-    risk: Risk = None,
-    max_error: MaxError = None,
-    sets: Sets = None,
-    head: Head = None,
     by: Annotated[str | None, typer.Option("--by", metavar="COLUMN", help="Also give figures for each group.")] = None,
-    samples: FittedSamples = None,
-    sites: options.Sites = None,
-    rate: options.Rate = None,
-    task: Task = "auto",
-    output_name: OutputName = None,
-    tolerance: Tolerance = None,
-    min_samples: MinSamples = None,
-    class_names: ClassNames = None,
-    ignore_index: IgnoreIndex = None,
-    seed: SplitSeed = 0,
-    rows: options.Rows = None,
-    row_keys: options.RowKeys = None,
-    shared_masks: options.SharedMasks = False,
-    sure: options.Sure = None,
-    precision: options.Precision = None,
-    threads: options.Threads = None,
-    device: options.Device = "cpu",
+    report: Report = None,
     json: JsonFlag = False,
-    reading: InputOptions,
+    asked: options.Asked,
 ) -> None:
     """Judge MC dropout against one plain pass, on labelled rows."""
-    from onnxdrop.calibration.places import ROWS
-    from onnxdrop.data import read_class_names
     from onnxdrop.evaluation.charts import require_matplotlib
     from onnxdrop.evaluation.evaluate import evaluate
     from onnxdrop.evaluation.evaluation import heading, tables
+    from onnxdrop.tasks.common.task import ROWS
 
     if report is not None:
         check_output(report)
@@ -90,31 +53,10 @@ def command(
             labels,
             calibration=calibration,
             ood=ood or None,
-            coverage=coverage,
-            risk=risk,
-            max_error=max_error,
-            sets=sets,
-            head=head,
             by=by,
-            samples=samples,
-            sites=sites,
-            rate=rate,
-            task=options.tasks(task),
             output=output_name,
-            tolerance=tolerance,
-            min_samples=min_samples,
-            class_names=None if class_names is None else read_class_names(class_names),
-            ignore_index=ignore_index,
-            read_options=reading.read_options(),
-            seed=seed,
-            rows=options.axis(rows),
-            row_keys=row_keys,
-            shared_masks=shared_masks,
-            sure=sure,
-            precision=precision,
-            threads=threads,
-            device=device,
             progress=lambda share: advance(100 * share),
+            **asked,
         )
     for text in evaluation.notices:
         notice(text)

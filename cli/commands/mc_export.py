@@ -1,69 +1,38 @@
 """`onnxdrop mc-export`."""
 
 from dataclasses import asdict
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from onnxdrop.atomic import check_output
+from onnxdrop.options import FOR_EXPORT
 
 from .. import options
-from ..calibrating import CalibrationFile, Coverage, FittedSamples, Risk
 from ..console import JsonFlag, notice, say, say_json
 from ..dropouts import counted
-from ..inputs import Task
 
 
+@options.with_flags([*FOR_EXPORT, "coverage", "risk"])
 def command(
     model: options.Model,
     output: options.Output,
-    samples: FittedSamples = None,
-    seed: Annotated[int, typer.Option("--seed", metavar="N", help="The default of the input onnxdrop.seed.")] = 0,
-    sites: options.Sites = None,
-    rate: options.Rate = None,
-    task: Task = "auto",
-    outputs: options.Outputs = None,
-    rows: options.Rows = None,
-    row_keys: options.RowKeys = None,
-    shared_masks: options.SharedMasks = False,
-    precision: options.Precision = None,
-    calibration: CalibrationFile = None,
-    coverage: Coverage = None,
-    risk: Risk = None,
+    *,
+    calibration: options.CalibrationFile = None,
     portable: options.Portable = False,
     inline: options.Inline = False,
     seed_input: Annotated[
         bool, typer.Option("--seed-input", help="Make onnxdrop.seed a required input, as a browser needs to feed it.")
     ] = False,
     as_json: JsonFlag = False,
+    asked: options.Asked,
 ) -> None:
     """Write one model whose outputs are the Monte Carlo statistics."""
-    from onnxdrop import model_io
-    from onnxdrop.calibration.calibration import Calibration
-    from onnxdrop.engine.export import Form, build_export
-    from onnxdrop.engine.settings import Settings
+    from onnxdrop.predict.exporting import mc_export
 
-    options.check_needed("--coverage", coverage, "--calibration", calibration)
-    options.check_needed("--risk", risk, "--calibration", calibration)
+    options.check_needed(asked, ["coverage", "risk"], "--calibration", calibration)
     check_output(output)
-    loaded = model_io.load(model)
-    asked: dict[str, Any] = {
-        "samples": samples,
-        "sites": sites,
-        "rate": rate,
-        "task": options.tasks(task),
-        "outputs": options.output_names(outputs, [value.name for value in loaded.proto.graph.output]),
-        "rows": options.axis(rows),
-        "shared_masks": shared_masks,
-        "precision": precision,
-    }
-    form = Form(portable, inline, seed_input)
-    if calibration is None:
-        result = build_export(loaded, Settings.of(seed=seed, row_keys=row_keys, **asked), form)
-    else:
-        fitted = Calibration.load(calibration)
-        fitted.settings(**asked)
-        result = fitted.mc_export(loaded, coverage=coverage, risk=risk, seed=seed, row_keys=row_keys, **form._asdict())
+    result = mc_export(model, calibration=calibration, portable=portable, inline=inline, seed_input=seed_input, **asked)
     result.save(output)
     report = result.report
     for text in report.notices:

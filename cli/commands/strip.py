@@ -61,8 +61,8 @@ def command(
         verification = checking.verify(source, result.loaded, force=force, inputs=feeds)
     result.save(output)
 
-    for text in report.notices:
-        notice(text)
+    for remark in report.notices:
+        notice(remark)
     if json:
         verified = verification and asdict(verification)
         say_json({"model": str(model), "output": str(output), **asdict(report), "verified": verified})

@@ -1,1 +1,1 @@
-"""Fitting uncertainty to labelled rows, and the file that holds the fit."""
+"""Fitting uncertainty to labelled rows."""

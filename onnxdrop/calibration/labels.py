@@ -6,15 +6,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxdrop.calibration.fits import Ints, Labels
-from onnxdrop.engine.estimate import Floats
 from onnxdrop.errors import InputError
+from onnxdrop.fits.fit import Ints, Labels
+from onnxdrop.notices import Notices
+from onnxdrop.tasks.common.estimate import Floats
 
 LARGEST_TARGET = 1e100
 
 
 def encode(
-    labels: NDArray[Any], rows: int, classes: bool, columns: int, class_names: Sequence[str] | None, notices: list[str]
+    labels: NDArray[Any], rows: int, classes: bool, columns: int, class_names: Sequence[str] | None, notices: Notices
 ) -> Labels:
     """Check the labels of `rows` rows against an output with `columns` `classes`, or else targets."""
     labels = np.atleast_1d(labels)
@@ -32,7 +33,7 @@ def encode(
     table = labels.reshape(rows, -1)
     if not classes:
         if class_names is not None:
-            notices.append("the class names have no effect on a regression.")
+            notices.add("no-effect", "the class names have no effect on a regression.")
         return _targets(table, columns)
     check_count(class_names, columns)
     if table.shape[1] != 1:
@@ -91,7 +92,7 @@ def as_classes(
     cells: NDArray[Any],
     columns: int,
     class_names: Sequence[str] | None,
-    notices: list[str],
+    notices: Notices,
     place: Callable[[int], str],
 ) -> Ints:
     """`place` names a cell, for a message."""
@@ -100,11 +101,13 @@ def as_classes(
     named = _by_name(cells, class_names or ())
     if (named >= 0).all():
         if is_index.all() and (named != numbers).any():
-            notices.append("the labels could be class names or class indices, and are read as names.")
+            notices.add("label-reading", "the labels could be class names or class indices, and are read as names.")
         return named
     if is_index.all():
         if ((named >= 0) & (named != numbers)).any():
-            notices.append("not every label is a class name, so the labels are read as class indices, from 0.")
+            notices.add(
+                "label-reading", "not every label is a class name, so the labels are read as class indices, from 0."
+            )
         return numbers.astype(np.int64)
     if columns == 2 and (truths := _by_name(cells, ("false", "true"))).min() >= 0:
         return truths

@@ -1,31 +1,27 @@
 """Running the model over the rows, with dropout and without, and keeping what the fits and metrics need."""
 
 import contextlib
-import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from itertools import chain
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from onnxdrop.calibration.classifier import of_labels, scores
 from onnxdrop.calibration.examples import Examples
-from onnxdrop.calibration.features import MOST_FEATURES
-from onnxdrop.calibration.fits import Ints, Raw
-from onnxdrop.calibration.places import Places, Tally, class_axis_of, classes_last
+from onnxdrop.calibration.label_sample import LabelSample, Tally
 from onnxdrop.calibration.problem import Problem
-from onnxdrop.calibration.tables import centers, from_estimate
-from onnxdrop.engine.estimate import Estimate, Floats, rows_first
 from onnxdrop.engine.layout import Layout
-from onnxdrop.engine.monte_carlo import MonteCarlo, layout_of, plain_with_taps, sampler_for, settings_of, task_of
-from onnxdrop.engine.settings import Settings
 from onnxdrop.errors import InputError, ModelError
-from onnxdrop.model_io import Model
-from onnxdrop.pipeline.rows import Rows
+from onnxdrop.fits.classifier import of_labels, scores
+from onnxdrop.fits.dense import classes_last
+from onnxdrop.fits.features import MOST_FEATURES
+from onnxdrop.fits.fit import Ints, Raw
+from onnxdrop.fits.tables import centers, from_estimate
+from onnxdrop.predict.loop import Loop
+from onnxdrop.predict.predictor import Outcome, Predictor, Request
+from onnxdrop.progress import Progress, no_progress
 from onnxdrop.signature import Array
-from onnxdrop.tasks import Task
-
-Progress = Callable[[float], None]
+from onnxdrop.tasks.common.estimate import Estimate, Floats, class_axis_of, rows_first, take_estimate
+from onnxdrop.tasks.common.task import Task
 
 
 @dataclass(frozen=True)
@@ -34,7 +30,7 @@ class Observed:
 
     Attributes:
         convergence: the uncalibrated log loss or RMSE, by the number of samples used. Empty unless asked for.
-        features: the mean of the sampler's first tap, if it has one of a fixed, bounded size.
+        features: the mean of the first tap, if it has one of a fixed, bounded size.
         energy: minus the log of the sum of the exponentials of a plain pass's logits, if those can be had.
         tallies: for pixels or tokens, the exact counts of the sampled and of the plain answers.
     """
@@ -59,81 +55,74 @@ class Observed:
         )
 
 
-@dataclass
-class _Passes:
-    """Runs the rows, or those at the positions `only`, and gives each batch's positions, estimate and plain outputs.
-
-    Attributes:
-        row_bytes: what the caller holds for a row, which sizes the batches.
-        seconds: what sampling and the plain passes took, if there are both.
-    """
-
-    sampler: MonteCarlo
-    examples: Examples
-    only: Ints | None
-    plain_too: bool
-    progress: Progress
-    row_bytes: int = 0
-    seconds: Floats = field(default_factory=lambda: np.zeros(2))
-
-    def __len__(self) -> int:
-        return self.examples.count if self.only is None else len(self.only)
-
-    def of(self, output: str, keep_samples: bool = False) -> Iterator[tuple[Ints, Estimate, dict[str, Array]]]:
-        sampler, source = self.sampler, self.examples.source
-        windows = Rows(sampler, []).windows(source, held=lambda rows: rows * self.row_bytes, only=self.only)
-        for batch in chain.from_iterable(windows):
-            start, passed = time.perf_counter(), {}
-            found = sampler.run(batch.inputs, batch.rows, keep_samples, lambda done: self.progress(done / len(self)))
-            middle = time.perf_counter()
-            if self.plain_too:
-                passed = plain_with_taps(sampler, batch.inputs)
-                self.seconds += (middle - start, time.perf_counter() - middle)
-            yield batch.rows, found[output], passed
-
-
-def with_taps(model: Model, settings: Settings, problem: Problem, taps: tuple[str, ...]) -> MonteCarlo:
-    """A sampler with these taps, or with those of `settings` if they would change what a row is."""
+def with_taps(predictor: Predictor, problem: Problem, taps: tuple[str, ...]) -> Predictor:
+    """One with these taps, unless they would change what a row is."""
 
     def outline(layout: Layout) -> object:
         return layout.inputs, layout.rows, bool(layout.whole)
 
+    if taps == predictor.options.sampling.taps:
+        return predictor
+    predictor.engine.release()
     with contextlib.suppress(ModelError, InputError):
-        sampler = sampler_for(model, replace(settings, taps=taps))
-        if outline(layout_of(sampler, problem.first)) == outline(problem.layout):
-            return sampler
-    return sampler_for(model, settings)
+        tapped = predictor.with_options({"taps": taps})
+        if outline(tapped.engine.layout(problem.first.inputs)) == outline(problem.layout):
+            return tapped
+    return predictor
 
 
 def observe(
-    sampler: MonteCarlo,
+    predictor: Predictor,
     problem: Problem,
-    examples: Examples,
-    progress: Progress,
+    progress: Progress = no_progress,
     *,
+    others: Examples | None = None,
     converge: bool = False,
     only: Ints | None = None,
     logits: str | None = None,
     plain_too: bool = True,
 ) -> Observed:
-    """For all rows, or just the samples of those at the positions `only`. `converge` needs the problem's own rows.
+    """For the problem's rows, or just the samples of those at the positions `only`, or for all of some `others`.
 
-    `progress` gets the share of the rows done since its last call. `logits` is the output or tap that has them.
-    Without `plain_too`, the samples stand for the plain pass. For pixels or tokens, the predictions are those of the
-    problem's sample, and `converge` asks for the tallies in its stead: every sample of every pixel is too much to hold.
+    For pixels or tokens, the predictions are those of the problem's sample, and `converge` asks for the tallies in its
+    stead: every sample of every pixel is too much to hold.
+
+    Args:
+        progress: gets the share of the rows done since its last call.
+        logits: the output or tap that has them.
+        plain_too: without it, the samples stand for the plain pass.
     """
-    passes = _Passes(sampler, examples, only, plain_too and only is None, progress)
+    examples = others or problem.examples
+    positions = np.arange(others.count) if others else problem.positions if only is None else only
+    is_wanted = np.zeros(examples.count, bool)
+    is_wanted[positions] = True
+    request = Request(keep_samples=converge and not problem.places, plain_too=plain_too and only is None, lists=False)
+    loop = Loop(predictor, request, lambda rows: progress(rows / examples.count))
+    outcomes = loop.outcomes(examples.source, lambda batch: is_wanted[batch.rows])
     if problem.places:
-        return _observe_places(passes, problem, problem.places, converge)
-    output, settings = problem.output, settings_of(sampler)
-    task, features, energies = task_of(sampler, output), [], []
-    counts = sorted({round(each) for each in np.geomspace(1, sampler.samples, 16).tolist()}) if converge else []
-    positions, sampled, plain, totals = [], [], [], np.zeros(len(counts))
-    passes.row_bytes = 8 * problem.columns * (sampler.samples if converge else 8)
-    for rows, estimate, passed in passes.of(output, keep_samples=converge):
+        return _observe_places(predictor, outcomes, problem, problem.places, only, with_tallies=converge)
+    return _observe_rows(predictor, outcomes, problem, is_wanted, logits, converge=converge)
+
+
+def _observe_rows(
+    predictor: Predictor,
+    outcomes: Iterator[Outcome],
+    problem: Problem,
+    is_wanted: Array,
+    logits: str | None,
+    *,
+    converge: bool,
+) -> Observed:
+    output, settings, task = problem.output, predictor.engine.settings, predictor.task_of(problem.output)
+    counts = sorted({round(each) for each in np.geomspace(1, settings.samples, 16).tolist()}) if converge else []
+    positions, sampled, plain, features, energies = [], [], [], [], []
+    totals, seconds = np.zeros(len(counts)), np.zeros(2)
+    for outcome in outcomes:
+        rows, estimate, passed = outcome.batch.rows, outcome.estimates[output], outcome.plain
         positions.append(rows)
         sampled.append(from_estimate(estimate, output, problem.fit.head))
-        features += [tap.astype(np.float32) for tap in estimate._taps[:1] if tap.shape[1] <= MOST_FEATURES]
+        features += [tap.astype(np.float32) for tap in estimate.taps[:1] if tap.shape[1] <= MOST_FEATURES]
+        seconds += outcome.seconds
         if passed:
             axis, whole = estimate.row_axis, from_estimate(estimate, output)
             center = centers(_as_table(passed[output], axis, whole), task)
@@ -144,30 +133,43 @@ def observe(
                 values = values if values.shape[1] > 1 else values * [-0.5, 0.5]
                 energies.append(-np.logaddexp.reduce(values, axis=1))
         if converge:
-            totals += _running_losses(estimate, problem, task, rows, counts)
+            counted = take_estimate(estimate, np.flatnonzero(is_wanted[rows]))
+            totals += _running_losses(
+                counted, problem, task, np.searchsorted(problem.positions, rows[is_wanted[rows]]), counts
+            )
+
+    # Rows that mix come with others that were not asked for.
     rows = np.concatenate(positions)
-    order = np.argsort(rows) if only is None else np.argsort(rows)[np.isin(np.sort(rows), only)]
+    order = np.argsort(rows)[is_wanted[np.sort(rows)]]
     joined = [_joined(parts, rows, output).take(order) for parts in (sampled, plain or sampled)]
-    means = totals / len(passes) if problem.classes else np.sqrt(totals / len(passes))
+    means = totals / len(order) if problem.classes else np.sqrt(totals / len(order))
     table = np.concatenate(features) if len({each.shape[1] for each in features}) == 1 else None
     table = table[order] if table is not None and len(table) == len(rows) and np.isfinite(table).all() else None
     energy = np.concatenate(energies)[order] if energies else None
-    convergence = dict(zip(counts, means.tolist(), strict=True))
-    return Observed(joined[0], joined[1], passes.seconds, convergence, table, energy)
+    return Observed(joined[0], joined[1], seconds, dict(zip(counts, means.tolist(), strict=True)), table, energy)
 
 
-def _observe_places(passes: _Passes, problem: Problem, places: Places, counted: bool) -> Observed:
-    output, task = problem.output, task_of(passes.sampler, problem.output)
-    tallies = [Tally(places, problem.columns) for _ in range(2 * counted)]
+def _observe_places(
+    predictor: Predictor,
+    outcomes: Iterator[Outcome],
+    problem: Problem,
+    places: LabelSample,
+    only: Ints | None,
+    *,
+    with_tallies: bool,
+) -> Observed:
+    output, task = problem.output, predictor.task_of(problem.output)
+    tallies = [Tally(places, problem.columns) for _ in range(2)] if with_tallies else []
     tables: list[Floats] = []
-    spread = np.zeros((len(places.owner), 1))
-    for rows, estimate, passed in passes.of(output):
+    spread, seconds = np.zeros((len(places.owner), 1)), np.zeros(2)
+    for outcome in outcomes:
+        rows, estimate = outcome.batch.rows, outcome.estimates[output]
         fields, axis = rows_first(estimate), class_axis_of(estimate)
-        passes.row_bytes = sum(values.nbytes for values in fields.values()) // len(rows)
+        seconds += outcome.seconds
         # Both are [rows, *places, classes]: the mean probabilities, and what a plain pass gives.
         found = [classes_last(fields["probs"], axis)]
-        if passed:
-            values, rows_at = passed[output], estimate.row_axis
+        if outcome.plain:
+            values, rows_at = outcome.plain[output], estimate.row_axis
             found.append(classes_last(values[None] if rows_at is None else np.moveaxis(values, rows_at, 0), axis))
         tables = tables or [np.zeros((len(spread), found[0].shape[-1])) for _ in found]
         _check_places(found, tables[0].shape[1], rows, output)
@@ -176,16 +178,16 @@ def _observe_places(passes: _Passes, problem: Problem, places: Places, counted: 
             spread[part, 0] = fields["mutual_information"][at][cells]
             for table, values in zip(tables, found, strict=True):
                 table[part] = values[at][cells]
-            if tallies:
+            if tallies and part.stop > part.start:
                 truth = places.truth.classes(row)
                 tallies[0].add(row, truth, _likeliest(found[0][at], None))
                 tallies[1].add(row, truth, _likeliest(found[1][at], task))
     sampled = Raw(tables[0], spread)
-    differs = passes.plain_too and not settings_of(passes.sampler).one_pass
+    differs = len(tables) > 1 and not predictor.engine.settings.one_pass
     plain = Raw(centers(tables[1], task), 0 * spread) if differs else sampled
-    if passes.only is not None:
-        sampled = plain = sampled.take(places.of(passes.only))
-    return Observed(sampled, plain, passes.seconds, {}, None, None, tuple(each.counts for each in tallies))
+    if only is not None:
+        sampled = plain = sampled.take(places.of(only))
+    return Observed(sampled, plain, seconds, {}, None, None, tuple(each.counts for each in tallies))
 
 
 def _check_places(found: Sequence[Array], columns: int, rows: Ints, output: str) -> None:
@@ -233,7 +235,3 @@ def _running_losses(estimate: Estimate, problem: Problem, task: Task, rows: Ints
     if problem.classes:
         return np.array([of_labels(scores(Raw(mean, mean)), labels).sum() for mean in means])
     return np.array([((problem.fit.read(mean, mean).center - labels) ** 2).mean(axis=1).sum() for mean in means])
-
-
-def idle_notices(tolerance: float | None, min_samples: int | None) -> list[str]:
-    return ["--min-samples has no effect without --tolerance."] if tolerance is None and min_samples else []

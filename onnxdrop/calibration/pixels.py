@@ -5,13 +5,14 @@ from dataclasses import replace
 import numpy as np
 
 from onnxdrop.calibration.examples import Examples
-from onnxdrop.calibration.places import PIXELS, USUALLY_IGNORED, Truth, ignored
+from onnxdrop.calibration.label_sample import USUALLY_IGNORED, Truth, ignored
 from onnxdrop.data.masks import Masks
 from onnxdrop.errors import InputError
+from onnxdrop.notices import Notices
 from onnxdrop.origins import Frame
+from onnxdrop.schema import CENTRE, WHOLE_IMAGE
 from onnxdrop.signature import Array
-
-_LARGEST_STRIDE = 64
+from onnxdrop.tasks.common.task import PIXELS
 
 
 class PixelTruth(Truth):
@@ -23,16 +24,30 @@ class PixelTruth(Truth):
     over = PIXELS
 
     def __init__(
-        self, masks: Masks, examples: Examples, grid: tuple[int, ...], classes: int, ignore_index: int | None,
-        notices: list[str],
-    ) -> None:  # fmt: skip
+        self,
+        masks: Masks,
+        examples: Examples,
+        grid: tuple[int, ...],
+        classes: int,
+        ignore_index: int | None,
+        covers: str | None,
+        notices: Notices,
+    ) -> None:
         self._masks, self._grid, self._classes, self._notices = masks, grid, classes, notices
         self._frames = dict(examples.frames) if len(grid) == 2 else {}
+        if covers == CENTRE and self._frames:
+            # Unpadded convolutions take the same margin off an image of any size.
+            margin = np.subtract(self._frames[0].given, grid)
+            self._frames = {row: each.of_map(tuple(each.given - margin), covers) for row, each in self._frames.items()}
+        self._covers = covers and WHOLE_IMAGE
         self._shapes: dict[int, tuple[int, ...]] = {}
         self._ignored = ignored(ignore_index, classes)
         self._white = classes == 2 and ignore_index != USUALLY_IGNORED and self._is_black_and_white(examples.count)
         if self._white:
-            notices.append("the masks hold only 0 and 255, so 255 is read as class 1. --ignore-index 255 skips it.")
+            notices.add(
+                "label-reading",
+                "the masks hold only 0 and 255, so 255 is read as class 1. --ignore-index 255 skips it.",
+            )
 
     def classes(self, row: int) -> Array:
         values = self._read(row)
@@ -51,7 +66,9 @@ class PixelTruth(Truth):
             rows, columns = (along < 0 for along in frame.cells((1, 1)))
             if rows.any() or columns.any():
                 skipped |= rows[:, None] | columns
-                self._notice("the model sees only the centre of an image, so the rest of its mask is left out.")
+                self._notices.add(
+                    "masks-cropped", "the model sees only the centre of an image, so the rest of its mask is left out."
+                )
         return np.where(skipped, np.int32(-1), np.where(skipped, 0, values).astype(np.int32))
 
     def cells(self, row: int, grid: tuple[int, ...]) -> tuple[Array, ...]:
@@ -59,12 +76,7 @@ class PixelTruth(Truth):
             if self._shapes[row] != grid:
                 raise self._misfit(row, self._shapes[row], f"the model's output is {_size(grid)}")
             return tuple(map(np.arange, grid))
-        if frame.size != grid and not all(map(_is_scaled, frame.given, grid)):
-            self._notice(
-                "the output's size is no whole part of the input's, but it is taken to cover all of it. If it covers "
-                "only the centre, as with unpadded convolutions, the figures are wrong."
-            )
-        return frame.cells(grid)
+        return frame.of_map(grid, self._covers).cells(grid)
 
     def _read(self, row: int) -> Array:
         values = self._masks.read(row)
@@ -103,16 +115,6 @@ class PixelTruth(Truth):
             "to that row, and give it that size."
         )
 
-    def _notice(self, text: str) -> None:
-        if text not in self._notices:
-            self._notices.append(text)
-
 
 def _size(shape: tuple[int, ...]) -> str:
     return " x ".join(map(str, shape))
-
-
-def _is_scaled(given: int, cells: int) -> bool:
-    """Some stride leads from one size to the other, give or take the rounding at the edge."""
-    short, long = sorted((given, cells))
-    return any(abs(long / stride - short) < 1 for stride in range(1, _LARGEST_STRIDE + 1))

@@ -2,32 +2,35 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from onnxdrop.batch import Batch
+from onnxdrop.calibration import chance
 from onnxdrop.calibration import labels as label_forms
-from onnxdrop.calibration.classifier import ClassifierFit
-from onnxdrop.calibration.examples import Examples, Inputs, PathLike, open_labelled, written_labels
-from onnxdrop.calibration.fits import Fit, Ints, Labels, Raw
+from onnxdrop.calibration.examples import Examples, open_labelled, written_labels
+from onnxdrop.calibration.label_sample import LabelSample, Truth
 from onnxdrop.calibration.pixels import PixelTruth
-from onnxdrop.calibration.places import ROWS, Places, Truth, grid_of
-from onnxdrop.calibration.tables import FITS, check_row_axis, fit_for, from_estimate
 from onnxdrop.calibration.tokens import TokenTruth
-from onnxdrop.data import ReadOptions
-from onnxdrop.data.aligning import label_parts
 from onnxdrop.data.labels import read_label_rows
 from onnxdrop.data.masks import open_masks, streamed
+from onnxdrop.data.opening import Inputs, PathLike
 from onnxdrop.engine.layout import Layout
-from onnxdrop.engine.monte_carlo import MonteCarlo, layout_of, task_of
 from onnxdrop.errors import InputError, ModelError, OptionError
-from onnxdrop.pipeline.rate import settle_rate
-from onnxdrop.pipeline.rows import Rows
-from onnxdrop.signature import Array
-from onnxdrop.tasks.classes import Segmentation
+from onnxdrop.fits.classifier import ClassifierFit
+from onnxdrop.fits.dense import grid_of
+from onnxdrop.fits.fit import Fit, Ints, Labels, Raw
+from onnxdrop.fits.tables import check_row_axis, fit_for, from_estimate
+from onnxdrop.notices import Notice, Notices
+from onnxdrop.predict.loop import Loop
+from onnxdrop.predict.predictor import Predictor, Request
+from onnxdrop.tasks.common.task import CLASSES, PIXELS, ROWS
+
+STATISTICS = Request(lists=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +38,8 @@ class Problem:
     """One output of a model, and labelled rows that fit it. `columns` counts its classes or targets.
 
     Attributes:
-        first: the inputs of the first rows, and the `layout` that they have.
+        positions: of the examples that count.
+        first: the first rows, and the `layout` that they have.
         places: a sample of the rows' pixels or tokens, if those are labelled. `labels` then holds theirs.
     """
 
@@ -43,10 +47,11 @@ class Problem:
     fit: type[Fit]
     columns: int
     examples: Examples
+    positions: Ints
     labels: Labels
-    first: dict[str, Array]
+    first: Batch
     layout: Layout
-    places: Places | None
+    places: LabelSample | None
 
     @property
     def classes(self) -> bool:
@@ -59,79 +64,94 @@ class Problem:
 
     @property
     def rows(self) -> Ints:
-        """Those that have a label."""
-        return self.places.rows if self.places else np.arange(self.examples.count)
+        """Those that have a label. With one for each row, they are counted along `positions`."""
+        return self.places.rows if self.places else np.arange(len(self.positions))
 
     def entries(self, rows: Ints) -> Ints:
         """Where these rows are among the labels and the predictions."""
         return self.places.of(rows) if self.places else rows
 
-    def warnings(self, plain: Raw) -> list[str]:
-        """Labels that are shifted or named in another order look like a model that knows nothing."""
-        finding = (
-            ClassifierFit.against_chance(plain, self.labels, self.over)
-            if self.classes
-            else self.fit.against_chance(plain, self.labels)
-        )
-        advice = "Check that the labels match the rows, and the model's classes or units."
-        return [f"the model {finding}. {advice}"] if finding else []
+    def check_agreement(self, plain: Raw) -> list[Notice]:
+        """Refuse labels of which the model knows nothing, and return reasons to doubt others."""
+        if not self.classes:
+            return chance.check_values(plain, self.labels)
+        chance.check_classes(plain, self.labels, self.over)
+        return []
 
 
-def only_output(output: str | None) -> list[str] | None:
-    """`output` as MonteCarlo's `outputs`."""
+def with_output(options: Mapping[str, Any], output: str | None) -> dict[str, Any]:
+    """The options that compute only the labelled output, if that is named."""
     if not isinstance(output, str | None):
         raise OptionError(f"output must be the name of one output, but is {output!r:.60}.")
-    return None if output is None else [output]
+    return dict(options) if output is None else {**options, "outputs": [output]}
 
 
 def load_problem(
-    sampler: MonteCarlo,
-    inputs: Inputs,
-    labels: ArrayLike | PathLike,
-    options: ReadOptions | None,
-    class_names: Sequence[str] | None,
-    notices: list[str],
-    head: str | None,
-    ignore_index: int | None,
+    predictor: Predictor, inputs: Inputs, labels: ArrayLike | PathLike, notices: Notices, **reading: Any
 ) -> Problem:
     """Read and check everything, for the only output or the only classifier's, at the cost of the first batch."""
-    output = _labelled_output(sampler)
-    fit = fit_for(sampler.tasks[output], output, head)
-    examples, column = open_labelled(
-        inputs, labels, sampler.inputs, options, sampler.tasks[output] == Segmentation.name
-    )
-    settle_rate(sampler, examples.source)
-    first = next(Rows(sampler, notices).windows(examples.source))[0]
-    estimate = sampler.run(first.inputs)[output]
+    engine, decision, names = predictor.engine, predictor.options.decision, predictor.card.class_names
+    output = _labelled_output(predictor)
+    task = engine.tasks[output]
+    fit = fit_for(task.name, output, decision.head)
+    examples, column = open_labelled(predictor, inputs, labels, masks=task.labelled_by == PIXELS, **reading)
+    left_out = _seen_before(predictor, examples, notices)
+    first = next(Loop(predictor, STATISTICS, notices=notices).outcomes(examples.source))
+    estimate = first.estimates[output]
     grid, places = grid_of(estimate), None
     if grid and math.prod(grid) == 1 and examples.largest:
         # A first text of one token looks like a row with one class.
-        grid = grid_of(sampler.run(examples.largest)[output])
+        grid = grid_of(predictor.predict(examples.largest, STATISTICS).estimates[output])
+    positions = np.delete(np.arange(examples.count), left_out)
     if math.prod(grid) > 1:
         check_row_axis(estimate, output)
         columns = max(1 if estimate.class_axis is None else estimate.mean.shape[estimate.class_axis], 2)
-        label_forms.check_count(class_names, columns)
-        truth = _truth(examples, labels, column, grid, columns, class_names, ignore_index, notices)
-        places = Places.sample(truth, examples.count, columns, sampler.seed, notices)
+        label_forms.check_count(names, columns)
+        truth = _truth(predictor, examples, labels, column, grid, columns, notices)
+        places = LabelSample.sample(truth, examples.count, columns, engine.settings.seed, left_out, notices)
         encoded = places.labels
-    elif ignore_index is not None:
+    elif decision.ignore_index is not None:
         raise OptionError("--ignore-index is for pixels and tokens, but the model has one answer a row. Leave it out.")
     else:
-        columns = from_estimate(estimate, output, head).center.shape[1]
-        columns = task_of(sampler, output).class_count(columns) or columns
-        written = written_labels(examples, labels, column, notices)
-        encoded = label_forms.encode(written, examples.count, fit is ClassifierFit, columns, class_names, notices)
+        columns = from_estimate(estimate, output, decision.head).center.shape[1]
+        columns = task.class_count(columns) or columns
+        written = written_labels(examples, labels, column, names or (), notices)
+        encoded = label_forms.encode(written, examples.count, fit is ClassifierFit, columns, names, notices)[positions]
     return Problem(
-        output=output, fit=fit, columns=columns, examples=examples, labels=encoded, first=first.inputs,
-        layout=layout_of(sampler, first.inputs), places=places,
-    )  # fmt: skip
+        output=output,
+        fit=fit,
+        columns=columns,
+        examples=examples,
+        positions=positions,
+        labels=encoded,
+        first=first.batch,
+        layout=engine.layout(first.batch.inputs),
+        places=places,
+    )
 
 
-def _labelled_output(sampler: MonteCarlo) -> str:
-    tasks = sampler.tasks
-    by_row = [name for name, task in tasks.items() if task == ClassifierFit.task]
-    names = by_row or [name for name, task in tasks.items() if len(tasks) == 1 or FITS.get(task) is ClassifierFit]
-    if FITS.keys().isdisjoint(tasks.values()):
+def _seen_before(predictor: Predictor, examples: Examples, notices: Notices) -> range:
+    """The calibration's own rows, which would flatter it."""
+    record = predictor.calibration
+    seen = record.input_digest.find(examples.hashes) if record and record.input_digest else range(0)
+    if len(seen) == examples.count:
+        raise InputError(
+            f"these {examples.count:,} rows are those that the calibration was made on, which would flatter it. "
+            "Evaluate on other rows, or leave out --calibration to cross-fit on these."
+        )
+    if seen:
+        notices.add(
+            "seen-rows", f"left out {len(seen):,} rows from row {seen.start} on: the calibration was made on them."
+        )
+    return seen
+
+
+def _labelled_output(predictor: Predictor) -> str:
+    """A classifier of rows comes before one of pixels or tokens."""
+    tasks = predictor.engine.tasks
+    classifiers = [name for name, task in tasks.items() if task.calibrator == CLASSES]
+    names = [name for name in classifiers if not tasks[name].labelled_by] or classifiers
+    if len(tasks) == 1 or not any(task.calibrator for task in tasks.values()):
         return next(iter(tasks))
     if len(names) != 1:
         raise ModelError(f"the model has the outputs {list(tasks)}. Name the labelled one with --output-name.")
@@ -139,19 +159,24 @@ def _labelled_output(sampler: MonteCarlo) -> str:
 
 
 def _truth(
-    examples: Examples, labels: Any, column: str | None, grid: tuple[int, ...], classes: int,
-    class_names: Sequence[str] | None, ignore_index: int | None, notices: list[str],
-) -> Truth:  # fmt: skip
-    source, count = examples.source, examples.count
+    predictor: Predictor,
+    examples: Examples,
+    labels: Any,
+    column: str | None,
+    grid: tuple[int, ...],
+    classes: int,
+    notices: Notices,
+) -> Truth:
+    source, count, decision = examples.source, examples.count, predictor.options.decision
     if len(grid) > 1:
         masks = (
             open_masks(labels, examples.ids, count, notices)
             if column is None
-            else streamed(lambda: label_parts(source), repr(column))
+            else streamed(source.written_labels, repr(column))
         )
-        return PixelTruth(masks, examples, grid, classes, ignore_index, notices)
+        return PixelTruth(masks, examples, grid, classes, decision.ignore_index, decision.output_covers, notices)
     if column is not None:
-        written = [row for part in label_parts(source) for row in part]
+        written = [row for part in source.written_labels() for row in part]
     elif not isinstance(labels, str | os.PathLike):
         written = list(labels if isinstance(labels, Sequence) else np.atleast_1d(labels))
     elif os.path.isdir(labels):
@@ -161,4 +186,4 @@ def _truth(
         )
     else:
         written = read_label_rows(labels, count, notices)
-    return TokenTruth(written, examples, classes, class_names, ignore_index, notices)
+    return TokenTruth(written, examples, classes, predictor.card.class_names, decision.ignore_index, notices)

@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnxdrop.calibration.stored import Trial
-from onnxdrop.engine import standing
-from onnxdrop.engine.estimate import Floats
 from onnxdrop.errors import ModelError
+from onnxdrop.fits.stored import Trial
+from onnxdrop.notices import Notices
 from onnxdrop.passes.sites import Share
+from onnxdrop.predict import survey
+from onnxdrop.tasks.common.estimate import Floats
 
 MOST_ROWS = 256
 # An image costs more than a row of a table, and its many pixels tell more.
@@ -32,20 +33,21 @@ def cost(work: float | None, samples: int) -> float:
     return round(1 + (samples - 1) * (1 if work is None else work), 2)
 
 
-def sure_within(probs: Floats, passes: float, max_cost: float, notices: list[str]) -> float:
+def sure_within(probs: Floats, passes: float, max_cost: float, notices: Notices) -> float:
     """The highest `sure` at which rows like these cost at most `max_cost`: a pass each, and `passes` if sampled."""
     sureness = np.sort(probs.max(axis=1) if probs.shape[1] > 1 else np.maximum(probs, 1 - probs)[:, 0])
     # Rounded down, so that rows which tie at the limit stay unsampled on every machine.
     sure = math.floor(float(sureness[int(len(sureness) * (max_cost - 1) / passes)]) * (1e6 - 0.5)) / 1e6
-    notices.append(
+    notices.add(
+        "cost",
         f"sampling every row costs about {passes:g} plain passes, so to keep to {max_cost:g} only rows under a "
-        f"confidence of {sure:g} are sampled: {np.mean(sureness < sure):.0%} of the tuning rows."
+        f"confidence of {sure:g} are sampled: {np.mean(sureness < sure):.0%} of the tuning rows.",
     )
     return sure
 
 
 def placements(
-    shares: Sequence[Share], samples: int, max_cost: float | None, notices: list[str], may_skip: bool = False
+    shares: Sequence[Share], samples: int, max_cost: float | None, notices: Notices, may_skip: bool = False
 ) -> tuple[list[Placement], list[Placement]]:
     """The head, the last blocks and the whole model, cheapest first: those within the limit, and those over it.
 
@@ -57,7 +59,7 @@ def placements(
     costs = [(cost(share.work, samples), share.spec) for _, share in sorted(distinct.items())]
     cheapest, spec = min(costs)
     if max_cost is None and cheapest > DEFAULT_COST:
-        notices.append(f"even the cheapest sites, {spec}, cost about {cheapest:.1f} plain passes.")
+        notices.add("cost", f"even the cheapest sites, {spec}, cost about {cheapest:.1f} plain passes.")
     elif max_cost is not None and cheapest > max_cost and not may_skip:
         raise ModelError(
             f"the cheapest sites, {spec}, cost about {cheapest:g} plain passes at {samples} samples, but the limit is "
@@ -86,7 +88,7 @@ def search(
     lowest = min(losses, key=lambda each: each.mean())
     best = next(trial for trial, each in zip(trials, losses, strict=True) if _close(each - lowest))
     if climb:
-        above = sorted({rate for rate in (*RATES, *standing.RATES) if rate > first})
+        above = sorted({rate for rate in (*RATES, *survey.RATES) if rate > first})
         for ladder in (above, [rate for rate in RATES[::-1] if rate < first]):
             for step in ladder:
                 loss = float(losses_of(best.sites, step).mean())

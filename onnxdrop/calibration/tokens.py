@@ -9,10 +9,12 @@ import numpy as np
 
 from onnxdrop.calibration import labels as label_forms
 from onnxdrop.calibration.examples import Examples
-from onnxdrop.calibration.places import TOKENS, WORDS, Truth, ignored
-from onnxdrop.data.aligning import Tokens, tokens_of
+from onnxdrop.calibration.label_sample import Truth, ignored
+from onnxdrop.data.aligning import TokenPositions, tokens_of
 from onnxdrop.errors import InputError
+from onnxdrop.notices import Notices
 from onnxdrop.signature import Array
+from onnxdrop.tasks.common.task import TOKENS, WORDS
 
 # One label of a list that was saved as text: quoted as Python or JSON does it, or bare.
 _ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|([^\s,]+)""")
@@ -23,7 +25,7 @@ class TokenTruth(Truth):
 
     def __init__(
         self, written: Sequence[Any], examples: Examples, classes: int, class_names: Sequence[str] | None,
-        ignore_index: int | None, notices: list[str],
+        ignore_index: int | None, notices: Notices,
     ) -> None:  # fmt: skip
         if len(written) != examples.count:
             raise InputError(
@@ -31,7 +33,7 @@ class TokenTruth(Truth):
                 "each row, in the same order."
             )
         self._labels = _encoded(list(map(_split, written)), classes, class_names, ignore_index, notices)
-        found: dict[int, Tokens] = {}
+        found: dict[int, TokenPositions] = {}
         for batch in examples.source:
             found |= zip(batch.rows.tolist(), tokens_of(examples.source, batch) or (), strict=False)
         self.over = WORDS if _are_by_word([(self._labels[row], each) for row, each in found.items()]) else TOKENS
@@ -39,7 +41,7 @@ class TokenTruth(Truth):
         for row, tokens in sorted(found.items()):
             self._labels[row] = _placed(self._labels[row], tokens, self.over, row)
         if self.over == WORDS:
-            notices.append("the labels are by word, so each word is judged by its first token.")
+            notices.add("label-reading", "the labels are by word, so each word is judged by its first token.")
 
     def classes(self, row: int) -> Array:
         return self._labels[row]
@@ -74,7 +76,7 @@ def _split(written: Any) -> Array:
 
 
 def _encoded(
-    rows: list[Array], classes: int, class_names: Sequence[str] | None, ignore_index: int | None, notices: list[str]
+    rows: list[Array], classes: int, class_names: Sequence[str] | None, ignore_index: int | None, notices: Notices
 ) -> list[Array]:
     """Class indices, with -1 for what does not count. The rows are read together, so that all are read alike."""
     label_forms.check_count(class_names, classes)
@@ -99,12 +101,12 @@ def _fits(labels: Array, count: int) -> bool:
     return len(labels) >= count and not (labels[count:] >= 0).any()
 
 
-def _differ(tokens: Tokens) -> bool:
+def _differ(tokens: TokenPositions) -> bool:
     """Some word's number is not that of its first token."""
     return tokens.words is not None and not np.array_equal(tokens.words, tokens.tokens[: len(tokens.words)])
 
 
-def _are_by_word(rows: Sequence[tuple[Array, Tokens]]) -> bool:
+def _are_by_word(rows: Sequence[tuple[Array, TokenPositions]]) -> bool:
     """By the vote of the rows on which it matters: padded labels are as long under both readings."""
     votes = [
         _fits(labels, len(words)) and (len(labels) == len(words) or labels[len(words) - 1] >= 0)
@@ -114,7 +116,7 @@ def _are_by_word(rows: Sequence[tuple[Array, Tokens]]) -> bool:
     return 2 * sum(votes) > len(votes)
 
 
-def _placed(labels: Array, tokens: Tokens, over: str, row: int) -> Array:
+def _placed(labels: Array, tokens: TokenPositions, over: str, row: int) -> Array:
     """A label for each position of the input."""
     real = tokens.tokens[tokens.tokens >= 0]
     if over == WORDS:

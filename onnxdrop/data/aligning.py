@@ -1,19 +1,19 @@
 """Where the tokens and the words of a labelled row lie in a model's input."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from onnxdrop.data.feed import Role
-from onnxdrop.data.source import Batch, Source
+from onnxdrop.batch import Batch
+from onnxdrop.data.source import Source
+from onnxdrop.data.tokenizer import Tokenizer
 from onnxdrop.data.words import LostError
 from onnxdrop.signature import Array
 
 
 @dataclass(frozen=True)
-class Tokens:
+class TokenPositions:
     """One row. A position is -1 for what the model does not get.
 
     Attributes:
@@ -29,32 +29,20 @@ class Tokens:
     lead: int = 0
 
 
-def label_parts(source: Source) -> Iterator[Array]:
-    """The label column as it is written, in runs of rows."""
-    for feed in source._feeds:
-        parts = (chunk[Role.LABEL] for chunk in feed.chunks(False) if Role.LABEL in chunk)
-        if (first := next(parts, None)) is not None:
-            yield first
-            yield from parts
-            return
-
-
-def tokens_of(source: Source, batch: Batch) -> list[Tokens] | None:
+def tokens_of(source: Source, batch: Batch) -> list[TokenPositions] | None:
     """For each row, unless nothing says which of its tokens are padding."""
-    real = batch.inputs.get("attention_mask") if batch._real is None else batch._real
-    if real is None or np.atleast_2d(real).shape[:-1] != batch.rows.shape:
+    if (real := batch.token_mask) is None:
         return None
-    rows = [Tokens(len(flags), np.flatnonzero(flags)) for flags in np.atleast_2d(real)]
-    if source._encoder is None or batch.texts is None:
+    rows = [TokenPositions(len(flags), np.flatnonzero(flags)) for flags in real]
+    encoder = source.opened.encoder
+    if encoder is None or batch.texts is None:
         return rows
-    name = source._encoder.inputs[0]
-    ids = np.moveaxis(np.atleast_2d(batch.inputs[name]), source._specs[name].row_axis or 0, 0)
-    return [_with_words(source, *each) for each in zip(rows, ids, batch.texts, strict=True)]
+    name = encoder.inputs[0]
+    ids = np.moveaxis(np.atleast_2d(batch.inputs[name]), source.opened.specs[name].row_axis or 0, 0)
+    return [_with_words(encoder.tokenizer, *each) for each in zip(rows, ids, batch.texts, strict=True)]
 
 
-def _with_words(source: Source, row: Tokens, ids: Array, text: str) -> Tokens:
-    assert source._encoder is not None
-    tokenizer = source._encoder._tokenizer
+def _with_words(tokenizer: Tokenizer, row: TokenPositions, ids: Array, text: str) -> TokenPositions:
     ((whole, own),) = tokenizer.whole([(text,)])
     surplus = max(len(whole.ids) - len(row.tokens), 0)
     # The text was cut at one of its ends. A pair of texts matches neither.
@@ -69,10 +57,10 @@ def _with_words(source: Source, row: Tokens, ids: Array, text: str) -> Tokens:
     try:
         firsts, spans = tokenizer.words(text, whole.ids[own.start : own.stop])
     except LostError:
-        return Tokens(row.length, positions, None, own.start)
+        return TokenPositions(row.length, positions, None, own.start)
     starts, ends = np.array([word.span() for word in re.finditer(r"\S+", text)]).reshape(-1, 2).T
     # The tokenizer's words are finer, as it splits off punctuation. A word of control characters has no token.
     piece = np.searchsorted(spans[:, 0], starts)
     has_token = np.append(spans[:, 0], len(text))[piece] < ends
     words = np.where(has_token, np.append(positions, -1)[own.start + firsts[piece]], -1)
-    return Tokens(row.length, positions, words, own.start)
+    return TokenPositions(row.length, positions, words, own.start)

@@ -15,7 +15,8 @@ import numpy as np
 
 from onnxdrop.cells import listing, objects
 from onnxdrop.data import fit
-from onnxdrop.data.feed import CHUNK_BYTES, Chunk, Context, Feed, Role, beside, reading
+from onnxdrop.data.feed import CHUNK_BYTES, Chunk, Context, Feed, Part, Role, reading
+from onnxdrop.data.preprocess import pixel_scaler
 from onnxdrop.errors import InputError, RowError
 from onnxdrop.signature import Array, InputSpec, Shape, is_float, made_up, takes_text
 
@@ -42,7 +43,11 @@ class Stored:
 Members = Mapping[str, Callable[[], Stored]]
 
 
-def in_memory(array: Array, where: str) -> Stored:
+def in_memory(values: Any, where: str) -> Stored:
+    try:
+        array = np.asarray(values)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"what {where} holds is not an array ({error}). Give rows of one shape.") from error
     return Stored(where, array.shape, array.dtype, functools.partial(_walk, array))
 
 
@@ -103,9 +108,11 @@ def array_feed(name: str, arrays: Mapping[str | Role, Stored], specs: Sequence[I
         raise InputError(f"the inputs need the same number of rows, but {found}.")
     total = next(iter(counts.values()))
     step = max(1, CHUNK_BYTES // max(1, sum(8 * math.prod(row) for _, row in layouts.values())))
-    for key, (_, row) in layouts.items():
-        if isinstance(key, str) and arrays[key].dtype == np.uint8 and len(row) == 3 and is_float(by_name[key].dtype):
-            context.notice(f"{arrays[key].where} holds uint8, which goes to the model as 0 to 255, without scaling.")
+    scalers = {
+        key: pixel_scaler(arrays[key].where, row, context)
+        for key, (_, row) in layouts.items()
+        if isinstance(key, str) and arrays[key].dtype == np.uint8 and len(row) == 3 and is_float(by_name[key].dtype)
+    }
 
     def column(key: str | Role) -> Iterator[Array]:
         array, (axis, row) = arrays[key], layouts[key]
@@ -118,26 +125,28 @@ def array_feed(name: str, arrays: Mapping[str | Role, Stored], specs: Sequence[I
                 else part
             )
 
-    def convert(raw: Chunk, start: int, part: slice) -> Chunk:
+    def convert(raw: Chunk, start: int, told: set[str], rows: slice) -> Chunk:
         chunk: Chunk = {}
         for name in (name for name in by_name if name in raw):
+            values = scalers[name](raw[name][rows]) if name in scalers else raw[name][rows]
             with reading(where := arrays[name].where, "an array"):
-                values = chunk[name] = fit.convert(raw[name][part], by_name[name], where, start + part.start)
+                values = chunk[name] = fit.convert(values, by_name[name], where, start + rows.start)
             if is_float(values.dtype) and name not in told and not np.isfinite(values).all():
-                first = told[name] = start + part.start + int(np.argwhere(~np.isfinite(values))[0, 0]) + 1
-                context.notice(f"{where} holds NaN or infinity, first in row {first}. The model gets it as is.")
+                told.add(name)
+                first = start + rows.start + int(np.argwhere(~np.isfinite(values))[0, 0]) + 1
+                text = f"{where} holds NaN or infinity, first in row {first}. The model gets it as is."
+                context.notices.add("not-finite-input", text, about=f"{where} {name}")
         return chunk
 
-    def chunks(with_inputs: bool) -> Iterator[Chunk]:
+    def parts(with_inputs: bool) -> Iterator[Part]:
         keys = [key for key in arrays if with_inputs or isinstance(key, Role)]
-        for index, parts in enumerate(zip(*map(column, keys), strict=True)):
-            raw = dict(zip(keys, parts, strict=True))
-            found = context.salvaged(functools.partial(convert, raw, index * step), 0, len(parts[0]))
+        told: set[str] = set()
+        for index, columns in enumerate(zip(*map(column, keys), strict=True)):
+            raw = dict(zip(keys, columns, strict=True))
             roles: Chunk = {key: values for key, values in raw.items() if isinstance(key, Role)}
-            yield from beside(found, roles) if with_inputs else [roles]
+            yield Part(len(columns[0]), functools.partial(convert, raw, index * step, told), roles.copy)
 
-    told: dict[str, int] = {}
-    return Feed(name, total, tuple(by_name), chunks, Role.ID in arrays)
+    return Feed(name, total, tuple(by_name), parts, Role.ID in arrays)
 
 
 def pick(path: Path | str, members: Members, specs: Sequence[InputSpec], context: Context) -> dict[str | Role, Stored]:
@@ -161,7 +170,9 @@ def pick(path: Path | str, members: Members, specs: Sequence[InputSpec], context
             )
         keys[required[0].name] = rest.pop()
     if rest:
-        context.notice(f"{listing(rest)} in {path} went unused: the model has no input of that name.")
+        context.notices.add(
+            "unused-arrays", f"{listing(rest)} in {path} went unused: the model has no input of that name."
+        )
     return {key: members[member]() for key, member in keys.items()}
 
 

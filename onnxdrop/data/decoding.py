@@ -16,8 +16,8 @@ from typing import IO, Any, Final
 
 import charset_normalizer
 
+from onnxdrop import limits
 from onnxdrop.cells import shorten
-from onnxdrop.data import limits
 from onnxdrop.data.feed import Context, reading
 from onnxdrop.errors import InputError
 
@@ -128,7 +128,7 @@ def _encoding(path: Path, context: Context) -> str:
     if among[0] != "utf-8" or not matches or any("utf_8" in each.could_be_from_charset for each in matches):
         return among[0]
     name = among[1].replace("cp125", "Windows-125")
-    context.notice(f"{path} is not UTF-8, so it is read as {name}. If that is wrong, give --encoding.")
+    context.notices.add("encoding", f"{path} is not UTF-8, so it is read as {name}. If that is wrong, give --encoding.")
     return among[1]
 
 

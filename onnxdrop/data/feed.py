@@ -4,16 +4,18 @@ import contextlib
 import enum
 import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from onnxdrop.atomic import note_read
 from onnxdrop.cells import is_ragged, objects
-from onnxdrop.data.options import Passages, ReadOptions
 from onnxdrop.errors import InputError, OnnxdropError, RowError
+from onnxdrop.notices import Notices
+from onnxdrop.options.reading import ReadOptions
 from onnxdrop.signature import Array
 
 # Large enough to hide Python's overhead, and small enough to stay in cache.
@@ -28,7 +30,8 @@ class Role(enum.Enum):
     LABEL = enum.auto()
     KEPT = enum.auto()
     ERROR = enum.auto()
-    REAL = enum.auto()
+    TOKEN_MASK = enum.auto()
+    TRUNCATED = enum.auto()
     ORIGIN = enum.auto()
 
 
@@ -37,21 +40,70 @@ Chunk = dict[str | Role, Array]
 
 
 @dataclass(frozen=True)
+class Part:
+    """Some consecutive rows that were read, and are converted only when they are asked for.
+
+    Attributes:
+        convert: gives some of them. RowError: one of those cannot be read.
+        keys: gives what names all of them, which a row has even then.
+    """
+
+    count: int
+    convert: Callable[[slice], Chunk]
+    keys: Callable[[], Chunk] = dict
+
+    def chunks(self, skips_errors: bool) -> Iterator[Chunk]:
+        """With `skips_errors`, a row that fails gets a chunk with its reason."""
+        done, keys = 0, self.keys()
+        for rows, chunk in self._salvaged(0, self.count, skips_errors):
+            yield chunk | {key: values[done : done + rows] for key, values in keys.items()}
+            done += rows
+
+    def _salvaged(self, start: int, stop: int, skips_errors: bool) -> Iterator[tuple[int, Chunk]]:
+        try:
+            yield stop - start, self.convert(slice(start, stop))
+        except RowError as error:
+            if not skips_errors:
+                raise
+            if stop - start == 1:
+                yield 1, {Role.ERROR: objects([str(error)])}
+            for half in itertools.pairwise((start, (start + stop) // 2, stop)) if stop - start > 1 else ():
+                yield from self._salvaged(*half, skips_errors)
+
+
+@dataclass(frozen=True)
 class Feed:
     """An opened input that can be read any number of times.
 
     Attributes:
-        total: the number of rows, or an estimate.
+        total: the number of rows, or an estimate that is not too low.
         inputs: the model's inputs that it provides.
-        chunks: starts a pass. Given False, it may leave the model's inputs out.
+        parts: starts a pass. Given False, it may leave the model's inputs out.
         has_id_column: its ids come from the id column, rather than from the names of files.
     """
 
     name: str
     total: int
     inputs: tuple[str, ...]
-    chunks: Callable[[bool], Iterator[Chunk]]
+    parts: Callable[[bool], Iterator[Part]]
     has_id_column: bool = False
+
+    def chunks(self, *, with_inputs: bool = True, skips_errors: bool = False) -> Iterator[Chunk]:
+        for part in self.parts(with_inputs):
+            yield from part.chunks(skips_errors)
+
+    def pick(self, positions: Array) -> tuple[dict[int, Chunk], int]:
+        """Those rows at these sorted positions that can be read, and the number of rows in all."""
+        found, first = {}, 0
+        for part in self.parts(True):
+            start, stop = np.searchsorted(positions, [first, first + part.count])
+            keys = part.keys() if stop > start else {}
+            for position in positions[start:stop].tolist():
+                row = slice(position - first, position - first + 1)
+                with contextlib.suppress(RowError):
+                    found[position] = part.convert(row) | {key: values[row] for key, values in keys.items()}
+            first += part.count
+        return found, first
 
 
 @dataclass
@@ -60,46 +112,62 @@ class Context:
 
     Attributes:
         widths: the numbers of cells in a row of the model's inputs, where those are fixed.
-        used: the options that some reader has a use for.
+        texts: how many a row must hold, if the last is read whole, in windows. Else 0.
+        used: the options that some reader has a use for. `decided` holds those that the data decided.
         features: for each input, the names of the columns that the first table gave it. It had `width` columns.
         kept: the names of the columns that are handed on.
+        images: all the image files.
+        steps: gives a digest of what the tokenizer or the images' preprocessing does.
     """
 
     options: ReadOptions
     input_names: Sequence[str] = ()
     widths: Sequence[int | None] = ()
-    notices: list[str] = field(default_factory=list)
+    texts: int = 0
+    notices: Notices = field(default_factory=Notices)
     used: set[str] = field(default_factory=set)
+    decided: dict[str, Any] = field(default_factory=dict)
     features: dict[str, list[str]] = field(default_factory=dict)
     width: int | None = None
     kept: list[str] = field(default_factory=list)
-    _topics: dict[str, int] = field(default_factory=dict)
-
-    @property
-    def texts(self) -> int:
-        """How many a row must hold, if they are read as passages. Else 0."""
-        return self.options.texts if isinstance(self.options, Passages) else 0
-
-    def notice(self, text: str, topic: str | None = None) -> None:
-        """Add a notice once. A later one on the same topic replaces it."""
-        index = self._topics.setdefault(topic or text, len(self.notices))
-        self.notices[index : index + 1] = [text]
+    images: list[Path] = field(default_factory=list)
+    steps: Callable[[], str] | None = None
 
     def hint(self, option: str) -> Any:
-        """What the option was at calibration. It settles only what this file leaves open."""
+        """What the option was at calibration. It answers only what this file leaves open."""
         return self.options.remembered.options.get(option) if self.options.remembered else None
 
-    def salvaged(self, convert: Callable[[slice], Chunk], start: int, stop: int) -> Iterator[Chunk]:
-        """The chunk for these rows. Under `on_error="skip"`, a row that fails gets one with its reason."""
-        try:
-            yield convert(slice(start, stop))
-        except RowError as error:
-            if self.options.on_error != "skip":
+
+class Unchanged:
+    """Rows from two versions of a file would make a result that is true of neither."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._state = self._look()
+
+    def check(self) -> None:
+        if self._look() != self._state:
+            raise InputError(f"{self._path} changed while it was read. Run again when it is complete, or on a copy.")
+
+    def guarded(self, feed: Feed) -> Feed:
+        def parts(with_inputs: bool) -> Iterator[Part]:
+            try:
+                for part in feed.parts(with_inputs):
+                    self.check()
+                    yield part
+            except InputError:
+                self.check()
                 raise
-            if stop - start == 1:
-                yield {Role.ERROR: objects([str(error)])}
-            for part in itertools.pairwise((start, (start + stop) // 2, stop)) if stop - start > 1 else ():
-                yield from self.salvaged(convert, *part)
+            self.check()
+
+        return replace(feed, parts=parts)
+
+    def _look(self) -> tuple[int, int, int] | None:
+        try:
+            status = os.stat(self._path)
+        except (OSError, ValueError):
+            return None
+        return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 class Regrouper:
@@ -128,15 +196,7 @@ class Regrouper:
 
 def _blank(key: str | Role, rows: int) -> Array:
     """For rows that lack a key: they have no error, or nothing but one."""
-    return objects(["" if key in (Role.ERROR, Role.TEXT, Role.ORIGIN) else np.empty(0)] * rows)
-
-
-def beside(chunks: Iterable[Chunk], keys: Chunk) -> Iterator[Chunk]:
-    """Consecutive parts of some rows, each with its share of `keys`."""
-    done = 0
-    for chunk in chunks:
-        yield chunk | {key: values[done : done + count(chunk)] for key, values in keys.items()}
-        done += count(chunk)
+    return objects(["" if key in (Role.ERROR, Role.TEXT, Role.ORIGIN, Role.TRUNCATED) else np.empty(0)] * rows)
 
 
 def count(chunk: Chunk) -> int:

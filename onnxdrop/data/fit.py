@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from onnxdrop import limits
 from onnxdrop.cells import shorten
-from onnxdrop.data import limits
 from onnxdrop.errors import InputError, RowError
 from onnxdrop.signature import Array, InputSpec, Pattern, Shape, cast, convertible, matches
 

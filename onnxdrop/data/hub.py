@@ -6,10 +6,10 @@ from typing import Any
 
 from onnxdrop.data.decoding import load_json, open_text
 from onnxdrop.data.feed import Context
-from onnxdrop.data.limits import JSON_BYTES
-from onnxdrop.data.options import ReadOptions
 from onnxdrop.errors import InputError
 from onnxdrop.extras import require
+from onnxdrop.limits import JSON_BYTES
+from onnxdrop.options.reading import ReadOptions
 
 _REPOSITORY = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 

@@ -1,23 +1,26 @@
 """Image files and folders as input."""
 
+import contextlib
 import os
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from onnxdrop import limits
 from onnxdrop.atomic import note_read
 from onnxdrop.cells import listing, objects
-from onnxdrop.data import fit, limits
-from onnxdrop.data.feed import Chunk, Context, Feed, Role, beside, reading
-from onnxdrop.data.options import IMAGE
+from onnxdrop.data import fit
+from onnxdrop.data.feed import Chunk, Context, Feed, Part, Role, Unchanged, reading
 from onnxdrop.data.preprocess import make_recipe
+from onnxdrop.data.remembering import check_steps
 from onnxdrop.errors import InputError, RowError
 from onnxdrop.extras import require
+from onnxdrop.options.reading import IMAGE, ReadOptions
 from onnxdrop.origins import Frame, image_inputs, implied_sizes
 from onnxdrop.signature import Array, InputSpec, is_float, matches
 
@@ -25,6 +28,7 @@ SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm", ".pbm"}
 )
 _PIXEL_MASK = "pixel_mask"
+_WHITES = (2**8 - 1, 2**12 - 1, 2**16 - 1)
 # Pillow goes by a file's content, and would hand PostScript to another program.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
 
@@ -48,7 +52,7 @@ def list_images(folder: Path, context: Context) -> list[Path]:
     if not images:
         raise InputError(f"the folder {folder} holds no images. For other formats, name the files themselves.")
     if others := [path.name for path in found if path.suffix.lower() not in SUFFIXES]:
-        context.notice(f"{folder}: skipped what is not an image: {listing(others, 3)}.")
+        context.notices.add("skipped-files", f"{folder}: skipped what is not an image: {listing(others, 3)}.")
     return images
 
 
@@ -66,23 +70,28 @@ def image_feed(paths: Sequence[Path], specs: Sequence[InputSpec], unfed: Sequenc
         raise InputError(f"input {spec.name!r} expects {spec.describe()}, but an image has 1 or 3 channels. Use .npy.")
     height, width = sizes["h"], sizes["w"]
     scaled = is_float(spec.dtype)
-    recipe = make_recipe(
-        (height, width) if isinstance(height, int) and isinstance(width, int) else None, scaled, context
-    )
-    if not {len(recipe.mean), len(recipe.std)} <= {1, channels}:
-        raise InputError(
-            f"input {spec.name!r} has {channels} channels, but the mean has {len(recipe.mean)} values and the std "
-            f"{len(recipe.std)}. Give one value, or one for each channel."
-        )
+    model_size = (height, width) if isinstance(height, int) and isinstance(width, int) else None
+    recipe = make_recipe(model_size, scaled, context.options)
+    recipe.check_channels(channels, f"input {spec.name!r}")
+
+    def describe(options: ReadOptions) -> object:
+        steps = make_recipe(model_size, scaled, options)
+        return steps.size, steps.shortest, steps.longest, steps.resample, steps.crop, steps.bgr, steps.scaling()
+
+    check_steps(context, IMAGE, describe)
+    context.images += paths
     filled = [each for each in unfed if each.name in (_PIXEL_MASK, *implied_sizes((0, 0))) and each is not spec]
     labelled = context.options.label_column == "folder"
     if labelled:
         context.used.add("label_column")
 
-    def load(path: Path, _: slice) -> Chunk:
-        with reading(path, "an image", RowError):
-            image = _decode(path, "L" if channels == 1 else "RGB", context)
-            pixels = recipe.pixels(image)
+    def load(path: Path, file: Unchanged, _: slice) -> Chunk:
+        try:
+            with reading(path, "an image", RowError):
+                image = _decode(path, "L" if channels == 1 else "RGB", context)
+                pixels = recipe.pixels(image)
+        finally:
+            file.check()
         planes = recipe.normalise(pixels) if scaled else pixels.transpose(2, 0, 1)
         values = planes[0] if layout == "hw" else planes.transpose(1, 2, 0) if layout == "hwc" else planes
         if not matches(values.shape, pattern):
@@ -95,15 +104,48 @@ def image_feed(paths: Sequence[Path], specs: Sequence[InputSpec], unfed: Sequenc
         chunk: Chunk = {each.name: _described(each, given) for each in filled}
         return chunk | {spec.name: fit.convert(values[None], spec, str(path)), Role.ORIGIN: objects([frame])}
 
-    def chunks(with_inputs: bool) -> Iterator[Chunk]:
-        for path in paths:
-            chunk: Chunk = {Role.ID: objects([os.fsencode(path).decode(errors="replace")])}
-            if labelled:
-                chunk[Role.LABEL] = np.array([path.absolute().parent.name])
-            yield from beside(context.salvaged(partial(load, path), 0, 1), chunk) if with_inputs else [chunk]
+    def keys(path: Path) -> Chunk:
+        chunk: Chunk = {Role.ID: objects([os.fsencode(path).decode(errors="replace")])}
+        return chunk | ({Role.LABEL: np.array([path.absolute().parent.name])} if labelled else {})
+
+    def parts(with_inputs: bool) -> Iterator[Part]:
+        for path, file in zip(paths, files, strict=True):
+            yield Part(1, partial(load, path, file) if with_inputs else lambda _: {}, partial(keys, path))
 
     note_read(*paths)
-    return Feed(str(paths[0]), len(paths), tuple(each.name for each in (spec, *filled)), chunks)
+    files = list(map(Unchanged, paths))
+    return Feed(str(paths[0]), len(paths), tuple(each.name for each in (spec, *filled)), parts)
+
+
+def brightest(paths: Iterable[Path]) -> int:
+    """The highest value in those of these images that have over 8 bits, as far as it takes to tell their white."""
+    highest = 0
+    for path in paths:
+        # A file that cannot be read is reported when its turn comes.
+        with contextlib.suppress(InputError), reading(path, "an image"), _opened(path) as image:
+            if image.mode.startswith("I") and not (found := int(np.asarray(image).max())) >> 16:
+                highest = max(highest, found)
+        if highest > _WHITES[-2]:
+            break
+    return highest
+
+
+def white_for(highest: int) -> int:
+    """A file does not say how many of its bits are in use."""
+    return next(white for white in _WHITES if highest <= white)
+
+
+def _white(context: Context) -> int:
+    """One level for all the images of a run, so that a value means the same in each."""
+    if context.options.image_white:
+        return context.options.image_white
+    if "image_white" not in context.decided:
+        white = context.decided["image_white"] = white_for(brightest(context.images))
+        if white < _WHITES[-1]:
+            context.notices.add(
+                "white", f"no image has a value above {white:,}, so that is white. --image-white sets another."
+            )
+    return int(context.decided["image_white"])
 
 
 def _described(spec: InputSpec, given: tuple[int, int]) -> Array:
@@ -128,9 +170,10 @@ def _image_input(specs: Sequence[InputSpec]) -> InputSpec:
     raise InputError(f"images need an input such as [batch, 3, height, width], but the model has {expected}.")
 
 
-def _decode(path: Path, mode: str, context: Context) -> Any:
-    """The image as a viewer shows it: upright, in 8 bits, and on white where it is transparent."""
-    from PIL import Image, ImageOps
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    """With only its header read."""
+    from PIL import Image
 
     too_large = RowError(f"{path} is over the limit of {limits.IMAGE_PIXELS:,} pixels. Scale it down first.")
     Image.init()
@@ -143,19 +186,30 @@ def _decode(path: Path, mode: str, context: Context) -> Any:
         with opened:
             if opened.width * opened.height > limits.IMAGE_PIXELS:
                 raise too_large
-            if opened.format != "MPO" and getattr(opened, "is_animated", False):
-                context.notice(f"{path} has several frames, and only the first is used.", "frames")
-            image = ImageOps.exif_transpose(opened)
+            yield opened
+
+
+def _decode(path: Path, mode: str, context: Context) -> Any:
+    """The image as a viewer shows it: upright, in 8 bits, and on white where it is transparent."""
+    from PIL import Image, ImageOps
+
+    with _opened(path) as opened:
+        if opened.format != "MPO" and getattr(opened, "is_animated", False):
+            context.notices.add("frames", f"{path} has several frames, and only the first is used.", about="")
+        image = ImageOps.exif_transpose(opened)
     if image.mode == "F":
         raise RowError(f"{path} holds floating-point pixels, whose range is unknown. Save it as .npy.")
     if image.mode.startswith("I"):
-        # Pillow's own conversion clips at 255. The file does not say how many of its bits are in use.
+        # Pillow's own conversion clips at 255.
         values = np.asarray(image)
         if values.min() < 0 or values.max() >> 16:
             raise RowError(f"{path} holds values outside 0 to 65,535, whose range is unknown. Save it as .npy.")
-        if (bits := next(bits for bits in (8, 12, 16) if not values.max() >> bits)) < 16:
-            context.notice(f"{path} has no value above {2**bits - 1:,}, so that is taken as white.", "bits")
-        image = Image.fromarray(np.rint(values * (255 / (2**bits - 1))).astype(np.uint8))
+        if values.max() > (white := _white(context)):
+            raise RowError(
+                f"{path} holds the value {values.max():,}, but white is {white:,}, by --image-white or a calibration. "
+                "Give a higher --image-white, and calibrate again with it."
+            )
+        image = Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert(mode)

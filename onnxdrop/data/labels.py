@@ -11,38 +11,47 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxdrop.cells import is_ragged, listing
-from onnxdrop.data import formats, limits
+from onnxdrop import limits
+from onnxdrop.cells import is_ragged, listing, shorten
+from onnxdrop.data import formats
 from onnxdrop.data.arrays import Stored
 from onnxdrop.data.decoding import inner_suffix, load_json, open_text
 from onnxdrop.data.feed import Context
 from onnxdrop.data.hub import find_file, is_repository
-from onnxdrop.data.options import ReadOptions
 from onnxdrop.data.tables.columns import LABEL_NAMES, holds_words, is_index
 from onnxdrop.data.tables.feeding import label_cells
-from onnxdrop.data.tables.numbers import NumberReader
+from onnxdrop.data.tables.header import COUNTING_HEADER, FIRST_LINE
+from onnxdrop.data.tables.numbers import NumberReader, is_number
 from onnxdrop.data.tables.table import Table
+from onnxdrop.data.tables.totals import without_totals
 from onnxdrop.errors import InputError, OptionError
+from onnxdrop.notices import Notices
+from onnxdrop.options.reading import ReadOptions
 from onnxdrop.signature import Array
 
 
 def read_labels(
-    path: str | os.PathLike[str], notices: list[str] | None = None, *, rows: int | None = None
+    path: str | os.PathLike[str],
+    notices: list[Any] | None = None,
+    *,
+    rows: int | None = None,
+    classes: Sequence[str] = (),
 ) -> NDArray[Any]:
     """The labels in a file of any table or array format: float64 if every one is a number, else strings.
 
     A table gives [rows], or [rows, columns] if it has several besides an index. `FILE:NAME` picks a column or an array.
-    What was skipped is appended to `notices`. The number of `rows` settles whether a first line is a header.
+    What was skipped is appended to `notices`. The number of `rows` and the names of the `classes` tell whether a
+    first line is a header.
     """
-    parts = _read_fitting(os.fspath(path), rows, [] if notices is None else notices, words=False)
+    parts = _read_fitting(os.fspath(path), rows, [] if notices is None else notices, False, classes)
     return as_labels(parts, str(formats.split_key(os.fspath(path))[0]))
 
 
-def read_label_rows(path: str | os.PathLike[str], rows: int, notices: list[str]) -> list[Any]:
+def read_label_rows(path: str | os.PathLike[str], rows: int, notices: Notices) -> list[Any]:
     """For labels by token: what a file holds for each row, as a text or an array. The rows may differ in length."""
     file, key = formats.split_key(os.fspath(path))
     words = key is None and inner_suffix(file) in (".txt", ".json", "")
-    return [row for part in _read_fitting(os.fspath(path), rows, notices, words) for row in part]
+    return [row for part in _read_fitting(os.fspath(path), rows, notices, words, ()) for row in part]
 
 
 def pick_array(file: Path, key: str | None, context: Context) -> Stored:
@@ -56,27 +65,52 @@ def pick_array(file: Path, key: str | None, context: Context) -> Stored:
     return next(iter(opened.values()))()
 
 
-def _read_fitting(path: str, rows: int | None, notices: list[str], words: bool) -> list[Array]:
-    """Where the first line may be a header, it is taken so that there are as many labels as `rows`."""
+def _read_fitting(path: str, rows: int | None, notices: list[Any], words: bool, classes: Sequence[str]) -> list[Array]:
+    """Where the first line may be a header, it is taken so that there are as many labels as `rows`.
+
+    A line that could be a label is never dropped: with one label too many, every row would get the next one's.
+    """
     parts, told = _read_parts(path, None, words)
-    if rows is not None and abs(extra := sum(map(len, parts)) - rows) == 1 and any("header" in text for text in told):
-        parts, told = _read_parts(path, extra > 0, words)
-        what = "a header" if extra > 0 else "data"
-        told.append(f"{path}: its first line is taken as {what}, which gives a label for each row.")
-    notices += [text for text in told if rows is None or "is read as data" not in text]
+    extra = 0 if rows is None else sum(map(len, parts)) - rows
+    if extra == 1 and told.has(FIRST_LINE):
+        if _could_be_labels(parts, classes):
+            raise InputError(
+                f"there are {rows} input rows, but {path} has {rows} labels after its first line, "
+                f"{shorten(parts[0][0].tolist())}, which could be a label too. If it is the header, name the column, "
+                "as in --labels FILE:NAME. Otherwise give one label for each row."
+            )
+        parts, told = _read_parts(path, True, words)
+        told.add("label-header", f"{path}: its first line is taken as a header, which gives a label for each row.")
+    elif extra == -1 and told.has(COUNTING_HEADER):
+        parts, told = _read_parts(path, False, words)
+        told.add("label-header", f"{path}: its first line is taken as data, which gives a label for each row.")
+    notices += [each for each in told if rows is None or each.code != FIRST_LINE]
     return parts
 
 
-def _read_parts(path: str, header: bool | None, words: bool) -> tuple[list[Array], list[str]]:
+def _could_be_labels(parts: list[Array], classes: Sequence[str]) -> bool:
+    """Whether the first line holds numbers, classes, or what comes again below it."""
+    first = str(parts[0][0].tolist() if parts[0].ndim == 1 else parts[0][0, 0]).strip()
+    again = any(first == str(cell).strip() for cell in np.concatenate([part.ravel() for part in parts])[1:])
+    return again or is_number(first) or first.casefold() in {name.casefold() for name in classes}
+
+
+def _read_parts(path: str, header: bool | None, words: bool) -> tuple[list[Array], Notices]:
     file, key = formats.split_key(path)
     context = Context(ReadOptions(header=header, label_column=key), widths=[1])
     opened = formats.open_file(file, None, context, words)
     if isinstance(opened, Table) and opened.delimiter == " " and opened.head.values[0, 0].isalpha():
         opened = formats.open_file(file, None, context, words=True)  # class names with spaces in them
+    if isinstance(opened, Table) and key and header is None and not any(opened.names) and key in opened.head.values[0]:
+        # A number is no column's name unless it can be no position either, as the 0 that pandas writes.
+        is_position = key.isdigit() and 1 <= int(key) <= len(opened.names)
+        if not is_position:
+            return _read_parts(path, True, words)
     if isinstance(opened, Table):
         columns = opened.select(key) if key else _label_columns(opened, context)
         numbers = NumberReader(opened, columns)
-        parts = [label_cells(opened, each.sound(slice(0, len(each))), columns, numbers) for each in opened.chunks()]
+        chunks = without_totals(opened, [] if 0 in columns else [0], context)
+        parts = [label_cells(opened, each.sound(slice(0, len(each))), columns, numbers) for each in chunks]
     else:
         stored = opened if isinstance(opened, Stored) and key is None else pick_array(file, key, context)
         parts = [np.atleast_1d(stored.whole())]
@@ -90,7 +124,10 @@ def _label_columns(table: Table, context: Context) -> list[int]:
     if len(named) == 1 and any(holds_words(table, at) for at in columns):
         columns = named
     if left := [at for at in every if at not in columns]:
-        context.notice(f"{table.name}: the labels are {table.titles(columns)}, and {table.titles(left)} is left out.")
+        context.notices.add(
+            "label-columns",
+            f"{table.name}: the labels are {table.titles(columns)}, and {table.titles(left)} is left out.",
+        )
     return columns
 
 
@@ -113,14 +150,10 @@ def _plain(name: str) -> str:
 
 
 class ClassNames(list[str]):
-    """`problem_type` is what the config that held the names says of the model's task."""
+    """Names that were read from `source`. `problem_type` is what its config says of the model's task."""
 
     source: str | None = None
     problem_type: str | None = None
-
-
-def problem_of(names: object) -> str | None:
-    return names.problem_type if isinstance(names, ClassNames) else None
 
 
 def read_class_names(source: str | os.PathLike[str]) -> list[str]:

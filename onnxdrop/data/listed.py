@@ -10,16 +10,19 @@ from pathlib import PurePath
 
 import numpy as np
 
+from onnxdrop import limits
+from onnxdrop.batch import Batch
 from onnxdrop.cells import listing, shorten
-from onnxdrop.data import formats, limits
+from onnxdrop.data import formats
 from onnxdrop.data.arrays import Stored
 from onnxdrop.data.decoding import load_json, open_text
 from onnxdrop.data.feed import Context
-from onnxdrop.data.options import ReadOptions
-from onnxdrop.data.source import Batch, PathLike
+from onnxdrop.data.opening import PathLike
 from onnxdrop.data.tables.header import TITLE_LINES
 from onnxdrop.data.tables.table import Table, as_text, fold
 from onnxdrop.errors import InputError
+from onnxdrop.notices import Notices
+from onnxdrop.options.reading import ReadOptions
 from onnxdrop.signature import Array
 from onnxdrop.writers.results import FORMAT
 from onnxdrop.writers.text import inert
@@ -50,7 +53,7 @@ class Listed:
             else:
                 for role, cells in self._lists["skip"].items():
                     cells.append(str(each) if isinstance(each, str) == (role == ID) else "")
-        self._ids, self._rows, self._told = set[str](), set[int](), list[str]()
+        self._ids, self._rows, self._told = set[str](), set[int](), Notices()
         self.example: str | None = None
         self.met: set[str | int] = set()
 
@@ -59,7 +62,7 @@ class Listed:
 
     def holds(self, batch: Batch) -> Array:
         """By row."""
-        self.settle(next(filter(None, batch.ids), "?") if batch.ids else "")
+        self.interpret(next(filter(None, batch.ids), "?") if batch.ids else "")
         found = self._rows.intersection(batch.rows.tolist())
         self.met |= found
         held = np.isin(batch.rows, list(found))
@@ -70,7 +73,7 @@ class Listed:
                 held[at] = True
         return held
 
-    def settle(self, example: str) -> None:
+    def interpret(self, example: str) -> None:
         """Read the entries as ids or as rows' numbers, for a source whose first id is this."""
         if self.example is not None:
             return
@@ -85,11 +88,14 @@ class Listed:
                 ids, rows = (bare, []) if as_ids else ([], numbers)
                 if example and are_numbers:
                     what, other = ("ids", ROW) if as_ids else ("rows' numbers", ID)
-                    self._told.append(f"{where} is read as {what}. If that is wrong, give it the header `{other}`.")
+                    self._told.add(
+                        "skip-list", f"{where} is read as {what}. If that is wrong, give it the header `{other}`."
+                    )
             if any(ids) and any(rows) and not example:
-                self._told.append(
+                self._told.add(
+                    "skip-list",
                     f"{where} lists ids, but the rows have none, so its rows' numbers are used. If the pool has "
-                    "changed, give --id-column."
+                    "changed, give --id-column.",
                 )
             for named, row in itertools.zip_longest(ids, rows, fillvalue=""):
                 if named and example:
@@ -105,12 +111,14 @@ class Listed:
                         f"{where} holds {shorten(row)}, which is no row's number from 0. For ids, give --id-column."
                     )
 
-    def notices(self) -> list[str]:
+    def notices(self) -> Notices:
         """Once every row has been seen."""
-        unmet = sorted((self._ids | self._rows) - self.met, key=str)
-        return self._told + [f"{len(unmet):,} of the rows to skip are not in the input: {listing(unmet, 3)}."] * bool(
-            unmet
-        )
+        notices = Notices(self._told)
+        if unmet := sorted((self._ids | self._rows) - self.met, key=str):
+            notices.add(
+                "skip-unmatched", f"{len(unmet):,} of the rows to skip are not in the input: {listing(unmet, 3)}."
+            )
+        return notices
 
 
 def _is_file(text: str) -> bool:

@@ -11,14 +11,16 @@ from typing import Any, Final
 
 import numpy as np
 
+from onnxdrop import limits
 from onnxdrop.atomic import note_read
 from onnxdrop.cells import listing
-from onnxdrop.data import arrays, formats, images, limits
+from onnxdrop.data import arrays, formats, images
 from onnxdrop.data.feed import Context, reading
 from onnxdrop.data.labels import pick_array
-from onnxdrop.data.options import ReadOptions
 from onnxdrop.errors import InputError
 from onnxdrop.extras import require
+from onnxdrop.notices import Notices
+from onnxdrop.options.reading import ReadOptions
 from onnxdrop.signature import Array
 
 # What data sets add to the name that an image and its mask share.
@@ -36,7 +38,7 @@ class Masks:
     name: Callable[[int], str]
 
 
-def open_masks(given: Any, ids: Mapping[int, str], rows: int, notices: list[str]) -> Masks:
+def open_masks(given: Any, ids: Mapping[int, str], rows: int, notices: Notices) -> Masks:
     """`given` is a folder, an array file, or a sequence of arrays or of files. `ids` has the rows' paths or names."""
     if isinstance(given, str | os.PathLike):
         if os.path.isdir(given):
@@ -96,7 +98,7 @@ def _in_files(paths: Sequence[Path]) -> Masks:
     return Masks(lambda row: _read(paths[row]), lambda row: str(paths[row]))
 
 
-def _paired(folder: Path, ids: Mapping[int, str], rows: int, notices: list[str]) -> list[Path]:
+def _paired(folder: Path, ids: Mapping[int, str], rows: int, notices: Notices) -> list[Path]:
     """Each row's mask, by its name. Among namesakes, it is the one whose folders are named most like the image's."""
     if len(ids) != rows:
         raise InputError(
@@ -128,7 +130,7 @@ def _paired(folder: Path, ids: Mapping[int, str], rows: int, notices: list[str])
             raise InputError(f"{best} could be the mask of both {taken[best]} and {image}. Give each its own name.")
         paired.append(best)
     if spare := [path.name for path in files if path not in taken and os.path.realpath(path) not in inputs]:
-        notices.append(f"{folder}: skipped the masks that belong to no image: {listing(spare, 3)}.")
+        notices.add("skipped-files", f"{folder}: skipped the masks that belong to no image: {listing(spare, 3)}.")
     return paired
 
 

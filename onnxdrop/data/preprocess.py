@@ -2,17 +2,19 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from onnxdrop.data import limits
+from onnxdrop import limits
 from onnxdrop.data.feed import Context, reading
 from onnxdrop.data.hub import find_file, load_config
+from onnxdrop.data.remembering import check_steps
 from onnxdrop.errors import InputError
+from onnxdrop.options.reading import IMAGE, SCALING, ReadOptions
 from onnxdrop.signature import Array
 
 Size = tuple[int, int]  # height, width
@@ -47,7 +49,7 @@ _UNSUPPORTED = ("keep_aspect_ratio", "rescale_offset", "do_color_quantize", "do_
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Preprocessing:
     """Resize, cut from the centre, scale, normalise.
 
     Attributes:
@@ -97,6 +99,18 @@ class Recipe:
         pixels = np.atleast_3d(np.asarray(image))
         return pixels[..., ::-1] if self.bgr else pixels
 
+    def scaling(self) -> object:
+        """Equal for two that give a pixel the same value."""
+        mean, std = np.resize(self.mean, 3), np.resize(self.std, 3)
+        return [f"{value:.4g}" for value in (*(self.scale / std), *(mean / std))]
+
+    def check_channels(self, channels: int, where: str) -> None:
+        if not {len(self.mean), len(self.std)} <= {1, channels}:
+            raise InputError(
+                f"{where} has {channels} channels, but the mean has {len(self.mean)} values and the std "
+                f"{len(self.std)}. Give one value, or one for each channel."
+            )
+
     def normalise(self, pixels: Array) -> Array:
         """float32 [channels, height, width]."""
         channels = pixels.shape[2]
@@ -106,27 +120,53 @@ class Recipe:
         return np.stack([table.take(pixels[..., channel]) for channel, table in enumerate(tables)])
 
 
-def make_recipe(model_size: Size | None, scaled: bool, context: Context) -> Recipe:
+def make_recipe(model_size: Size | None, scaled: bool, options: ReadOptions) -> Preprocessing:
     """The config's steps, overridden by the options. `scaled` is false for a model that takes bytes."""
-    options = context.options
-    recipe = _from_config(options.preprocessor, context) if options.preprocessor else Recipe(size=model_size)
+    recipe = _from_config(options.preprocessor) if options.preprocessor else Preprocessing(size=model_size)
     size = options.image_size or model_size or recipe.crop or recipe.size
     if options.image_resize:
         crop = size or (options.image_resize, options.image_resize)
         recipe = dataclasses.replace(recipe, size=None, shortest=options.image_resize, longest=None, crop=crop)
     elif options.image_size:
         recipe = dataclasses.replace(recipe, size=options.image_size, crop=None)
-    given: dict[str, Any] = {"scale": options.image_scale, "mean": options.image_mean, "std": options.image_std}
-    given = {name: value for name, value in given.items() if value is not None}
-    if scaled and not given and not options.preprocessor:
-        context.notice(
-            "pixels are scaled to 0..1 and not normalised. If the model was trained otherwise, "
-            "give --preprocessor, or --image-mean and --image-std."
+    if scaled and not _states_scaling(options):
+        raise InputError(
+            "nothing says how the model's pixels are scaled, and another scale gives wrong answers. Give "
+            "--preprocessor, or --image-mean and --image-std. For pixels from 0 to 1 give --image-scale 1/255, and for "
+            "0 to 255 --image-scale 1."
         )
+    given = {name.removeprefix("image_"): getattr(options, name) for name in SCALING}
+    given = {name: value for name, value in given.items() if value is not None}
     return dataclasses.replace(recipe, **given, bgr=recipe.bgr or options.bgr)
 
 
-def _from_config(place: str, context: Context) -> Recipe:
+def pixel_scaler(where: str, shape: tuple[int, ...], context: Context) -> Callable[[Array], Array]:
+    """What scales images of this shape that come as bytes in an array, for an input of floats."""
+    options = context.options
+    if not _states_scaling(options):
+        raise InputError(
+            f"{where} holds images as uint8, but the model takes floats, and nothing says how they are scaled. Give "
+            "--image-scale 1/255 or --image-scale 1, perhaps with --image-mean and --image-std; or save them as floats."
+        )
+    if not options.preprocessor and all(getattr(options, name) is None for name in SCALING):
+        return np.asarray
+    context.used |= {*SCALING, "preprocessor"}
+    recipe, axis = make_recipe(None, True, options), 3 if shape[2] <= 4 < shape[0] else 1
+    check_steps(context, IMAGE, lambda each: make_recipe(None, True, each).scaling())
+    recipe.check_channels(shape[axis - 1], where)
+
+    def scale(images: Array) -> Array:
+        return np.moveaxis(np.stack([recipe.normalise(each) for each in np.moveaxis(images, axis, -1)]), 1, axis)
+
+    return scale
+
+
+def _states_scaling(options: ReadOptions) -> bool:
+    is_assumed = bool(options.remembered and options.remembered.assumes_scale)
+    return is_assumed or bool(options.preprocessor) or any(getattr(options, name) is not None for name in SCALING)
+
+
+def _from_config(place: str) -> Preprocessing:
     # From version 5, transformers saves a processor's steps as one member of another file.
     path = Path(place) if Path(place).is_file() else find_file(place, "processor_config.json", "image", needed=False)
     if path is None or not (Path(place).is_file() or "image_processor" in load_config(path)):
@@ -150,14 +190,15 @@ def _from_config(place: str, context: Context) -> Recipe:
             f"{path} asks for {steps[0]}, which is not supported. Preprocess the images into an .npy file."
         )
     if family not in _FAMILIES:
-        context.notice(
-            f"warning: onnxdrop cannot reproduce {kind}, so the model may get other pixels than it was trained on. "
-            "Only the usual steps apply. To be sure, preprocess the images into an .npy file."
+        raise InputError(
+            f"{path} describes {kind}, whose steps onnxdrop does not know. If it only resizes, crops and normalises, "
+            "give --image-size, --image-resize, --image-mean and --image-std in place of --preprocessor. Otherwise "
+            "preprocess the images into an .npy file."
         )
-    assumed = _FAMILIES.get(family, {"shortest": given.get("do_center_crop")})
+    assumed = _FAMILIES[family]
     config = {"image_mean": 0.5, "image_std": 0.5, **assumed, **given}
     with reading(path, "an image processor's config"):
-        recipe = Recipe(
+        recipe = Preprocessing(
             **(_resizing(config) if config.get("do_resize", True) else {}),
             resample=int(config.get("resample", _BILINEAR)),
             scale=float(config.get("rescale_factor", 1 / 255)) if config.get("do_rescale", True) else 1.0,
@@ -165,7 +206,7 @@ def _from_config(place: str, context: Context) -> Recipe:
         )
         if config.get("do_center_crop"):
             recipe = dataclasses.replace(recipe, crop=_size(config["crop_size"]))
-        if config.get("do_normalize", family in _FAMILIES or "image_mean" in given):
+        if config.get("do_normalize", True):
             mean, std = (tuple(map(float, np.ravel(config[key]))) for key in ("image_mean", "image_std"))
             recipe = dataclasses.replace(recipe, mean=mean, std=std)
         if not all(map(math.isfinite, (recipe.scale, *recipe.mean, *recipe.std))) or min(recipe.std) <= 0:

@@ -5,13 +5,14 @@ from typing import Final
 
 import numpy as np
 
+from onnxdrop import limits
 from onnxdrop.cells import listing, objects
-from onnxdrop.data import fit, limits
+from onnxdrop.data import fit
 from onnxdrop.data.feed import Chunk, Context, Role, reading
-from onnxdrop.data.options import TEXT
 from onnxdrop.data.tokenizer import Tokenizer, Tokens
 from onnxdrop.data.words import LostError
 from onnxdrop.errors import InputError, RowError
+from onnxdrop.options.reading import TEXT, ReadOptions
 from onnxdrop.origins import Passage, Window
 from onnxdrop.signature import Array, InputSpec, takes_text
 
@@ -30,22 +31,19 @@ class Encoder:
         self._context = context
         self._fields = _match_inputs(specs)
         self.inputs = [spec.name for spec in self._fields]
-        self._tokenizer = tokenizer
-        (fixed,) = fit.row_pattern(next(iter(self._fields))) or (None,)
-        fixed = fixed if isinstance(fixed, int) else None
+        self.tokenizer = tokenizer
+        fixed = _fixed_length(self._fields)
         usual = min(tokenizer.limit, _ANSWERING_LENGTH) if context.texts == 2 else tokenizer.limit
-        self._length = context.options.max_length or fixed or usual
-        if fixed and self._length > fixed:
-            raise InputError(f"--max-length is {self._length}, but the model takes exactly {fixed} tokens.")
+        self.length = context.options.max_length or fixed or usual
+        if fixed and self.length > fixed:
+            raise InputError(f"--max-length is {self.length}, but the model takes exactly {fixed} tokens.")
         self._fixed = fixed
-        self._first_position = self._tokenizer.first_position() if "positions" in self._fields.values() else 0
-        # By file: how many texts were cut, the first of them, and the last.
-        self._cut: dict[str, tuple[int, int, int]] = {}
+        self._first_position = self.tokenizer.first_position() if "positions" in self._fields.values() else 0
 
     def encode(self, texts: Sequence[tuple[str, ...]], cells: Sequence[str], first_row: int, where: str) -> Chunk:
         """`cells` holds each row's last text with the spaces around it, which a passage's offsets count."""
-        if self._length <= self._tokenizer.special_tokens(len(texts[0])):
-            raise InputError(f"{self._length} tokens leave no room beside the special tokens. Raise --max-length.")
+        if self.length <= self.tokenizer.special_tokens(len(texts[0])):
+            raise InputError(f"{self.length} tokens leave no room beside the special tokens. Raise --max-length.")
         for row, parts in enumerate(texts, first_row + 1):
             if max(map(len, parts)) > limits.TEXT_CHARACTERS:
                 raise RowError(
@@ -55,7 +53,7 @@ class Encoder:
         chunk: Chunk = {Role.TEXT: objects([" | ".join(parts) for parts in texts])}
         if self._context.texts:
             with reading(where, "text for this tokenizer"):
-                whole = zip(cells, self._tokenizer.whole(texts), strict=True)
+                whole = zip(cells, self.tokenizer.whole(texts), strict=True)
             passages = [
                 self._passage(cell, *found, f"row {row} of {where}")
                 for row, (cell, found) in enumerate(whole, first_row + 1)
@@ -66,25 +64,27 @@ class Encoder:
             if len(texts[0]) == 1:
                 chunk[Role.TEXT] = objects(cells)
         else:
-            padded = list(map(self._pad, self._cut_to_fit(texts, first_row, where)))
+            encodings = self._cut_to_fit(texts, first_row, where)
+            chunk[Role.TRUNCATED] = objects([each.truncated for each in encodings])
+            padded = list(map(self._pad, encodings))
             inputs = list(map(self._inputs, padded))
-            chunk[Role.REAL] = objects([np.array(fields["attention_mask"], bool) for fields in padded])
+            chunk[Role.TOKEN_MASK] = objects([np.array(fields["attention_mask"], bool) for fields in padded])
         return chunk | {name: objects([each[name] for each in inputs]) for name in self.inputs}
 
     def _passage(self, text: str, tokens: Tokens, own: range, where: str) -> Passage:
-        room = self._length - len(tokens.ids) + len(own)
-        if room < min(len(own), self._length // 4):
+        room = self.length - len(tokens.ids) + len(own)
+        if room < min(len(own), self.length // 4):
             raise RowError(
-                f"the question in {where} takes {self._length - room} of a window's {self._length} tokens. Shorten it, "
+                f"the question in {where} takes {self.length - room} of a window's {self.length} tokens. Shorten it, "
                 "raise --max-length, or check that --columns names the question first."
             )
         try:
-            firsts, spans = self._tokenizer.words(text, tokens.ids[own.start : own.stop])
+            firsts, spans = self.tokenizer.words(text, tokens.ids[own.start : own.stop])
         except LostError as error:
             raise RowError(f"the tokenizer rewrites {where}, so its token {error} has no place in the text.") from None
         if not len(spans):
             raise RowError(f"{where} gives no tokens. Fill it in, or remove the row.")
-        overlap, windows = min(_OVERLAP, self._length // 2, room * 3 // 4), []
+        overlap, windows = min(_OVERLAP, self.length // 2, room * 3 // 4), []
         for first in range(0, max(len(own) - overlap, 1), room - overlap):
             held = own[first : first + room]
             ids, types = (
@@ -98,31 +98,21 @@ class Encoder:
 
     def _cut_to_fit(self, texts: Sequence[tuple[str, ...]], first_row: int, where: str) -> list[Tokens]:
         with reading(where, "text for this tokenizer"):
-            encodings = self._tokenizer.encode(texts, self._length)
+            encodings = self.tokenizer.encode(texts, self.length)
         for row, encoding in enumerate(encodings, first_row + 1):
             if not encoding.ids and not self._fixed:
                 raise RowError(f"row {row} of {where} gives no tokens. Fill it in, or remove the row.")
-            count, first, last = self._cut.get(where, (0, row, 0))
-            if encoding.truncated and row > last:
-                self._cut[where] = count + 1, first, row
-        if where in self._cut:
-            count, first, _ = self._cut[where]
-            self._context.notice(
-                f"{where}: truncated {count} {'text' if count == 1 else 'texts'} to {self._length} tokens, "
-                f"the first in row {first}. --max-length sets the limit.",
-                f"truncation of {where}",
-            )
         return encodings
 
     def _inputs(self, padded: dict[str, list[int]]) -> dict[str, Array]:
         return {spec.name: np.array(padded[field], spec.dtype) for spec, field in self._fields.items()}
 
     def _pad(self, tokens: Tokens) -> dict[str, list[int]]:
-        count, first, pad = len(tokens.ids), self._first_position, self._tokenizer.pad_id
+        count, first, pad = len(tokens.ids), self._first_position, self.tokenizer.pad_id
         missing = (self._fixed or count) - count
 
         def padded(values: list[int], filler: int) -> list[int]:
-            return [filler] * missing + values if self._tokenizer.pads_left else values + [filler] * missing
+            return [filler] * missing + values if self.tokenizer.pads_left else values + [filler] * missing
 
         return {
             "ids": padded(tokens.ids, pad),
@@ -130,6 +120,16 @@ class Encoder:
             "attention_mask": padded([1] * count, 0),
             "positions": padded([*range(first, first + count)], pad) if first else [*range(count + missing)],
         }
+
+
+def text_steps(tokenizer: Tokenizer, specs: Sequence[InputSpec], options: ReadOptions) -> object:
+    """What decides the ids that a text becomes."""
+    return tokenizer.behaviour(), options.max_length or _fixed_length(_match_inputs(specs)) or tokenizer.limit
+
+
+def _fixed_length(fields: dict[InputSpec, str]) -> int | None:
+    (length,) = fit.row_pattern(next(iter(fields))) or (None,)
+    return length if isinstance(length, int) else None
 
 
 def _match_inputs(specs: Sequence[InputSpec]) -> dict[InputSpec, str]:

@@ -4,6 +4,7 @@ Its versions share the format of tokenizer.json and the plain encoding of a text
 So the package only ever encodes whole texts, and cutting and padding are done here.
 """
 
+import contextlib
 import json
 import re
 from collections.abc import Sequence
@@ -27,6 +28,7 @@ _CONFIGURED = {
 }
 _PAD_LEFT = ("llama", "codellama", "cohere", "gemma", "xlnet")
 _AFTER_PADDING = re.compile("roberta|camembert|mpnet|longformer|data2vec|luke|xmod|ibert|^esm")
+_TRIALS = ("a b", "A B", "The Café's  2,024 naïve\ttests!", "中文 ①")
 _BERT_SPECIALS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 
 
@@ -71,10 +73,23 @@ class Tokenizer:
             loaded = package.Tokenizer.from_str(json.dumps({**document, "truncation": None, "padding": None}))
             # From version 1.0, only a compiled tokenizer encodes.
             self._backend = loaded.compile() if hasattr(loaded, "compile") else loaded
+            self._vocabulary = (document.get("model") or {}).get("vocab") or ()
             self._words = Words(document, self._backend)
             self.limit = _limit(document, config)
             self.pad_id = self._pad_id(document, config)
             self._specials = {parts: len(self._encode([("",) * parts])[0]) for parts in (1, 2)}
+
+    def behaviour(self) -> object:
+        """Equal for two tokenizers that give the same ids, in whatever files they come."""
+        words = self._vocabulary
+        # A unigram model lists its words with their scores, in the order of their ids.
+        in_order = sorted(words, key=words.__getitem__) if isinstance(words, dict) else [word for word, *_ in words]
+        trials = []
+        for text in _TRIALS:
+            # One without a token for the unknown refuses what it lacks.
+            with contextlib.suppress(Exception):
+                trials.append(list(self._encode([(text,)])[0].ids))
+        return in_order, trials, self._specials, self.pad_id, self.pads_left, self._cuts_left
 
     def first_position(self) -> int:
         """RoBERTa and its kin count positions from the one after the padding token's id, which padding gets."""

@@ -5,8 +5,8 @@ from typing import Final
 
 import numpy as np
 
-from onnxdrop.engine.estimate import Estimate
 from onnxdrop.signature import MASK, Array, InputSpec
+from onnxdrop.tasks.common.estimate import Estimate
 
 _SHORTEST: Final = 16
 _TRIED: Final = 4

@@ -12,27 +12,29 @@ import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from onnxdrop import model_io, schema
-from onnxdrop.engine.estimate import BY_ROW
+from onnxdrop.engine.coarse_keys import write_coarse_ids
 from onnxdrop.engine.keys import write_content_ids
 from onnxdrop.engine.layout import TOGETHER
 from onnxdrop.engine.plan import FOLDED
 from onnxdrop.engine.planner import Planner
+from onnxdrop.engine.prepared import PreparedModel, prepare
 from onnxdrop.engine.program import NO_SUMS, Output, Program
 from onnxdrop.engine.sampling import SPREADS
-from onnxdrop.engine.sessions import MC_OPSET, in_precision
+from onnxdrop.engine.sessions import MC_OPSET, in_precision, nothing_reduced
 from onnxdrop.engine.settings import Settings
-from onnxdrop.engine.subject import Subject, prepare
 from onnxdrop.errors import ModelError, OptionError
 from onnxdrop.graph import flow
 from onnxdrop.graph.facts import declared_shape
-from onnxdrop.graph.notes import declare_dropouts
 from onnxdrop.graph.rows import with_rows
 from onnxdrop.graph.trace import example_shapes
+from onnxdrop.graph.value_info import declare_dropouts
+from onnxdrop.notices import Notice, Notices
 from onnxdrop.passes.conversion import EnabledSite
 from onnxdrop.passes.portable import NARROW, check_inline, make_portable
 from onnxdrop.passes.result import Result, TriedResult
 from onnxdrop.runtime.providers import EXACT, resolve_device
 from onnxdrop.signature import fixed_batch
+from onnxdrop.tasks.common.estimate import BY_ROW
 
 # The first with Range, and with a Loop whose values may change their shapes.
 _LEAST_OPSET: Final = 11
@@ -73,7 +75,7 @@ class ExportReport:
     sites: tuple[EnabledSite, ...]
     tasks: dict[str, str]
     outputs: tuple[str, ...]
-    notices: tuple[str, ...]
+    notices: tuple[Notice, ...]
     rows: str
     rows_reason: str
     row_axes: dict[str, int | None]
@@ -82,55 +84,27 @@ class ExportReport:
     risk: float | None = None
 
 
-def mc_export(
-    model: model_io.Source,
-    *,
-    samples: int = 30,
-    seed: int = 0,
-    sites: str | Sequence[str] | None = None,
-    rate: float | None = None,
-    task: str | Mapping[str, str] = "auto",
-    outputs: Sequence[str] | None = None,
-    portable: bool = False,
-    rows: int | str | None = None,
-    row_keys: str | None = None,
-    shared_masks: bool = False,
-    precision: str = "exact",
-    inline: bool = False,
-    seed_input: bool = False,
-) -> Result[ExportReport]:
-    """A model with the same inputs, whose outputs `OUTPUT.FIELD` are what `MonteCarlo` gives for these arguments.
-
-    Args:
-        seed: the default of the new, optional input `onnxdrop.seed`.
-        portable: also define the operators in standard ONNX, so that the model runs without the library.
-        inline: with `portable`, write standard operators alone, for a runtime that has no functions.
-        seed_input: make `onnxdrop.seed` a required input, for a runtime that cannot feed an optional one.
-    """
-    given = {name: value for name, value in locals().items() if name not in ("model", *Form._fields)}
-    return build_export(model, Settings(**given), Form(portable, inline, seed_input))
-
-
 def build_export(
-    model: model_io.Source, settings: Settings, form: Form, amend: Amendment | None = None
+    model: model_io.Model, settings: Settings, form: Form, amend: Amendment | None = None
 ) -> Result[ExportReport]:
-    """`mc_export`, with a place for a calibration."""
+    """`amend` builds a calibration in."""
     portable, inline, seed_input = form
     check_inline(portable, inline)
-    if (listed := settings.listed) and not listed.class_count(2):
+    if (listed := settings.listed) and not listed.is_classifier:
         raise OptionError(
             f"the task {listed.name} is decoded from each sample outside the graph, so it cannot be exported. Use "
             "mc-infer or `onnxdrop.infer`."
         )
     precision = resolve_device("cpu", settings.precision).precision
-    subject = prepare(model, settings, _LEAST_OPSET)
-    planner = Planner(subject, settings)
+    prepared = prepare(model, settings, _LEAST_OPSET)
+    planner = Planner(prepared, settings)
     program = _for_any_shape(planner)
     plan, layout = program.plan, program.layout
-    tape = flow.Tape(subject.model.proto, [*plan.prefix, *plan.suffix], "export")
+    tape = flow.Tape(prepared.model.proto, [*plan.prefix, *plan.suffix], "export")
     tape.constant(True, np.bool_, schema.ACTIVE)
-    if specs := planner.keyed_by(numbered=False):
-        ids = write_content_ids(tape, specs)
+    # A request's rows are numbered by their positions in it.
+    if settings.keys_by_content(numbered=True):
+        ids = (write_coarse_ids if settings.coarse_keys else write_content_ids)(tape, planner.inputs)
     else:
         ids = tape.count_to(tape.size(*next(iter(layout.inputs.items())))) if layout.inputs else tape.constant([0])
     alone = layout.rows_at_a_time(plan) == 1 != fixed_batch(planner.inputs)
@@ -148,7 +122,7 @@ def build_export(
                 else tape.op("Reshape", flat, sizes)
             )
     taps = [tape.reshape(statistics.pop(name)["mean"], 0, -1) for name in settings.tapped]
-    declared = {value.name: value for value in subject.model.proto.graph.output}
+    declared = {value.name: value for value in prepared.model.proto.graph.output}
     ends: list[ValueInfoProto] = []
     # These come last, so that the statistics keep their positions among the outputs.
     answers: list[ValueInfoProto] = []
@@ -160,21 +134,23 @@ def build_export(
         decided = output.task.write_decode(tape, fields.get("probs", ""), output.axis, classes)
         answers += [_end(tape, declared[name], output, field, tensor) for field, tensor in decided.items()]
     ends += answers
-    proto = _finished(subject, flow.needed(tape.nodes, [value.name for value in ends]), ends)
+    proto = _finished(prepared, flow.needed(tape.nodes, [value.name for value in ends]), ends)
     if not seed_input:
         proto.graph.initializer.append(numpy_helper.from_array(np.array(settings.seed, np.int64), schema.SEED_INPUT))
-    built, reduced = in_precision(subject.model.with_proto(proto), precision, portable)
-    idle = [f"the model has no large product to run in {precision}."] * (precision != EXACT and not reduced)
-    notices = (
-        *planner.notices,
-        *layout.notices(plan),
-        *idle,
-        *["the export gives each token's classes. Joining them into entities needs the text."] * bool(listed),
-        *[f"the seed is beyond 2^31. {NARROW}"] * (inline and not -(2**31) <= settings.seed < 2**31),
-        *(make_portable(built.proto, inline) if portable else ()),
-    )
+    built, reduced = in_precision(prepared.model.with_proto(proto), precision, portable)
+    notices = Notices(planner.notices, layout.notices(plan))
+    if precision != EXACT and not reduced:
+        notices.append(nothing_reduced(precision))
+    if listed:
+        notices.add(
+            "tokens-only", f"the export gives each token's classes. Joining them into {listed.listing} needs the text."
+        )
+    if inline and not -(2**31) <= settings.seed < 2**31:
+        notices.add("portable", f"the seed is beyond 2^31. {NARROW}")
+    if portable:
+        notices.add_all("portable", make_portable(built.proto, inline))
     tasks, names = {name: planner.tasks[name].name for name in statistics}, tuple(value.name for value in ends)
-    how = settings.samples, settings.seed, plan.kind, plan.reason, subject.sites, tasks, names, notices
+    how = settings.samples, settings.seed, plan.kind, plan.reason, prepared.sites, tasks, names, tuple(notices)
     report = ExportReport(*how, layout.rows, layout.reason, layout.row_axes(planner.inputs), precision)
     return TriedResult(built, report)
 
@@ -290,8 +266,8 @@ def _end(
     return helper.make_tensor_value_info(tape.op("Cast", tensor, output=name, to=dtype), dtype, sizes)
 
 
-def _finished(subject: Subject, nodes: list[NodeProto], ends: list[ValueInfoProto]) -> ModelProto:
-    base, source = subject.model.proto, subject.model.source
+def _finished(prepared: PreparedModel, nodes: list[NodeProto], ends: list[ValueInfoProto]) -> ModelProto:
+    base, source = prepared.model.proto, prepared.model.source
     inputs = [value for value in base.graph.input if value.name not in (schema.KEYS, schema.ACTIVE)]
     taken = {value.name for value in (*base.graph.input, *base.graph.initializer)}
     taken.update(name for node in flow.nested(base.graph.node) for name in node.output)

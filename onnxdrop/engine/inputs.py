@@ -58,9 +58,7 @@ def check_feeds(
     return feeds, count
 
 
-def check_row_ids(row_ids: ArrayLike | None, count: int) -> NDArray[np.int64]:
-    if row_ids is None:
-        return np.arange(count, dtype=np.int64)
+def check_row_ids(row_ids: ArrayLike, count: int) -> NDArray[np.int64]:
     ids = np.asarray(row_ids)
     if ids.shape != (count,) or ids.dtype.kind not in "iu":
         raise InputError(

@@ -1,56 +1,177 @@
-"""A row's id from its values. It is written in standard operators, so that a live run and any export agree.
+"""A row's id from its values: in NumPy for a live run, and in standard operators for an export.
 
-Stored results and exports rest on these ids: the arithmetic never changes. It is exact even where a runtime
-computes integers in float32: no product reaches 2^22, and the sums are of terms around 0.
+Stored results and exports rest on these ids, so the arithmetic never changes. docs/rows.md defines it. The operators
+have no access to a float's bits, so they work those out. They are exact even where a runtime has integers of 32 bits
+and divides them in float32: what is divided stays under 2^23, and the sums are of terms around 0.
 """
 
-from collections.abc import Sequence
-from functools import partial
-from typing import Final
+import functools
+import math
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any, Final
 
 import numpy as np
 from onnx import TensorProto
 
+from onnxdrop.errors import OptionError
 from onnxdrop.graph.flow import Tape
-from onnxdrop.signature import InputSpec, takes_text
+from onnxdrop.signature import MASK, Array, InputSpec, takes_text
 
-_PRIMES: Final = (2039, 2029)
-# A value's digits are its whole parts at these scales, where those are under the limit.
-_SCALES, _LIMIT = (2.0**-12, 1.0, 2.0**12, 2.0**24, 2.0**36), 2.0**20
+# Their product is just under 2^31.
+_PRIMES: Final = np.array([1291, 1289, 1283])
+_UNITS: Final = np.array([1289 * 1283, 1283, 1])
 _SALT: Final = 613
+# The sum over so many values stays under 2^63.
+_MOST_VALUES: Final = 1 << 19
+_LEAST_EXPONENT: Final = -126
+_TOKEN_IDS: Final = "input_ids"
+_INFINITY, _ZERO = np.float32(np.inf), np.float32(0)
 
 
-def content_of(specs: Sequence[InputSpec]) -> list[InputSpec]:
-    """The inputs that make up a row. There are none if it holds strings, which no operator can read."""
-    needed = [spec for spec in specs if not spec.optional]
-    chosen = [spec for spec in needed if spec.row_axis is not None] or needed
-    return [] if any(map(takes_text, chosen)) else chosen
+class ContentIds:
+    """The ids of rows with these inputs."""
+
+    def __init__(self, specs: Sequence[InputSpec]) -> None:
+        self._specs = _content_of(specs)
+        self._is_masked = _is_masked(self._specs)
+
+    def __call__(self, feeds: Mapping[str, Any]) -> Array:
+        totals: Any = 0
+        for spec in self._specs:
+            values = np.asarray(feeds[spec.name])
+            if self._is_masked and spec.name == _TOKEN_IDS:
+                values = values * (np.asarray(feeds[MASK]) != 0)
+            rows = (
+                values[None]
+                if spec.row_axis is None
+                else np.moveaxis(values, spec.row_axis, 0)
+                if spec.row_axis
+                else values
+            )
+            for bits in _bits(rows.reshape(len(rows), -1), spec):
+                totals = (_weighted_sums(bits) + totals * _SALT) % _PRIMES
+        return np.asarray(totals @ _UNITS) if self._specs else np.zeros(1, np.int64)
 
 
 def write_content_ids(tape: Tape, specs: Sequence[InputSpec]) -> str:
-    """int64 [rows]: a sum of each value times a weight for its place. So padding with zeros changes nothing."""
-    op, number, whole = tape.op, partial(tape.constant, dtype=np.float32), partial(tape.constant, dtype=np.int32)
-    tables = {}
+    """`ContentIds`, as int64 [rows]."""
+    op, whole = tape.op, functools.partial(tape.constant, dtype=np.int32)
+    primes = _PRIMES.tolist()
+    totals, weights = [whole(0) for _ in primes], [whole(_weights(prime)) for prime in primes]
+    for spec, table in write_tables(tape, specs):
+        positions = op("Cast", tape.count_to(tape.size(table, 1)), to=TensorProto.INT32)
+        for part in _write_parts(tape, table, spec):
+            fields = _write_bits(tape, part)
+            for at, prime in enumerate(primes):
+                low, high, exponent = (op("Mul", each, whole(2**shift % prime)) for shift, each in fields.items())
+                digits = op("Mod", op("Add", op("Add", low, high), exponent), whole(prime))
+                terms = op("Mul", digits, op("Gather", weights[at], op("Mod", positions, whole(prime))))
+                centred = op("Sub", op("Mod", op("Add", terms, whole(prime // 2)), whole(prime)), whole(prime // 2))
+                total = op("Add", tape.reduce("ReduceSum", centred, 1), op("Mul", totals[at], whole(_SALT)))
+                totals[at] = op("Mod", total, whole(prime))
+    high, middle, low = (op("Mul", total, whole(unit)) for total, unit in zip(totals, _UNITS, strict=True))
+    return op("Cast", op("Add", op("Add", high, middle), low), to=TensorProto.INT64)
+
+
+def write_tables(tape: Tape, specs: Sequence[InputSpec]) -> list[tuple[InputSpec, str]]:
+    """Each input that makes up a row, as [rows, values] in float32 or, if that cannot hold it, in float64."""
+    op, specs, tables = tape.op, _content_of(specs), []
+    if any(map(takes_text, specs)):
+        raise OptionError(
+            "an export cannot key a row's masks by its content, as no operator reads strings. Give --row-keys "
+            "position, and send the rows in large requests, or each request with its own onnxdrop.seed."
+        )
     for spec in specs:
-        values = op("Cast", spec.name, to=TensorProto.FLOAT)
+        dtype = TensorProto.DOUBLE if _is_wide(spec) else TensorProto.FLOAT
+        values = op("Cast", spec.name, to=dtype)
+        if spec.name == _TOKEN_IDS and _is_masked(specs):
+            values = op("Mul", values, op("Cast", op("Cast", MASK, to=TensorProto.BOOL), to=dtype))
         values = tape.moveaxis(values, len(spec.shape or ()), spec.row_axis or 0, 0)
-        tables[spec.name] = op("Flatten", values, axis=int(spec.row_axis is not None))
-    # The id of the padding token is not always 0.
-    pair = [spec.shape for spec in specs if spec.name in ("input_ids", "attention_mask")]
-    if len(pair) == 2 and pair[0] == pair[1] and None not in (pair[0] or [None]):
-        tables["input_ids"] = op("Mul", tables["input_ids"], tables["attention_mask"])
-    totals = dict.fromkeys(_PRIMES, whole(0))
-    for index, values in enumerate(tables.values()):
-        scaled = (op("Floor", op("Mul", values, number(scale))) for scale in _SCALES)
-        parts = [op("Where", op("Less", op("Abs", each), number(_LIMIT)), each, number(0)) for each in scaled]
-        digits = op("Cast", op("Sum", *parts), to=TensorProto.INT32)
-        places = op("Add", tape.count_to(tape.size(values, 1)), tape.constant((index + 1) * _SALT))
-        for prime in _PRIMES:
-            place, half = op("Mod", op("Cast", places, to=TensorProto.INT32), whole(prime)), whole(prime // 2)
-            cube = op("Mul", op("Mod", op("Mul", place, place), whole(prime)), place)
-            weights = op("Add", op("Mod", cube, whole(prime - 1)), whole(1))
-            terms = op("Add", op("Mul", op("Mod", digits, whole(prime)), weights), half)
-            centred = op("Sub", op("Mod", terms, whole(prime)), half)
-            totals[prime] = op("Add", totals[prime], tape.reduce("ReduceSum", centred, 1))
-    high, low = (op("Mod", total, whole(prime)) for prime, total in totals.items())
-    return op("Cast", op("Add", op("Mul", high, whole(_PRIMES[1])), low), to=TensorProto.INT64)
+        tables.append((spec, op("Flatten", values, axis=int(spec.row_axis is not None))))
+    return tables
+
+
+def _content_of(specs: Sequence[InputSpec]) -> list[InputSpec]:
+    needed = [spec for spec in specs if not spec.optional]
+    return [spec for spec in needed if spec.row_axis is not None] or needed
+
+
+def _is_masked(specs: Sequence[InputSpec]) -> bool:
+    """The id of the padding token is not always 0, so it is cleared where the mask says padding."""
+    pair = [spec.shape for spec in specs if spec.name in (_TOKEN_IDS, MASK)]
+    return len(pair) == 2 and pair[0] == pair[1] and None not in (pair[0] or [None])
+
+
+def _is_wide(spec: InputSpec) -> bool:
+    """Its values are split into three float32, which add up to them."""
+    return spec.dtype.itemsize > 2 and spec.dtype != np.float32
+
+
+@functools.cache
+def _weights(prime: int) -> Array:
+    """By a value's position in its row, modulo `prime`."""
+    positions = (np.arange(prime) + _SALT) % prime
+    return np.asarray((positions * positions % prime) * positions % (prime - 1) + 1)
+
+
+@functools.lru_cache(64)
+def _weight_table(start: int, count: int) -> Array:
+    """[count, primes], with each prime's weights side by side in memory."""
+    return np.stack([_weights(prime)[np.arange(start, start + count) % prime] for prime in _PRIMES.tolist()]).T
+
+
+def _weighted_sums(bits: Array) -> Array:
+    """[rows, primes]. A zero adds nothing, so padding at the end of a row changes no id."""
+    if bits.shape[1] <= _MOST_VALUES:
+        return np.asarray(bits @ _weight_table(0, bits.shape[1]))
+    starts = range(0, bits.shape[1], _MOST_VALUES)
+    parts = ((start, bits[:, start : start + _MOST_VALUES]) for start in starts)
+    sums = [part @ _weight_table(start, part.shape[1]) % _PRIMES for start, part in parts]
+    return np.asarray(np.sum(sums, axis=0))
+
+
+def _bits(table: Array, spec: InputSpec) -> list[Array]:
+    if takes_text(spec):
+        hashes = [zlib.crc32(str(cell).encode(errors="replace")) for cell in table.flat]
+        return [np.array(hashes, np.uint32).reshape(table.shape)]
+    if not _is_wide(spec):
+        parts = [table.astype(np.float32, copy=False)]
+    else:
+        rest, parts = table.astype(np.float64), []
+        with np.errstate(all="ignore"):
+            for _ in range(3):
+                parts.append(rest.astype(np.float32))
+                rest = rest - parts[-1]
+    # NaN counts as infinity, whatever its bits, and -0 as 0.
+    return [(np.fmin(part, _INFINITY) + _ZERO).view(np.uint32) for part in parts]
+
+
+def _write_parts(tape: Tape, table: str, spec: InputSpec) -> list[str]:
+    if not _is_wide(spec):
+        return [table]
+    parts = []
+    for _ in range(3):
+        parts.append(tape.op("Cast", table, to=TensorProto.FLOAT))
+        table = tape.op("Sub", table, tape.op("Cast", parts[-1], to=TensorProto.DOUBLE))
+    return parts
+
+
+def _write_bits(tape: Tape, values: str) -> dict[int, str]:
+    """Three int32 whose sum is the bits of each float32, by how far each is to be shifted to the left."""
+    op, number = tape.op, functools.partial(tape.constant, dtype=np.float32)
+    size = op("Abs", values)
+    size = op("Where", op("Less", size, number(np.inf)), size, number(np.inf))
+    # A logarithm is inexact, so this is the exponent or one less. Scaling by a power of 2 is exact, and shows which.
+    guess = op("Floor", op("Sub", op("Mul", op("Log", size), number(1 / math.log(2))), number(0.5)))
+    steps = op("Clip", op("Sub", guess, number(_LEAST_EXPONENT)), number(0), number(-2 * _LEAST_EXPONENT))
+    powers = number(2.0 ** np.arange(-_LEAST_EXPONENT, _LEAST_EXPONENT - 1, -1))
+    scaled = op("Min", op("Mul", size, op("Gather", powers, op("Cast", steps, to=TensorProto.INT32))), number(4))
+    is_right = op("Less", scaled, number(2))
+    # The leading 1 of the fraction carries into the exponent, as the format has it.
+    fraction = op("Mul", scaled, op("Where", is_right, number(2**11), number(2**10)))
+    exponent = op("Add", steps, op("Where", is_right, number(0), number(1)))
+    exponent = op("Add", exponent, op("Where", op("Less", values, number(0)), number(256), number(0)))
+    high = op("Floor", fraction)
+    low = op("Mul", op("Sub", fraction, high), number(2**12))
+    return {shift: op("Cast", each, to=TensorProto.INT32) for shift, each in ((0, low), (12, high), (23, exponent))}

@@ -11,16 +11,18 @@ from typing import Final, NamedTuple
 
 from onnxdrop.engine.inputs import declared_inputs
 from onnxdrop.engine.plan import FOLDED, ROWWISE, Plan
+from onnxdrop.engine.prepared import PreparedModel
 from onnxdrop.engine.probe import Probe
-from onnxdrop.engine.settings import NO_ROWS, TAP
-from onnxdrop.engine.subject import Subject
+from onnxdrop.engine.settings import TAP
 from onnxdrop.errors import ModelError, OptionError
 from onnxdrop.graph import rows_inputs
 from onnxdrop.graph.facts import declared_shape, named_batch_axis
 from onnxdrop.graph.rows import MOST_ROWS, Rows, with_rows
 from onnxdrop.graph.trace import Tracer, example_shapes
+from onnxdrop.notices import Notice, Notices
+from onnxdrop.options.sampling import NO_ROWS
 from onnxdrop.signature import Array, InputSpec, fixed_batch, row_axes
-from onnxdrop.tasks.values import Task
+from onnxdrop.tasks.common.task import Task
 
 # Rows may be cut anywhere; must each run by themselves; must stay together. NO_ROWS: the input is one row.
 INDEPENDENT, ALONE, TOGETHER = "independent", "alone", "together"
@@ -70,26 +72,27 @@ class Layout:
         separable = plan.kind == ROWWISE and self.rows == INDEPENDENT and not self.whole
         return 1 if self.rows == ALONE else self.group or (1 if separable else None)
 
-    def notices(self, plan: Plan) -> list[str]:
+    def notices(self, plan: Plan) -> list[Notice]:
         if self.rows == ALONE:
-            return [f"{self.reason}, so rows run one at a time."]
+            return [Notice("rows-alone", f"{self.reason}, so rows run one at a time.")]
         if plan.kind == ROWWISE and self.inputs and self.rows_at_a_time(plan) != 1:
-            return [
+            text = (
                 f"{plan.reason}, and the rows cannot run alone. The samples are sound, but a row's masks depend on the "
                 "batch that it is in: keep the batch size to repeat a result."
-            ]
+            )
+            return [Notice("masks-follow-batch", text)]
         return []
 
 
-class Surveyor:
+class BatchAxisFinder:
     """Finds the layouts of one model."""
 
     def __init__(
-        self, subject: Subject, tracer: Tracer, tasks: Mapping[str, Task], asked: int | str | None, probe: Probe
+        self, prepared: PreparedModel, tracer: Tracer, tasks: Mapping[str, Task], asked: int | str | None, probe: Probe
     ) -> None:
-        self._subject, self._tracer, self._tasks, self._asked, self.probe = subject, tracer, tasks, asked, probe
+        self._prepared, self._tracer, self._tasks, self._asked, self.probe = prepared, tracer, tasks, asked, probe
         self._tried: dict[object, Layout] = {}
-        self.notices: list[str] = []
+        self.notices = Notices()
         self.inputs = self._find_rows(declared_inputs(tracer.model.graph))
         self.probe.close()
 
@@ -124,12 +127,12 @@ class Surveyor:
                 )
             sizes = tuple(n if isinstance(n, int) else count if n in (None, *symbols) else 0 for n in shape)
             places[value.name] = self._place(value.name, plan, {count: sizes}) if axes else Place(None, sizes)
-        how = NO_ROWS if not axes else ALONE if self._subject.couples_rows else TOGETHER
+        how = NO_ROWS if not axes else ALONE if self._prepared.couples_rows else TOGETHER
         return Layout(axes, places, how, _QUANTISED if how == ALONE else "no made-up input runs", plan.group)
 
     def _passes(self, specs: Sequence[InputSpec], unproved: dict[str, int] | None, feeds: Mapping[str, Array]) -> bool:
         """Whether rows stay apart in a trial of only the nodes without a proof: often a few that build a mask."""
-        if not unproved or self._subject.couples_rows or self._subject.ragged or fixed_batch(specs) == 1:
+        if not unproved or self._prepared.couples_rows or self._prepared.ragged or fixed_batch(specs) == 1:
             return unproved == {}
         return not self.probe.mixes(specs, feeds, unproved)
 
@@ -170,7 +173,7 @@ class Surveyor:
         named = any(spec.row_axis is not None and spec.row_axis == named_batch_axis(spec.shape) for spec in specs)
         listed = not held and not group and all(each.grows or not each.shape for each in found.values())
         listed &= named or bool(plan and plan.separate)
-        lists = [name for name, each in found.items() if listed and each.grows and name not in self._subject.ragged]
+        lists = [name for name, each in found.items() if listed and each.grows and name not in self._prepared.ragged]
         checked = held | dict.fromkeys(lists)
         pooling = next((plan.pooling[name] for name in checked if plan and name in plan.pooling), None)
         if pooling and self._asked is None:
@@ -181,7 +184,7 @@ class Surveyor:
             return layout(places(group or 1), ALONE, f"the output {whole!r} has no axis of rows")
         if not held and not listed:
             return layout(found, TOGETHER, f"the output {whole!r} is one result for all rows")
-        if self._subject.couples_rows:
+        if self._prepared.couples_rows:
             return layout(places(group or 1) if whole else found, ALONE, _QUANTISED)
         reason = _TRIED if checked else "the axis is named as a batch"
         return layout(found, INDEPENDENT, reason)
@@ -195,7 +198,7 @@ class Surveyor:
         likely = (traced.axis if traced else 0, *range(len(shape))) if traced or count == 1 else ()
         axis = next((at for at in likely if all(shapes[n][at : at + 1] == (n,) for n in several)), None)
         # A count of detections can equal that of the rows by chance, too.
-        loose = name in self._subject.ragged and (axis is None or not self._is_certain(name, plan, axis))
+        loose = name in self._prepared.ragged and (axis is None or not self._is_certain(name, plan, axis))
         axis = None if loose else axis
         # A Softmax across the rows makes one distribution of them all.
         if count > 1 and (axis is None or (task.normalised and axis == len(shape) + task.axis)):
@@ -249,9 +252,10 @@ class Surveyor:
             shown = (g for g in alike if self._passes(g, rows_inputs.unproved(self._tracer, g), self.probe.made_up(g)))
             if found := next(itertools.chain(shown, (each for each in alike if holds(each, axis))), None):
                 if axis != order[0]:
-                    self.notices.append(
+                    self.notices.add(
+                        "row-axis",
                         f"the model works across axis {order[0]} of {lead.name!r}, so its rows are taken to be on axis "
-                        f"{axis}. If they are not, give --rows."
+                        f"{axis}. If they are not, give --rows.",
                     )
                 return found
             if axis == named and not tried:

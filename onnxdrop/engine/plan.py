@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from onnx import NodeProto, TensorProto, helper
 
 from onnxdrop import schema
-from onnxdrop.engine.subject import Subject
+from onnxdrop.engine.prepared import PreparedModel
 from onnxdrop.graph import flow
 from onnxdrop.graph.facts import UNKNOWN, Fact, attribute
 from onnxdrop.graph.rows import MOST_ROWS, RowAnalysis, Rows, Whole
@@ -84,7 +84,7 @@ class Plan:
 
 
 def make_plan(
-    subject: Subject, tracer: Tracer, specs: Sequence[InputSpec], shapes: Mapping[str, Sequence[int] | None]
+    prepared: PreparedModel, tracer: Tracer, specs: Sequence[InputSpec], shapes: Mapping[str, Sequence[int] | None]
 ) -> Plan:
     """`shapes` holds the inputs that will be fed. With None for a shape, the plan holds whatever it turns out to be."""
     row_axes = {spec.name: spec.row_axis for spec in specs if spec.row_axis is not None and spec.name in shapes}
@@ -93,7 +93,7 @@ def make_plan(
         schema.KEYS: (1, 4),
         schema.ACTIVE: (),
     }
-    nodes, results = subject.with_results()
+    nodes, results = prepared.with_results()
     ends = list(results.values())
     group = fixed_batch(specs) if row_axes else None
     if group:
@@ -105,14 +105,14 @@ def make_plan(
         nodes = flow.needed(tape.nodes, ends)
         analysis = RowAnalysis(tracer, nodes, known, row_axes)
 
-    random = flow.downstream(nodes, [schema.KEYS, schema.ACTIVE, *subject.noise, *ends])
+    random = flow.downstream(nodes, [schema.KEYS, schema.ACTIVE, *prepared.noise, *ends])
     shared = flow.downstream(nodes, fed) - random
     suffix = flow.needed([node for node in nodes if shared.isdisjoint(node.output)], ends)
     read = dict.fromkeys(name for node in suffix for name in flow.reads(node))
     frontier = [name for name in read if name in shared]
 
     steps = {name: analysis.per_row(name) for name in frontier if analysis.role(name) is Whole.SIZES}
-    reason = _against_folding(subject, analysis, suffix, results, [name for name in steps if steps[name] is None])
+    reason = _against_folding(prepared, analysis, suffix, results, [name for name in steps if steps[name] is None])
     pinned = analysis.pinned() if (group or 1) > 1 else set()
     separate, pooling = analysis.obstacle(nodes, ends) is None, analysis.pooling()
     if len(row_axes) == 1:
@@ -121,7 +121,7 @@ def make_plan(
         kind, reason = FOLDED, "every node after a dropout treats each row alone"
         if group and separate:
             group, reason = None, f"every node treats each row alone, so the fixed batch size of {group} was lifted"
-    elif group != 1 and _sites_are_located(subject, analysis, suffix, pinned):
+    elif group != 1 and _sites_are_located(prepared, analysis, suffix, pinned):
         kind = BATCHED
     else:
         kind = ROWWISE
@@ -159,14 +159,18 @@ def make_plan(
 
 
 def _against_folding(
-    subject: Subject, analysis: RowAnalysis, suffix: flow.Nodes, results: dict[str, str], crooked: list[str]
+    prepared: PreparedModel,
+    analysis: RowAnalysis,
+    suffix: flow.Nodes,
+    results: dict[str, str],
+    nonlinear_shape_tensors: list[str],
 ) -> str | None:
-    if subject.hidden_sites:
+    if prepared.hidden_sites:
         return "a dropout lies inside control flow, or hands on its mask"
-    if noisy := next((node for node in suffix if not subject.noise.isdisjoint(node.output)), None):
+    if noisy := next((node for node in suffix if not prepared.noise.isdisjoint(node.output)), None):
         return f"{flow.describe(noisy)} draws random numbers of its own"
-    if crooked:
-        return f"{crooked[0]!r} depends on the batch size, and not in proportion"
+    if nonlinear_shape_tensors:
+        return f"{nonlinear_shape_tensors[0]!r} depends on the batch size, and not in proportion"
     node = analysis.obstacle(suffix, results.values())
     if node is not None and node.output[0] not in results.values():
         return f"{flow.describe(node)} is not shown to treat each row alone"
@@ -179,12 +183,12 @@ def _against_folding(
     return None
 
 
-def _sites_are_located(subject: Subject, analysis: RowAnalysis, suffix: flow.Nodes, pinned: set[str]) -> bool:
+def _sites_are_located(prepared: PreparedModel, analysis: RowAnalysis, suffix: flow.Nodes, pinned: set[str]) -> bool:
     """Whether each dropout's input holds the rows in their order, or holds no rows at all, as a weight does."""
     ordered = analysis.ordered()
     roles = {node.input[0]: analysis.role(node.input[0]) for node in suffix if flow.is_keyed(node)}
     located = (role is Whole.SHARED or (isinstance(role, Rows) and name in ordered) for name, role in roles.items())
-    return not subject.hidden_sites and all(located) and pinned.isdisjoint(roles)
+    return not prepared.hidden_sites and all(located) and pinned.isdisjoint(roles)
 
 
 def _site_axis(node: NodeProto, analysis: RowAnalysis) -> int | None:

@@ -9,14 +9,14 @@ from onnx import helper
 
 from onnxdrop import schema
 from onnxdrop.engine.inputs import declared_inputs
+from onnxdrop.engine.prepared import PreparedModel
 from onnxdrop.engine.sessions import Sessions
-from onnxdrop.engine.subject import Subject
 from onnxdrop.errors import ModelError
 from onnxdrop.graph import flow
 from onnxdrop.graph.trace import example_shapes
 from onnxdrop.runtime.providers import Device
 from onnxdrop.signature import Array, InputSpec, fixed_batch, is_float, made_up, row_axes, take_rows
-from onnxdrop.tasks.distributions import TRIED_ROWS
+from onnxdrop.tasks.common.distributions import TRIED_ROWS
 
 TRIAL_ROWS: Final = 8
 # A trial takes up to this many rows, while they hold few values. An integer is usually a token, and counts as 64.
@@ -33,12 +33,12 @@ _STILL: Final[dict[str, dict[str, Any]]] = {
 
 
 class Probe:
-    def __init__(self, subject: Subject, threads: int | None) -> None:
-        self._subject = subject
-        self._nodes, self._results = subject.with_results()
-        self._nodes = [flow.rewired(node, {}) for node in self._nodes] if subject.noise else self._nodes
+    def __init__(self, prepared: PreparedModel, threads: int | None) -> None:
+        self._prepared = prepared
+        self._nodes, self._results = prepared.with_results()
+        self._nodes = [flow.rewired(node, {}) for node in self._nodes] if prepared.noise else self._nodes
         # The model's own noise would look like the work of other rows.
-        for node in flow.nested(self._nodes) if subject.noise else ():
+        for node in flow.nested(self._nodes) if prepared.noise else ():
             node.CopyFrom(flow.rewired(node, {}, **_STILL.get(node.op_type.removesuffix("Like"), {})))
         self._quantised = any("Quantize" in node.op_type for node in flow.nested(self._nodes))
         self._threads = threads
@@ -46,11 +46,11 @@ class Probe:
 
     def close(self) -> None:
         """Free the session, which holds a copy of the weights."""
-        self._sessions = Sessions(self._subject.model, Device("cpu"), self._threads)
+        self._sessions = Sessions(self._prepared.model, Device("cpu"), self._threads)
 
     def made_up(self, specs: Sequence[InputSpec], extra: int = 0, rows: int = 32) -> dict[str, Array]:
         """A few rows, or as many as the model fixes. An input of unknown rank is left out, so a run will fail."""
-        shapes, generator, feeds = example_shapes(self._subject.model.proto, extra, rows), np.random.default_rng(0), {}
+        shapes, generator, feeds = example_shapes(self._prepared.model.proto, extra, rows), np.random.default_rng(0), {}
         for spec in specs:
             if spec.name in shapes and not spec.optional:
                 shape = list(shapes[spec.name])
@@ -76,7 +76,7 @@ class Probe:
 
     def output(self, name: str) -> Array | None:
         """One output for a made-up input, before it is known where the rows are. None if the model does not run."""
-        specs = declared_inputs(self._subject.model.proto.graph)
+        specs = declared_inputs(self._prepared.model.proto.graph)
         with contextlib.suppress(ModelError):
             return self.run(specs, self.made_up(specs, rows=TRIED_ROWS), [0])[name]
         return None
@@ -90,7 +90,7 @@ class Probe:
         rows = list(range(count))
         # Another order and a repeated row leave a batch's range, and so a dynamic quantiser's scale, as they were.
         others = [rows[::-1] + [0] * (not group)]
-        if not self._subject.couples_rows:
+        if not self._prepared.couples_rows:
             others += [[0] * (group or 2), rows[1:] + [1] * bool(group), *[[0]] * (not group)]
         try:
             expected, *runs = (self.run(specs, feeds, each, axes) for each in (rows, *others))

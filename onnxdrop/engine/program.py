@@ -17,7 +17,8 @@ from onnxdrop.engine.settings import Settings
 from onnxdrop.graph import flow
 from onnxdrop.schema import Reading
 from onnxdrop.signature import Array
-from onnxdrop.tasks.values import Task
+from onnxdrop.tasks.common.estimate import classes_after_rows
+from onnxdrop.tasks.common.task import Task
 
 NO_SUMS: Final = np.zeros((0, 0, 0))
 # The statistics that are one number for all the classes, where those exclude each other.
@@ -66,11 +67,11 @@ class Output:
     def sureness(self, probs: Array, mask: Array | None) -> Array:
         """By row, the probability of the likeliest answer, at the token, pixel or label where that is lowest.
 
-        Tokens that `mask`, [rows, length], marks as padding do not count.
+        Tokens that `mask`, bool [rows, length], marks as padding do not count.
         """
         sure = np.maximum(probs, 1 - probs) if self.reducer.reading.is_independent else probs.max(self.axis)
         if mask is not None and sure.shape[:2] == mask.shape and self.axis != 1:
-            sure[mask == 0] = 1
+            sure[~mask] = 1
         return sure.reshape(len(sure), -1).min(axis=1, initial=1)  # type: ignore[no-any-return]
 
     def dropped_axis(self, field: str) -> int | None:
@@ -161,11 +162,6 @@ class Program:
             form = [-1, *sizes(value, output.axis, output.axis + 1), *(after or [tape.constant([1])])]
         sums = output.reducer.write_sums(tape, tape.reshape(value, op("Shape", samples), *form), sums)
         return Drawn(sums, op("Concat", count, *sizes(value, 1, rank), axis=0), value)
-
-
-def classes_after_rows(class_axis: int | None, row_axis: int | None) -> int | None:
-    """Where an output's classes are once its rows come first."""
-    return None if class_axis is None else class_axis + (row_axis is None or class_axis < row_axis)
 
 
 def _output(task: Task, place: Place, settings: Settings) -> Output:

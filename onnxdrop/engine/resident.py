@@ -14,9 +14,9 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from onnxdrop import schema
+from onnxdrop.engine.executor import Executor, Indices, Stepped
 from onnxdrop.engine.plan import FOLDED
 from onnxdrop.engine.program import NO_SUMS
-from onnxdrop.engine.running import Indices, Machine, Stepped
 from onnxdrop.errors import ModelError
 from onnxdrop.graph import flow
 from onnxdrop.runtime.resident import Bound, Resident
@@ -37,8 +37,8 @@ class _Slot:
     replay: bool = False
 
 
-class ResidentMachine(Machine):
-    """A Machine whose tensors stay on the device. One thread uses it at a time."""
+class ResidentExecutor(Executor):
+    """An Executor whose tensors stay on the device. One thread uses it at a time."""
 
     def parts(self, stage: range) -> list[range]:
         size = max(size for size in range(1, min(self.capacity, len(stage)) + 1) if len(stage) % size == 0)

@@ -8,16 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from onnxdrop.engine.estimate import Estimate, placed
+from onnxdrop.cells import split
+from onnxdrop.engine.executor import Executor, Indices
 from onnxdrop.engine.layout import INDEPENDENT
 from onnxdrop.engine.plan import FOLDED
-from onnxdrop.engine.running import Indices, Machine, split
 from onnxdrop.engine.settings import Settings
 from onnxdrop.errors import ModelError, NotANumberError, RunError
+from onnxdrop.progress import Progress, no_progress
 from onnxdrop.runtime.providers import FLOAT16
-from onnxdrop.signature import MASK, Array, InputSpec, take_rows
+from onnxdrop.signature import Array, InputSpec, take_rows, token_mask_of
+from onnxdrop.tasks.common.estimate import Estimate, placed
 
-Progress = Callable[[float], object]
 # By output, [rows, groups of a row, planes, places].
 _Sums = dict[str, Array]
 # A single pass has none of these.
@@ -28,14 +29,17 @@ class Run:
     """Samples the rows of one call. Inside, every array has its rows first, and an output without any is one row."""
 
     def __init__(
-        self, machine: Machine, settings: Settings, specs: Sequence[InputSpec], feeds: dict[str, Array], ids: Indices
+        self, executor: Executor, settings: Settings, specs: Sequence[InputSpec], feeds: dict[str, Array], ids: Indices
     ) -> None:
-        self._machine, self._settings, self._specs, self._feeds, self._ids = machine, settings, specs, feeds, ids
-        self._program, self._layout = machine.program, machine.program.layout
+        self._executor, self._settings, self._specs, self._feeds, self._ids = executor, settings, specs, feeds, ids
+        self._program, self._layout = executor.program, executor.program.layout
         self._at_a_time = self._layout.rows_at_a_time(self._program.plan) or len(ids)
-        if machine.most_rows and self._layout.rows == INDEPENDENT and not (self._layout.whole or self._layout.group):
-            self._at_a_time = min(self._at_a_time, machine.most_rows)
+        if executor.most_rows and self._layout.rows == INDEPENDENT and not (self._layout.whole or self._layout.group):
+            self._at_a_time = min(self._at_a_time, executor.most_rows)
         self._fields: dict[str, dict[str, Array]] = {name: {} for name in self._program.outputs}
+        self._kept: dict[int, dict[str, Any]] | None = None
+        # The model's own noise is in a plain pass too, so it takes as many of those to see what dropout adds.
+        self._plain_passes = settings.samples if settings.fixed_noise else 1
         if self._layout.whole and self._at_a_time != len(ids):
             raise ModelError(
                 f"the output {self._layout.whole[0]!r} has no entry for each row, so it is only defined for the "
@@ -46,8 +50,8 @@ class Run:
         """One pass with dropout off."""
         for members, shared in self._groups():
             for chunk in self._chunks(len(members), 1):
-                rows = _filled(chunk, self._machine.padded(len(chunk)))
-                [drawn] = self._machine.steps(shared, rows, [range(1)], None, active=False, keep=True, alone=False)
+                rows = _filled(chunk, self._executor.padded(len(chunk)))
+                [drawn] = self._executor.steps(shared, rows, [range(1)], None, active=False, keep=True, alone=False)
                 for name, (*_, values) in drawn.items():
                     self._store(name, "plain", members[chunk], np.asarray(values))
         return {
@@ -56,32 +60,39 @@ class Run:
             for values, axis in [(fields["plain"], self._layout.outputs[name].axis)]
         }
 
-    def estimates(self, keep: bool = False, progress: Progress = float) -> dict[str, Estimate]:
+    def estimates(self, *, keep_samples: bool = False, progress: Progress = no_progress) -> dict[str, Estimate]:
         used = np.zeros(len(self._ids), np.int64)
-        if self._machine.brief and len(used) == 1 and not keep:
-            self._store_all(used, *self._machine.run_one(self._feeds, self._ids))
+        if self._executor.use_single_row_session and len(used) == 1 and not keep_samples:
+            self._store_all(used, *self._executor.run_one(self._feeds, self._ids))
             used += self._settings.samples
             progress(1.0)
         else:
             for members, shared in self._groups():
-                self._sample(members, shared, keep, used, progress)
+                self._sample(members, shared, keep_samples, used, progress)
         return self._estimates(used)
 
     def unsampled(self) -> dict[str, Estimate]:
         """The statistics of one plain pass, which has no spread."""
         for members, shared in self._groups():
-            self._stage(shared, members, np.arange(len(members)), None, range(1), False, False, float)
+            self._stage(shared, members, np.arange(len(members)), range(self._plain_passes), dropout=False)
         return self._estimates(np.zeros(len(self._ids), np.int64))
+
+    def beside_plain(self, *, keep_samples: bool = False) -> tuple[dict[str, Estimate], dict[str, Estimate]]:
+        """`estimates` and `unsampled`, for a few rows. What no dropout feeds runs once for both."""
+        self._kept = {}
+        sampled = self.estimates(keep_samples=keep_samples)
+        self._fields = {name: {} for name in self._program.outputs}
+        return sampled, self.unsampled()
 
     def _sample(self, members: Indices, shared: dict[str, Any], keep: bool, used: Indices, progress: Progress) -> None:
         """A plain pass if some rows may be sure, then stage after stage for the rows that are still going."""
         settings, active, sums = self._settings, np.arange(len(members)), None
         if settings.sure is not None:
-            self._stage(shared, members, active, None, range(1), False, keep, float)
+            self._stage(shared, members, active, range(1), dropout=False, keep=keep)
             active = active[self._going(members, partial(self._is_unsure, settings.sure))]
             progress(float(len(members) - len(active)))
         for stage in settings.stages() if len(active) else ():
-            found = self._stage(shared, members, active, sums, stage, True, keep, progress)
+            found = self._stage(shared, members, active, stage, dropout=True, sums=sums, keep=keep, progress=progress)
             used[members[active]] = stage.stop
             if settings.tolerance is None or stage.stop == settings.samples:
                 break
@@ -98,14 +109,15 @@ class Run:
         shared: Mapping[str, Any],
         members: Indices,
         active: Indices,
-        sums: _Sums | None,
         stage: range,
-        on: bool,
-        keep: bool,
-        progress: Progress,
+        *,
+        dropout: bool,
+        sums: _Sums | None = None,
+        keep: bool = False,
+        progress: Progress = no_progress,
     ) -> list[_Sums]:
-        parts = self._machine.parts(stage)
-        work = partial(self._draw, shared, members, active, sums, parts, {"active": on, "keep": keep})
+        parts = self._executor.parts(stage)
+        work = partial(self._draw, shared, members, active, sums, parts, {"active": dropout, "keep": keep})
         return self._share_out(work, self._chunks(len(active), len(parts[0])), len(stage), progress)
 
     def _groups(self) -> Iterator[tuple[Indices, dict[str, Any]]]:
@@ -116,23 +128,32 @@ class Run:
             given = _filled(members, self._layout.group or len(members))
             everything = len(members) == len(given) == len(self._ids)
             feeds = self._feeds if everything else take_rows(self._feeds, self._specs, given)
-            yield members, self._machine.share(feeds, self._ids[given])
+            yield members, self._shared(start, feeds, self._ids[given])
+
+    def _shared(self, first_row: int, feeds: dict[str, Array], ids: Indices) -> dict[str, Any]:
+        if self._kept is None:
+            return self._executor.share(feeds, ids)
+        if first_row not in self._kept:
+            self._kept[first_row] = self._executor.share(feeds, ids)
+        return self._kept[first_row]
 
     def _chunks(self, rows: int, samples: int) -> list[Indices]:
         folded = self._program.plan.kind == FOLDED
-        return split(np.arange(rows), max(self._machine.capacity // samples, 1) if folded else rows)
+        return split(np.arange(rows), max(self._executor.capacity // samples, 1) if folded else rows)
 
     def _share_out(
         self, work: Callable[[Indices, bool, Progress], _Sums], chunks: list[Indices], samples: int, progress: Progress
     ) -> list[_Sums]:
         """Chunks hold different rows, so their order cannot change a result."""
-        if self._machine.workers == 1 or len(chunks) <= 2 * self._machine.workers:
+        if self._executor.workers == 1 or len(chunks) <= 2 * self._executor.workers:
             return [work(chunk, False, progress) for chunk in chunks]
         # The first makes the session and the arrays that the others share.
         found = [work(chunks[0], True, progress)]
-        pool = ThreadPoolExecutor(self._machine.workers)
+        pool = ThreadPoolExecutor(self._executor.workers)
         try:
-            for chunk, sums in zip(chunks[1:], pool.map(lambda at: work(at, True, float), chunks[1:]), strict=True):
+            for chunk, sums in zip(
+                chunks[1:], pool.map(lambda at: work(at, True, no_progress), chunks[1:]), strict=True
+            ):
                 found.append(sums)
                 progress(len(chunk) * samples / self._settings.samples)
         finally:
@@ -152,19 +173,19 @@ class Run:
         progress: Progress,
     ) -> _Sums:
         """Take a `chunk` of a group's active rows through a stage, and store their statistics so far."""
-        padded, rows = _filled(chunk, self._machine.padded(len(chunk))), members[active[chunk]]
+        padded, rows = _filled(chunk, self._executor.padded(len(chunk))), members[active[chunk]]
         sums = earlier and {
             name: (each if name in self._layout.whole else each[padded]).reshape(-1, *each.shape[2:])
             for name, each in earlier.items()
         }
-        steps = self._machine.steps(shared, active[padded], parts, sums, alone=alone, **how)
+        steps = self._executor.steps(shared, active[padded], parts, sums, alone=alone, **how)
         for samples, drawn in zip(parts, steps, strict=True):
             for name, (_, shape, *kept) in drawn.items() if how["keep"] else ():
                 values = np.asarray(kept[0]).reshape(len(samples), *shape).swapaxes(0, 1)
                 self._store(name, "samples", rows, values if how["active"] else np.full_like(values, np.nan), samples)
             progress(len(rows) * len(samples) / self._settings.samples)
         sums, shapes = ({name: each[at] for name, each in drawn.items()} for at in (0, 1))
-        found = self._machine.finish(sums)
+        found = self._executor.finish(sums)
         if not how["active"]:
             for fields in found.values():
                 _zero_spreads(fields)
@@ -206,8 +227,8 @@ class Run:
         return going | (bool(whole) and going.any())
 
     def _is_unsure(self, sure: float, name: str, rows: Indices | slice) -> Array:
-        probs, masked = self._fields[name].get("probs"), self._layout.inputs.get(MASK) == 0 and MASK in self._feeds
-        mask = np.asarray(self._feeds[MASK])[rows] if masked else None
+        probs, mask = self._fields[name].get("probs"), token_mask_of(self._feeds, self._specs)
+        mask = None if mask is None else mask[rows]
         return np.array(False) if probs is None else ~(self._program.outputs[name].sureness(probs[rows], mask) >= sure)
 
     def _is_unsettled(self, tolerance: float, name: str, rows: Indices | slice) -> Array:
@@ -236,7 +257,7 @@ class Run:
                 f"means run from {mean.min():.3g} to {mean.max():.3g}. For logits, give --task classification."
             )
         class_axis = output.class_axis if "probs" in fields else None
-        arrays: dict[str, Any] = {**fields, "samples_used": used.copy(), "_taps": taps}
+        arrays: dict[str, Any] = {**fields, "samples_used": used.copy(), "taps": taps}
         return placed(
             Estimate(task=output.task.name, row_axis=output.place.axis, class_axis=class_axis, **arrays), fields
         )

@@ -9,7 +9,8 @@ from onnx import ModelProto, ValueInfoProto, helper
 from onnxdrop import model_io, schema
 from onnxdrop.graph import flow
 from onnxdrop.graph.facts import declared_shape
-from onnxdrop.graph.notes import declare_dropouts
+from onnxdrop.graph.value_info import declare_dropouts
+from onnxdrop.notices import Notice
 from onnxdrop.passes.precision import with_precision
 from onnxdrop.runtime.providers import FLOAT16, INT8, Device
 from onnxdrop.runtime.runner import Runner
@@ -77,6 +78,10 @@ class Sessions:
 def in_precision(model: model_io.Model, precision: str, portable: bool = False) -> tuple[model_io.Model, int]:
     """The model, and the number of its products that were rewritten. TF32 is a switch of the device."""
     return with_precision(model, precision, portable) if precision in (INT8, FLOAT16) else (model, 0)
+
+
+def nothing_reduced(precision: str) -> Notice:
+    return Notice("no-effect", f"the model has no large product to run in {precision}.")
 
 
 def compiled(

@@ -8,7 +8,7 @@ import numpy as np
 
 from onnxdrop.evaluation import metrics
 from onnxdrop.evaluation.comparison import BASELINE, CANDIDATE, METHODS
-from onnxdrop.evaluation.evidence import Evidence
+from onnxdrop.evaluation.evidence import ChartData
 from onnxdrop.extras import require
 
 BLUE, ORANGE, GREY = "#0072b2", "#d55e00", "#777777"
@@ -27,8 +27,8 @@ def require_matplotlib() -> Any:
     return require("matplotlib.figure", "plot", "the report")
 
 
-def draw(evidence: Evidence) -> list[Chart]:
-    painters: dict[str, Callable[[Any, Evidence], str]] = {
+def draw(evidence: ChartData) -> list[Chart]:
+    painters: dict[str, Callable[[Any, ChartData], str]] = {
         "Reliability": _reliability,
         "Risk and coverage": _risk,
         "Spread of right and wrong answers": _spread,
@@ -54,7 +54,7 @@ def _style(method: str) -> dict[str, Any]:
     return {"label": METHODS[method], "color": colour, "linestyle": "-" if calibrated else ":", "linewidth": 1.5}
 
 
-def _reliability(axes: Any, evidence: Evidence) -> str:
+def _reliability(axes: Any, evidence: ChartData) -> str:
     axes.plot([0, 1], [0, 1], color=GREY, linewidth=0.7)
     if not evidence.classes:
         for method, scored in evidence.scored.items():
@@ -80,7 +80,7 @@ def _reliability(axes: Any, evidence: Evidence) -> str:
     )
 
 
-def _risk(axes: Any, evidence: Evidence) -> str:
+def _risk(axes: Any, evidence: ChartData) -> str:
     for method in filter(evidence.scored.__contains__, (BASELINE, CANDIDATE)):
         scored = evidence.scored[method]
         wrong = scored.risk if scored.mistaken is None else scored.mistaken.astype(np.float64)
@@ -100,7 +100,7 @@ def _risk(axes: Any, evidence: Evidence) -> str:
     )
 
 
-def _spread(axes: Any, evidence: Evidence) -> str:
+def _spread(axes: Any, evidence: ChartData) -> str:
     classes = evidence.classes
     wrong = evidence.scored[CANDIDATE].wrong()
     # Mutual information spans many decades, and is often 0 to rounding.
@@ -115,7 +115,7 @@ def _spread(axes: Any, evidence: Evidence) -> str:
     return "How far the samples disagree, before calibration. The less the groups overlap, the more that tells."
 
 
-def _convergence(axes: Any, evidence: Evidence) -> str:
+def _convergence(axes: Any, evidence: ChartData) -> str:
     plain = evidence.scored["one_pass"]
     axes.plot(
         list(evidence.convergence), list(evidence.convergence.values()), "o-", color=BLUE, markersize=3, label="MC"

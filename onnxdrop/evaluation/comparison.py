@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxdrop.calibration.fits import Ints
-from onnxdrop.engine.estimate import Floats
 from onnxdrop.evaluation.metrics import Metric
+from onnxdrop.fits.fit import Ints
+from onnxdrop.tasks.common.estimate import Floats
 
 METHODS = {
     "one_pass": "one pass",

@@ -3,35 +3,79 @@
 import dataclasses
 import os
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
-from onnxdrop.data import ReadOptions, Source
-from onnxdrop.data.options import IMAGE, KEYS, TEXT
-from onnxdrop.data.source import how_read
+from onnxdrop.data.labels import ClassNames
+from onnxdrop.data.remembering import how_read
+from onnxdrop.data.source import Source
+from onnxdrop.options import FLAGS, FOR_CALIBRATE
+from onnxdrop.options.decision import MC, ONE_PASS
+from onnxdrop.options.declaring import changed_in, flag_of
+from onnxdrop.options.reading import IMAGE, KEYS, TEXT, ReadOptions
+from onnxdrop.options.sampling import AUTO, FOR_ONE_PASS
+from onnxdrop.predict.predictor import Predictor
 
 
-def calibrate_command(model: object, inputs: object, options: Mapping[str, object], reading: ReadOptions | None) -> str:
-    """What came as arrays has a placeholder, and options that are None or False are left out."""
+def calibrate_command(
+    predictor: Predictor,
+    source: Source,
+    *,
+    model: object,
+    inputs: object,
+    labels: object,
+    output: str | None,
+    sampled: bool,
+) -> str:
+    """With the options under which one of the two methods was measured. What came as arrays has a placeholder."""
     paths = inputs if isinstance(inputs, list | tuple) else [inputs]
     words = ["onnxdrop", "calibrate", _path(model, "MODEL"), *(_path(each, "INPUT") for each in paths)]
-    reading = reading or ReadOptions()
-    given = {each.name: getattr(reading, each.name) for each in dataclasses.fields(reading)}
-    given = {name: value for name, value in given.items() if name not in ("label_column", "on_error", "remembered")}
-    words += ["--no-header"] * (given["header"] is False)
-    for name, value in {**options, "labels": _path(options["labels"], "LABELS"), **given}.items():
-        repeated = value if name == "columns" and isinstance(value, list | tuple) else [value]
-        for each in (each for each in repeated if each is not None and each is not False):
-            text = ",".join(map(str, each)) if isinstance(each, Sequence) and not isinstance(each, str) else str(each)
-            flag = f"--{name.replace('_', '-')}"
-            words += [flag] if each is True else [f"{flag}={text}"] if text.startswith("-") else [flag, text]
+    words += ["--labels", _path(labels, "LABELS"), *(["--output-name", output] if output else [])]
+    options = _decision(predictor) | {"method": MC if sampled else ONE_PASS} | _sampling(predictor, sampled)
+    for name, value in (options | changed_in(_spelled_out(predictor.options.reading, source))).items():
+        if name in FOR_CALIBRATE and value is not None:
+            words += _flag(name, value)
     return shlex.join([*words, "-o", "calibration.json"])
 
 
-def spelled_out(reading: ReadOptions | None, source: Source) -> ReadOptions | None:
+def _decision(predictor: Predictor) -> dict[str, Any]:
+    names, record = predictor.card.class_names, predictor.calibration
+    options = changed_in(dataclasses.replace(predictor.options.decision, class_names=None))
+    options["class_names"] = names.source if isinstance(names, ClassNames) else names
+    # A user who kept the rows out of one file wants them out of the next. One with no reference had no such choice.
+    if record and record.reference and record.novelty is None:
+        options["novelty"] = False
+    if record and record.novelty and record.novelty.false_alarm != predictor.options.decision.false_alarm:
+        options["false_alarm"] = record.novelty.false_alarm
+    return options
+
+
+def _sampling(predictor: Predictor, sampled: bool) -> dict[str, Any]:
+    used = predictor.engine.settings
+    options = {name: value for name, value in changed_in(used).items() if name != "seed"}
+    if not sampled:
+        return {name: value for name, value in options.items() if name in FOR_ONE_PASS and name != "row_keys"}
+    return {"sites": AUTO, "samples": used.samples} | options
+
+
+def _flag(name: str, value: Any) -> Iterator[str]:
+    flag = flag_of(name)
+    if isinstance(value, bool):
+        yield (FLAGS[name].spelled or flag).split("/")[0 if value else -1]
+        return
+    if isinstance(value, Mapping):
+        value = [f"{key}={each}" for key, each in value.items()]
+    for each in value if FLAGS[name].kind == list[str] and not isinstance(value, str) else [value]:
+        text = ",".join(map(str, each)) if isinstance(each, Sequence) and not isinstance(each, str) else str(each)
+        yield from [f"{flag}={text}"] if text.startswith("-") else [flag, text]
+
+
+def _spelled_out(reading: ReadOptions, source: Source) -> ReadOptions:
     """Options that read the rows as `source` did, without the calibration that it took some of them from."""
-    if reading is None or (before := reading.remembered) is None:
+    reading = dataclasses.replace(reading, keep_columns=source.opened.context.options.keep_columns)
+    if (before := reading.remembered) is None:
         return reading
-    now = how_read(source)
+    now = how_read(source.opened.context)
     alike = {name for name in before.options if before.width == now.width and not (now.features and name in KEYS)}
     found = {name: value for name, value in before.options.items() if name in TEXT | IMAGE | alike}
     if now.features:

@@ -1,27 +1,28 @@
 """Testing, with no labels, whether new rows are still like a calibration's."""
 
-import heapq
 import math
-import os
 from dataclasses import asdict, dataclass
-from itertools import chain
 from typing import Any, Final
 
 import numpy as np
 
 from onnxdrop import model_io
-from onnxdrop.calibration import fingerprints, reference
-from onnxdrop.calibration.calibration import Calibration, record_of, settle
-from onnxdrop.calibration.conformal import check_share
-from onnxdrop.calibration.examples import Inputs, PathLike, captions, open_inputs
-from onnxdrop.calibration.novelty import DEFAULT_FALSE_ALARM
-from onnxdrop.calibration.observing import Progress
-from onnxdrop.calibration.tables import from_estimate
-from onnxdrop.data import ReadOptions
-from onnxdrop.engine.monte_carlo import sampler_for
+from onnxdrop.calibration.examples import captions, open_whole
+from onnxdrop.calibration.problem import STATISTICS
+from onnxdrop.data.opening import Inputs
 from onnxdrop.errors import InputError, OptionError
-from onnxdrop.pipeline.prints import of_rows
-from onnxdrop.pipeline.rows import Rows
+from onnxdrop.fits import reference
+from onnxdrop.fits.fit import Fit
+from onnxdrop.fits.stored import Record
+from onnxdrop.fits.tables import from_estimate
+from onnxdrop.notices import Notice, Notices
+from onnxdrop.options import FOR_DRIFT
+from onnxdrop.options.keywords import with_keywords
+from onnxdrop.predict.hashes import row_hashes
+from onnxdrop.predict.loop import Loop
+from onnxdrop.predict.predictor import Outcome, Predictor
+from onnxdrop.predict.resolving import CalibrationSource, record_of
+from onnxdrop.progress import Progress, no_progress
 from onnxdrop.signature import Array
 
 # Values this close count as equal, since rows that tie on one machine may differ in their rounding on another.
@@ -58,87 +59,51 @@ class Drift:
     reference_rows: int
     tests: dict[str, Shift]
     unusual: list[dict[str, Any]]
-    notices: tuple[str, ...]
+    notices: tuple[Notice, ...]
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 
 
+@with_keywords(FOR_DRIFT)
 def drift(
     model: model_io.Source,
     inputs: Inputs,
-    calibration: Calibration | PathLike,
+    calibration: CalibrationSource,
     *,
-    false_alarm: float = DEFAULT_FALSE_ALARM,
     top: int = 10,
-    read_options: ReadOptions | None = None,
-    seed: int | None = None,
-    threads: int | None = None,
-    device: str = "cpu",
     progress: Progress | None = None,
+    **options: Any,
 ) -> Drift:
     """Compare these rows with the calibration's held-out rows, and list the `top` that differ most.
 
-    The other arguments are those of `evaluate`. The seed is by default the calibration's.
+    The other arguments are those of `evaluate`.
     """
-    false_alarm = check_share(false_alarm, "false-alarm rate", DEFAULT_FALSE_ALARM)
     if not isinstance(top, int) or top < 0:
         raise OptionError(f"top must be a number of rows, from 0 up, but is {top!r}.")
-    if not isinstance(calibration, Calibration | str | os.PathLike):
-        raise OptionError(f"calibration must be a Calibration or its file's path, but is {calibration!r:.60}.")
-    fitted = calibration if isinstance(calibration, Calibration) else Calibration.load(calibration)
-    record, loaded = record_of(fitted), model_io.load(model)
-    fitted.check(loaded.sha256())
-    if record.over:
-        raise InputError(
-            f"drift compares rows that have one answer each, but the calibration is for {record.over}. To check it on "
-            "new rows, label some and run `onnxdrop evaluate --calibration`."
-        )
-    if not record.reference:
-        raise InputError("the calibration holds nothing to compare new rows with. Run `onnxdrop calibrate` again.")
-    seed = record.seed if seed is None else seed
-    sampler = sampler_for(loaded, settle(fitted, numbered=True, seed=seed, threads=threads, device=device))
-    source, notices = open_inputs(inputs, sampler.inputs, fitted.read_options(read_options)), list[str]()
-    score, advance = "novelty" if record.novelty else "doubt", progress or (lambda _: None)
+    record = _comparable(record_of(calibration))
+    predictor, advance = Predictor(model, options, record), progress or no_progress
+    source = open_whole(predictor, inputs)
+    loop = Loop(predictor, STATISTICS, lambda rows: advance(rows / source.total))
+    score = "novelty" if record.novelty else "doubt"
     parts: list[dict[str, Array]] = []
-    worst: list[tuple[float, int, str | None]] = []
-    prints: list[Array] = []
-    for batch in chain.from_iterable(Rows(sampler, notices).windows(source, held=lambda rows: rows << 12)):
-        estimate = sampler.run(batch.inputs, batch.rows, progress=lambda done: advance(done / source.total))[
-            record.output
-        ]
-        raw = from_estimate(estimate, record.output, record.head)
-        if len(bad := batch.rows[~np.isfinite(raw.center).all(axis=1)]):
-            raise InputError(
-                f"output {record.output!r} is NaN or infinite on row {bad[0]} (counting from 0). Check it."
-            )
-        novelty = record.novelty.measure(estimate._taps[0])["novelty"] if record.novelty else None
-        parts.append(reference.signals(record.monte_carlo, raw, novelty))
-        prints.append(of_rows(batch.inputs, sampler.inputs))
-        named = captions(batch)
-        rows = zip(parts[-1][score].tolist(), batch.rows.tolist(), strict=True)
-        worst = heapq.nlargest(top, [*worst, *((value, -row, named.get(row)) for value, row in rows)])
-
-    before = {
-        name: np.frombuffer(data, reference.SIGNAL) for name, data in record.reference.items() if name in parts[0]
-    }
-    now = {name: np.concatenate([part[name] for part in parts]) for name in before}
-    # The bank's own rows have a novelty of 0, and rows that lie closer to it are no danger.
-    found = {
-        name: (np.median(old), np.median(now[name]), smirnov(old, now[name], rise=name == "novelty"))
-        for name, old in before.items()
-    }
-    reused, exact = fingerprints.count_reused(np.concatenate(prints), record.fingerprints)
-    if reused:
-        notices.append(
-            f"{'' if exact else 'at least '}{reused:,} of these {len(now['doubt']):,} rows are also among the "
-            "calibration's. If they are copies of those, they can hide a drift of the others: leave them out."
+    unusual: list[dict[str, Any]] = []
+    for outcome in loop.outcomes(source):
+        rows, named = outcome.batch.rows, captions(outcome.batch)
+        parts.append(
+            _signals(record, outcome) | {"row": rows, "hash": row_hashes(outcome.batch.inputs, predictor.engine.inputs)}
         )
-    if record.novelty and "novelty" in before:
-        old, new = (each["novelty"] > record.novelty.threshold * (1 + _SLACK) + _SLACK for each in (before, now))
-        found["novel"] = old.mean(), new.mean(), fisher(int(old.sum()), len(old), int(new.sum()), len(new))
-    level = false_alarm / len(found)
-    tests = {name: Shift(float(old), float(new), p, p <= level) for name, (old, new, p) in found.items()}
+        for at in np.argsort(-parts[-1][score], kind="stable")[:top]:
+            unusual.append({"row": int(rows[at]), "input": named.get(rows[at]), score: float(parts[-1][score][at])})
+        unusual = sorted(unusual, key=lambda each: (-each[score], each["row"]))[:top]
+    order = np.argsort(np.concatenate([part["row"] for part in parts]))
+    now = {name: np.concatenate([part[name] for part in parts])[order] for name in parts[0]}
+    now = _without_own_rows(record, now, loop.notices)
+
+    false_alarm = predictor.options.decision.false_alarm
+    stored = record.reference or {}
+    before = {name: np.frombuffer(data, reference.SIGNAL) for name, data in stored.items() if name in now}
+    tests = _tests(record, before, now, false_alarm)
     return Drift(
         drifted=any(test.drifted for test in tests.values()),
         p_value=min(1.0, len(tests) * min(test.p_value for test in tests.values())),
@@ -146,9 +111,60 @@ def drift(
         rows=len(now["doubt"]),
         reference_rows=len(before["doubt"]),
         tests=tests,
-        unusual=[{"row": -row, "input": caption, score: value} for value, row, caption in worst],
-        notices=tuple(dict.fromkeys((*notices, *source.notices, *sampler.notices))),
+        unusual=unusual,
+        notices=tuple(Notices(loop.notices, source.notices, predictor.notices)),
     )
+
+
+def _comparable(record: Record[Fit] | None) -> Record[Fit]:
+    if record is None:
+        raise OptionError("calibration must be a Calibration or its file's path, but is None.")
+    if record.over:
+        raise InputError(
+            f"drift compares rows that have one answer each, but the calibration is for {record.over}. To check it on "
+            "new rows, label some and run `onnxdrop evaluate --calibration`."
+        )
+    if not record.reference:
+        raise InputError("the calibration holds nothing to compare new rows with. Run `onnxdrop calibrate` again.")
+    return record
+
+
+def _signals(record: Record[Fit], outcome: Outcome) -> dict[str, Array]:
+    estimate = outcome.estimates[record.output]
+    raw = from_estimate(estimate, record.output, record.head)
+    if len(bad := outcome.batch.rows[~np.isfinite(raw.center).all(axis=1)]):
+        raise InputError(f"output {record.output!r} is NaN or infinite on row {bad[0]} (counting from 0). Check it.")
+    novelty = record.novelty.measure(estimate.taps[0])["novelty"] if record.novelty else None
+    return reference.signals(record.monte_carlo, raw, novelty)
+
+
+def _without_own_rows(record: Record[Fit], now: dict[str, Array], notices: Notices) -> dict[str, Array]:
+    """The calibration's own rows would hide a drift of the others."""
+    seen = record.input_digest.find(now["hash"]) if record.input_digest else range(0)
+    if len(seen) == len(now["hash"]):
+        notices.add("seen-rows", f"these {len(seen):,} rows are those that the calibration was made on.")
+        return now
+    if seen:
+        notices.add(
+            "seen-rows", f"left out {len(seen):,} rows from row {seen.start} on: the calibration was made on them."
+        )
+    return {name: np.delete(values, seen) for name, values in now.items()}
+
+
+def _tests(
+    record: Record[Fit], before: dict[str, Array], now: dict[str, Array], false_alarm: float
+) -> dict[str, Shift]:
+    # The bank's own rows have a novelty of 0, and rows that lie closer to it are no danger.
+    found = {
+        name: (np.median(old), np.median(now[name]), smirnov(old, now[name], rise=name == "novelty"))
+        for name, old in before.items()
+    }
+    if record.novelty and "novelty" in before:
+        old, new = (each["novelty"] > record.novelty.threshold * (1 + _SLACK) + _SLACK for each in (before, now))
+        found["novel"] = old.mean(), new.mean(), fisher(int(old.sum()), len(old), int(new.sum()), len(new))
+    return {
+        name: Shift(float(old), float(new), p, p <= false_alarm / len(found)) for name, (old, new, p) in found.items()
+    }
 
 
 def smirnov(one: Array, other: Array, *, rise: bool = False) -> float:

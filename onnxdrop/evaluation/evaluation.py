@@ -5,11 +5,12 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
-from onnxdrop.calibration.places import ROWS
 from onnxdrop.evaluation.comparison import CANDIDATE, METHODS, TITLES, Comparison
-from onnxdrop.evaluation.evidence import Evidence
+from onnxdrop.evaluation.evidence import ChartData
 from onnxdrop.evaluation.groups import Group
 from onnxdrop.evaluation.unknown import KNOWN_ANSWERED, Detection
+from onnxdrop.notices import Notice
+from onnxdrop.tasks.common.task import ROWS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,15 +44,15 @@ class Evaluation:
     cross_fitted: bool
     metrics: dict[str, Comparison]
     seconds: dict[str, float]
-    warnings: tuple[str, ...]
-    notices: tuple[str, ...]
+    warnings: tuple[Notice, ...]
+    notices: tuple[Notice, ...]
     risk: float | None
     ood_scores: dict[str, Detection]
     groups: dict[str, Group]
     over: str
     guarantee: str
     class_iou: dict[str, dict[str, float | None]]
-    _evidence: Evidence = field(repr=False, compare=False)
+    evidence: ChartData = field(repr=False, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
         """The attributes, in types that JSON holds."""
@@ -68,14 +69,14 @@ class Evaluation:
             lines.append([TITLES[name][0], *(figure.text() if figure else "-" for figure in figures), difference])
         times = [f"{1000 * self.seconds[method.removesuffix('_calibrated')] / self.rows:.3g}" for method in METHODS]
         lines.append(["ms a row", *times, "-"])
-        return lines if CANDIDATE in self._evidence.scored else [line[:3] for line in lines]
+        return lines if CANDIDATE in self.evidence.scored else [line[:3] for line in lines]
 
     def save_report(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained HTML page. It needs the extra `plot`."""
         from onnxdrop.evaluation.report import write_report
 
         texts = heading(self), self.summary, self.guarantee
-        write_report(path, self._evidence, *texts, tables(self), self.warnings, self.notices)
+        write_report(path, self.evidence, *texts, tables(self), self.warnings, self.notices)
 
 
 def tables(evaluation: Evaluation) -> list[list[list[str]]]:
@@ -85,7 +86,7 @@ def tables(evaluation: Evaluation) -> list[list[list[str]]]:
         method, _, score = name.rpartition(".")
         title = ": ".join(filter(None, (METHODS.get(method), score.replace("_", " "))))
         scores.append([title, each.auroc.text(), each.answered.text()])
-    error = "error" if evaluation._evidence.classes else "RMSE"
+    error = "error" if evaluation.evidence.classes else "RMSE"
     groups = [["group", "rows", "coverage", error, "answered", f"{error} if answered"]]
     for name, group in evaluation.groups.items():
         rows, *figures = dataclasses.astuple(group)

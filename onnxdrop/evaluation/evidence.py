@@ -5,15 +5,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxdrop.calibration.fits import Labels, Raw
-from onnxdrop.engine.estimate import Floats
 from onnxdrop.evaluation.scoring import Scored
+from onnxdrop.fits.fit import Ints, Labels, Raw
+from onnxdrop.tasks.common.estimate import Floats
 
 MOST_LISTED = 20
 
 
 @dataclass(frozen=True, kw_only=True)
-class Evidence:
+class ChartData:
     """What the charts draw.
 
     Attributes:
@@ -34,7 +34,12 @@ class Evidence:
 
 
 def list_doubtful(
-    raw: Raw, scored: Scored, labels: Labels, captions: Mapping[int, str], class_names: Sequence[str] | None
+    raw: Raw,
+    scored: Scored,
+    labels: Labels,
+    positions: Ints,
+    captions: Mapping[int, str],
+    class_names: Sequence[str] | None,
 ) -> list[list[str]]:
     """The rows that calibrated MC is least sure of. Its spread breaks ties."""
     classes = scored.classes
@@ -49,7 +54,10 @@ def list_doubtful(
         else:
             cells = [_few(labels[row]), _few(raw.center[row])]
             cells += [f"{np.sqrt(scored.uncertainty[row]):.4g}", f"{scored.size[row]:.4g}"]
-        lines.append([str(row), *([captions[row]] if captions else []), *cells, "yes" if scored.covered[row] else "no"])
+        position = int(positions[row])
+        lines.append(
+            [str(position), *([captions[position]] if captions else []), *cells, "yes" if scored.covered[row] else "no"]
+        )
     return lines
 
 

@@ -6,7 +6,7 @@ from typing import Final
 import numpy as np
 
 from onnxdrop.calibration.examples import Examples
-from onnxdrop.calibration.places import Places
+from onnxdrop.calibration.label_sample import LabelSample
 from onnxdrop.errors import InputError, OptionError
 from onnxdrop.evaluation.scoring import Scored
 from onnxdrop.signature import Array
@@ -43,7 +43,7 @@ def check_groups(cells: Array, rows: int) -> Array:
     return np.array([str(cell).strip() for cell in cells.tolist()], object)
 
 
-def groups(cells: Array, scored: Scored, sample: Places | None) -> dict[str, Group]:
+def groups(cells: Array, scored: Scored, sample: LabelSample | None) -> dict[str, Group]:
     """With pixels or tokens, each figure is a mean over the group's rows of a share of those."""
     assert scored.covered is not None
     assert scored.abstain is not None

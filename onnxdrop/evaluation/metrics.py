@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxdrop.calibration.fits import Ints
-from onnxdrop.engine.estimate import Floats
+from onnxdrop.fits.fit import Ints
+from onnxdrop.tasks.common.estimate import Floats
 
 Metric = Callable[[Ints], Floats]
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from onnxdrop.atomic import replacing
 from onnxdrop.evaluation import charts
-from onnxdrop.evaluation.evidence import Evidence
+from onnxdrop.evaluation.evidence import ChartData
 
 # Control characters, overrides of the text's direction, and halves of surrogate pairs.
 _INVISIBLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -43,7 +43,7 @@ img { width: 100%; }
 
 def write_report(
     path: str | os.PathLike[str],
-    evidence: Evidence,
+    evidence: ChartData,
     heading: str,
     summary: str,
     guarantee: str,

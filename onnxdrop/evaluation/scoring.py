@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxdrop.calibration.classifier import of_labels, scores
-from onnxdrop.calibration.fits import Fit, Ints, Labels, Raw
-from onnxdrop.calibration.regressor import LEAST_VARIANCE, gaussian_losses
-from onnxdrop.engine.estimate import Floats
 from onnxdrop.evaluation import metrics
+from onnxdrop.fits.classifier import of_labels, scores
+from onnxdrop.fits.fit import Fit, Ints, Labels, Raw
+from onnxdrop.fits.regressor import LEAST_VARIANCE, gaussian_losses
+from onnxdrop.tasks.common.estimate import Floats
 
 # A regressor's answer counts as wrong when its error is among this share of the largest.
 WORST_SHARE = 0.1

@@ -6,11 +6,11 @@ from typing import Final
 
 import numpy as np
 
-from onnxdrop.calibration.classifier import scores
-from onnxdrop.calibration.fits import Raw
-from onnxdrop.engine.estimate import Floats
 from onnxdrop.evaluation import metrics
 from onnxdrop.evaluation.comparison import Figure, figures
+from onnxdrop.fits.classifier import scores
+from onnxdrop.fits.fit import Raw
+from onnxdrop.tasks.common.estimate import Floats
 
 KNOWN_ANSWERED: Final = 0.95
 

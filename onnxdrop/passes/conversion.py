@@ -90,7 +90,8 @@ class Conversion:
             write = self._open if each.info.form == OWN else self._convert
             write(fused.without_sums(self._view, each), draws[each], *types[each])
         self._groups = [*groups.values(), *inserted]
-        for origin, group in (*draws.items(), *zip(sites, inserted, strict=True)):
+        origins: list[tuple[Found | Site, _Group]] = [*draws.items(), *zip(sites, inserted, strict=True)]
+        for origin, group in origins:
             self._origins.setdefault(group.site, []).append(origin)
 
     def apply(self) -> tuple[tuple[EnabledSite, ...], list[Value]]:

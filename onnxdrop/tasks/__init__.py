@@ -1,18 +1,28 @@
-"""What an output means: how its samples are reduced, and how a row is decoded. One file a task."""
+"""What an output means. Each file in this folder is one task, and gives its class as `TASK`.
 
-from typing import Final
+The files are imported when they are first asked for, so that `--help` can list them at once.
+"""
 
-from onnxdrop.tasks.answers import Answers
-from onnxdrop.tasks.boxes import Boxes
-from onnxdrop.tasks.classes import Classification, Segmentation
-from onnxdrop.tasks.embeddings import Embedding
-from onnxdrop.tasks.entities import Entities
-from onnxdrop.tasks.labels import Multilabel
-from onnxdrop.tasks.values import Regression, Task
+import functools
+import importlib
+import pkgutil
+from typing import TYPE_CHECKING, Final
 
-__all__ = ["TASKS", "Task"]
+from onnxdrop.errors import OptionError
 
-TASKS: Final[dict[str, type[Task]]] = {
-    task.name: task
-    for task in (Classification, Multilabel, Segmentation, Regression, Embedding, Entities, Answers, Boxes)
-}
+if TYPE_CHECKING:
+    from onnxdrop.tasks.common.task import Task
+
+NAMES: Final = tuple(module.name for module in pkgutil.iter_modules(__path__) if not module.ispkg)
+
+
+def task_named(name: object) -> "type[Task]":
+    if name not in NAMES:
+        raise OptionError(f"task must be one of auto, {', '.join(NAMES)}, but is {name!r}.")
+    return _imported(name)
+
+
+@functools.cache
+def _imported(name: str) -> "type[Task]":
+    task: type[Task] = importlib.import_module(f"{__name__}.{name}").TASK
+    return task

@@ -6,21 +6,24 @@ from typing import Final, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from onnxdrop.batch import Batch
 from onnxdrop.cells import objects
 from onnxdrop.errors import NotANumberError
 from onnxdrop.origins import Passage, Window
 from onnxdrop.signature import Array, InputSpec
-from onnxdrop.tasks.findings import Found, as_records, disagreement, entropy, misfit, with_rest
-from onnxdrop.tasks.values import Regression
+from onnxdrop.tasks.common.findings import RowList, as_records, disagreement, entropy, misfit, with_rest
+from onnxdrop.tasks.common.task import Sample, Task
+from onnxdrop.tasks.common.windows import most_samples, sample_windows
 
 # As in transformers: the answers that are listed, the token spans that are tried for them, and the longest of those.
 _LISTED, _TRIED, _LONGEST = 5, 20, 15
 _EXPECTED: Final = "start_logits and end_logits, each shaped [batch, tokens], or both as [batch, tokens, 2]"
 
 
-class Answers(Regression):
+class Answers(Task):
     name = listing = "answers"
     texts = 2
+    shown, is_ranking = 3, True
 
     @classmethod
     def pick(cls, outputs: Sequence[InputSpec]) -> list[str]:
@@ -33,6 +36,13 @@ class Answers(Regression):
                 return names
         raise misfit(cls.name, _EXPECTED, outputs)
 
+    def answer(self, batch: Batch, specs: Sequence[InputSpec], sample: Sample) -> list[RowList]:
+        rows = sample_windows(self, batch, specs, sample, keep_samples=True)
+        return [find_answers(passage, windows) for passage, windows in rows]
+
+
+TASK = Answers
+
 
 class _Span(NamedTuple):
     start: int
@@ -40,7 +50,7 @@ class _Span(NamedTuple):
     chances: Array  # by sample
 
 
-def find_answers(passage: Passage, windows: Sequence[Mapping[str, Mapping[str, Array]]]) -> Found:
+def find_answers(passage: Passage, windows: Sequence[Mapping[str, Mapping[str, Array]]]) -> RowList:
     """`windows` holds the statistics and the samples of each, by output."""
     best: dict[str, _Span] = {}
     nothing = []
@@ -66,9 +76,8 @@ def find_answers(passage: Passage, windows: Sequence[Mapping[str, Mapping[str, A
         mutual_information=disagreement(with_rest(chances[..., None])),
     )
     told = {"answer": records["text"][0], "probability": records["probability"][0], "no_answer": none.chances.mean()}
-    return Found(
-        records, told | {"entropy": entropy(everything.mean(0)), "mutual_information": disagreement(everything)}
-    )
+    told |= {"entropy": entropy(everything.mean(0)), "mutual_information": disagreement(everything)}
+    return RowList(records, told | {"samples_used": most_samples(windows)})
 
 
 def _probabilities(window: Window, samples: Mapping[str, Array]) -> Array:

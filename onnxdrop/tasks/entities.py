@@ -3,15 +3,20 @@
 import functools
 import re
 from collections.abc import Mapping, Sequence
-from typing import Final
+from typing import Any, Final, Self
 
 import numpy as np
 
-from onnxdrop.cells import objects
+from onnxdrop.batch import Batch
+from onnxdrop.cells import listing, objects
+from onnxdrop.errors import OptionError
+from onnxdrop.notices import Notices
 from onnxdrop.origins import Passage
 from onnxdrop.signature import Array, InputSpec
-from onnxdrop.tasks.classes import Classification
-from onnxdrop.tasks.findings import Found, as_records, misfit
+from onnxdrop.tasks.classification import Classification
+from onnxdrop.tasks.common.findings import RowList, as_records, misfit
+from onnxdrop.tasks.common.task import TOKENS, Sample
+from onnxdrop.tasks.common.windows import most_samples, sample_windows
 
 OUTSIDE: Final = "O"
 _EXPECTED: Final = "one output with a score for each token and label, shaped [batch, tokens, labels]"
@@ -30,6 +35,8 @@ _BY_TOKEN: Final = ("probs", "entropy", "mutual_information", "abstain")
 class Entities(Classification):
     name = listing = "entities"
     texts = 1
+    labelled_by = TOKENS
+    config_beside = "tokenizer"
 
     @classmethod
     def pick(cls, outputs: Sequence[InputSpec]) -> list[str]:
@@ -39,10 +46,28 @@ class Entities(Classification):
             raise misfit(cls.name, _EXPECTED, outputs)
         return fitting
 
+    def configured(self, class_names: Sequence[str] | None, options: Mapping[str, Any], notices: Notices) -> Self:
+        if class_names and OUTSIDE not in class_names:
+            notices.add(
+                "no-outside-label",
+                f"no label is called {OUTSIDE}, so every word is part of an entity. The labels are "
+                f"{listing(class_names, 3)}; --class-names gives others.",
+            )
+        return super().configured(class_names, options, notices)
+
+    def answer(self, batch: Batch, specs: Sequence[InputSpec], sample: Sample) -> list[RowList]:
+        if not self.class_names:
+            raise OptionError("the task entities needs the labels' names, such as O and B-PER. Give --class-names.")
+        rows = sample_windows(self, batch, specs, sample, keep_samples=False)
+        return [find_entities(passage, windows, self.class_names) for passage, windows in rows]
+
+
+TASK = Entities
+
 
 def find_entities(
     passage: Passage, windows: Sequence[Mapping[str, Mapping[str, Array]]], names: Sequence[str]
-) -> Found:
+) -> RowList:
     """`windows` holds the statistics of each, by output. A word has the label of its first piece, as in training."""
     words = _by_word(passage, windows)
     tags = _tags(tuple(names))
@@ -70,7 +95,8 @@ def find_entities(
     if "abstain" in words:
         fields["abstain"] = np.array([words["abstain"][each].any() for each in groups], bool)
     # A word that is left outside can be as doubtful as one that is found.
-    return Found(as_records(**fields), {name: words[name].max() for name in ("entropy", "mutual_information")})
+    of_row = {name: words[name].max() for name in ("entropy", "mutual_information")}
+    return RowList(as_records(**fields), of_row | {"samples_used": most_samples(windows)})
 
 
 @functools.lru_cache(8)

@@ -18,9 +18,13 @@ _GROUP_BYTES = 1 << 23
 _GROUP_BLOCKS = 1024
 
 
+def require_parquet() -> Any:
+    return require("pyarrow.parquet", "parquet", "writing Parquet")
+
+
 @contextlib.contextmanager
 def parquet_writer(path: Path, metadata: Mapping[str, object]) -> Iterator[Write]:
-    parquet = require("pyarrow.parquet", "parquet", "writing Parquet")
+    parquet = require_parquet()
     import pyarrow as pa
 
     held: list[Any] = []

@@ -27,6 +27,12 @@ def check_suffix(path: str | os.PathLike[str]) -> str:
     return suffix
 
 
+def check_format(path: str | os.PathLike[str]) -> None:
+    """Refuse, before the work, a format that is unknown or whose package is missing."""
+    if check_suffix(path) == ".parquet":
+        parquet.require_parquet()
+
+
 @contextlib.contextmanager
 def write_results(
     path: str | os.PathLike[str], metadata: Mapping[str, object], row_axes: Mapping[str, int] | None = None

@@ -8,9 +8,9 @@ import onnx
 import onnx.parser
 
 import onnxdrop
-from onnxdrop.calibration.fits import Raw
-from onnxdrop.calibration.tables import centers
-from onnxdrop.tasks.classes import Classification
+from onnxdrop.fits.fit import Raw
+from onnxdrop.fits.tables import centers
+from onnxdrop.tasks.classification import Classification
 
 MODELS = Path(__file__).parents[2] / "models"
 

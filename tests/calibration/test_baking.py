@@ -34,12 +34,12 @@ def labels_for(w, task):
 
 def assert_baked(source, labels, task, coverage=None, portable=False):
     calibration = onnxdrop.calibrate(source, {"x": X}, labels, task=task, rate=0.1, samples=4)
-    exported = calibration.mc_export(source, coverage=coverage, portable=portable, row_keys="position").model
+    exported = calibration.mc_export(source, coverage=coverage, portable=portable).model
     onnx.checker.check_model(exported, full_check=True)
     session = (onnxruntime if portable else onnxdrop).InferenceSession(exported.SerializeToString())
     # The calibration's own rows and seed, so that one of them sits exactly on each limit.
     actual = dict(zip([each.name for each in session.get_outputs()], session.run(None, {"x": X}), strict=True))
-    result = calibration.apply(calibration.monte_carlo(source).run({"x": X}, range(ROWS))["y"], coverage=coverage)
+    result = calibration.apply(calibration.monte_carlo(source).run({"x": X})["y"], coverage=coverage)
     expected = {f"y.{field}": value for field, value in result.fields().items() if field != "samples_used"}
     assert actual.keys() == expected.keys()
     for name, value in expected.items():

@@ -96,7 +96,7 @@ def test_the_example_in_the_manual_runs(monkeypatch, capsys):
     root = Path(__file__).parents[2]
     monkeypatch.chdir(root)
     exec((root / "docs" / "calibration.md").read_text().split("```python\n")[1].partition("```")[0], {})
-    assert capsys.readouterr().out.startswith("no different. Against one pass with temperature scaling")
+    assert capsys.readouterr().out.partition(". ")[2].startswith("Against one pass with temperature scaling")
 
 
 def test_intervals_widen_with_the_spread_and_hold_for_all_targets_at_once(net):
@@ -182,7 +182,9 @@ def test_one_of_several_outputs_is_chosen_by_name():
     with pytest.raises(ModelError, match=r"outputs \['a', 'b'\]\. Name"):
         onnxdrop.calibrate(model, {"x": x}, x @ [1, 2])
     assert onnxdrop.calibrate(model, {"x": x}, x @ [1, 2], output="a", task="regression").notices == ()
-    assert "worse than their mean" in onnxdrop.calibrate(model, {"x": x}, x @ [1, 2], output="b").notices[-1]
+    assert "worse than their mean" in " ".join(onnxdrop.calibrate(model, {"x": x}, x @ [1, 2] + 9, output="a").notices)
+    with pytest.raises(InputError, match="no better than chance"):
+        onnxdrop.calibrate(model, {"x": x}, x @ [1, 2], output="b")
 
 
 @pytest.mark.parametrize("task", ["multilabel", "embedding"])
@@ -205,9 +207,9 @@ def test_bad_rows_are_refused(digits):
     refused("360 input rows, but 359 labels", digits.x, digits.y[1:])
     refused("197 labelled rows are too few: .* 0.99 needs at least 198", digits.x[:197], digits.y[:197], coverage=0.99)
     refused("no rows", digits.x[:0], digits.y[:0])
-    refused("no input 'pixels'", digits.x, name="pixels")
+    refused("expects 'x', but the input holds 'pixels'", digits.x, name="pixels")
     refused("cannot be made an array", digits.x[:2], [[1], [1, 2]])
-    with pytest.raises(InputError, match="must map names to arrays, or name files, but is a ndarray"):
+    with pytest.raises(InputError, match="must map names to arrays or texts, or name files, but is a ndarray"):
         onnxdrop.calibrate(digits.model, digits.x, digits.y)
     spoiled = np.where(np.arange(360)[:, None] == 7, np.inf, digits.x)
     refused("NaN or infinite on 1 of 360 rows, first on row 7", spoiled, np.zeros((360, 10)), task="regression")
@@ -231,10 +233,10 @@ def test_thresholds_match_mapie(rows):
     from mapie.regression import SplitConformalRegressor
     from sklearn.linear_model import LinearRegression, LogisticRegression
 
-    from onnxdrop.calibration.classifier import ClassifierFit, of_labels, scores
-    from onnxdrop.calibration.conformal import Conformal
-    from onnxdrop.calibration.fits import Raw
-    from onnxdrop.calibration.regressor import RegressorFit
+    from onnxdrop.fits.classifier import ClassifierFit, of_labels, scores
+    from onnxdrop.fits.conformal import Conformal
+    from onnxdrop.fits.fit import Raw
+    from onnxdrop.fits.regressor import RegressorFit
     from tests.calibration.examples import one_pass
 
     rng = np.random.default_rng(rows)
@@ -281,7 +283,7 @@ def test_class_names_come_as_libraries_hold_them(net, names, written):
 
 def test_arguments_of_the_wrong_type_are_named(net):
     model, inputs, labels = net(3, "y = Softmax(logits)", rows=40)
-    wrong = [("class_names", each) for each in ("abc", {"a", "b", "c"}, {"a": 0, "b": 1, "c": 2})] + [("output", ["y"])]
+    wrong = [("class_names", each) for each in (3, {"a", "b", "c"}, {"a": 0, "b": 1, "c": 2})] + [("output", ["y"])]
     for function in (onnxdrop.calibrate, onnxdrop.evaluate):
         for name, value in wrong:
             with pytest.raises(OptionError, match=f"{name} must"):
@@ -295,8 +297,13 @@ def test_arguments_of_the_wrong_type_are_named(net):
 
 @pytest.mark.parametrize("sites", ["last=1", "auto,last=1", "hidden, head"])
 def test_the_sites_that_made_a_calibration_agree_with_it(net, sites):
-    calibration = onnxdrop.calibrate(*net(3, "y = Softmax(logits)", rows=40), samples=3, sites=sites, rate=0.1)
-    assert calibration.settings(sites=sites) == calibration.settings(sites=sites.split(",")[::-1])
-    for other in ("last=2", "hidden", "auto=0.3"):
+    model, inputs, labels = net(3, "y = Softmax(logits)", rows=40)
+    calibration = onnxdrop.calibrate(model, inputs, labels, samples=3, sites=sites, rate=0.1)
+
+    def rows(sites):
+        return onnxdrop.infer(model, inputs, calibration=calibration, sites=sites).rows
+
+    assert rows(sites) == rows(sites.split(",")[::-1])
+    for other in ("hidden=0.2", "head=0.3", "auto=0.3"):
         with pytest.raises(OptionError, match="does not hold for sites"):
-            calibration.settings(sites=other)
+            rows(other)

@@ -57,7 +57,7 @@ def test_a_regressor_without_dropout_is_searched_then_judged(cli, diabetes, tmp_
     assert re.search(r"^interval width +- +\d+\.\d \[", judged.out, re.M)
     assert re.match(r"verdict: (no different|worse)\. .* a constant variance", judged.out.splitlines()[-1])
     reused = cli("evaluate", model, first, "--labels", "target", "--calibration", tmp_path / "c.json")
-    assert "warning: 150 of these 150 rows were used to calibrate" in reused.err
+    assert (reused.status, "these 150 rows are those that the calibration was made on" in reused.err) == (1, True)
 
 
 @pytest.mark.parametrize("labelled", [True, False])
@@ -177,6 +177,7 @@ def test_a_regressor_has_a_report_even_without_spread(diabetes, tmp_path, rate):
 @pytest.mark.parametrize("task", ["logits=classification", "logits=auto"])
 def test_the_task_may_name_its_output(cli, digits, tmp_path, task):
     shared = (digits.model, digits.table, "--labels", digits.labels, "--samples", 3, "--task", task)
-    cli("calibrate", *shared, "-o", path := tmp_path / "fit.json")
+    np.savez(tmp_path / "other.npz", x=digits.x[:100] + 0.01, y=digits.y[:100])
+    cli("calibrate", shared[0], tmp_path / "other.npz", "--labels", "y", *shared[4:], "-o", path := tmp_path / "f.json")
     assert onnxdrop.Calibration.load(path).settings()["task"] == "classification"
     assert "verdict" in cli("evaluate", *shared, "--calibration", path).out

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -10,10 +11,9 @@ import pytest
 from scipy import special, stats
 
 import onnxdrop
-from onnxdrop.calibration import risk
-from onnxdrop.calibration.calibration import record_of
 from onnxdrop.errors import InputError, ModelError, OptionError
 from onnxdrop.evaluation import drift, metrics
+from onnxdrop.fits import risk
 from tests.calibration.examples import build
 
 W, V = map(np.random.default_rng(0).standard_normal, [(6, 16), (16, 4)])
@@ -101,7 +101,7 @@ def test_too_few_rows_say_how_many_are_needed():
     with pytest.raises(InputError, match=r"it takes about [\d,]+\. These rows support --risk 0\.0\d+ or more"):
         onnxdrop.calibrate(CLASSIFIER, {"x": x}, labels, risk=0.01)
     with pytest.raises(InputError, match="more rows would not help"):
-        onnxdrop.calibrate(CLASSIFIER, {"x": x}, labels[::-1], risk=0.05)
+        onnxdrop.calibrate(CLASSIFIER, {"x": x}, np.where(np.arange(1000) % 2, labels, labels[::-1]), risk=0.05)
 
 
 def test_the_tests_are_scipys():
@@ -160,7 +160,9 @@ def test_the_command_and_a_portable_export_give_the_librarys_fields(case, cli, t
     new[7] *= 30
     onnx.save(model, path := tmp_path / "m.onnx")
     np.save(tmp_path / "x.npy", new)
-    onnxdrop.calibrate(path, {"x": x}, y % 2 if model is ONE_LOGIT else y, **options).save(tmp_path / "c.json")
+    if model is ONE_LOGIT:
+        y = classified(2000, 0)[2][:, :2] @ [1, -1] > np.where(np.arange(2000) % 9, 0, 1)
+    onnxdrop.calibrate(path, {"x": x}, y, **options).save(tmp_path / "c.json")
     fitted = onnxdrop.Calibration.load(tmp_path / "c.json")
     live = applied(fitted, path, new).fields()
     assert live["novel"][7]
@@ -187,7 +189,7 @@ def test_the_command_and_a_portable_export_give_the_librarys_fields(case, cli, t
 
 def test_the_bank_is_bounded_and_can_be_left_out(tmp_path):
     x, labels, _ = classified(6000, 0)
-    assert record_of(onnxdrop.calibrate(CLASSIFIER, {"x": x}, labels, samples=2)).novelty.rows == 2048
+    assert onnxdrop.calibrate(CLASSIFIER, {"x": x}, labels, samples=2).record.novelty.rows == 2048
     fitted = onnxdrop.calibrate(CLASSIFIER, {"x": x}, labels, samples=2, novelty=False)
     fitted.save(tmp_path / "c.json")
     assert "bank" not in (tmp_path / "c.json").read_text()
@@ -203,6 +205,11 @@ def files(tmp_path, monkeypatch):
     np.savetxt("rows.csv", np.c_[x, labels, x[:, 0] > 0], "%g", ",", header="a,b,c,d,e,f,label,side", comments="")
     np.savetxt("far.csv", 8 * classified(200, 1)[0], "%g", ",", header="a,b,c,d,e,f", comments="")
     return x, labels
+
+
+def drop_last_row(path):
+    """A calibration knows only its whole input again."""
+    Path(path).write_text("".join(Path(path).read_text().splitlines(keepends=True)[:-1]))
 
 
 def test_evaluate_compares_scores_and_groups_and_names_the_command(files, cli):
@@ -234,6 +241,7 @@ def test_evaluate_compares_scores_and_groups_and_names_the_command(files, cli):
     deploy = shlex.split(last[last.index("onnxdrop calibrate") :])
     assert "one-pass" in deploy
     assert "risk 0.1, with 90% confidence" in cli(*deploy[1:]).out
+    drop_last_row("rows.csv")
     again = cli(*command[:-2], "--calibration", "calibration.json")
     assert "verdict: one pass" in again.out
     assert "error if answered" in again.out
@@ -262,10 +270,10 @@ def test_the_thresholds_are_mapies():
     from mapie.risk_control.methods import compute_hoeffding_bentkus_p_value
     from sklearn.linear_model import LogisticRegression, QuantileRegressor
 
-    from onnxdrop.calibration.classifier import ClassifierFit
-    from onnxdrop.calibration.fits import Raw
-    from onnxdrop.calibration.heads import QuantileFit
-    from onnxdrop.calibration.regressor import UNSET
+    from onnxdrop.fits.classifier import ClassifierFit
+    from onnxdrop.fits.fit import Raw
+    from onnxdrop.fits.heads import QuantileFit
+    from onnxdrop.fits.regressor import UNSET
 
     x, labels, _ = classified(1200, 0)
     net = LogisticRegression().fit(x[:400], labels[:400])
@@ -291,7 +299,7 @@ def test_the_calibrations_own_rows_have_not_drifted():
     fitted = onnxdrop.calibrate(CLASSIFIER, {"x": x}, labels, samples=4)
     found = onnxdrop.drift(CLASSIFIER, {"x": x}, fitted)
     assert not found.drifted
-    assert "600 of these 600 rows" in found.notices[0]
+    assert "these 600 rows are those that the calibration" in found.notices[0]
     far = onnxdrop.drift(CLASSIFIER, {"x": 3 * x}, fitted)
     assert far.tests["novelty"].drifted
     assert not far.notices
@@ -314,13 +322,14 @@ def test_the_command_to_deploy_reads_the_rows_as_they_were_evaluated(files, cli)
     def deployed(*options):
         last = cli("evaluate", "m.onnx", "rows.csv", "--labels", "label", *options).out.splitlines()[-1]
         assert cli(*shlex.split(last[last.index("onnxdrop calibrate") :])[1:]).status == 0
-        return record_of(onnxdrop.Calibration.load("calibration.json"))
+        return onnxdrop.Calibration.load("calibration.json").record
 
     assert deployed("--by", "side", "--samples", 2).reading.features == {"x": list("abcdef")}
-    options = ("--columns", "b,a,c:f", "--class-names", "1,0,2,3", "--no-novelty", "--samples", 2)
+    options = ("--columns", "a:d,f,e", "--class-names", "0,1,3,2", "--no-novelty", "--samples", 2)
     assert cli("calibrate", "m.onnx", "rows.csv", "--labels", "label", *options, "-o", "c.json").status == 0
+    drop_last_row("rows.csv")
     again = deployed("--calibration", "c.json")
-    assert (again.reading.features, again.class_names, again.novelty) == ({"x": list("bacdef")}, tuple("1023"), None)
+    assert (again.reading.features, again.class_names, again.novelty) == ({"x": list("abcdfe")}, tuple("0132"), None)
 
 
 @pytest.mark.parametrize("head", HEADS)

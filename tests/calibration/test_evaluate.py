@@ -6,9 +6,9 @@ from scipy import special
 from sklearn import metrics as sk
 
 import onnxdrop
-from onnxdrop.calibration import fingerprints
 from onnxdrop.errors import InputError, OptionError
-from onnxdrop.pipeline.prints import of_rows
+from onnxdrop.fits.digest import InputDigest
+from onnxdrop.predict.hashes import row_hashes
 from onnxdrop.signature import InputSpec
 from tests.calibration.examples import build
 
@@ -51,7 +51,7 @@ def test_the_figures_are_those_of_the_model_and_the_file(digits, calibration, tm
         assert figures["log_loss"][method]["low"] < expected["log_loss"] < figures["log_loss"][method]["high"]
     sets = calibration.apply(sampler.run({"x": x})["logits"]).prediction_set
     assert figures["coverage"]["monte_carlo_calibrated"]["value"] == pytest.approx(sets[np.arange(180), y].mean())
-    assert evaluation._evidence.convergence[10] == pytest.approx(figures["log_loss"]["monte_carlo"]["value"], rel=1e-5)
+    assert evaluation.evidence.convergence[10] == pytest.approx(figures["log_loss"]["monte_carlo"]["value"], rel=1e-5)
     assert (evaluation.cross_fitted, evaluation.warnings, sum(done)) == (False, (), pytest.approx(1))
 
 
@@ -70,7 +70,7 @@ def test_mc_is_better_where_its_spread_is_the_noise_and_worse_where_it_only_adds
     assert worse.metrics["error_auroc"].one_pass_calibrated.value == 0.5
     assert worse.metrics["log_loss"].one_pass is None
     assert worse.metrics["width"].one_pass_calibrated.value == pytest.approx(2 * 1.645 / 100, rel=0.15)
-    assert worse._evidence.convergence[30] == pytest.approx(worse.metrics["rmse"].monte_carlo.value, rel=1e-5)
+    assert worse.evidence.convergence[30] == pytest.approx(worse.metrics["rmse"].monte_carlo.value, rel=1e-5)
 
 
 def test_cross_fitting_scores_no_row_with_a_fit_that_saw_it(diabetes):
@@ -79,8 +79,8 @@ def test_cross_fitting_scores_no_row_with_a_fit_that_saw_it(diabetes):
         y = diabetes.y[:50] + 1e6 * (np.arange(50) == row)
         evaluation = onnxdrop.evaluate(diabetes.model, {"x": diabetes.x[:50]}, y, samples=2, coverage=0.95)
         for method in ("one_pass_calibrated", "monte_carlo_calibrated"):
-            assert not evaluation._evidence.scored[method].covered[row]
-            assert evaluation._evidence.scored[method].loss[row] > 1e6
+            assert not evaluation.evidence.scored[method].covered[row]
+            assert evaluation.evidence.scored[method].loss[row] > 1e6
 
 
 def test_cross_fitting_leaves_the_ranking_of_two_classes_as_it_was():
@@ -93,35 +93,43 @@ def test_cross_fitting_leaves_the_ranking_of_two_classes_as_it_was():
         assert found[name].monte_carlo_calibrated == found[name].monte_carlo
 
 
-def test_reused_rows_are_known_by_their_content(digits, calibration, tmp_path):
-    rows = np.r_[200:300, 30:5:-1]
-    np.savetxt(tmp_path / "fresh.csv", digits.x[rows], fmt="%.1f", delimiter=";")
-    evaluation = onnxdrop.evaluate(digits.model, tmp_path / "fresh.csv", digits.y[rows], calibration=calibration)
-    assert [warning[:50] for warning in evaluation.warnings] == ["25 of these 125 rows were used to calibrate, which"]
+def test_the_calibrations_own_rows_are_known_by_their_content_and_left_out(digits, tmp_path):
+    calibration = onnxdrop.calibrate(digits.model, {"x": digits.x[:60]}, digits.y[:60], samples=4)
+    rows = np.r_[200:300, 59:-1:-1]
+    np.savetxt(tmp_path / "all.csv", digits.x[rows], fmt="%.1f", delimiter=";")
+    evaluation = onnxdrop.evaluate(digits.model, tmp_path / "all.csv", digits.y[rows], calibration=calibration)
+    fresh = onnxdrop.evaluate(digits.model, {"x": digits.x[200:300]}, digits.y[200:300], calibration=calibration)
+    assert evaluation.metrics["accuracy"] == fresh.metrics["accuracy"]
+    assert any("60" in each and "left out" in each for each in evaluation.notices)
 
 
-def test_a_fingerprint_ignores_padding_and_the_type_that_a_row_came_in():
+def test_a_hash_ignores_padding_and_the_type_that_a_row_came_in():
     specs = [InputSpec(name, np.dtype(np.int64), ("batch", "length"), 0) for name in ("input_ids", "attention_mask")]
     padded = {
         "input_ids": np.array([[5, 6, 1], [5, 6, 1]], np.int32),
         "attention_mask": np.array([[1, 1, 0], [1, 1, 1]]),
     }
     bare = {"input_ids": np.array([[5, 6]]), "attention_mask": np.array([[1, 1]])}
-    assert (of_rows(padded, specs) == of_rows(bare, specs)).tolist() == [True, False]
+    assert (row_hashes(padded, specs) == row_hashes(bare, specs)).tolist() == [True, False]
 
 
-def test_a_large_calibration_keeps_a_sample_of_its_fingerprints():
-    specs = [InputSpec("x", np.dtype(np.float32), ("batch",), 0)]
-    prints = of_rows({"x": np.arange(12_288)}, specs)
-    packed = fingerprints.pack(prints[:8192])
-    reused, exact = fingerprints.count_reused(prints[6144:], packed)
-    assert (len(packed), reused, exact) == (6 * 4096, pytest.approx(1024, rel=0.1), False)
-    assert fingerprints.count_reused(prints[8192:], packed)[0] == 0
+def test_one_digest_finds_a_whole_input_among_other_rows():
+    hashes = row_hashes({"x": np.arange(12_288)}, [InputSpec("x", np.dtype(np.float32), ("batch",), 0)])
+    digest = InputDigest.of(hashes[100:8192])
+    assert digest.find(hashes) == range(100, 8192)
+    assert digest.find(hashes[::-1]) == range(4096, 12_188)
+    assert not digest.find(hashes[8192:])
 
 
-def test_shifted_labels_draw_a_warning(digits):
-    evaluation = onnxdrop.evaluate(digits.model, {"x": digits.x[:60]}, digits.y[1:61], samples=2)
-    assert "Check that the labels match the rows" in evaluation.warnings[0]
+def test_equal_features_alone_do_not_make_an_input_the_same():
+    hashes = np.arange(1, 301, dtype=np.uint64) % 3
+    assert InputDigest.of(hashes).find(hashes) == range(300)
+    assert not InputDigest.of(hashes).find(np.sort(hashes))
+
+
+def test_shifted_labels_are_refused(digits):
+    with pytest.raises(InputError, match="Check that the labels are in the rows' order"):
+        onnxdrop.evaluate(digits.model, {"x": digits.x[:60]}, digits.y[1:61], samples=2)
 
 
 def test_rows_without_an_error_leave_the_auroc_undefined(digits, calibration):

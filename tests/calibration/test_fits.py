@@ -4,14 +4,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import optimize, special, stats
 
-from onnxdrop.calibration import classifier, fits, regressor
-from onnxdrop.calibration.classifier import ClassifierFit, scores
-from onnxdrop.calibration.conformal import MOST_SCORES, Conformal, rows_needed
-from onnxdrop.calibration.fits import Raw
-from onnxdrop.calibration.regressor import RegressorFit
-from onnxdrop.calibration.tables import FITS, centers
 from onnxdrop.errors import InputError, OptionError
-from onnxdrop.tasks.classes import Classification
+from onnxdrop.fits import classifier, regressor
+from onnxdrop.fits.classifier import ClassifierFit, scores
+from onnxdrop.fits.conformal import MOST_SCORES, Conformal, rows_needed
+from onnxdrop.fits.fit import Raw, split
+from onnxdrop.fits.regressor import RegressorFit
+from onnxdrop.fits.tables import centers, fit_for
+from onnxdrop.tasks.classification import Classification
 from tests.calibration.examples import one_pass
 
 
@@ -68,11 +68,11 @@ def test_the_tuning_rows_and_the_held_out_rows_do_separate_jobs(task):
     logits, labels = draw_classes(rng, 101, 3, 2)
     raw = Raw(special.softmax(logits, 1), rng.exponential(size=logits.shape))
     labels = labels if task == "classification" else logits + rng.normal(size=logits.shape)
-    tuning, held_out = fits.split(np.arange(101), seed=-5)
+    tuning, held_out = split(np.arange(101), seed=-5)
     assert sorted([*tuning, *held_out]) == list(range(101))
     changed = labels.copy()
     changed[held_out] = labels[held_out[::-1]]
-    first, second = (vars(FITS[task].fit(raw, each, tuning, held_out)) for each in (labels, changed))
+    first, second = (vars(fit_for(task, "y").fit(raw, each, tuning, held_out)) for each in (labels, changed))
     assert {name for name in first if first[name] != second[name]} == {"conformal"}
     assert first["conformal"].rows == 51
 

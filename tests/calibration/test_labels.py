@@ -3,6 +3,7 @@ import pytest
 
 from onnxdrop.calibration.labels import encode
 from onnxdrop.errors import InputError
+from onnxdrop.notices import Notices
 
 PETS = ["Cat", "dog", "guinea pig"]
 
@@ -25,7 +26,7 @@ PETS = ["Cat", "dog", "guinea pig"]
     ],
 )
 def test_classes_come_as_numbers_or_names(labels, names, notice):
-    notices = []
+    notices = Notices()
     assert encode(np.asarray(labels), 3, True, 3, names, notices).tolist() == [2, 0, 1]
     assert [notice in each for each in notices] == ([True] if notice else [])
 

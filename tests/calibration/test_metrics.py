@@ -8,12 +8,12 @@ from scipy import special, stats
 from sklearn import metrics as sk
 from sklearn.calibration import calibration_curve
 
-from onnxdrop.calibration.classifier import ClassifierFit
-from onnxdrop.calibration.conformal import Conformal
-from onnxdrop.calibration.fits import Raw
-from onnxdrop.calibration.regressor import RegressorFit
 from onnxdrop.evaluation import metrics, scoring
 from onnxdrop.evaluation.comparison import Comparison, Figure, compare, verdict
+from onnxdrop.fits.classifier import ClassifierFit
+from onnxdrop.fits.conformal import Conformal
+from onnxdrop.fits.fit import Raw
+from onnxdrop.fits.regressor import RegressorFit
 from tests.calibration.examples import one_pass
 
 seeds = st.integers(0, 2**32 - 1)

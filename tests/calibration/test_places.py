@@ -8,14 +8,17 @@ import pytest
 from sklearn.metrics import accuracy_score, jaccard_score, roc_auc_score
 
 import onnxdrop
-from onnxdrop.calibration import places
-from onnxdrop.calibration.calibration import record_of
-from onnxdrop.calibration.conformal import Conformal
+from onnxdrop import model_io
+from onnxdrop.calibration import label_sample
 from onnxdrop.data import source
 from onnxdrop.errors import InputError, OptionError
-from onnxdrop.pipeline.ray import Sampler
+from onnxdrop.fits import dense
+from onnxdrop.fits.conformal import Conformal
+from onnxdrop.notices import Notices
+from onnxdrop.predict.ray import Sampler
+from onnxdrop.predict.resolving import resolve
 from tests.calibration.examples import build, scenes, segmenter
-from tests.pipeline.models import read_rows
+from tests.predict.models import read_rows
 
 X, MASKS = scenes(30)
 QUICK = {"samples": 3}
@@ -45,7 +48,7 @@ def calibration():
 
 
 def fitted(calibration):
-    return record_of(calibration).monte_carlo
+    return calibration.record.monte_carlo
 
 
 def test_the_coverage_holds_over_images_whose_pixels_fail_together():
@@ -82,15 +85,18 @@ def test_the_threshold_is_set_by_whole_held_out_images(calibration):
 
 @pytest.mark.parametrize("ending", ["quarter", "last", "sigmoid"])
 def test_accuracy_and_iou_count_every_pixel_though_the_sample_is_small(ending, monkeypatch):
-    monkeypatch.setattr(places, "MOST_PLACES", 150)
-    monkeypatch.setattr(places.Tally, "MOST_GROUPS", 20)
+    monkeypatch.setattr(label_sample, "MOST_PLACES", 150)
+    monkeypatch.setattr(label_sample.Tally, "MOST_GROUPS", 20)
     model, masks = ENDINGS[ending], MASKS % 2 if ending == "sigmoid" else MASKS.copy()
     masks[:, 0], masks[:, 1, :3], masks[7] = 255, -1, 255
     result = onnxdrop.evaluate(model, {"x": X}, masks, **QUICK)
     sampler, counted = onnxdrop.MonteCarlo(model, **QUICK), (masks >= 0) & (masks != 255)
     plain = sampler.run_plain({"x": X})["logits"]
     plain = plain[:, 0] > 0.5 if ending == "sigmoid" else plain.argmax(3 if ending == "last" else 1)
-    for method, predicted in (("one_pass", plain), ("monte_carlo", sampler.run({"x": X})["logits"].prediction)):
+    for method, predicted in (
+        ("one_pass", plain),
+        ("monte_carlo", sampler.run({"x": X}, range(30))["logits"].prediction),
+    ):
         pair = masks[counted], (predicted.repeat(4, 1).repeat(4, 2) if ending == "quarter" else predicted)[counted]
         figures = {name: getattr(each, method) for name, each in result.metrics.items()}
         assert figures["accuracy"].value == pytest.approx(accuracy_score(*pair))
@@ -115,7 +121,7 @@ def test_the_error_auroc_is_of_pixels_and_its_intervals_are_of_images(calibratio
 
 
 def test_batching_and_the_form_of_the_masks_change_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(places, "MOST_PLACES", 600)
+    monkeypatch.setattr(label_sample, "MOST_PLACES", 600)
     np.savez(tmp_path / "both.npz", x=X, y=MASKS[..., None].astype(np.float32))
     np.save(tmp_path / "masks.npy", MASKS.astype(np.uint8))
     wanted = fitted(onnxdrop.calibrate(ENDINGS["plain"], {"x": X}, list(MASKS[:, None]), **QUICK))
@@ -127,7 +133,7 @@ def test_batching_and_the_form_of_the_masks_change_nothing(tmp_path, monkeypatch
 
 @pytest.mark.parametrize(("ending", "sets"), [("quarter", "lac"), ("last", "aps"), ("sigmoid", "lac")])
 def test_an_export_agrees_with_apply_in_chunks(ending, sets, tmp_path, monkeypatch):
-    monkeypatch.setattr(places, "_CHUNK_VALUES", 50)
+    monkeypatch.setattr(dense, "_CHUNK_VALUES", 50)
     model, classes = ENDINGS[ending], 2 if ending == "sigmoid" else 3
     onnxdrop.calibrate(model, {"x": X}, MASKS % classes, sets=sets, **QUICK).save(tmp_path / "c.json")
     calibration, feeds = onnxdrop.Calibration.load(tmp_path / "c.json"), {"x": scenes(2, 1, (16, 8))[0]}
@@ -168,6 +174,7 @@ def test_the_commands_say_what_the_guarantee_is_over_and_remember_the_ignored_in
     given = ("net.onnx", "x.npy", "--labels", "masks.npy")
     promise = "guarantee: on average over new images, at least 90% of the labelled pixels"
     assert promise in cli("calibrate", *given, "--ignore-index", 9, "--samples", 3, "-o", "c.json").out
+    np.save("x.npy", X + 0.01)
     judged = cli("evaluate", *given, "--calibration", "c.json").out
     assert all(text in judged for text in (promise, "mean IoU", "--ignore-index 9"))
     assert "the calibration is for pixels" in cli("drift", "net.onnx", "x.npy", "--calibration", "c.json").err
@@ -240,10 +247,10 @@ def test_token_labels_in_every_form_give_one_calibration_and_padding_never_count
 
     wanted = calibrated(labels)
     held_out = np.random.default_rng(0).permutation(24)[12:]
-    assert (record_of(wanted).over, fitted(wanted).conformal.places) == ("tokens", (lengths[held_out] - 1).sum())
+    assert (wanted.record.over, fitted(wanted).conformal.places) == ("tokens", (lengths[held_out] - 1).sum())
     for given in (spelled, *sorted(tmp_path.iterdir())):
         assert fitted(calibrated(given)) == fitted(wanted), given
-    assert wanted.settings(task="entities")["task"] == "entities"
+    assert resolve(model_io.load(TAGGER), {"task": "entities"}, wanted.record, Notices()).sampling.task == "entities"
     with pytest.raises(InputError, match=r"row 3 \(counting from 0\) has 1 labels, but"):
         calibrated([*lists[:3], [0], *lists[4:]])
     with pytest.raises(InputError, match=r"label 1 of row 2 \(both counting from 0\) is 'B-LOC'"):

@@ -3,6 +3,7 @@ import pytest
 
 from onnxdrop.calibration.search import Placement, placements, search
 from onnxdrop.errors import ModelError
+from onnxdrop.notices import Notices
 from onnxdrop.passes.sites import Share
 
 SHARES = [
@@ -22,7 +23,7 @@ def test_the_cost_limit_splits_the_placements():
 
 
 def test_only_a_limit_that_was_asked_for_can_rule_out_every_placement():
-    notices = []
+    notices = Notices()
     assert placements([Share("auto", 2, None)], 30, None, notices) == ([("auto", 30)], [])
     assert "30.0 plain passes" in notices[0]
     with pytest.raises(ModelError, match=r"limit is 10\. Raise --max-cost"):

@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import onnxdrop
-from onnxdrop.calibration import stored
 from onnxdrop.errors import InputError
+from onnxdrop.fits import stored
 
 CLASSIFIER, REGRESSOR = (Path(__file__).parent / "version-1" / f"{name}.json" for name in ("classifier", "regressor"))
 
@@ -33,9 +33,12 @@ def estimate(task, mean, variance, **fields):
 
 
 @pytest.mark.parametrize("path", [CLASSIFIER, REGRESSOR])
-def test_a_version_1_file_is_written_back_as_it_was(path, tmp_path):
+def test_a_version_1_file_is_written_back_whole_but_for_the_hashes_of_its_rows(path, tmp_path):
     onnxdrop.Calibration.load(path).save(tmp_path / "again.json")
-    assert (tmp_path / "again.json").read_text() == path.read_text()
+    new, old = (json.loads(each.read_text()) for each in (tmp_path / "again.json", path))
+    assert old.keys() - new.keys() == {"fingerprints"}
+    assert {name for name in old if name in new and new[name] != old[name]} == {"version", "sampling"}
+    assert stored.load(tmp_path / "again.json") == stored.load(path)
 
 
 def test_a_version_1_classifier_means_what_it_meant():
@@ -62,7 +65,9 @@ def test_a_version_1_regressor_means_what_it_meant():
     assert calibration.settings() == {
         "task": "regression",
         "samples": 30,
-        "sites": "head",
+        "sites": "head,in=main",
+        "coarse_keys": True,
+        "keep_clipped": True,
         "rate": 0.2,
         "tolerance": 0.05,
         "min_samples": 6,
@@ -77,8 +82,8 @@ def test_a_version_1_file_still_knows_its_model_and_its_rows(digits):
     assert document["model_hash"] == hashlib.sha256(digits.model.read_bytes()).hexdigest()
     prints = sorted(hashlib.blake2b(row.astype("<f4").tobytes(), digest_size=6).digest() for row in digits.x[:180])
     assert base64.b64decode(document["fingerprints"]) == b"".join(prints)
-    evaluation = onnxdrop.evaluate(digits.model, {"x": digits.x[170:200]}, digits.y[170:200], calibration=CLASSIFIER)
-    assert evaluation.warnings[0].startswith("10 of these 30 rows")
+    evaluation = onnxdrop.evaluate(digits.model, {"x": digits.x[:210]}, digits.y[:210], calibration=CLASSIFIER)
+    assert evaluation.rows == 30
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -93,7 +98,7 @@ def test_a_file_that_an_editor_saved_again_or_a_later_release_added_to_is_read(e
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 3', "version 3, but this onnxdrop reads up to 2"),
+        ('"version": 1', '"version": 4', "version 4, but this onnxdrop reads up to 3"),
         ("onnxdrop-calibration", "other", "not a calibration"),
         ('"rows": 24,', '"rows": 24', "not JSON"),
         ('"rows": 24', '"rows": ' + "[" * 100_000, "not JSON"),

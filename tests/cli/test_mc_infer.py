@@ -13,7 +13,7 @@ import pytest
 
 import onnxdrop
 from tests.data.specs import put
-from tests.pipeline.models import DIGIT_LABELS, DIGIT_ROWS, DIGITS, read_csv, read_lines
+from tests.predict.models import DIGIT_LABELS, DIGIT_ROWS, DIGITS, read_csv, read_lines
 
 X = np.loadtxt(DIGIT_ROWS, np.float32, delimiter=",")
 NAMES = "zero,one,two,three,four,five,six,seven,eight,nine"
@@ -22,7 +22,7 @@ RUN = ("mc-infer", DIGITS, DIGIT_ROWS, "--seed", 3)
 
 @pytest.fixture(scope="module")
 def expected():
-    return onnxdrop.MonteCarlo(DIGITS, seed=3).run({"x": X}, keep_samples=True)["logits"]
+    return onnxdrop.MonteCarlo(DIGITS, seed=3).run({"x": X}, range(len(X)), keep_samples=True)["logits"]
 
 
 def test_the_table_lists_the_first_rows(cli, expected):
@@ -64,6 +64,8 @@ def test_a_spreadsheet_export_gives_a_table_that_can_be_repeated(cli, tmp_path, 
         "samples": 30,
         "tasks": {"logits": "classification"},
         "settings": {"task": "auto", "device": "cpu", "id_column": "scan"},
+        "notices": ["export.csv: skipped line 1 as a title ('Digits, scanned in May')."],
+        "notice_codes": ["title"],
     }
 
 
@@ -151,7 +153,8 @@ def test_a_bad_last_row_leaves_no_partial_result(cli, tmp_path, monkeypatch, des
     monkeypatch.chdir(tmp_path)
     rows = put(tmp_path, "rows.csv", DIGIT_ROWS.read_text() * 2 + "x," * 63 + "x\n")
     outcome = cli("mc-infer", DIGITS, rows, "--samples", 2, *destination)
-    assert (outcome.status, outcome.out, list(tmp_path.iterdir())) == (1, "", [rows])
+    assert (outcome.status, outcome.out, list(tmp_path.glob("[!.]*"))) == (1, "", [rows])
+    assert [path.name for path in tmp_path.glob(".*")] == [".a.npz.resume"] * ("-o" in destination)
     assert "row 721" in outcome.err
 
 

@@ -11,7 +11,7 @@ from benchmarks.gpu_check import jobs
 from benchmarks.gpu_check.compare import MismatchError
 from benchmarks.gpu_check.placement import Placement, profiled
 from onnxdrop import MonteCarlo
-from onnxdrop.engine.resident import ResidentMachine
+from onnxdrop.engine.resident import ResidentExecutor
 from onnxdrop.runtime.providers import CPU, CUDA
 from tests.mc.graphs import classifier, normal
 
@@ -35,8 +35,8 @@ def test_a_job_is_checked_beside_its_peers(untimed, capsys, name):
 
 @pytest.mark.real
 def test_other_masks_fail_in_every_precision(untimed, capsys, monkeypatch):
-    share = ResidentMachine.share
-    monkeypatch.setattr(ResidentMachine, "share", lambda machine, feeds, ids: share(machine, feeds, ids + 1))
+    share = ResidentExecutor.share
+    monkeypatch.setattr(ResidentExecutor, "share", lambda machine, feeds, ids: share(machine, feeds, ids + 1))
     assert gpu_check.main(["--device", "cpu", "--jobs", "u-net"]) == 1
     out = capsys.readouterr().out
     assert all(f"FAILED u-net in {precision}: its mean is" in out for precision in jobs.LIMITS)

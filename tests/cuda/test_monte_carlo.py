@@ -11,8 +11,8 @@ import pytest
 
 import onnxdrop
 from onnxdrop import MonteCarlo
-from onnxdrop.engine import monte_carlo
-from onnxdrop.pipeline import rows as loop
+from onnxdrop.data.source import Source
+from onnxdrop.engine import engine
 from onnxdrop.runtime import resident, runner
 from onnxdrop.runtime.providers import CPU, Device
 from tests.mc.graphs import INDEPENDENT, MIXING, classifier, ints, model, normal
@@ -75,7 +75,7 @@ def bus(monkeypatch):
     def resolve(name, precision):
         return Pretended("cuda", precision=precision) if name == "cuda" else Device("cpu", precision=precision)
 
-    monkeypatch.setattr(monte_carlo, "resolve_device", resolve)
+    monkeypatch.setattr(engine, "resolve_device", resolve)
     return Bus(monkeypatch)
 
 
@@ -210,7 +210,7 @@ def test_an_array_on_the_device_stays_there(bus):
     mc, x = MonteCarlo(source, device="cuda"), normal(1, 500)
     mc.run({"x": x})
     bus.up = bus.down = 0
-    mc.run({"x": Foreign(x)})
+    mc.run({"x": Foreign(x)}, [0])
     assert max(bus.up, bus.down) < 100
 
 
@@ -253,14 +253,14 @@ def test_padding_that_matters_is_seen_past_left_padding_and_a_large_mean(bus, en
 def test_reading_and_writing_overlap_with_sampling(bus, cli, monkeypatch, tmp_path):
     onnx.save(classifier(), tmp_path / "m.onnx")
     np.save(tmp_path / "x.npy", normal(40, 6))
-    readers, samplers, windows = set(), set(), loop.windows
+    readers, samplers, windows = set(), set(), Source.windows
 
-    def spy(*given):
-        for window in windows(*given):
+    def spy(*given, **named):
+        for window in windows(*given, **named):
             readers.add(threading.get_ident())
             yield window
 
-    monkeypatch.setattr(loop, "windows", spy)
+    monkeypatch.setattr(Source, "windows", spy)
     bus.fail = lambda *_: samplers.add(threading.get_ident())
     for device in ("cuda", "cpu"):
         cli(
@@ -285,7 +285,7 @@ def test_ray_is_asked_for_the_gpu(bus, monkeypatch, index, asked):
     monkeypatch.setattr("ray.put", lambda value: value)
     monkeypatch.setattr("ray.cluster_resources", lambda: {"CPU": 2})
     mc = MonteCarlo(classifier(), device="cuda")
-    mc._device = replace(mc._device, index=index)
+    mc.predictor.engine.device = replace(mc.predictor.engine.device, index=index)
     dataset = type("Dataset", (), {"map_batches": lambda *_, **options: options})()
     assert onnxdrop.ray.sample(dataset, mc, workers=1).keys() & {"num_gpus", "runtime_env"} == {asked}
 

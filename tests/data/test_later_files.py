@@ -2,8 +2,8 @@
 
 import pytest
 
-from onnxdrop.data.options import Remembered
 from onnxdrop.errors import InputError
+from onnxdrop.options.reading import Remembered
 from tests.data.specs import open_source, put, spec, values
 
 PAIR = [spec("batch", 2)]
@@ -24,9 +24,9 @@ def test_names_that_are_numbers_are_found_in_another_order(tmp_path):
     assert "--no-header" in source.notices[0]
 
 
-def test_an_option_that_the_calibration_lacked_draws_a_notice(tmp_path):
+def test_an_option_that_reads_nothing_here_draws_a_notice(tmp_path):
     source = open_source(put(tmp_path, "a.csv", "a,b\n1,2\n"), PAIR, remembered=Remembered({}, {}, 2), bgr=True)
-    assert "with no --bgr" in source.notices[0]
+    assert "--bgr has no effect" in source.notices[0]
 
 
 @pytest.mark.real

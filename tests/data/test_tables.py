@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from onnxdrop.data import limits
+from onnxdrop import limits
 from onnxdrop.errors import InputError, OptionError
 from tests.data.specs import open_source, put, spec, values
 
@@ -172,10 +172,10 @@ def test_prose_for_a_model_of_token_ids_asks_for_a_tokenizer(tmp_path):
         open_source(path, [spec("n", "length", dtype="int64")])
 
 
-def test_a_total_row_is_pointed_out(tmp_path):
+def test_a_total_row_is_left_out(tmp_path):
     source = open_source(put(tmp_path, "a.csv", "id,a,b,c\nx,1,2,3\nTotal,1,2,3\n"), id_column="id")
-    assert len(values(source)) == 2
-    assert "ends in a row called 'Total'" in source.notices[0]
+    assert len(values(source)) == 1
+    assert "'Total'" in source.notices[0]
 
 
 def test_a_fraction_is_no_integer(tmp_path):

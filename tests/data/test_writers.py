@@ -7,7 +7,7 @@ import pytest
 from onnxdrop.cells import objects
 from onnxdrop.data import write_results
 from onnxdrop.errors import OnnxdropError, OptionError, OutputError
-from tests.pipeline.models import read_rows
+from tests.predict.models import read_rows
 
 METADATA = {"format": "onnxdrop.results", "version": 1, "seed": 7}
 FIRST = {"row": np.arange(2), "id": np.array(["a", 'b,"c"'], object), "y.mean": np.array([[0.1, 2], [np.nan, -4]])}

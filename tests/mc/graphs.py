@@ -22,6 +22,11 @@ def normal(*shape, seed=1):
     return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
 
 
+def by_position(source, *arguments, **options):
+    """A sampler that numbers the rows of each call from 0, as the oracles and an export do."""
+    return onnxdrop.MonteCarlo(source, *arguments, row_keys="position", **options)
+
+
 def row_by_row(source, feeds, samples, seed=0, axes=None, out_axis=0, ids=None, **options):
     """[samples, ...] for each output, from the whole enabled graph on one row and one key at a time."""
     axes = axes or dict.fromkeys(feeds, 0)

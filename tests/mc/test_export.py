@@ -9,10 +9,10 @@ from onnx.reference import ReferenceEvaluator
 
 import onnxdrop
 from benchmarks.timing import run_measured
-from onnxdrop import MonteCarlo, mc_export
+from onnxdrop import mc_export
 from onnxdrop.engine.plan import Plan
 from onnxdrop.errors import ModelError
-from tests.mc.graphs import INDEPENDENT, MIXING, classifier, ints, model, normal
+from tests.mc.graphs import INDEPENDENT, MIXING, by_position, classifier, ints, model, normal
 
 
 def assert_matches(source, feeds, portable=False, samples=6, seed=3, **options):
@@ -23,7 +23,7 @@ def assert_matches(source, feeds, portable=False, samples=6, seed=3, **options):
     actual = dict(zip([each.name for each in session.get_outputs()], session.run(None, feeds), strict=True))
     expected = {
         f"{name}.{field}": value
-        for name, estimate in MonteCarlo(source, samples, seed, **options).run(feeds).items()
+        for name, estimate in by_position(source, samples, seed, **options).run(feeds).items()
         for field, value in estimate.fields().items()
         if field != "samples_used"
     }
@@ -149,7 +149,7 @@ def test_a_portable_export_runs_without_the_library(monkeypatch, capacity):
     monkeypatch.setattr(Plan, "capacity", lambda *_: capacity)
     feeds = {"x": normal(3, 6)}
     exported = assert_matches(classifier(), feeds, portable=True)
-    expected = MonteCarlo(classifier(), 6, 3).run(feeds)["logits"].probs
+    expected = by_position(classifier(), 6, 3).run(feeds)["logits"].probs
     np.testing.assert_allclose(ReferenceEvaluator(exported).run(["logits.probs"], feeds)[0], expected, atol=1e-5)
 
 
@@ -161,7 +161,7 @@ def test_the_seed_is_an_optional_input():
     assert [each.name for each in session.get_inputs()] == ["x"]
     assert exported.metadata_props == source.metadata_props
     for seed, given in ((0, {}), (-5, {"onnxdrop.seed": np.array(-5)})):
-        expected = MonteCarlo(source, seed=seed).run(feeds)["logits"].std
+        expected = by_position(source, seed=seed).run(feeds)["logits"].std
         np.testing.assert_allclose(session.run(["logits.std"], feeds | given)[0], expected, rtol=1e-4)
 
 
@@ -180,7 +180,7 @@ def test_the_command(cli, tmp_path):
     outcome = cli("mc-export", "models/digits.onnx", "-o", output, "--samples", 8, "--portable", "--json")
     assert "logits.entropy" in json.loads(outcome.out)["outputs"]
     x = np.loadtxt("models/digits.csv", np.float32, delimiter=",")[:5]
-    expected = MonteCarlo("models/digits.onnx", 8).run({"x": x})["logits"].entropy
+    expected = by_position("models/digits.onnx", 8).run({"x": x})["logits"].entropy
     actual = onnxruntime.InferenceSession(output).run(["logits.entropy"], {"x": x})[0]
     np.testing.assert_allclose(actual, expected, atol=1e-5)
     refused = cli("mc-export", "models/digits.onnx", "-o", tmp_path / "no.onnx", "--samples", 1)

@@ -42,7 +42,7 @@ def test_the_spread_of_a_linear_layer_is_the_textbook_one():
 
 @pytest.mark.parametrize("threads", [1, 2])
 def test_batches_and_threads_change_no_mask(threads):
-    whole, mc = samples(MonteCarlo(DIGITS, seed=5), X), MonteCarlo(DIGITS, seed=5, threads=threads)
+    whole, mc = samples(MonteCarlo(DIGITS, seed=5, row_keys="position"), X), MonteCarlo(DIGITS, seed=5, threads=threads)
     parts = [samples(mc, X[rows], row_ids=rows) for rows in np.array_split(np.arange(len(X)), [1, 8, 200])]
     np.testing.assert_allclose(np.concatenate(parts, axis=1), whole, atol=1e-4)
     assert np.abs(samples(MonteCarlo(DIGITS, seed=6), X) - whole).mean() > 0.1

@@ -9,11 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
 
-from onnxdrop import MonteCarlo
 from onnxdrop.engine.plan import Plan
 from onnxdrop.errors import InputError, ModelError
 from onnxdrop.graph import trace
-from tests.mc.graphs import INDEPENDENT, MIXING, classifier, ints, model, normal, row_by_row, whole_batch
+from tests.mc.graphs import INDEPENDENT, MIXING, by_position, classifier, ints, model, normal, row_by_row, whole_batch
 
 
 def sampled(mc, feeds, **options):
@@ -32,7 +31,7 @@ def assert_same(actual, expected):
 def test_independent_rows_get_the_masks_that_they_get_alone(name, rows):
     source, plan = INDEPENDENT[name]
     feeds, ids = {"x": normal(rows, 4, 6)}, [7, 2**40, -3, 0][:rows]
-    mc = MonteCarlo(source, samples=5, seed=11)
+    mc = by_position(source, samples=5, seed=11)
     assert_same(sampled(mc, feeds, row_ids=ids), row_by_row(source, feeds, 5, seed=11, ids=ids))
     assert mc.report.plan == plan, mc.report.reason
     assert not any("depend on the batch" in notice for notice in mc.notices)
@@ -40,9 +39,9 @@ def test_independent_rows_get_the_masks_that_they_get_alone(name, rows):
 
 def test_an_integer_product_folds():
     text = """g (float[N,6] x) => (float[N,3] y) {
-        d = Dropout(x) q = QuantizeLinear(d, step, zero) i = MatMulInteger(q, w, zero) y = Cast<to=1>(i) }"""
+        d = Dropout(x) t = Tanh(d) q = QuantizeLinear(t, step, zero) i = MatMulInteger(q, w, zero) y = Cast<to=1>(i) }"""
     source = model(text, step=np.float32(0.05), zero=np.uint8(128), w=np.arange(18, dtype=np.uint8).reshape(6, 3))
-    mc, feeds = MonteCarlo(source, samples=5), {"x": normal(4, 6)}
+    mc, feeds = by_position(source, samples=5), {"x": normal(4, 6)}
     assert_same(sampled(mc, feeds), row_by_row(source, feeds, 5))
     assert mc.report.plan == "folded", mc.report.reason
 
@@ -52,7 +51,7 @@ def test_an_integer_product_folds():
 def test_a_graph_that_mixes_rows_is_not_fooled_into_mixing_samples(name, rows):
     source, plan = MIXING[name]
     feeds = {"x": normal(rows, 6)}
-    mc = MonteCarlo(source, samples=5)
+    mc = by_position(source, samples=5)
     assert_same(sampled(mc, feeds), whole_batch(source, feeds, 5))
     assert mc.report.plan == plan, mc.report.reason
 
@@ -67,7 +66,7 @@ def test_a_graph_that_mixes_rows_is_not_fooled_into_mixing_samples(name, rows):
     ],
 )
 def test_a_selection_moves_up_as_far_as_it_is_safe(name, narrowed):
-    assert MonteCarlo(INDEPENDENT[name][0]).report.narrowed_nodes == narrowed
+    assert by_position(INDEPENDENT[name][0]).report.narrowed_nodes == narrowed
 
 
 @pytest.mark.parametrize("capacity", [1, 3, 7, 40])
@@ -77,7 +76,7 @@ def test_a_selection_moves_up_as_far_as_it_is_safe(name, narrowed):
 def test_the_chunk_size_changes_nothing(monkeypatch, name, capacity):
     monkeypatch.setattr(Plan, "capacity", lambda *_: capacity)
     source, feeds = INDEPENDENT[name][0], {"x": normal(5, 4, 6)}
-    estimate = MonteCarlo(source, samples=8).run(feeds, keep_samples=True)["y"]
+    estimate = by_position(source, samples=8).run(feeds, keep_samples=True)["y"]
     expected = row_by_row(source, feeds, 8)
     assert_same({"y": estimate.samples}, expected)
     np.testing.assert_allclose(estimate.variance, expected["y"].var(axis=0, ddof=1), rtol=1e-3, atol=1e-6)
@@ -87,10 +86,12 @@ def test_the_chunk_size_changes_nothing(monkeypatch, name, capacity):
 def test_threads_that_each_take_whole_batches_change_nothing(monkeypatch, tolerance):
     monkeypatch.setattr(Plan, "capacity", lambda *_: 12)
     source, feeds = INDEPENDENT["heads merged into the batch"][0], {"x": normal(41, 4, 6)}
-    alone = MonteCarlo(source, threads=1, tolerance=tolerance).run(feeds, keep_samples=True)["y"]
+    alone = by_position(source, threads=1, tolerance=tolerance).run(feeds, keep_samples=True)["y"]
     callers, done, run = set(), [], onnxruntime.InferenceSession.run
     monkeypatch.setattr(onnxruntime.InferenceSession, "run", lambda *a: callers.add(threading.get_ident()) or run(*a))
-    shared = MonteCarlo(source, threads=3, tolerance=tolerance).run(feeds, keep_samples=True, progress=done.append)["y"]
+    shared = by_position(source, threads=3, tolerance=tolerance).run(feeds, keep_samples=True, progress=done.append)[
+        "y"
+    ]
     assert len(callers) > 1
     assert sum(done) == pytest.approx(41)
     for field, value in alone.fields().items():
@@ -100,7 +101,7 @@ def test_threads_that_each_take_whole_batches_change_nothing(monkeypatch, tolera
 def test_the_prefix_runs_once_and_its_weights_are_in_one_session(monkeypatch):
     calls, run = [], onnxruntime.InferenceSession.run
     monkeypatch.setattr(onnxruntime.InferenceSession, "run", lambda self, *a: calls.append(self) or run(self, *a))
-    mc = MonteCarlo(classifier(), samples=30)
+    mc = by_position(classifier(), samples=30)
     mc.run({"x": normal(3, 6)})
     mc.run({"x": normal(9, 6)})
     assert (len(calls), len(set(calls))) == (6, 3)
@@ -119,13 +120,13 @@ SEQUENCE_FIRST = """g (float[{},{},6] x) => (float[?,?,5] y) {{
 def test_a_sequence_first_lstm(dims):
     source = model(SEQUENCE_FIRST.format(*dims), w=(1, 20, 6), r=(1, 20, 5), one=ints(1))
     x = normal(7, 3, 6)
-    mc = MonteCarlo(source, samples=4)
+    mc = by_position(source, samples=4)
     assert mc.inputs[0].row_axis == 1
     whole = sampled(mc, {"x": x})
     assert_same(whole, row_by_row(source, {"x": x}, 4, axes={"x": 1}, out_axis=1))
     assert mc.report.plan == "folded"
     assert_same(
-        sampled(MonteCarlo(source, samples=4, threads=1), {"x": x[:, 2:]}, row_ids=[2]), {"y": whole["y"][:, :, 2:]}
+        sampled(by_position(source, samples=4, threads=1), {"x": x[:, 2:]}, row_ids=[2]), {"y": whole["y"][:, :, 2:]}
     )
     if dims[0] != "7":
         assert_same(sampled(mc, {"x": x[:4]}), {"y": whole["y"][:, :4]})
@@ -145,7 +146,7 @@ def test_a_fixed_batch_is_lifted_where_that_is_safe(batch):
         return model(FIXED.format(size), heads=ints(size * 4, 2, 3), flat=ints(size, -1), w=(24, 3))
 
     feeds = {"x": normal(5, 4, 6)}
-    mc = MonteCarlo(fixed(batch), samples=4)
+    mc = by_position(fixed(batch), samples=4)
     assert_same(sampled(mc, feeds), row_by_row(fixed(1), feeds, 4))
     assert "lifted" in mc.report.reason
 
@@ -162,7 +163,7 @@ def test_a_fixed_class_token_and_initial_state_follow_the_batch():
         token=(1, 1, 6), w=(1, 15, 6), r=(1, 15, 5), state=(1, 1, 5), zero=ints(0),
     )  # fmt: skip
     feeds = {"x": normal(3, 4, 6)}
-    mc = MonteCarlo(source, samples=4)
+    mc = by_position(source, samples=4)
     assert_same(sampled(mc, feeds), row_by_row(source, feeds, 4))
     assert "lifted" in mc.report.reason
 
@@ -176,7 +177,7 @@ def test_a_fixed_class_token_and_initial_state_follow_the_batch():
 )
 def test_a_fixed_batch_of_one_never_sees_another_row(nodes, plan):
     source, feeds = model(f"g (float[1,6] x) => (float[1,6] y) {{ {nodes} }}"), {"x": normal(4, 6)}
-    mc = MonteCarlo(source, samples=5)
+    mc = by_position(source, samples=5)
     assert_same(sampled(mc, feeds), row_by_row(source, feeds, 5))
     assert mc.report.plan == plan
 
@@ -187,7 +188,7 @@ def test_a_fixed_batch_of_one_never_sees_another_row(nodes, plan):
 def test_a_fixed_batch_that_mixes_rows_runs_in_groups_and_says_when_it_pads(nodes):
     source = model(f"g (float[2,6] x) => (float[2,6] y) {{ {nodes} }}")
     x = normal(5, 6)
-    mc = MonteCarlo(source, samples=3, task="regression")
+    mc = by_position(source, samples=3, task="regression")
     assert_same({"y": sampled(mc, {"x": x[:4]})["y"][:, :2]}, whole_batch(source, {"x": x[:2]}, 3))
     assert not mc.notices
     assert mc.run({"x": x})["y"].mean.shape == (5, 6)
@@ -199,7 +200,7 @@ def test_rows_behind_a_reshape_that_cannot_be_freed_are_still_rows():
         "g (float[2,4,6] x) => (float[2,24] y) { t = Transpose<perm=[1,0,2]>(x) r = Reshape(t, a) y = Dropout(r) }",
         a=ints(2, 24),
     )
-    mc = MonteCarlo(source, samples=3)
+    mc = by_position(source, samples=3)
     samples = sampled(mc, {"x": np.ones((4, 4, 6), np.float32)})["y"]
     assert samples.shape == (3, 4, 24)
     assert not np.array_equal(samples[:, :2], samples[:, 2:])
@@ -209,7 +210,7 @@ def test_rows_behind_a_reshape_that_cannot_be_freed_are_still_rows():
 def test_dropout_on_a_weight_gives_every_row_the_same_network():
     source = model("g (float[N,6] x) => (float[N,3] y) { d = Dropout(w) y = MatMul(x, d) }", w=(6, 3))
     feeds = {"x": normal(6, 6)}
-    mc = MonteCarlo(source, samples=4)
+    mc = by_position(source, samples=4)
     assert_same(sampled(mc, feeds, row_ids=np.arange(6) + 9), row_by_row(source, feeds, 4, ids=[0] * 6))
 
 
@@ -224,7 +225,7 @@ def test_hidden_dropout_between_mixed_rows_is_sampled_whole_with_a_notice(x):
         }""",
         zero=ints(0),
     )
-    mc = MonteCarlo(source, samples=6)
+    mc = by_position(source, samples=6)
     samples = sampled(mc, {"x": x, "c": True})["y"]
     np.testing.assert_allclose(samples.mean(axis=1), 0, atol=1e-6)
     assert samples.std(axis=0).min() > 0
@@ -236,26 +237,26 @@ def test_an_output_that_is_squeezed_keeps_a_row_axis(rows):
     source = model(
         "g (float[N,6] x) => (float[N] logit) { d = Dropout(x) z = MatMul(d, w) logit = Squeeze(z) }", w=(6, 1)
     )
-    estimate = MonteCarlo(source).run({"x": normal(rows, 6)})["logit"]
+    estimate = by_position(source).run({"x": normal(rows, 6)})["logit"]
     assert (estimate.row_axis, estimate.mean.shape, estimate.entropy.shape) == (0, (rows,), (rows,))
 
 
 def test_an_output_of_the_whole_batch_has_no_row_axis():
     text = "g (float[{},6] x) => (float[6] y) {{ d = Dropout(x) y = ReduceSum<keepdims=0>(d, zero) }}"
     source, feeds = model(text.format("N"), zero=ints(0)), {"x": normal(6, 6)}
-    estimate = MonteCarlo(source, samples=4).run(feeds, keep_samples=True)["y"]
+    estimate = by_position(source, samples=4).run(feeds, keep_samples=True)["y"]
     assert (estimate.row_axis, estimate.samples_used.tolist()) == (None, [4] * 6)
     assert_same({"y": estimate.samples}, whole_batch(source, feeds, 4))
     with pytest.raises(InputError, match=r"expects float32 \[3, 6\]"):
-        MonteCarlo(model(text.format(3), zero=ints(0))).run(feeds)
+        by_position(model(text.format(3), zero=ints(0))).run(feeds)
     both = "g (float[3,6] x) => (float[6] y, float[3,6] d) { d = Dropout(x) y = ReduceSum<keepdims=0>(d, zero) }"
     with pytest.raises(ModelError, match="only defined for the 3 rows"):
-        MonteCarlo(model(both, zero=ints(0))).run(feeds)
+        by_position(model(both, zero=ints(0))).run(feeds)
 
 
 def test_other_noise_is_drawn_for_each_sample():
     source = model("g (float[N,6] x) => (float[N,6] y) { n = RandomNormal<shape=[6]>() d = Dropout(x) y = Add(d, n) }")
-    mc = MonteCarlo(source, samples=200, rate=0)
+    mc = by_position(source, samples=200, rate=0)
     np.testing.assert_allclose(mc.run({"x": normal(2, 6)})["y"].std, 1, atol=0.35)
     assert any("random numbers of its own" in notice for notice in mc.notices)
 
@@ -263,12 +264,12 @@ def test_other_noise_is_drawn_for_each_sample():
 def test_an_output_whose_shape_is_random_is_an_error():
     source = model("g (float[N,60] x) => (float[?,?] y) { d = Dropout(x) i = NonZero(d) y = Cast<to=1>(i) }")
     with pytest.raises(ModelError, match="fixed shape"):
-        MonteCarlo(source).run({"x": normal(1, 60)})
+        by_position(source).run({"x": normal(1, 60)})
 
 
 def test_equal_rows_that_are_independent_still_get_their_own_masks():
     source, feeds = INDEPENDENT["dropout in a loop"][0], {"x": normal(1, 4, 6).repeat(3, 0)}
-    assert_same(sampled(MonteCarlo(source, samples=4), feeds), row_by_row(source, feeds, 4))
+    assert_same(sampled(by_position(source, samples=4), feeds), row_by_row(source, feeds, 4))
 
 
 def test_a_batch_size_that_is_picked_at_run_time_is_not_that_of_the_folded_batch():
@@ -278,13 +279,13 @@ def test_a_batch_size_that_is_picked_at_run_time_is_not_that_of_the_folded_batch
         }"""
     )
     feeds = {"x": normal(3, 6), "i": np.array(0)}
-    assert_same(sampled(MonteCarlo(source, samples=4), feeds), whole_batch(source, feeds, 4))
+    assert_same(sampled(by_position(source, samples=4), feeds), whole_batch(source, feeds, 4))
 
 
 def test_a_softmax_over_rows_that_no_dropout_feeds():
     source = model("g (float[N,6] x) => (float[N,6] y, float[N,6] p) { y = Dropout(x) p = Softmax<axis=0>(x) }")
     feeds = {"x": normal(3, 6)}
-    estimate = MonteCarlo(source, samples=4).run(feeds)["p"]
+    estimate = by_position(source, samples=4).run(feeds)["p"]
     np.testing.assert_allclose(estimate.mean, whole_batch(source, feeds, 1)["p"][0], rtol=1e-5)
 
 
@@ -312,17 +313,17 @@ def misinferred(maker, reader, length="L"):
 @pytest.mark.parametrize("length", ["L", "10"])
 def test_sizes_are_those_that_the_runtime_computes(maker, reader, length):
     source, feeds = misinferred(maker, reader, length), {"x": normal(3, 2, 10)}
-    mc = MonteCarlo(source, samples=4)
+    mc = by_position(source, samples=4)
     assert_same(sampled(mc, feeds), row_by_row(source, feeds, 4))
 
 
 @pytest.mark.parametrize("reader", SIZE_READERS)
 def test_a_plan_that_rests_on_a_wrong_size_is_given_up(monkeypatch, reader):
     source, feeds = misinferred(MISINFERRED[2], reader), {"x": normal(3, 2, 10)}
-    assert_same(sampled(mc := MonteCarlo(source, samples=4), feeds), row_by_row(source, feeds, 4))
+    assert_same(sampled(mc := by_position(source, samples=4), feeds), row_by_row(source, feeds, 4))
     assert mc.report.plan == "folded"
     monkeypatch.setattr(trace, "_scaled", lambda *_: None)
-    assert_same(sampled(mc := MonteCarlo(source, samples=4), feeds), row_by_row(source, feeds, 4))
+    assert_same(sampled(mc := by_position(source, samples=4), feeds), row_by_row(source, feeds, 4))
     assert (mc.report.plan, mc.report.reason[-6:]) == ("row by row", "traced")
 
 
@@ -347,7 +348,7 @@ def test_a_selection_stops_at_what_cannot_be_cut(name):
     nodes, weights = UNCUTTABLE[name]
     text = f"g (float[N,4,6] x) => (float[] y) {{ d = Dropout(x) {nodes} y = Gather<axis=-1>(o, i) }}"
     source, feeds = model(text, 21, s=np.float32(0.05), i=np.int64(1), **weights), {"x": normal(3, 4, 6)}
-    assert_same(sampled(MonteCarlo(source, samples=4), feeds), whole_batch(source, feeds, 4))
+    assert_same(sampled(by_position(source, samples=4), feeds), whole_batch(source, feeds, 4))
 
 
 # Each keeps the shape [N, 4, 4], so that any of them can follow any other.
@@ -385,7 +386,7 @@ def test_random_graphs(steps, rows, index, axis):
         w=(4, 4), zero=np.int64(0), one=np.int64(1), first=ints(0), flat=ints(-1, 4), index=np.int64(index),
     )  # fmt: skip
     feeds = {"x": normal(rows, 4, 4)}
-    mc = MonteCarlo(source, samples=3)
+    mc = by_position(source, samples=3)
     actual = sampled(mc, feeds)["y"]
     if any("depend on the batch" in notice for notice in mc.notices):
         assert mc.report.plan == "row by row"

@@ -12,8 +12,9 @@ import pytest
 import onnxdrop
 from onnxdrop import MonteCarlo, mc_export
 from onnxdrop.errors import OptionError
-from onnxdrop.pipeline import rows as loop
-from tests.mc.graphs import INDEPENDENT, MIXING, classifier, ints, model, normal
+from onnxdrop.predict import batching
+from tests.mc.graphs import INDEPENDENT, MIXING, by_position, classifier, ints, model, normal
+from tests.predict.models import classes_of
 
 
 def exported(result, feeds):
@@ -42,7 +43,7 @@ def pooled(x, y):
 @pytest.mark.parametrize("length", ["time", "n", "20"])
 def test_a_sequence_with_no_batch_axis_has_one_result(infer, length):
     source, x = pooled(f"{length},6", "3"), normal(20, 6)
-    wanted = MonteCarlo(source).run({"x": x})["logits"]
+    wanted = by_position(source).run({"x": x})["logits"]
     results, _ = infer(source, x)
     np.testing.assert_allclose(results["logits.probs"], wanted.probs[None], strict=True)
     np.testing.assert_allclose(exported(mc_export(source), {"x": x})["logits.probs"], wanted.probs, atol=1e-6)
@@ -108,12 +109,12 @@ def test_a_model_that_needs_many_time_steps(infer):
     x = normal(80)
     plain = onnxruntime.InferenceSession(source.SerializeToString()).run(None, {"x": x})[0]
     np.testing.assert_allclose(infer(source, x, "--rate", 0)[0]["y.mean"], plain[None], atol=1e-5, strict=False)
-    wanted = MonteCarlo(source).run({"x": x})["y"].std
+    wanted = by_position(source).run({"x": x})["y"].std
     np.testing.assert_allclose(exported(mc_export(source), {"x": x})["y.std"], wanted, 1e-4)
 
 
 def test_rows_that_mix_are_refused_where_they_cannot_stay_together(cli, infer, monkeypatch, tmp_path):
-    monkeypatch.setattr(loop, "MOST_BYTES_TOGETHER", 24 * 20)
+    monkeypatch.setattr(batching, "MOST_BYTES_TOGETHER", 24 * 20)
     source = MIXING["the batch's mean"][0]
     assert len(infer(source, normal(20, 6))[0]["row"]) == 20
     results, error = infer(source, normal(21, 6))
@@ -192,13 +193,13 @@ def test_content_keys_follow_the_values_alone(kind, rows):
 
 
 def test_a_content_key_is_the_documented_sum():
-    x, sums = np.float32([[0.5, -3, 1e-3]]), []
-    wholes = ([int(np.floor(v * 2.0**power)) for power in (-12, 0, 12, 24, 36)] for v in x[0].tolist())
-    digits = [sum(each for each in five if abs(each) < 2**20) for five in wholes]
-    for p in (2039, 2029):
-        sums.append(sum(d * (pow(at, 2, p) * at % (p - 1) + 1) for at, d in enumerate(digits, 613)) % p)
+    x = np.float32([[0.5, -3, 1e-3]])
+    bits = x[0].view(np.uint32).tolist()
+    sums = [
+        sum(b * (pow(at, 2, p) * at % (p - 1) + 1) for at, b in enumerate(bits, 613)) % p for p in (1291, 1289, 1283)
+    ]
     source = model(ECHO.format("float"), a=ints(40), w=np.float32(1))
-    by_id = dropped(MonteCarlo(source), {"x": x}, row_ids=[sums[0] * 2029 + sums[1]])
+    by_id = dropped(MonteCarlo(source), {"x": x}, row_ids=[(sums[0] * 1289 + sums[1]) * 1283 + sums[2]])
     assert (dropped(MonteCarlo(source, row_keys="content"), {"x": x}) == by_id).all()
 
 
@@ -232,16 +233,19 @@ def test_one_row_requests_keep_their_coverage_at_any_seed():
 
 def test_a_calibration_by_position_keys_by_position_everywhere():
     source, x = classifier(), normal(40, 6)
-    calibration = onnxdrop.calibrate(source, {"x": x}, np.arange(40) % 5, row_keys="position")
-    wanted = MonteCarlo(source).run({"x": x})["logits"].std
+    calibration = onnxdrop.calibrate(source, {"x": x}, classes_of(source, x), row_keys="position")
+    wanted = by_position(source).run({"x": x})["logits"].std
     np.testing.assert_array_equal(calibration.monte_carlo(source).run({"x": x})["logits"].std, wanted)
     np.testing.assert_allclose(exported(calibration.mc_export(source), {"x": x})["logits.std"], wanted, 1e-5)
 
 
-def test_strings_have_no_content_key():
+def test_strings_have_a_content_key_except_in_an_export():
     source = model("g (string[N,2] x) => (float[N,2] y) { f = Cast<to=1>(x) y = Dropout(f) }")
     with pytest.raises(OptionError, match="strings"):
-        MonteCarlo(source, row_keys="content")
+        mc_export(source, row_keys="content")
+    masks = dropped(MonteCarlo(source), {"x": [["1", "2"], ["1", "3"], ["1", "2"]]})
+    assert (masks[:, 0] == masks[:, 2]).all()
+    assert (masks[:, 0] != masks[:, 1]).any()
 
 
 @pytest.mark.parametrize("name", ["einsum", "an operator without a rule", "dropout in a loop"])
@@ -265,10 +269,10 @@ def test_a_calibration_of_shared_masks_holds_for_its_seed_alone(infer, tmp_path)
 
 def test_an_inner_tensor_is_an_output(infer):
     source, x = classifier(), normal(3, 6)
-    found = MonteCarlo(source, outputs=["d", "logits"]).run({"x": x}, keep_samples=True)
+    found = by_position(source, outputs=["d", "logits"]).run({"x": x}, keep_samples=True)
     weights = onnx.numpy_helper.to_array(source.graph.initializer[1])
     np.testing.assert_allclose(found["d"].samples @ weights, found["logits"].samples, atol=1e-4)
-    np.testing.assert_allclose(found["logits"].std, MonteCarlo(source).run({"x": x})["logits"].std)
+    np.testing.assert_allclose(found["logits"].std, by_position(source).run({"x": x})["logits"].std)
     np.testing.assert_allclose(infer(source, x, "--outputs", "d")[0]["d.std"], found["d"].std, 1e-5)
     np.testing.assert_allclose(exported(mc_export(source, outputs=["d"]), {"x": x})["d.std"], found["d"].std, 1e-5)
 

@@ -8,10 +8,9 @@ import pytest
 from scipy import special
 
 import onnxdrop
-from onnxdrop import MonteCarlo
 from onnxdrop.errors import OptionError
-from tests.mc.graphs import INDEPENDENT, classifier, ints, model, normal
-from tests.pipeline.models import DIGIT_LABELS, DIGIT_ROWS, DIGITS
+from tests.mc.graphs import INDEPENDENT, by_position, classifier, ints, model, normal
+from tests.predict.models import DIGIT_LABELS, DIGIT_ROWS, DIGITS, classes_of
 
 X, Y = np.loadtxt(DIGIT_ROWS, np.float32, delimiter=","), np.loadtxt(DIGIT_LABELS)
 
@@ -21,8 +20,8 @@ def test_a_sure_row_gets_its_plain_pass_and_the_others_their_samples(tolerance):
     logits = onnxruntime.InferenceSession(DIGITS).run(None, {"x": X})[0]
     plain = special.softmax(logits.astype(np.float64), 1)
     sure, done = plain.max(1) >= 0.995, []
-    full = MonteCarlo(DIGITS, tolerance=tolerance).run({"x": X}, keep_samples=True)["logits"]
-    found = MonteCarlo(DIGITS, tolerance=tolerance, sure=0.995).run({"x": X}, None, True, done.append)["logits"]
+    full = by_position(DIGITS, tolerance=tolerance).run({"x": X}, keep_samples=True)["logits"]
+    found = by_position(DIGITS, tolerance=tolerance, sure=0.995).run({"x": X}, None, True, done.append)["logits"]
     assert 0.1 < sure.mean() < 0.9
     assert sum(done) == pytest.approx(len(X))
     for field, values in full.fields().items():
@@ -46,17 +45,17 @@ def test_a_sure_row_gets_its_plain_pass_and_the_others_their_samples(tolerance):
 )
 def test_sureness_is_that_of_a_row_s_least_sure_answer(ending, classes, task):
     source, feeds = classifier(ending, "y", classes), {"x": normal(40, 6) / 3}
-    z = MonteCarlo(source).run_plain(feeds)["y"]
+    z = by_position(source).run_plain(feeds)["y"]
     sureness = special.softmax(z, 1).max(1) if classes == 5 else special.expit(np.abs(z)).min(1)
-    mc = MonteCarlo(source, task=task, sure=float(np.median(sureness)))
+    mc = by_position(source, task=task, sure=float(np.median(sureness)))
     assert ((mc.run(feeds)["y"].samples_used == 0) == (sureness > np.median(sureness))).all()
 
 
 def test_rows_that_are_all_sure_draw_no_notice_and_a_regressor_has_none():
-    mc = MonteCarlo(DIGITS, sure=0.01)
+    mc = by_position(DIGITS, sure=0.01)
     assert (mc.run({"x": X[:3]})["logits"].samples_used.tolist(), mc.notices) == ([0] * 3, ())
     with pytest.raises(OptionError, match="sure needs a classifier"):
-        MonteCarlo(DIGITS, sure=0.9, task="regression")
+        by_position(DIGITS, sure=0.9, task="regression")
 
 
 @pytest.mark.parametrize("by", ["entropy", "confidence"])
@@ -68,14 +67,14 @@ def test_unsampled_rows_rank_last(cli, by):
 
 def test_unsampled_rows_keep_their_order_among_themselves(cli):
     rows = json.loads(cli("mc-infer", DIGITS, DIGIT_ROWS, "--sure", 0.01, "--top", 5, "--json").out)["rows"]
-    entropy = MonteCarlo(DIGITS, sure=0.01).run({"x": X})["logits"].entropy
+    entropy = by_position(DIGITS, sure=0.01).run({"x": X})["logits"].entropy
     assert [row["row"] for row in rows] == np.argsort(-entropy)[:5].tolist()
 
 
 def test_padding_does_not_make_a_row_unsure():
     text = """g (int64[N,L] input_ids, int64[N,L] attention_mask) => (float[N,L,2] logits) {
         i = Mul(input_ids, attention_mask) e = Gather(w, i) logits = Dropout(e) }"""
-    mc = MonteCarlo(model(text, w=np.float32([[0, 0], [9, 0], [1, 0]])), sure=0.9)
+    mc = by_position(model(text, w=np.float32([[0, 0], [9, 0], [1, 0]])), sure=0.9)
     found = mc.run({"input_ids": [[1, 1, 0], [1, 2, 0]], "attention_mask": [[1, 1, 0]] * 2})["logits"]
     assert found.samples_used.tolist() == [0, 30]
 
@@ -84,14 +83,14 @@ def test_an_output_that_loses_its_spread_to_a_sure_classifier_is_named():
     source = model(
         "g (float[N,6] x) => (float[N,6] logits, float[N,6] price) { logits = Dropout(x) price = Neg(logits) }"
     )
-    assert "no spread in 'price'" in MonteCarlo(source, sure=0.9).notices[-1]
+    assert "no spread in 'price'" in by_position(source, sure=0.9).notices[-1]
 
 
 def test_a_single_row_passes_nodes_that_omit_their_first_output():
     nodes = """t = Transpose<perm=[1,0,2]>(x) d = Dropout(t) "", a = GRU<hidden_size=5>(d, w, r)
         "", b = GRU<hidden_size=5>(t, w, r) s = Add(a, b) y = Squeeze(s, zero)"""
     source = model(f"g (float[N,4,6] x) => (float[N,5] y) {{ {nodes} }}", w=(1, 15, 6), r=(1, 15, 5), zero=ints(0))
-    mc, x = MonteCarlo(source), normal(2, 4, 6)
+    mc, x = by_position(source), normal(2, 4, 6)
     np.testing.assert_allclose(mc.run({"x": x[:1]})["y"].std, mc.run({"x": x})["y"].std[:1], 1e-4)
 
 
@@ -118,7 +117,7 @@ def wide():
 @pytest.mark.parametrize("precision", ["int8", "float16"])
 def test_a_reduced_precision_is_close_and_the_same_by_every_way(precision):
     source, x = wide(), normal(20, 256) * np.geomspace(0.01, 1, 20, dtype=np.float32)[:, None]
-    exact, mc = MonteCarlo(source).run({"x": x})["logits"], MonteCarlo(source, precision=precision)
+    exact, mc = by_position(source).run({"x": x})["logits"], by_position(source, precision=precision)
     found = mc.run({"x": x})["logits"]
     assert 0 < np.sqrt(np.mean(((found.mean - exact.mean) / exact.std) ** 2)) < 0.1
     assert (mc.notices, mc.report.precision, mc.report.rows) == ((), precision, "independent")
@@ -132,33 +131,34 @@ def test_a_reduced_precision_is_close_and_the_same_by_every_way(precision):
 
 @pytest.mark.parametrize("options", [{}, {"tolerance": 0.01, "sure": 0.9}])
 def test_a_precision_that_moves_the_means_says_so(options):
-    mc = MonteCarlo(wide(), rate=1e-4, precision="fast", **options)
+    mc = by_position(wide(), rate=1e-4, precision="fast", **options)
     mc.run({"x": normal(9, 256)})
     assert "in int8, the means of 'logits' move by" in mc.notices[-1]
 
 
 def test_a_model_with_nothing_to_reduce_says_so():
-    mc = MonteCarlo(classifier(), precision="int8")
+    mc = by_position(classifier(), precision="int8")
     mc.run({"x": normal(2, 6)})
     assert mc.notices == onnxdrop.mc_export(classifier(), precision="int8").report.notices != ()
 
 
 def test_a_calibration_records_its_precision():
     source, x = wide(), normal(40, 256)
-    calibration = onnxdrop.calibrate(source, {"x": x}, np.arange(40) % 4, samples=4, precision="fast")
+    calibration = onnxdrop.calibrate(source, {"x": x}, classes_of(source, x), samples=4, precision="fast")
     assert (
-        calibration.settings(precision="fast")["precision"]
+        onnxdrop.infer(source, {"x": x}, calibration=calibration, precision="fast").metadata["settings"]["precision"]
+        == calibration.settings()["precision"]
         == calibration.monte_carlo(source).report.precision
         == "int8"
     )
     assert calibration.mc_export(source).report.precision == "int8"
     with pytest.raises(OptionError, match="with precision int8"):
-        calibration.settings(precision="exact")
+        onnxdrop.infer(source, {"x": x}, calibration=calibration, precision="exact")
 
 
 @pytest.mark.parametrize("name", [name for name, (_, plan) in INDEPENDENT.items() if plan == "folded"])
 def test_a_single_row_takes_one_call_and_gives_what_it_gives_in_a_batch(monkeypatch, name):
-    mc, x = MonteCarlo(INDEPENDENT[name][0]), normal(3, 4, 6)
+    mc, x = by_position(INDEPENDENT[name][0]), normal(3, 4, 6)
     expected, first = mc.run({"x": x})["y"], mc.run({"x": x[:1]})["y"]
     calls, run = [], onnxruntime.InferenceSession.run
     monkeypatch.setattr(onnxruntime.InferenceSession, "run", lambda *given: calls.append(1) or run(*given))

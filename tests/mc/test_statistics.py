@@ -26,7 +26,7 @@ def of(values, task):
         table=values,
     )
     feeds = {"x": np.tile(np.arange(len(values), 0, -1, dtype=np.float32), (2, 1))}
-    return run(source, feeds, task=task, rate=0.6, samples=40)
+    return run(source, feeds, task=task, outputs="y", rate=0.6, samples=40)
 
 
 def assert_distribution(estimate, probs, axis):
@@ -72,13 +72,14 @@ def test_the_graph_says_what_a_classifier_returns(ending, output, to_probs, clas
     assert_distribution(estimate, to_probs(estimate.samples.astype(np.float64)), -1)
 
 
-def test_values_that_look_like_probabilities_draw_a_notice_and_decide_nothing():
+def test_values_that_look_like_probabilities_decide_nothing_and_get_no_second_softmax():
     source = model("g (float[N,3] x) => (float[N,3] y) { y = Dropout(x) }")
     feeds = {"x": np.float32([[0.2, 0.3, 0.5], [0.9, 0.1, 0]])}
-    for task, read in (("auto", "regression"), ("classification", "logits, which applies a second softmax")):
-        mc = MonteCarlo(source, rate=0, task=task)
-        mc.run(feeds)
-        assert any(f"read as {read}. Give --task probabilities" in text for text in mc.notices)
+    mc = MonteCarlo(source, rate=0)
+    mc.run(feeds)
+    assert any("read as regression. Give --task probabilities" in text for text in mc.notices)
+    with pytest.raises(ModelError, match=r"a second softmax\. Give --task probabilities"):
+        MonteCarlo(source, rate=0, task="classification").run(feeds)
     told = run(source, feeds, rate=0, task={"y": "probabilities"})
     assert_distribution(told, told.samples.astype(np.float64), -1)
 

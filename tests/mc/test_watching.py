@@ -9,7 +9,7 @@ import pytest
 import onnxdrop
 from onnxdrop import MonteCarlo
 from onnxdrop.cli.app import main
-from onnxdrop.errors import OptionError
+from onnxdrop.errors import ModelError, OptionError
 from tests.mc.graphs import classifier, model, normal
 
 FEEDS = {"x": normal(4, 6)}
@@ -52,14 +52,15 @@ def test_a_scaled_softmax_is_not_taken_for_logits(name, ending):
     assert mc.tasks == {name: "regression"}
     assert "on another scale" in mc.notices[0]
     assert not any("--task" in text for text in mc.notices)
-    assert "a second time" in MonteCarlo(source, task="classification").notices[0]
+    with pytest.raises(ModelError, match="a second time"):
+        MonteCarlo(source, task="classification")
 
 
 def test_the_largest_of_a_softmax_are_probabilities_and_their_indices_are_not():
     top = "k = Constant<value_ints=[5]>() s = Softmax(z) t, at = TopK(s, k)"
-    estimate = MonteCarlo(classifier(f"{top} logits = Identity(t)")).run(FEEDS)["logits"]
+    estimate = MonteCarlo(classifier(f"{top} logits = Identity(t)"), outputs="logits").run(FEEDS)["logits"]
     np.testing.assert_allclose(estimate.probs, estimate.mean, atol=1e-6)
-    assert MonteCarlo(classifier(f"{top} y = Cast<to=1>(at)", "y")).tasks == {"y": "regression"}
+    assert MonteCarlo(classifier(f"{top} y = Cast<to=1>(at)", "y"), outputs="y").tasks == {"y": "regression"}
 
 
 def test_an_export_that_ends_in_argmax_is_sampled_at_its_scores():
@@ -69,10 +70,11 @@ def test_an_export_that_ends_in_argmax_is_sampled_at_its_scores():
     np.testing.assert_allclose(mc.run(FEEDS)["z"].probs.sum(axis=1), 1)
 
 
-def test_sorted_slots_draw_a_warning():
-    mc = MonteCarlo(classifier("k = Constant<value_ints=[2]>() y, at = TopK(z, k)", "y"), task="regression")
-    assert "follows TopK" in mc.notices[-1]
-    assert "--task" not in mc.notices[-1]
+def test_sorted_slots_are_refused_with_the_tensor_before_them():
+    source = classifier("k = Constant<value_ints=[2]>() y, at = TopK(z, k)", "y")
+    with pytest.raises(ModelError, match=r"follows TopK.*--outputs z"):
+        MonteCarlo(source, task="regression")
+    assert MonteCarlo(source, outputs="z").run(FEEDS)["z"].std.min() > 0
 
 
 @pytest.mark.parametrize(("problem", "task"), [("multi_label_classification", "multilabel"), (None, "classification")])
@@ -85,7 +87,7 @@ def test_a_config_says_what_logits_mean(problem, task, tmp_path, capsys):
     assert json.loads(capsys.readouterr().out)["tasks"] == {"logits": task}
     mc, feeds = MonteCarlo(tmp_path / "m.onnx"), {"x": normal(2, 6)}
     found = onnxdrop.infer(mc, feeds, class_names=str(tmp_path / "config.json")).rows
-    wanted = MonteCarlo(tmp_path / "m.onnx", task=task).run(feeds)["logits"].probs
+    wanted = MonteCarlo(tmp_path / "m.onnx", task=task).run(feeds, [0, 1])["logits"].probs
     np.testing.assert_allclose([row["logits.probs"] for row in found], wanted, 1e-6)
 
 
@@ -109,31 +111,30 @@ def found(sampler):
     return (sampler.run(PIXELS)["y"].probs > 0.5)[PIXELS["x"] > 0].mean()
 
 
-def test_wrecked_answers_draw_figures_and_a_rate_that_works():
+def test_a_rate_that_wrecks_the_answers_is_lowered_unless_it_was_asked_for():
+    assert found(MonteCarlo(deep(30), rate=0.1)) < 0.5
     usual = MonteCarlo(deep(30))
-    assert found(usual) < 0.5
+    assert found(usual) > 0.85
+    (rate,) = {site.rate for site in usual.report.sites}
     assert f"of the plain pass's {int(PIXELS['x'].sum())} clear answers" in usual.notices[-1]
-    rate = float(usual.notices[-1].split("--rate ")[1].split(",")[0])
     auto, told = MonteCarlo(deep(30), rate="auto"), MonteCarlo(deep(30), rate=rate)
-    with pytest.raises(OptionError, match="not settled"):
+    with pytest.raises(OptionError, match="not decided"):
         pickle.dumps(auto)
-    assert found(auto) == found(told) == found(pickle.loads(pickle.dumps(auto))) > 0.85
+    assert found(usual) == found(auto) == found(told) == found(pickle.loads(pickle.dumps(auto)))
     assert f"chose {rate:g}" in auto.notices[-1]
-    assert not any("wrecks" in text for text in (*auto.notices, *told.notices))
+    assert "rate" not in {each.code for each in told.notices}
 
 
-def test_the_warning_is_for_all_the_first_rows_however_they_are_batched():
-    whole, split = MonteCarlo(deep(30), seed=0), MonteCarlo(deep(30), seed=0)
-    whole.run(PIXELS)
-    split.run({"x": PIXELS["x"][:1]}, [0])
-    split.run({"x": PIXELS["x"][1:]}, [1, 2])
-    assert split.notices == whole.notices
+def test_the_rate_is_for_all_the_rows_however_they_are_batched():
+    runs = [onnxdrop.infer(deep(30), PIXELS, batch_size=size) for size in (1, 2, 3)]
+    assert runs[0].notices == runs[1].notices == runs[2].notices
+    assert {each.metadata["settings"]["rate"] < 0.1 for each in runs} == {True}
 
 
-def test_answers_that_stand_and_sites_that_were_asked_for_draw_no_warning():
+def test_answers_that_stand_and_sites_that_were_asked_for_keep_their_rate():
     for sampler in (MonteCarlo(deep(1)), MonteCarlo(deep(30), sites="conv"), MonteCarlo(deep(1), rate="auto")):
         sampler.run(PIXELS)
-        assert not any("wrecks" in text for text in sampler.notices)
+        assert not any("chose" in text for text in sampler.notices)
         assert {site.rate for site in sampler.report.sites} == {0.1}
 
 

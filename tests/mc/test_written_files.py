@@ -28,7 +28,7 @@ def chained_ifs(*sizes):
 def test_an_export_of_chained_ifs_on_shapes_survives_the_optimiser(sizes, portable, tmp_path):
     onnxdrop.mc_export(chained_ifs(*sizes), portable=portable).save(tmp_path / "e.onnx")
     session = (onnxruntime if portable else onnxdrop).InferenceSession(tmp_path / "e.onnx")
-    expected = onnxdrop.MonteCarlo(chained_ifs(*sizes)).run({"x": X})["y"].mean
+    expected = onnxdrop.MonteCarlo(chained_ifs(*sizes), row_keys="position").run({"x": X})["y"].mean
     np.testing.assert_allclose(session.run(["y.mean"], {"x": X})[0], expected, atol=1e-5)
 
 

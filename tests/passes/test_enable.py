@@ -3,8 +3,9 @@ import onnx
 import pytest
 
 import onnxdrop
-from onnxdrop import ops
+from onnxdrop import model_io, ops
 from onnxdrop.errors import ModelError, OptionError
+from onnxdrop.passes.enable import Wanted, switch_on
 from onnxdrop.passes.sites import Site
 from onnxdrop.passes.sites.choose import Choice
 from onnxdrop.reference.dropout import dropout, keep_mask
@@ -186,7 +187,9 @@ def test_a_site_on_quantised_values_comes_out_again(monkeypatch):
         sites=(Site("q", ("y",), "head", 0.5, quantization=("s", "z")),), existing=False, existing_rate=None, notices=()
     )
     monkeypatch.setattr("onnxdrop.passes.enable.choose_sites", lambda *_: choice)
-    live = enable(model, inputs=["keys"]).model
+    with pytest.raises(ModelError, match="would clip what dropout keeps"):
+        enable(model)
+    live = switch_on(model_io.load(model), Wanted(inputs=("keys",), keep_clipped=True)).model
     np.testing.assert_array_equal(run(live, x=ONES, keys=KEYS)[0], dropout(ONES, 0.5, KEYS, True))
     assert onnxdrop.strip(live, force=True).model == model
 

@@ -1,4 +1,5 @@
 import numpy as np
+import onnxruntime
 import pytest
 
 import onnxdrop
@@ -30,7 +31,7 @@ BRANCHES = "y = If(s) <then_branch = p() => (float[99] o) { %s }, else_branch = 
 def test_the_warning_matches_what_onnxruntime_does(body):
     model = parse(f"(float[99] x, bool s) => (float[99] y) {CONSTANTS} {body}")
     feeds = {"x": np.ones(99, np.float32), "s": np.array(True)}
-    (y,) = onnxdrop.InferenceSession(model.SerializeToString()).run(None, feeds)
+    (y,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
     assert bool(inspect(model).deleted_by_onnxruntime) == y.all()
 
 

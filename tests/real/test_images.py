@@ -8,11 +8,11 @@ import sklearn.datasets
 import transformers
 from PIL import Image
 
-from onnxdrop.data import limits
+from onnxdrop import limits
 from onnxdrop.errors import InputError
 from tests import real_models
 from tests.data.specs import open_source, put, spec
-from tests.pipeline.models import read_csv, segmenter
+from tests.predict.models import read_csv, segmenter
 
 PHOTOS = Path(sklearn.datasets.__file__).parent / "images"
 ANY_SIZE = [spec("batch", 3, "height", "width")]

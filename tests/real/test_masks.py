@@ -9,7 +9,6 @@ from PIL import Image
 from sklearn.metrics import accuracy_score, jaccard_score
 
 import onnxdrop
-from onnxdrop.calibration.calibration import record_of
 from onnxdrop.data import ReadOptions
 from onnxdrop.data.masks import open_masks
 from onnxdrop.errors import InputError
@@ -118,7 +117,7 @@ def test_a_word_is_judged_by_its_first_piece(cli, tmp_path, monkeypatch):
         onnxdrop.calibrate(tagger, "texts.txt", [[0] * 30, *tags[1:]], read_options=cut)
 
     cli("calibrate", "net.onnx", "rows.jsonl", "--labels", "tags", *reading, "--task", "entities", "-o", "c.json")
-    assert record_of(onnxdrop.Calibration.load("c.json")).over == "words"
+    assert onnxdrop.Calibration.load("c.json").record.over == "words"
     cli("mc-infer", "net.onnx", "texts.txt", "--calibration", "c.json", "-o", "out.jsonl")
     rows = [row for row in map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines()) if "row" in row]
     assert [len(row["entities"]) for row in rows] == list(map(sum, tags))

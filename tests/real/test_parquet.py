@@ -10,7 +10,7 @@ import pytest
 
 from onnxdrop.errors import InputError
 from tests.data.specs import open_source, put, values
-from tests.pipeline.models import DIGIT_ROWS, DIGITS, read_lines, tagger
+from tests.predict.models import DIGIT_ROWS, DIGITS, read_lines, tagger
 
 ROWS = [[1.5, 2, 3], [4, 5, -6]]
 

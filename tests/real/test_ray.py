@@ -10,7 +10,7 @@ import onnxdrop
 from onnxdrop.data import ReadOptions
 from tests import manual
 from tests.calibration.examples import scenes, segmenter
-from tests.pipeline.models import DIGIT_ROWS, DIGITS
+from tests.predict.models import DIGIT_ROWS, DIGITS
 from tests.tasks.test_texts import save
 
 X = np.loadtxt(DIGIT_ROWS, np.float32, delimiter=",")
@@ -66,7 +66,7 @@ def test_two_workers_give_the_single_process_result(ray):
             return super().__call__(batch) | {"worker": np.full(len(batch["row"]), os.getpid())}
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("onnxdrop.pipeline.ray.Sampler", Traced)
+        patch.setattr("onnxdrop.predict.ray.Sampler", Traced)
         ray.data.DataContext.get_current().wait_for_min_actors_s = 120
         results = onnxdrop.ray.sample(dataset, sampler, workers=2, batch_size=16)
     rows = sorted(results.take_all(), key=lambda row: row["row"])

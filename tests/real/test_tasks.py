@@ -15,7 +15,7 @@ from transformers.pipelines.document_question_answering import select_starts_end
 import onnxdrop
 from onnxdrop.data import ReadOptions
 from onnxdrop.data.tokenizer import Tokenizer
-from onnxdrop.tasks.boxes import overlaps
+from onnxdrop.tasks.detection.matching import overlaps
 from tests import gallery, real_models
 from tests.real_models import DETR, NER, SQUAD
 

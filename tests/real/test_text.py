@@ -10,7 +10,7 @@ from transformers.models.roberta.modeling_roberta import RobertaEmbeddings
 from onnxdrop.errors import InputError
 from tests import real_models
 from tests.data.specs import open_source, put, spec, values
-from tests.pipeline.models import read_csv
+from tests.predict.models import read_csv
 
 TEXTS = [*real_models.SENTENCES, 'Café "Zoë", 東京 🙂 = fine', "Two hours that I will never see again."]
 TOKENS = [spec("batch", "length", name=name, dtype="int64") for name in ("input_ids", "attention_mask")]

@@ -32,6 +32,8 @@ RUNS = [
     for folder in ("enabled", "exports")
     for path in sorted(HERE.glob(f"*/{folder}/*.npz"))
 ]
+# Made with `--row-keys content` and no calibration, when that gave many different rows the same masks.
+COARSE = ["51d25f8/exports/content.npz", "51d25f8/results/content.npz"]
 # Float32 rounding. The absolute part is for differences of numbers near 1, such as mutual information.
 RTOL, ATOL = 1e-4, 2e-6
 # These must be there, but hold the version, times or prose.
@@ -140,8 +142,10 @@ def test_a_stored_model_gives_its_outputs(run):
     assert_runs_as_stored(HERE / model_of(run), run)
 
 
-# A calibrated export may key a row's masks by its content. The first release's went by its place in the request.
-@pytest.mark.parametrize("run", [run for run in RUNS if not (run.startswith("f1d8852") and "calibrated" in run)])
+# A calibrated export keys a row's masks by its content. The first release's went by its place in the request.
+@pytest.mark.parametrize(
+    "run", [run for run in RUNS if not (run.startswith("f1d8852") and "calibrated" in run) and run not in COARSE]
+)
 def test_a_model_that_is_written_again_gives_the_same_outputs(run, repeat):
     assert_runs_as_stored(repeat(model_of(run)), run)
 
@@ -152,10 +156,29 @@ def test_a_stored_model_without_keys_draws_new_masks(kind):
     assert not np.array_equal(session.run(None, feeds)[0], session.run(None, feeds)[0])
 
 
-@pytest.mark.parametrize("name", written("results", "calibrations", "evaluations", "picks"))
+@pytest.mark.parametrize("name", written("results", "evaluations", "picks"))
 def test_a_command_gives_what_it_gave(name, repeat):
-    later = {"version": 2} if "/calibrations/" in name else None
-    assert_holds(read(repeat(name)), read(HERE / name) | later if later else read(HERE / name))
+    new, old = read(repeat(name)), read(HERE / name)
+    if name in COARSE:
+        assert new.keys() == old.keys()
+    else:
+        assert_holds(new, old)
+
+
+@pytest.mark.parametrize("name", written("calibrations"))
+def test_a_calibration_by_position_fits_what_it_fitted(name, repeat):
+    new, old = read(repeat(name, "--row-keys", "position")), read(HERE / name)
+    # The linear model's bank held its rows.
+    changed = {"version", "fingerprints", "row_keys", *["novelty", "reference"] * ("linear" in name)}
+    assert_holds(new, {key: value for key, value in old.items() if key not in changed})
+
+
+@pytest.mark.parametrize("name", written("calibrations"))
+def test_a_stored_calibration_is_saved_again_whole(name, tmp_path):
+    onnxdrop.Calibration.load(HERE / name).save(tmp_path / "again.json")
+    new, old = read(tmp_path / "again.json"), read(HERE / name)
+    assert_holds(new, {key: value for key, value in old.items() if key not in ("version", "fingerprints")})
+    assert "fingerprints" not in new
 
 
 @pytest.mark.parametrize("name", ["classifier", "one-logit", "regressor"])

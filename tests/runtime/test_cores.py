@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.pipeline.models import DIGITS
+from tests.predict.models import DIGITS
 
 CONFINED = """
 import os, sys

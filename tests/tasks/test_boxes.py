@@ -11,11 +11,11 @@ from scipy.stats import entropy
 
 import onnxdrop
 from onnxdrop.errors import InputError, ModelError, OptionError
-from onnxdrop.pipeline.journal import Header, Journal
-from onnxdrop.pipeline.ray import Sampler
-from onnxdrop.tasks.boxes import Detected, gather
-from onnxdrop.tasks.detectors import Detector, Hints
-from tests.pipeline.models import DIGIT_ROWS, DIGITS, read_rows, segmenter
+from onnxdrop.predict.journal import Header, Journal
+from onnxdrop.predict.ray import Sampler
+from onnxdrop.tasks.detection.detector import Detector, Hints
+from onnxdrop.tasks.detection.matching import Detected, gather
+from tests.predict.models import DIGIT_ROWS, DIGITS, read_rows, segmenter
 from tests.tasks.detectors import CLASSES, ENDINGS, HEIGHT, OBJECTS, WIDTH, detector, images
 
 SCORES = expit([2.1, 2, 0.1])
@@ -54,7 +54,7 @@ def test_every_ending_gives_the_same_spread_under_the_same_masks(ending, tmp_pat
 def test_the_statistics_are_those_of_each_object_and_not_of_each_slot(tmp_path):
     model = detector(tmp_path, "three lists")
     inner = onnxdrop.MonteCarlo(model, 200, outputs=["corners", "chances"], task="regression")
-    drawn = {name: each.samples[:, 0] for name, each in inner.run({"image": images(0.5)}, keep_samples=True).items()}
+    drawn = {name: each.samples[:, 0] for name, each in inner.run({"image": images(0.5)}, [0], True).items()}
     found = {each["prediction"]: each for each in objects(model, 0.5, samples=200)[0]}
     assert sorted(found) == [0, 1, 2]
     for at, label in enumerate(CLASSES):
@@ -189,7 +189,7 @@ def test_every_way_in_and_every_format_agree(suffix, cli, tmp_path):
 def test_a_batch_gives_each_image_its_own_objects(tmp_path):
     sampler = onnxdrop.MonteCarlo(detector(tmp_path, "padded"), task="boxes")
     together = sampler.run({"image": images(0.5, 0.3)})["objects"]
-    alone = sampler.run({"image": images(0.3)}, [1])["objects"]
+    alone = sampler.run({"image": images(0.3)})["objects"]
     np.testing.assert_array_equal(together.mean[1, : alone.share.size], alone.mean[0])
     assert together.prediction[0].tolist() in ([2, 0, 1], [0, 2, 1])
     assert sampler.run_plain({"image": images(0.5, 0.3)})["found"].shape == (2, 10, 6)
@@ -198,18 +198,16 @@ def test_a_batch_gives_each_image_its_own_objects(tmp_path):
 def test_lists_outlast_a_journal(tmp_path):
     rows = np.empty(2, object)
     rows[:] = [np.array([("é", [1, 2])], [("text", object), ("box", float, 2)])[:count] for count in (0, 1)]
-    with pytest.raises(KeyboardInterrupt), (journal := Journal(tmp_path / "r.csv", False)).open(Header(0, {}), []):  # noqa: PT012
-        for _ in range(3):
-            journal.append({"found": rows})
-        raise KeyboardInterrupt
-    with (journal := Journal(tmp_path / "r.csv", True)).open(Header(0, {}), []):
-        empty, one = next(journal.replay())["found"]
+    with Journal(tmp_path / "r.csv") as journal:
+        journal.start(Header(0, {}), [])
+        journal.append({"found": rows})
+        empty, one = next(journal.entries())["found"]
     assert (len(empty), empty.dtype, one["text"].tolist(), one["box"].tolist()) == (0, one.dtype, ["é"], [[1, 2]])
 
 
 @pytest.mark.parametrize("grey", [0, 0.5], ids=["no objects", "some"])
 def test_a_detector_without_its_task_is_told_to_give_it(grey, tmp_path):
-    with pytest.raises(ModelError, match=r"^the size of 'boxes', 'scores' depends .* Give --task boxes"):
+    with pytest.raises(ModelError, match=r"^'boxes' follows NonMaxSuppression .* Give --task boxes"):
         onnxdrop.MonteCarlo(detector(tmp_path, "three lists"), 8, 0).run({"image": images(grey)})
 
 

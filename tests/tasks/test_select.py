@@ -9,10 +9,10 @@ from scipy.stats import chisquare, entropy
 import onnxdrop
 from onnxdrop.data import ReadOptions
 from onnxdrop.errors import InputError, ModelError, OptionError
-from onnxdrop.tasks.selection import METHODS, batch_bald, ranks
+from onnxdrop.predict.acquisition import METHODS, batch_bald, ranks
 from tests.data.specs import put
-from tests.pipeline.models import DIGIT_ROWS, DIGITS, linear, read_rows, segmenter
-from tests.pipeline.test_bad_rows import FORMATS
+from tests.predict.models import DIGIT_ROWS, DIGITS, linear, read_rows, segmenter
+from tests.predict.test_bad_rows import FORMATS
 from tests.tasks.detectors import detector, images
 
 X = np.loadtxt(DIGIT_ROWS, np.float32, delimiter=",")
@@ -38,7 +38,7 @@ NAMES = [f"=scan {at}" if at % 2 else f"{99 - at:03}" for at in range(40)]
 
 @pytest.mark.parametrize("method", ["bald", "entropy", "margin"])
 def test_the_picks_are_the_top_of_the_scores(method, sampler):
-    estimate = sampler.run({"x": X})["logits"]
+    estimate = sampler.run({"x": X}, range(len(X)))["logits"]
     lead = np.diff(np.sort(estimate.probs)[:, -2:])[:, 0]
     scores = {"bald": estimate.mutual_information, "entropy": estimate.entropy, "margin": 1 - lead}[method]
     picks = onnxdrop.select(sampler, DIGIT_ROWS, 7, method=method).rows
@@ -157,7 +157,7 @@ def test_maps_values_and_objects_have_scores_too(tmp_path):
     generator = np.random.default_rng(0)
     pictures = generator.normal(size=(6, 3, 4, 4)).astype(np.float32)
     maps = onnxdrop.MonteCarlo(segmenter(tmp_path))
-    wanted = maps.run({"image": pictures})["logits"].mutual_information.mean((1, 2))
+    wanted = maps.run({"image": pictures}, range(6))["logits"].mutual_information.mean((1, 2))
     assert picked(maps, {"image": pictures}, 6, method="bald") == np.argsort(-wanted).tolist()
     with pytest.raises(ModelError, match="needs one class for each row"):
         onnxdrop.select(maps, {"image": pictures}, 1, method="margin")

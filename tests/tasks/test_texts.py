@@ -12,10 +12,10 @@ import onnxdrop
 from onnxdrop.data import ReadOptions
 from onnxdrop.data.tokenizer import Tokenizer
 from onnxdrop.errors import InputError, ModelError, OptionError
-from onnxdrop.pipeline.ray import Sampler
+from onnxdrop.predict.ray import Sampler
 from tests.data.specs import put
 from tests.passes.graphs import parse
-from tests.pipeline.models import read_rows
+from tests.predict.models import read_rows
 
 pytestmark = pytest.mark.real
 

@@ -7,16 +7,18 @@ from dataclasses import dataclass
 from onnxdrop.cells import listing
 from onnxdrop.data import fit
 from onnxdrop.data.feed import Context
-from onnxdrop.data.options import KEYS
 from onnxdrop.data.tables.numbers import is_missing, is_number
 from onnxdrop.data.tables.table import TEXT_NAMES, Table, as_text, fold, mentioned_columns
 from onnxdrop.errors import InputError
+from onnxdrop.options.reading import KEYS
 from onnxdrop.signature import InputSpec
 
 # The key of the columns that go to a tokenizer.
 TEXTS = ""
 LABEL_NAMES = re.compile(r"(?i)(.*[ _.])?(label|class|category|target|truth|outcome)s?|y|y[ _]?true")
 _ID_NAMES = re.compile(r"(?i:(.*[ _.])?(id|idx|index|uuid)|row(name|id)?s?|unnamed: 0(\.\d)?)|.*[a-z]I[dD]")
+# Two words, or a run of a script that is written without spaces.
+_PHRASE = re.compile(r"[^\W\d_]\S*\s+\S*[^\W\d_]|[\u0e00-\u0eff\u3040-\u9fff]{4}")
 _QUESTIONS, _CONTEXTS = re.compile("questions?|query"), re.compile("contexts?|passage|paragraph|document|text")
 
 
@@ -66,7 +68,10 @@ def choose_columns(table: Table, specs: Sequence[InputSpec], context: Context, t
             raise InputError(f"the calibration was made on {table.titles(needed)}, so --exclude cannot leave it out.")
         used = {*kept, *(column for columns in by_input.values() for column in columns)}
         if by_input and (others := [column for column in free if column not in used and table.names[column]]):
-            context.notice(f"{table.name}: left out {table.titles(others)}, which the calibration's rows did not have.")
+            context.notices.add(
+                "columns-left-out",
+                f"{table.name}: left out {table.titles(others)}, which the calibration's rows did not have.",
+            )
     if tokenised:
         guess = _question_and_context if context.texts == 2 else _text_columns
         found = by_input.get(TEXTS) or plain or guess(table, free, kept, context)
@@ -81,8 +86,9 @@ def _remembered(table: Table, features: dict[str, list[str]], context: Context) 
     wanted = [name for names in features.values() for name in names]
     unnamed = not any(table.names) or (all(name.isdigit() for name in table.names if name) and not wanted[0].isdigit())
     if unnamed and len(features.get(TEXTS, ())) <= len(table.names):
-        context.notice(
-            f"{table.name} does not name its columns, so they are taken to be {listing(wanted, 4)}, in order."
+        context.notices.add(
+            "columns-in-order",
+            f"{table.name} does not name its columns, so they are taken to be {listing(wanted, 4)}, in order.",
         )
         return {}
     if missing := [name for name in wanted if table.find(name) is None]:
@@ -117,7 +123,10 @@ def _tell_numbered(table: Table, chosen: set[int], context: Context) -> None:
     for column in sorted(chosen):
         name = table.names[column]
         if name in numbers and int(name) != column + 1 and 1 <= int(name) <= len(table.names):
-            context.notice(f"{table.name}: {name} is taken as the name of column {column + 1}, not as a position.")
+            context.notices.add(
+                "column-named-by-number",
+                f"{table.name}: {name} is taken as the name of column {column + 1}, not as a position.",
+            )
             return
 
 
@@ -167,8 +176,9 @@ def _as_before(table: Table, columns: list[int], spec: InputSpec, context: Conte
     if not all(names) or len(set(names)) < len(names):
         return columns
     if spec.name not in context.features and len(names) > 1 and not table.ordered:
-        context.notice(
-            f"{table.name}: the features are {table.titles(columns)}, in that order. --columns sets another."
+        context.notices.add(
+            "column-order",
+            f"{table.name}: the features are {table.titles(columns)}, in that order. --columns sets another.",
         )
     ordered = _in_first_order(table, columns, spec.name, context)
     if differing := set(map(fold, context.features[spec.name])) ^ set(names) if not context.options.remembered else ():
@@ -188,14 +198,17 @@ def _features(table: Table, free: list[int], kept: list[int], spec: InputSpec, c
     choices = [unnamed.union(kept), unnamed | unlike, unnamed, set(kept), set()]
     left = next((each for each in choices if len(set(free) - each) == fit.width(spec)), choices[0])
     if spare := sorted(unnamed & left - set(kept)):
-        context.notice(f"{table.name}: left out the unnamed column {listing([column + 1 for column in spare])}.")
+        context.notices.add(
+            "columns-left-out",
+            f"{table.name}: left out the unnamed column {listing([column + 1 for column in spare])}.",
+        )
     features = [column for column in free if column not in left]
     for column in features if len(features) > 1 and fit.fit_cells(len(features), fit.row_pattern(spec)) else ():
         if role := _looks_like(table, column):
-            context.notice(
-                f"{table.name}: column {table.titles([column])} looks like {role}, but is fed as a feature. If it is "
-                "none, give --exclude; if it is one, --columns.",
-                f"features of {table.name}",
+            raise InputError(
+                f"{table.name}: column {table.titles([column])} looks like {role}, but the model's width would make it "
+                f"a feature. If it is none, give --exclude, and look for the feature that is missing. If it is one, "
+                f"name the features with --columns, as in --columns {features[0] + 1}:{features[-1] + 1}."
             )
     return features
 
@@ -226,11 +239,25 @@ def _text_columns(table: Table, free: list[int], kept: list[int], context: Conte
             f"cannot tell which column of {table.name} holds the text. {table.describe_columns()} "
             "Name it with --columns, or name two for pairs of texts."
         )
+    others = [at for at in worded if at not in (*found, *kept)]
+    if texts := [at for at in others if _is_text(table, at)]:
+        raise InputError(
+            f"{table.name} has text in both {table.titles(found)} and {table.titles(texts)}. If the model takes pairs, "
+            "name both with --columns FIRST,SECOND. Otherwise name the one that it reads."
+        )
     if len(free) > 1:
-        others = table.titles(at for at in worded if at not in (*found, *kept))
-        left = f", and {others} is left out. For pairs of texts, name both with --columns" * bool(others)
-        context.notice(f"{table.name}: the text is column {table.titles(found)}{left}.")
+        left = f", and {table.titles(others)} is left out" * bool(others)
+        context.notices.add("text-column", f"{table.name}: the text is column {table.titles(found)}{left}.")
     return found
+
+
+def _is_text(table: Table, column: int) -> bool:
+    """By its name, or by cells of several words. Ids, labels, categories and dates are not."""
+    if _looks_like(table, column):
+        return False
+    if any(names.fullmatch(fold(table.names[column])) for names in (TEXT_NAMES, _QUESTIONS, _CONTEXTS)):
+        return True
+    return any(_PHRASE.search(as_text(cell)) for cell in table.head.values[:, column])
 
 
 def _question_and_context(table: Table, free: list[int], kept: list[int], context: Context) -> list[int]:
@@ -245,8 +272,9 @@ def _question_and_context(table: Table, free: list[int], kept: list[int], contex
             "Name them with --columns QUESTION,CONTEXT."
         )
     found = sorted(worded, key=lambda at: (at not in named[0], at in named[1]))
-    context.notice(
-        f"{table.name}: the question is column {table.titles(found[:1])}, asked of {table.titles(found[1:])}."
+    context.notices.add(
+        "text-column",
+        f"{table.name}: the question is column {table.titles(found[:1])}, asked of {table.titles(found[1:])}.",
     )
     return found
 

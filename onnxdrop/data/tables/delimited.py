@@ -10,11 +10,11 @@ from typing import Any, Final
 
 import numpy as np
 
-from onnxdrop.data import limits
+from onnxdrop import limits
 from onnxdrop.data.decoding import TextFile
 from onnxdrop.data.feed import CHUNK_BYTES, Context
-from onnxdrop.data.options import DELIMITED
 from onnxdrop.data.tables.header import (
+    FIRST_LINE,
     TITLE_LINES,
     USUAL_NAMES,
     Record,
@@ -28,6 +28,7 @@ from onnxdrop.data.tables.header import (
 from onnxdrop.data.tables.numbers import is_number
 from onnxdrop.data.tables.table import CHUNK_CELLS, TEXT_NAMES, Cells, Table, check_width, fold
 from onnxdrop.errors import InputError
+from onnxdrop.options.reading import DELIMITED
 
 # On a tie the earlier wins, since a comma may be a decimal mark and a space may be anything.
 _DELIMITERS = "\t;|, "
@@ -108,7 +109,9 @@ def open_lines(file: TextFile, context: Context) -> Table:
     if headed or indexed or (len(tabs) > 1 and tabs.count(tabs[0]) * 10 >= len(tabs) * 9 and "\t" in head[0].strip()):
         return open_delimited(file, context, numeric=False)
     if context.options.header is None and len(names) == 1 and USUAL_NAMES.fullmatch(names[0]):
-        context.notice(f"{path}: its first line, {head[0]!r}, is read as a row. If it is a header, give --header.")
+        context.notices.add(
+            FIRST_LINE, f"{path}: its first line, {head[0]!r}, is read as a row. If it is a header, give --header."
+        )
     context.used.add("header")
 
     def chunks() -> Iterator[Cells]:
@@ -245,7 +248,7 @@ def _chunks(
 
     def tell(where: str) -> None:
         what = f"{blank} blank {'line' if blank == 1 else 'lines'} {where}, from line {first_blank} on"
-        context.notice(f"{path}: skipped {what}. Row numbers do not count them.", f"blank lines of {path}")
+        context.notices.add("blank-lines", f"{path}: skipped {what}. Row numbers do not count them.", about=str(path))
 
     done = blank = reported = first_blank = hollow = 0
     for line, cells in records:

@@ -1,6 +1,7 @@
 """Turning a table's cells into a model's inputs."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -8,17 +9,17 @@ import numpy as np
 from onnxdrop.cells import objects, shorten
 from onnxdrop.data import fit
 from onnxdrop.data.arrays import from_json
-from onnxdrop.data.feed import Chunk, Context, Feed, Role, beside, stack
+from onnxdrop.data.feed import Chunk, Context, Feed, Part, Role, stack
 from onnxdrop.data.tables.columns import TEXTS, choose_columns, holds_lists, holds_words
 from onnxdrop.data.tables.numbers import NumberReader
-from onnxdrop.data.tables.table import Cells, Table, as_text, fold
+from onnxdrop.data.tables.table import Cells, Table, as_text
+from onnxdrop.data.tables.totals import without_totals
 from onnxdrop.data.text import Encoder
 from onnxdrop.errors import InputError, RowError
+from onnxdrop.notices import Notices
 from onnxdrop.signature import Array, InputSpec, cast, takes_text
 
 Converter = Callable[[Cells, NumberReader], Chunk]
-
-_TOTALS = {"total", "totals", "grandtotal", "sum", "average", "mean"}
 
 
 def table_feed(table: Table, specs: Sequence[InputSpec], context: Context, encoder: Encoder | None) -> Feed:
@@ -30,26 +31,52 @@ def table_feed(table: Table, specs: Sequence[InputSpec], context: Context, encod
     numbers = NumberReader(table, numeric + chosen.labels, context.hint("decimal"))
     context.kept = context.kept or [table.names[column] or f"column{column + 1}" for column in chosen.kept]
 
-    def convert(cells: Cells, with_inputs: bool, part: slice) -> Chunk:
-        cells = cells.sound(part)
+    def convert(cells: Cells, with_inputs: bool, cut: _CutTexts, rows: slice) -> Chunk:
+        cells = cells.sound(rows)
         chunk = {key: values for each in converters if with_inputs for key, values in each(cells, numbers).items()}
+        if encoder and Role.TRUNCATED in chunk:
+            cut.add(cells.first + np.flatnonzero(chunk[Role.TRUNCATED]), encoder.length)
         return chunk | ({Role.LABEL: label_cells(table, cells, chosen.labels, numbers)} if chosen.labels else {})
 
-    def chunks(with_inputs: bool) -> Iterator[Chunk]:
-        for cells in table.chunks():
-            keys: Chunk = {}
-            if chosen.ids:
-                keys[Role.ID] = objects([" ".join(map(as_text, row)).strip() for row in cells.values[:, chosen.ids]])
-            if chosen.kept:
-                keys[Role.KEPT] = np.frompyfunc(as_text, 1, 1)(cells.values[:, chosen.kept])
-            yield from beside(context.salvaged(partial(convert, cells, with_inputs), 0, len(cells)), keys)
-        if table.delimiter and encoder is None:
-            for cell in cells.values[-1, [0, *chosen.ids]]:
-                if fold(cell).rstrip(":") in _TOTALS:
-                    context.notice(f"{table.name} ends in a row called {cell!r}, which is run like any other.")
+    def keys(cells: Cells) -> Chunk:
+        found: Chunk = {}
+        if chosen.ids:
+            found[Role.ID] = objects([" ".join(map(as_text, row)).strip() for row in cells.values[:, chosen.ids]])
+        if chosen.kept:
+            found[Role.KEPT] = np.frompyfunc(as_text, 1, 1)(cells.values[:, chosen.kept])
+        return found
+
+    # A text or a class may well be the word "total".
+    worded = {*chosen.inputs.get(TEXTS, ()), *chosen.labels}
+    worded.update(column for spec in fed if takes_text(spec) for column in chosen.inputs[spec.name])
+
+    def parts(with_inputs: bool) -> Iterator[Part]:
+        cut = _CutTexts(table.name, context.notices)
+        for cells in without_totals(table, [column for column in (0, *chosen.ids) if column not in worded], context):
+            yield Part(len(cells), partial(convert, cells, with_inputs, cut), partial(keys, cells))
 
     provided = (*(encoder.inputs if encoder else ()), *(spec.name for spec in fed))
-    return Feed(table.name, table.total, provided, chunks, bool(chosen.ids))
+    return Feed(table.name, table.total, provided, parts, bool(chosen.ids))
+
+
+@dataclass
+class _CutTexts:
+    """Counts the texts that one pass over a table cuts."""
+
+    where: str
+    notices: Notices
+    count: int = 0
+    first: int = 0
+
+    def add(self, rows: Array, length: int) -> None:
+        if len(rows):
+            self.count, self.first = self.count + len(rows), self.first or int(rows[0]) + 1
+            self.notices.add(
+                "truncated",
+                f"{self.where}: truncated {self.count} {'text' if self.count == 1 else 'texts'} to {length} tokens, "
+                f"the first in row {self.first}. --max-length sets the limit.",
+                about=self.where,
+            )
 
 
 def label_cells(table: Table, cells: Cells, columns: list[int], numbers: NumberReader) -> Array:
@@ -59,7 +86,7 @@ def label_cells(table: Table, cells: Cells, columns: list[int], numbers: NumberR
         # Labels by token differ in number from row to row.
         lists = (from_json(cell, table.place(cells, row, columns[0])) for row, cell in enumerate(block[:, 0]))
         return stack([each.whole().astype(str) for each in lists])
-    numbers.settle(block.flat)
+    numbers.find_decimal_mark(block.flat)
     spelled = []
     for (row, at), cell in np.ndenumerate(block):
         text = as_text(cell).strip()

@@ -17,6 +17,8 @@ from onnxdrop.errors import InputError
 TITLE_LINES = 6
 # Fewer numbers than this fall into even steps by chance.
 _LEAST_SCALE = 8
+# The codes of the notices that a first line was taken as data, or as a header, though it could be the other.
+FIRST_LINE, COUNTING_HEADER = "first-line", "counting-header"
 USUAL_NAMES = re.compile(rf"{TEXT_NAMES.pattern}|(question|label|class|category|target|name|truth|id|y)s?\d?")
 
 # The line on which a record starts, and its cells.
@@ -65,7 +67,7 @@ def below_title(records: list[Record], path: Path, context: Context, numeric: bo
     if skipped:
         lines = f"line {records[0][0]}" if skipped == 1 else f"lines {records[0][0]} to {records[skipped][0] - 1}"
         title = " ".join(cell for cell in records[0][1] if cell.strip())
-        context.notice(f"{path}: skipped {lines} as a title ({shorten(title)}).")
+        context.notices.add("title", f"{path}: skipped {lines} as a title ({shorten(title)}).")
     return records[skipped:]
 
 
@@ -105,7 +107,9 @@ def has_header(records: list[Record], path: Path, context: Context, numeric: boo
     known = set(itertools.chain(*context.features.values()))
     if (counts := _numbers_the_columns(records)) or (known and all(map(is_number, known)) and known <= set(first)):
         does = "counts the columns" if counts else "has the names that the columns had before"
-        context.notice(f"{path}: line {line} {does}, so it is the header. If it is data, give --no-header.")
+        context.notices.add(
+            COUNTING_HEADER, f"{path}: line {line} {does}, so it is the header. If it is data, give --no-header."
+        )
         return True
     found = _is_header(records, context)
     if (found is None and not numeric) or (not found and (_could_be_a_scale(records) or _has_a_corner(records))):
@@ -117,7 +121,7 @@ def has_header(records: list[Record], path: Path, context: Context, numeric: boo
     if not found and not numeric and first == ["0"] and not any(is_number(cells[0]) for _, cells in records[1:]):
         return True
     if len(records) > 1 and not found and (found is None or _may_name_the_columns(records)):
-        context.notice(f"{path}: line {line} is read as data. If it names the columns, give --header.")
+        context.notices.add(FIRST_LINE, f"{path}: line {line} is read as data. If it names the columns, give --header.")
     return bool(found) or (found is None and len(records) == 1)
 
 

@@ -71,7 +71,7 @@ class NumberReader:
             cell = "" if "." in cell else cell.replace(",", ".")
         return cell if _PLAIN.fullmatch(cell) else _TRUTH.get(cell.lower())
 
-    def settle(self, cells: Iterable[object]) -> None:
+    def find_decimal_mark(self, cells: Iterable[object]) -> None:
         """Once one of `cells` has a mark, learn the decimal one from the first cell in the table that shows it."""
         if self._decimal is not None or not any(map(_is_marked, cells)):
             return
@@ -113,7 +113,7 @@ class NumberReader:
         except TypeError:
             text = ""
         if "," in text or "." in text or not text:
-            self.settle(block.flat)
+            self.find_decimal_mark(block.flat)
         if "_" in text or (self._decimal == "," and "." in text):
             return None
         try:

@@ -9,8 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from onnxdrop import limits
 from onnxdrop.cells import listing, objects
-from onnxdrop.data import limits
 from onnxdrop.data.arrays import Members, Stored, from_json
 from onnxdrop.data.decoding import TextFile, load_json, open_text, parse_json
 from onnxdrop.data.feed import CHUNK_BYTES, Context, reading
@@ -86,7 +86,7 @@ def _nested_rows(value: dict[str, dict[str, Any]], path: Path, context: Context)
     if side is None and list(map(len, sides)) != [1, 1]:
         raise InputError(f'cannot tell the rows of {path} from its columns. Save it with orient="records".')
     if side not in named:
-        context.notice(f"{path}: the columns are taken to be {listing(sides[side or 0], 4)}.")
+        context.notices.add("column-order", f"{path}: the columns are taken to be {listing(sides[side or 0], 4)}.")
     return list(value.values()) if side else [{name: value[name].get(key) for name in value} for key in sides[1]]
 
 
@@ -116,7 +116,9 @@ def _records_table(
             return f"{where} is {'not ' * named}an object, unlike the first row. Write all rows alike."
         if named and not record.keys() <= keys.keys():
             unseen = [key for key in record if key not in keys]
-            context.notice(f"{where} has {listing(unseen)}, which the first rows lack: ignored.", f"keys of {path}")
+            context.notices.add(
+                "unknown-keys", f"{where} has {listing(unseen)}, which the first rows lack: ignored.", about=str(path)
+            )
         return ""
 
     def chunks() -> Iterator[Cells]:

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from onnxdrop import limits
 from onnxdrop.cells import listing, objects, shorten
-from onnxdrop.data import limits
-from onnxdrop.data.options import KEYS, ReadOptions
 from onnxdrop.errors import InputError, RowError
+from onnxdrop.options.reading import KEYS, ReadOptions
 from onnxdrop.signature import Array
 
 # A chunk holds about this many cells.

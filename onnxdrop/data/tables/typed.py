@@ -72,7 +72,9 @@ def sheet_as_text(path: Path, context: Context) -> TextFile:
         if name not in book:
             raise InputError(f"{path} has no sheet {name!r}, only {listing(shown)}. Name one with --sheet.")
         if len(shown) > 1 and not context.options.sheet:
-            context.notice(f"{path} has the sheets {listing(shown)}, and {name!r} is read. --sheet picks another.")
+            context.notices.add(
+                "sheet", f"{path} has the sheets {listing(shown)}, and {name!r} is read. --sheet picks another."
+            )
         # A sheet's stated size can be wrong. Without it, a row ends at its last cell.
         book[name].reset_dimensions()
         width, count = 0, itertools.count()

@@ -14,8 +14,8 @@ from onnxdrop import model_io, schema
 from onnxdrop.graph import flow
 from onnxdrop.graph.facts import attribute
 from onnxdrop.graph.names import Names
-from onnxdrop.graph.notes import declare_dropouts
 from onnxdrop.graph.protos import subgraphs
+from onnxdrop.graph.value_info import declare_dropouts
 
 # The first in which a weight need not be an input too.
 _UNLISTED_WEIGHTS_IR: Final = 4

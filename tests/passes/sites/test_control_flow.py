@@ -52,7 +52,7 @@ def test_layers_in_subgraphs_get_their_sites(case, on, tmp_path):
     np.testing.assert_array_equal(run(checked(live.model), x=X, on=on, active=False)[0], plain)
     np.testing.assert_array_equal(run(onnxdrop.strip(live.model, force=True).model, x=X, on=on)[0], plain)
     feeds = {"x": X, "on": np.array(on)}
-    estimate = onnxdrop.MonteCarlo(model, task="regression").run(feeds)["y"]
+    estimate = onnxdrop.MonteCarlo(model, task="regression", row_keys="position").run(feeds)["y"]
     assert estimate.std.any(axis=1).all()
     onnxdrop.mc_export(model, task="regression").save(tmp_path / "e.onnx")
     exported = onnxdrop.InferenceSession(tmp_path / "e.onnx").run(["y.mean"], feeds)[0]

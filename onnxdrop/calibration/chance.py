@@ -1,0 +1,71 @@
+"""Whether a model knows anything of its labels. Labels that are shifted, or named in another order, look as if not."""
+
+from collections.abc import Callable
+from typing import Final
+
+import numpy as np
+
+from onnxdrop.errors import InputError
+from onnxdrop.fits.classifier import scores
+from onnxdrop.fits.fit import Labels, Raw
+from onnxdrop.notices import Notice
+from onnxdrop.signature import Array
+
+_MOST_ROWS, _SHUFFLES = 4096, 200
+# The agreement must lie so many standard deviations above that of shuffled labels, unless few rows show a strong one.
+_DEVIATIONS, _STRONG = 2.5, 0.4
+# With one or two examples of a class, a good model and a blind one look alike.
+_WIDEST_SPREAD: Final = 0.35
+_ADVICE: Final = "Check that the labels are in the rows' order, and"
+
+
+def check_classes(plain: Raw, labels: Labels, unit: str) -> None:
+    """By the ranks of the scores, since a model of a rare class may well predict the common one for every row."""
+    rows = _some_rows(len(labels))
+    table, truth = -scores(plain.take(rows)), labels[rows]
+    present, truth = np.unique(truth, return_inverse=True)
+    ranks, positions = _centred_ranks(table[:, present]), np.arange(len(truth))
+    sizes = np.bincount(truth)
+    best = (sizes * (len(truth) - sizes)).sum() / (2 * len(truth))
+    if len(present) > 1 and not _may_know(lambda order: ranks[positions, truth[order]].sum() / best, len(truth)):
+        raise InputError(
+            f"the model's scores rank the labels of the {unit} no better than chance. {_ADVICE} that their classes "
+            "are in the model's: --class-names gives that order."
+        )
+
+
+def check_values(plain: Raw, labels: Labels) -> list[Notice]:
+    rows = _some_rows(len(labels))
+    predicted, truth = _centred_ranks(plain.center[rows]), _centred_ranks(labels[rows])
+    if (best := np.square(truth).sum()) and not _may_know(
+        lambda order: (predicted * truth[order]).sum() / best, len(rows)
+    ):
+        raise InputError(
+            f"the model's values rank the labels no better than chance. {_ADVICE} that their columns are in the "
+            "order of the model's targets."
+        )
+    if np.mean((labels - plain.center) ** 2) > labels.var(axis=0).mean():
+        return [Notice("label-units", "the model predicts the labels worse than their mean does. Check their units.")]
+    return []
+
+
+def _some_rows(count: int) -> Array:
+    return np.random.default_rng(0).permutation(count)[:_MOST_ROWS]
+
+
+def _centred_ranks(table: Array) -> Array:
+    """In each column, from -0.5 to 0.5. Equal values share one."""
+    ranks = np.empty(table.shape)
+    for at, column in enumerate(table.T):
+        ordered = np.sort(column)
+        ranks[:, at] = np.searchsorted(ordered, column, "left") + np.searchsorted(ordered, column, "right")
+    return ranks / (2 * len(table)) - 0.5
+
+
+def _may_know(agreement: Callable[[Array], float], rows: int) -> bool:
+    """`agreement` is 1 at best and about 0 by chance, for the labels in some order."""
+    found, generator = agreement(np.arange(rows)), np.random.default_rng(0)
+    if found >= _STRONG:
+        return True
+    spread = np.std([agreement(generator.permutation(rows)) for _ in range(_SHUFFLES)])
+    return bool(spread > _WIDEST_SPREAD or found > _DEVIATIONS * spread)

@@ -1,0 +1,144 @@
+"""The sampling options that `calibrate` chooses itself, where the model and the caller leave them open."""
+
+from typing import Any, Final, NamedTuple
+
+import numpy as np
+
+from onnxdrop import model_io
+from onnxdrop.calibration import search
+from onnxdrop.calibration.observing import observe
+from onnxdrop.calibration.problem import STATISTICS, Problem
+from onnxdrop.calibration.search import Placement
+from onnxdrop.fits.fit import Ints
+from onnxdrop.fits.stored import Trial
+from onnxdrop.notices import Notices
+from onnxdrop.options.sampling import AUTO
+from onnxdrop.passes.find import has_dropout
+from onnxdrop.passes.sites import choose_sites, survey_sites
+from onnxdrop.passes.sites.site import DEFAULT_RATE
+from onnxdrop.passes.sites.spec import EXISTING
+from onnxdrop.passes.sites.survey import share_of_work
+from onnxdrop.predict import survey
+from onnxdrop.predict.predictor import Predictor
+from onnxdrop.progress import Progress
+from onnxdrop.tasks.common.estimate import Floats
+from onnxdrop.tasks.common.task import PIXELS
+
+# What one trial of the search moves the progress by, as a share of the work that is left.
+TRIAL_SHARE: Final = 0.08
+# Every row is this sure, so none is sampled.
+_ANY: Final = 1e-9
+
+
+class Choices(NamedTuple):
+    """The chosen options by name, the trials that led to them, and the share of the work that is left."""
+
+    options: dict[str, Any]
+    trials: list[Trial]
+    share_left: float
+
+
+class _Open(NamedTuple):
+    """The sites as far as they are given, the placements to search, those that cost too much, and the least cost."""
+
+    sites: str | None
+    candidates: list[Placement]
+    dearer: list[Placement]
+    passes: float | None
+
+
+def choose(predictor: Predictor, problem: Problem, tuning: Ints, progress: Progress, notices: Notices) -> Choices:
+    sampling, max_cost = predictor.options.sampling, predictor.options.decision.max_cost
+    if sampling.one_pass:
+        return Choices({}, [], 1)
+    rate = predictor.engine.settings.rate
+    assert not isinstance(rate, str)
+    # A classifier can meet any limit above one pass, by sampling fewer rows.
+    may_skip = problem.classes and not problem.places and sampling.sure is None and (max_cost or 0) > 1
+    given = None if sampling.sites is None else str(sampling.sites)
+    found = _open_choices(predictor.model, given, rate, sampling.samples, max_cost, may_skip, notices)
+    choices = Choices({"sites": found.sites, "rate": rate}, [], 1)
+    if found.candidates:
+        predictor.engine.release()
+        choices = _search(predictor, problem, found, rate, tuning, progress)
+    if may_skip and max_cost is not None and found.passes is not None and found.passes > max_cost:
+        unsampled = predictor.with_options(choices.options | {"sure": _ANY})
+        probs = observe(unsampled, problem, only=np.sort(tuning)).sampled.center
+        choices.options["sure"] = search.sure_within(probs, found.passes, max_cost, notices)
+    return choices
+
+
+def _search(
+    predictor: Predictor, problem: Problem, found: _Open, rate: float | None, tuning: Ints, progress: Progress
+) -> Choices:
+    few_samples = {"samples": min(predictor.options.sampling.samples, search.MOST_SAMPLES), "tolerance": None}
+    few_rows = np.sort(tuning[: search.MOST_IMAGES if problem.over == PIXELS else search.MOST_ROWS])
+    left = 1.0
+
+    def losses_of(sites: str, rate: float) -> Floats:
+        nonlocal left
+        share, left = left * TRIAL_SHARE, left * (1 - TRIAL_SHARE)
+        trial = predictor.with_options(few_samples | {"sites": sites, "rate": rate})
+        seen = observe(trial, problem, lambda done: progress(done * share), only=few_rows)
+        losses = problem.fit.tuned_losses(seen.sampled, problem.labels[problem.entries(few_rows)])
+        return problem.places.by_row(losses, problem.places.of(few_rows)) if problem.places else losses
+
+    first = rate
+    if first is None:
+        first = _standing_rate(
+            predictor.with_options(few_samples | {"sites": found.candidates[-1].sites, "rate": AUTO}), problem
+        )
+    best, trials = search.search(found.candidates, first, rate is None, losses_of)
+    trials += [Trial(each.sites, trials[0].rate, each.passes, None) for each in found.dearer]
+    return Choices({"sites": best.sites, "rate": best.rate}, trials, left)
+
+
+def _standing_rate(predictor: Predictor, problem: Problem) -> float:
+    """What `--rate auto` finds, or the lowest usual rate if even that wrecks the answers."""
+    try:
+        return survey.survey(predictor, problem.examples.source, STATISTICS)[0].decided.rate or DEFAULT_RATE
+    except survey.WreckedError:
+        return min(survey.RATES)
+
+
+def _open_choices(
+    model: model_io.Model,
+    sites: str | None,
+    rate: float | None,
+    samples: int,
+    max_cost: float | None,
+    may_skip: bool,
+    notices: Notices,
+) -> _Open:
+    own = has_dropout(model)
+    if sites is None and not own:
+        shares = survey_sites(model.proto, own).shares
+        within, over = (
+            [each._replace(sites=_spelled_out(model, each.sites)) for each in group]
+            for group in search.placements(shares, samples, max_cost, notices, may_skip)
+        )
+        return _Open(None, within, over, within[0].passes)
+    if max_cost is not None and not may_skip:
+        notices.add(
+            "no-effect",
+            f"the cost limit has no effect: {'the sites are given' if sites else 'the model has dropout'}, and --sure "
+            "is chosen only for a classifier of rows that has none, at a limit above 1.",
+        )
+    passes = search.cost(share_of_work(model.proto, sites, own), samples) if may_skip else None
+    if sites is None:
+        return _Open(EXISTING, [], [], passes)
+    sites = sites if own else _spelled_out(model, sites)
+    low, high = (choose_sites(model.proto, sites, each, own) for each in search.RATES[:2])
+    # The model was trained with its own rates, and one `rate` would replace those too.
+    is_open = rate is None and not low.existing and low.sites != high.sites
+    return _Open(sites, [Placement(sites, None)] if is_open else [], [], passes)
+
+
+def _spelled_out(model: model_io.Model, sites: str) -> str:
+    """`auto` as the kinds that it stands for today, so that a stored calibration does not follow a later default."""
+    limits = [item for item in sites.split(",") if item != "auto"]
+    if not all(item.startswith(("last=", "in=")) for item in limits):
+        return sites
+    chosen = choose_sites(model.proto, sites, None, False).sites
+    explicit = ",".join([*dict.fromkeys(site.kind for site in chosen), *limits])
+    return explicit if choose_sites(model.proto, explicit, None, False).sites == chosen else sites

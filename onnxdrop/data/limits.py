@@ -1,9 +1,0 @@
-"""The limits on users' files. None bounds the number of rows of a format that streams."""
-
-LINE_CHARACTERS = 1 << 26
-TEXT_CHARACTERS = 1 << 20
-COLUMNS = 1 << 20
-JSON_BYTES = 1 << 28
-ROW_BYTES = 1 << 32
-IMAGE_PIXELS = 170_000_000
-IMAGE_SIDE = 1 << 14

@@ -1,0 +1,203 @@
+"""A model with its settings, ready to be sampled. It is told each row's id, and decides nothing from the data."""
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, Final
+
+import numpy as np
+from onnx import helper
+
+from onnxdrop import model_io
+from onnxdrop.engine.coarse_keys import write_coarse_ids
+from onnxdrop.engine.executors import Executors
+from onnxdrop.engine.keys import ContentIds
+from onnxdrop.engine.layout import Layout
+from onnxdrop.engine.prepared import prepare
+from onnxdrop.engine.report import RunReport
+from onnxdrop.engine.sessions import compiled
+from onnxdrop.engine.settings import Settings
+from onnxdrop.errors import InputError
+from onnxdrop.notices import Notices
+from onnxdrop.progress import Progress, no_progress
+from onnxdrop.runtime.providers import resolve_device
+from onnxdrop.signature import Array, takes_text
+from onnxdrop.tasks.common.distributions import check_means
+from onnxdrop.tasks.common.estimate import Estimate, class_axis_of, rows_first
+from onnxdrop.tasks.common.task import Passes, Task
+
+Feeds = dict[str, Array]
+Estimates = dict[str, Estimate]
+# The means of so many first rows are held against the tasks.
+_CHECKED_ROWS: Final = 8
+
+
+class Engine:
+    """It can be shared between threads, pickled, and used on both sides of a fork.
+
+    Feeds are in the model's types. `whole_task` is that of a model which answers with lists, with its options.
+
+    Attributes:
+        asked: the settings as they were given. In `settings` the precision is resolved.
+        model: as it was given. `prepared` has its dropout on.
+        notices: a run can add to them.
+    """
+
+    def __init__(self, model: model_io.Model, settings: Settings) -> None:
+        self.model, self.device = model, resolve_device(settings.device, settings.precision)
+        self.settings = replace(settings, precision=self.device.precision)
+        self.prepared = prepare(model, self.settings)
+        self.notices = Notices()
+        self.asked = settings
+        self._made: Executors | None = None
+        self._sibling: Engine | None = None
+        self._checked_rows = 0
+        planner = self._executors.planner
+        self.inputs, self.outputs = planner.inputs, self.prepared.outputs
+        self.tasks = {name: planner.tasks[name] for name in self.outputs}
+        self._content_ids = ContentIds(self.inputs)
+        if self.device.notice:
+            self.notices.add("device", self.device.notice)
+        self.notices.merge(planner.notices)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {name: value for name, value in vars(self).items() if name != "_coarse_ids"}
+        return state | {"_made": None, "_sibling": None, "notices": Notices(self.notices)}
+
+    def with_settings(self, settings: Settings) -> "Engine":
+        """The latest other one is kept, so that a series of calls opens the model once."""
+        if settings == self.asked:
+            return self
+        if (sibling := self._sibling) is None or sibling.asked != settings:
+            sibling = self._sibling = Engine(self.model, settings)
+        return sibling
+
+    def release(self) -> None:
+        """Free its sessions, which hold a copy of the weights. A later run makes new ones."""
+        self._made = None
+
+    @cached_property
+    def model_hash(self) -> str:
+        return self.model.sha256()
+
+    @cached_property
+    def weights(self) -> int:
+        """Their number."""
+        return sum(math.prod(tensor.dims) for tensor in self.prepared.model.proto.graph.initializer)
+
+    @property
+    def report(self) -> RunReport:
+        """For the latest run, or for a likely input before the first."""
+        program, latest = self._executors.program(), self._executors.latest
+        plan, layout = program.plan, program.layout
+        shared, sampled = (
+            sum(node.op_type not in ("Constant", "Identity") for node in nodes) for nodes in (plan.prefix, plan.suffix)
+        )
+        return RunReport(
+            plan=plan.kind,
+            reason=plan.reason,
+            device=str(self.device),
+            sites=self.prepared.sites,
+            shared_nodes=shared,
+            sampled_nodes=sampled,
+            narrowed_nodes=plan.narrowed,
+            rows=layout.rows,
+            rows_reason=layout.reason,
+            row_axes=layout.row_axes(self.inputs),
+            precision=self.device.precision,
+            replay=latest.replay if latest else None,
+        )
+
+    def layout(self, feeds: Feeds) -> Layout:
+        """That of inputs like these, of which a few rows are enough."""
+        return self._executors.layout(feeds)
+
+    def content_ids(self, feeds: Feeds) -> Array:
+        ids = self._content_ids(feeds)
+        if not self.settings.coarse_keys or any(map(takes_text, self.inputs)):
+            return ids
+        coarse: Array = self._coarse_ids({name: np.asarray(value) for name, value in feeds.items()})["ids"]
+        different, told_apart = len(np.unique(ids)), len(np.unique(coarse))
+        if told_apart < 0.9 * different - 1:
+            raise InputError(
+                f"the calibration is of version 2, whose keys give these {different:,} different rows only "
+                f"{told_apart:,} sets of masks, so its coverage does not hold. Run `onnxdrop calibrate` again, or give "
+                "--row-keys position."
+            )
+        return coarse
+
+    def estimate(
+        self,
+        feeds: Feeds,
+        ids: Array,
+        whole_task: Task | None = None,
+        *,
+        keep_samples: bool = False,
+        progress: Progress = no_progress,
+    ) -> Estimates:
+        def work(run: Any) -> Estimates:
+            estimates: Estimates = run.estimates(keep_samples=keep_samples, progress=progress)
+            return estimates
+
+        return self._checked(self._executors.do(feeds, ids, work, whole_task), len(ids))
+
+    def estimate_beside_plain(
+        self, feeds: Feeds, ids: Array, whole_task: Task | None = None, *, keep_samples: bool = False
+    ) -> tuple[Estimates, Estimates]:
+        """Also the statistics with dropout off, at little further cost."""
+        both = self._executors.do(feeds, ids, lambda run: run.beside_plain(keep_samples=keep_samples), whole_task)
+        return self._checked(both[0], len(ids)), both[1]
+
+    def estimate_plain(self, feeds: Feeds, ids: Array, whole_task: Task | None = None) -> Estimates:
+        estimates: Estimates = self._executors.do(feeds, ids, lambda run: run.unsampled(), whole_task)
+        return estimates
+
+    def estimate_in_full(self, feeds: Feeds, ids: Array, whole_task: Task | None = None) -> Estimates:
+        """With every sample, whatever `sure` and `tolerance` say."""
+        settings = replace(self.settings, sure=None, tolerance=None)
+        estimates: Estimates = self._executors.do(feeds, ids, lambda run: run.estimates(), whole_task, settings)
+        return estimates
+
+    def plain(self, feeds: Feeds, count: int) -> dict[str, Array]:
+        """The outputs and the taps of `count` rows, with dropout off."""
+        outputs: dict[str, Array] = self._executors.do(feeds, np.arange(count), lambda run: run.plain())
+        return outputs
+
+    def plain_passes(self, feeds: Feeds, count: int) -> list[Passes]:
+        """For a task that is not reduced."""
+
+        def work(run: Any) -> list[Passes]:
+            return [(image, iter(list(passes))) for image, passes in run.rows(1, active=False)]
+
+        return self._executors.do(feeds, np.arange(count), work)
+
+    @property
+    def _executors(self) -> Executors:
+        """Made anew in a copy, and in a forked child, which has none of the threads of its parent's sessions."""
+        if self._made is None or self._made.process != os.getpid():
+            self._made = Executors(self.prepared, self.settings, self.device, self.notices)
+        return self._made
+
+    @cached_property
+    def _coarse_ids(self) -> Any:
+        needed = (spec for spec in self.inputs if not spec.optional)
+        dtypes = {spec.name: helper.np_dtype_to_tensor_dtype(spec.dtype) for spec in needed}
+        return compiled(lambda tape: {"ids": write_coarse_ids(tape, self.inputs)}, dtypes)
+
+    def _checked(self, estimates: Mapping[str, Estimate], rows: int) -> Estimates:
+        if self._checked_rows < _CHECKED_ROWS:
+            for name in estimates.keys() & self.tasks.keys():
+                mean = rows_first(estimates[name])["mean"]
+                check_means(name, self.tasks[name], mean, class_axis_of(estimates[name]), self.notices)
+            self._checked_rows += rows
+        if not any(
+            each.variance.any() or not each.variance.size or each.samples_used.max() < 2 for each in estimates.values()
+        ):
+            self.notices.add(
+                "no-spread",
+                "every sample of some rows is the same, so their spread of 0 says nothing about uncertainty. Check "
+                "that the dropout's ratio is above 0, that it is not switched off, and that it gets more than zeros.",
+            )
+        return dict(estimates)

@@ -1,0 +1,141 @@
+"""What one process holds to sample a model: a plan and sessions for each shape of input, made when first needed."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, Final, TypeVar
+
+import numpy as np
+from onnx import TensorProto
+
+from onnxdrop.engine.buckets import alike, padded_texts, trial_texts
+from onnxdrop.engine.drawing import DrawingRun
+from onnxdrop.engine.executor import Executor, MistracedError
+from onnxdrop.engine.layout import TOGETHER, Layout
+from onnxdrop.engine.planner import Planner
+from onnxdrop.engine.prepared import PreparedModel
+from onnxdrop.engine.program import Program
+from onnxdrop.engine.resident import ResidentExecutor
+from onnxdrop.engine.sampling import Run
+from onnxdrop.engine.sessions import Sessions, nothing_reduced
+from onnxdrop.engine.settings import Settings
+from onnxdrop.errors import ModelError, RunError
+from onnxdrop.graph.rows import with_rows
+from onnxdrop.notices import Notices
+from onnxdrop.runtime.providers import FLOAT16, INT8, Device
+from onnxdrop.runtime.resident import on_device
+from onnxdrop.signature import Array, row_axes, take_rows, takes_text
+from onnxdrop.tasks.common.estimate import Estimate
+from onnxdrop.tasks.common.task import Task
+
+_MOST_PLANS: Final = 2048
+_MOST_SESSIONS: Final = 10
+
+_T = TypeVar("_T")
+
+
+class Executors:
+    """It can be shared between threads, and adds to `notices`."""
+
+    def __init__(self, prepared: PreparedModel, settings: Settings, device: Device, notices: Notices) -> None:
+        self._prepared, self._settings, self._device, self._notices = prepared, settings, device, notices
+        self.planner, self.process = Planner(prepared, settings), os.getpid()
+        self.inputs = self.planner.inputs
+        self.latest: Executor | None = None
+        self._lock = threading.Lock()
+        self._buckets: dict[object, bool] = {}
+        self._sessions = Sessions(prepared.model, device, settings.threads)
+        self._executors: dict[object, Executor] = {}
+
+    def program(self) -> Program:
+        """That of the latest run, or of a likely input before the first."""
+        with self._lock:
+            return self.latest.program if self.latest else self.planner.example()
+
+    def layout(self, feeds: Mapping[str, Array]) -> Layout:
+        return on_device(self._device, lambda: self._executor(feeds)).program.layout
+
+    def do(
+        self,
+        feeds: dict[str, Array],
+        ids: Array,
+        work: Callable[[Any], _T],
+        whole_task: Task | None = None,
+        settings: Settings | None = None,
+    ) -> _T:
+        """Give `work` a Run. Try again with a plan that trusts no traced size, or on a GPU with smaller batches."""
+        drawn = None if self.planner.is_reduced else whole_task or self._prepared.whole_task
+        run = partial(DrawingRun, drawn, self._notices) if drawn else Run
+
+        def attempt() -> _T:
+            given = self._bucketed(feeds) if self._device.name == "cuda" else feeds
+            executor = self._executor(given)
+            layout = executor.program.layout
+            if layout.rows == TOGETHER and len(ids) % (layout.group or 1):
+                self._notices.add(
+                    "group-filled",
+                    f"the model takes {layout.group} rows at a time and mixes them. The last group was filled up by "
+                    "repeating its rows.",
+                )
+            while True:
+                try:
+                    return work(run(executor, settings or self._settings, self.inputs, given, ids))
+                except MistracedError as error:
+                    executor = self._executor(given, str(error))
+                except RunError as error:
+                    if drawn or not self._prepared.ragged:
+                        raise
+                    raise ModelError(f"{self._prepared.about_lists()} The run stopped because {error}") from error
+                except MemoryError:
+                    if not executor.shrink():
+                        raise
+
+        return on_device(self._device, attempt)
+
+    def _bucketed(self, feeds: dict[str, Array]) -> dict[str, Array]:
+        """Texts padded to one of a few lengths, if two samples of a few tokens show that this changes nothing."""
+        if (padded := padded_texts(self.inputs, feeds)) is feeds:
+            return feeds
+        if (key := tuple(value.shape[1:] for value in padded.values())) not in self._buckets:
+            two_samples, first = replace(self._settings, samples=2, sure=None, tolerance=None), np.arange(1)
+
+            def tried(given: dict[str, Array]) -> Iterable[Estimate]:
+                run = Run(self._executor(given), two_samples, self.inputs, given, first)
+                return run.estimates().values()
+
+            short, long = trial_texts(self.inputs, take_rows(padded, self.inputs, first))
+            self._buckets[key] = False
+            with contextlib.suppress(ModelError, MistracedError):
+                self._buckets[key] = all(map(alike, tried(short), tried(long)))
+        return padded if self._buckets[key] else feeds
+
+    def _executor(self, feeds: Mapping[str, Array], mistraced: str | None = None) -> Executor:
+        """With `mistraced`, the plan for these shapes gives way to one that assumes nothing about them."""
+        axes = row_axes(self.inputs)
+        shapes = with_rows({name: value.shape for name, value in feeds.items()}, axes, 1)
+        key, planner = tuple(shapes.items()), self.planner
+        with self._lock:
+            if mistraced or key not in self._executors:
+                if len(self._executors) >= _MOST_PLANS or len(self._sessions) >= _MOST_SESSIONS:
+                    self._sessions = Sessions(self._prepared.model, self._device, self._settings.threads)
+                    self._executors.clear()
+                plan = (
+                    replace(planner.plan(dict.fromkeys(shapes)), reason=mistraced)
+                    if mistraced
+                    else planner.plan(shapes)
+                )
+                program = planner.program(plan, planner.finder.layout(plan, feeds))
+                kinds = {fact.dtype for fact in plan.frontier.values()}
+                numeric = kinds.isdisjoint((TensorProto.UNDEFINED, TensorProto.STRING)) and not any(
+                    map(takes_text, self.inputs)
+                )
+                kind = ResidentExecutor if numeric and program.outputs and self._device.name == "cuda" else Executor
+                self._executors[key] = kind(program, self._sessions, {name: axes.get(name) for name in shapes})
+                self._notices.merge(program.layout.notices(plan))
+                if self._device.precision in (INT8, FLOAT16) and not self._sessions.reduced:
+                    self._notices.merge([nothing_reduced(self._device.precision)])
+            executor = self.latest = self._executors[key]
+        return executor

@@ -1,0 +1,136 @@
+"""Which of a model's tensors get statistics."""
+
+from collections.abc import Sequence
+from typing import Final
+
+from onnx import ModelProto, NodeProto, TensorProto, helper
+
+from onnxdrop import schema
+from onnxdrop.engine.settings import Settings
+from onnxdrop.errors import ModelError, OptionError
+from onnxdrop.graph import flow
+from onnxdrop.graph.bounds import MOVES
+from onnxdrop.graph.facts import declared_shape
+from onnxdrop.graph.rows import FLOATS
+from onnxdrop.graph.trace import Tracer, example_shapes
+from onnxdrop.notices import Notices
+from onnxdrop.signature import InputSpec
+
+_RANKERS: Final = ("ArgMax", "ArgMin", "NonMaxSuppression", "TopK", "Unique")
+
+
+def without_zipmap(proto: ModelProto, nodes: list[NodeProto]) -> list[NodeProto]:
+    """A ZipMap output becomes the table of scores that it wraps."""
+    read = {name for node in nodes for name in flow.reads(node)}
+    outputs = {value.name: value for value in proto.graph.output}
+    for index, node in enumerate(nodes):
+        if node.op_type == "ZipMap" and node.output[0] in outputs and node.output[0] not in read:
+            nodes[index] = helper.make_node("Identity", node.input, node.output)
+            outputs[node.output[0]].type.CopyFrom(helper.make_tensor_type_proto(TensorProto.FLOAT, [None, None]))
+    return nodes
+
+
+def outputs_for(proto: ModelProto, nodes: flow.Nodes, settings: Settings, notices: Notices) -> tuple[str, ...]:
+    task, asked = settings.listed, settings.outputs
+    if task is None:
+        return _choose_outputs(proto, nodes, asked, notices)
+    if task.is_reduced:
+        asked = _choose_outputs(proto, nodes, asked, Notices())
+    else:
+        _expose(proto, nodes, asked or ())
+    declared = {
+        value.name: InputSpec(value.name, helper.tensor_dtype_to_np_dtype(kind), declared_shape(value), None)
+        for value in proto.graph.output
+        if (kind := value.type.tensor_type.elem_type)
+    }
+    if unknown := [name for name in asked or () if name not in declared]:
+        raise OptionError(f"the model has no tensor {unknown[0]!r}. Its outputs are {quoted(list(declared))}.")
+    return tuple(task.pick([declared[name] for name in asked or declared]))
+
+
+def _expose(proto: ModelProto, nodes: flow.Nodes, asked: Sequence[str]) -> None:
+    """An inner tensor that is asked for becomes an output."""
+    outputs = {value.name for value in proto.graph.output}
+    if inner := {name for node in nodes for name in node.output if name in asked and name not in outputs}:
+        facts = Tracer(proto).run(example_shapes(proto), nodes)
+        proto.graph.output.extend(
+            helper.make_tensor_value_info(name, facts[name].dtype or TensorProto.FLOAT, None) for name in inner
+        )
+
+
+def _choose_outputs(
+    proto: ModelProto, nodes: flow.Nodes, asked: Sequence[str] | None, notices: Notices
+) -> tuple[str, ...]:
+    """The float outputs, or the scores of a model that returns only classes."""
+    names = list(dict.fromkeys(value.name for value in proto.graph.output))
+    floats = [v.name for v in proto.graph.output if v.type.tensor_type.elem_type in FLOATS]
+    scores = _scores_of_classes(nodes, names, looked_up=not floats) if asked is None else {}
+    if scores and (not floats or not scores.keys().isdisjoint(floats)):
+        asked = [scores.get(name, name) for name in names if name in scores or name in floats]
+        for name, tensor in scores.items():
+            notices.add("argmax", f"{name!r} is an ArgMax, so its scores, {tensor!r}, are sampled.")
+    _expose(proto, nodes, asked or ())
+    floats = list(dict.fromkeys(v.name for v in proto.graph.output if v.type.tensor_type.elem_type in FLOATS))
+    if not floats:
+        raise ModelError(
+            f"statistics need a float output, but the model returns only {quoted(names)}. "
+            "Export it with its logits or scores as an output, or name that tensor with --outputs."
+        )
+    if asked is None:
+        if skipped := [name for name in names if name not in floats]:
+            notices.add("no-statistics", f"no statistics for {quoted(skipped)}: only float tensors have them.")
+        return tuple(floats)
+    if not asked or not set(asked) <= set(floats):
+        raise OptionError(
+            f"outputs must be the model's float outputs, {quoted([name for name in names if name in floats])}, or "
+            f"float tensors of its main graph, but are {list(asked)}."
+        )
+    return tuple(dict.fromkeys(asked))
+
+
+def _scores_of_classes(nodes: flow.Nodes, outputs: Sequence[str], looked_up: bool) -> dict[str, str]:
+    """For each output that is an ArgMax, or a label that is `looked_up` by one, the tensor that it ranks."""
+    scores: dict[str, str] = {}
+    made = {name for node in nodes if not is_weight(node) for name in node.output}
+    for node in nodes:
+        looks_up = looked_up and node.op_type in ("ArrayFeatureExtractor", "Gather") and node.input[0] not in made
+        moves = flow.is_standard(node, *MOVES) or node.op_type in ("CategoryMapper", "LabelEncoder")
+        if flow.is_standard(node, "ArgMax"):
+            scores[node.output[0]] = node.input[0]
+        elif (looks_up or moves) and node.input[looks_up] in scores:
+            scores[node.output[0]] = scores[node.input[looks_up]]
+    return {name: scores[name] for name in outputs if name in scores}
+
+
+def check_slots(nodes: flow.Nodes, outputs: Sequence[str], suggested: str | None) -> None:
+    """Refuse an output whose order or choice of items dropout can change."""
+
+    def forgets_order(node: NodeProto) -> bool:
+        return flow.is_standard(node, "Shape", "Size", "OneHot") or node.op_type.startswith(("Reduce", "Scatter"))
+
+    random = flow.downstream(nodes, [schema.KEYS], lambda node: flow.is_standard(node, "Shape", "Size"))
+    after: dict[str, str] = {}
+    for node in nodes:
+        ranker = next((each for each in flow.nested([node]) if flow.is_standard(each, *_RANKERS)), None)
+        if ranker is not None and not random.isdisjoint(node.output):
+            after |= dict.fromkeys(node.output, flow.describe(ranker))
+        elif not forgets_order(node) and (read := [after[name] for name in flow.reads(node) if name in after]):
+            after |= dict.fromkeys(node.output, read[0])
+    for name in (name for name in outputs if name in after):
+        raise ModelError(
+            f"{name!r} follows {after[name]}, so a slot of it can hold another item in each sample, and its mean "
+            f"would mix them. {name_or_task(suggested)} tensors whose slots keep their meaning with --outputs, such "
+            "as the scores before that node."
+        )
+
+
+def name_or_task(suggested: str | None) -> str:
+    return f"Give --task {suggested}, or name" if suggested else "Name"
+
+
+def is_weight(node: NodeProto) -> bool:
+    return flow.is_standard(node, "Constant") and [each.name for each in node.attribute] == ["value"]
+
+
+def quoted(names: Sequence[str]) -> str:
+    return ", ".join(map(repr, names))

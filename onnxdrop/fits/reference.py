@@ -1,0 +1,25 @@
+"""What the held-out rows looked like, without their labels, so that `drift` can compare new rows with them."""
+
+from collections.abc import Mapping
+from typing import Final
+
+import numpy as np
+
+from onnxdrop.fits.classifier import ClassifierFit, scores
+from onnxdrop.fits.fit import Fit, Raw
+from onnxdrop.signature import Array
+
+MOST_ROWS: Final = 2000
+SIGNAL: Final = np.dtype("<f4")
+
+
+def signals(fit: Fit, raw: Raw, novelty: Array | None) -> dict[str, Array]:
+    """Some numbers for each row. Of several targets, the prediction is their mean."""
+    prediction = scores(raw).argmin(axis=1) if isinstance(fit, ClassifierFit) else raw.center.mean(axis=1)
+    found = {"doubt": fit.doubt(raw), "prediction": prediction} | ({} if novelty is None else {"novelty": novelty})
+    return {name: np.clip(values, -1e38, 1e38).astype(SIGNAL) for name, values in found.items()}
+
+
+def pack(found: Mapping[str, Array]) -> dict[str, bytes]:
+    """The rows come in a random order, so the first are a fair sample. Sorted apart, the lists describe no row."""
+    return {name: np.sort(values[:MOST_ROWS]).tobytes() for name, values in found.items()}

@@ -1,0 +1,99 @@
+"""The options that turn statistics into answers, and those that fit them to labelled rows."""
+
+import numbers
+from dataclasses import dataclass
+from typing import Any, Final
+
+from onnxdrop.errors import OptionError
+from onnxdrop.options.declaring import check_number, check_share, option, store
+from onnxdrop.schema import CENTRE, WHOLE_IMAGE
+
+DEFAULT_COVERAGE: Final = 0.9
+DEFAULT_FALSE_ALARM: Final = 0.05
+MC, ONE_PASS = "mc", "one-pass"
+SMALLEST_SETS, ADAPTIVE_SETS = "lac", "aps"
+_CHOICES: Final = {
+    "method": (MC, ONE_PASS),
+    "sets": (SMALLEST_SETS, ADAPTIVE_SETS),
+    "head": (None, "mean-variance", "quantiles"),
+    "output_covers": (None, WHOLE_IMAGE, CENTRE),
+}
+_OUTPUTS, _FITTING = "What the outputs mean", "Fitting"
+
+
+def check_coverage(coverage: float) -> float:
+    return check_share(coverage, "coverage", DEFAULT_COVERAGE)
+
+
+def check_risk(risk: float | None) -> float | None:
+    return None if risk is None else check_share(risk, "risk", 0.02)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decision:
+    """`class_names` is as the caller gave it: the model's card holds the names that it stands for."""
+
+    class_names: Any = option(  # noqa: RUF009
+        None,
+        str,
+        "NAMES",
+        "A comma list, a file with one a line, a config.json, or a Hugging Face name.",
+        section=_OUTPUTS,
+    )
+    output_covers: str | None = option(
+        None,
+        str,
+        "image|centre",
+        "What a map covers whose size is no whole part of the input's. Unpadded convolutions leave the centre.",
+        section=_OUTPUTS,
+    )
+    coverage: float = option(
+        DEFAULT_COVERAGE, float, "P", "The share of rows whose set or interval should hold the truth."
+    )
+    risk: float | None = option(None, float, "R", "Abstain so that the error among answered rows is at most R.")
+    method: str = option(MC, str, "mc|one-pass", "Sample, or run the model once.", section=_FITTING)
+    max_error: float | None = option(
+        None, float, "E", "For a risk: a regressor's answer is wrong if it is off by more.", section=_FITTING
+    )
+    sets: str = option(
+        SMALLEST_SETS, str, "lac|aps", "The smallest sets of classes, or ones that are never empty.", section=_FITTING
+    )
+    head: str | None = option(
+        None, str, "mean-variance|quantiles", "How a regressor's output tells of its own noise.", section=_FITTING
+    )
+    novelty: bool = option(
+        True,
+        bool,
+        None,
+        "Store a bank of the rows' features, to find unusual rows.",
+        spelled="--novelty/--no-novelty",
+        section=_FITTING,
+    )
+    false_alarm: float = option(DEFAULT_FALSE_ALARM, float, "P", "The chance of an alarm where nothing has changed.")
+    max_cost: float | None = option(
+        None, float, "PASSES", "The most that the sites may cost, in plain passes. By default 10.", section=_FITTING
+    )
+    ignore_index: int | None = option(
+        None,
+        int,
+        "N",
+        "Skip pixels or tokens with this label, and negative ones. By default 255, if that is no class.",
+        section=_FITTING,
+    )
+
+    def __post_init__(self) -> None:
+        store(self, "coverage", check_coverage(self.coverage))
+        store(self, "risk", check_risk(self.risk))
+        store(self, "false_alarm", check_share(self.false_alarm, "false-alarm rate", DEFAULT_FALSE_ALARM))
+        for name, known in _CHOICES.items():
+            if (value := getattr(self, name)) not in known:
+                raise OptionError(f"{name} must be {' or '.join(filter(None, known))}, but is {value!r}.")
+        check_number(self, "max_error", lambda error: error > 0, "a number above 0, in the targets' units")
+        cost: object = self.max_cost
+        if cost is not None and not (isinstance(cost, numbers.Real) and float(cost) >= 1):
+            raise OptionError(f"the cost limit counts plain passes, so it must be at least 1, but is {cost!r}.")
+        index: object = self.ignore_index
+        if index is not None:
+            if isinstance(index, bool) or not isinstance(index, numbers.Integral) or abs(int(index)) >= 2**53:
+                raise OptionError(f"ignore_index must be a whole number, such as 255, but is {index!r:.60}.")
+            store(self, "ignore_index", int(index))

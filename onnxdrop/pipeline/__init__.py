@@ -1,1 +1,0 @@
-"""Streaming users' rows through a sampler into results, on one machine or with Ray."""

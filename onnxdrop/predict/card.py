@@ -1,0 +1,60 @@
+"""What a model states about itself, in its own file and in those beside it."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Final
+
+from onnx import ModelProto
+
+from onnxdrop.data.hub import find_file, load_config
+from onnxdrop.data.labels import ClassNames, check_class_names, read_class_names
+from onnxdrop.data.remembering import inherited
+from onnxdrop.options import Options
+from onnxdrop.tasks.common.choosing import whole_task
+
+# The options on which a card depends.
+CARD_OPTIONS: Final = ("task", "class_names", "tokenizer", "preprocessor", "remembered")
+
+
+@dataclass(frozen=True)
+class ModelCard:
+    """The caller's word overrides the model's.
+
+    Attributes:
+        problem_type: what a config of transformers says of the task.
+        reading: the reading options that its pixels need.
+    """
+
+    class_names: Sequence[str] | None = None
+    problem_type: str | None = None
+    reading: dict[str, Any] = field(default_factory=dict)
+
+
+def read_card(model: ModelProto, options: Options, remembered: Sequence[str] | None) -> ModelCard:
+    """`remembered` holds a calibration's class names."""
+    task, given = whole_task(options.sampling.task), _as_names(options.decision.class_names)
+    names = given or remembered
+    if task and task.config_beside and not names:
+        place = getattr(options.reading, task.config_beside) or inherited(options.reading).get(task.config_beside)
+        names = _names_beside(place, "text" if task.texts else "image") if place else None
+    if task and not names:
+        names = task.stated_names(model)
+    is_ultralytics = any((each.key, each.value) == ("author", "Ultralytics") for each in model.metadata_props)
+    return ModelCard(
+        class_names=names,
+        problem_type=given.problem_type if isinstance(given, ClassNames) else None,
+        reading={"image_scale": 1 / 255} if is_ultralytics else {},
+    )
+
+
+def _as_names(given: object) -> Sequence[str] | None:
+    """A caller's class names, or those that a text or a path stands for."""
+    if isinstance(given, str | os.PathLike):
+        return read_class_names(given)
+    return given if isinstance(given, ClassNames) else check_class_names(given)
+
+
+def _names_beside(place: str, extra: str) -> list[str] | None:
+    config = find_file(place, "config.json", extra, needed=False)
+    return read_class_names(config) if config and "id2label" in load_config(config) else None

@@ -1,0 +1,88 @@
+"""A predictor as one ONNX model."""
+
+from dataclasses import replace
+from typing import Any
+
+from onnxdrop import model_io
+from onnxdrop.engine.export import ExportReport, Form, build_export
+from onnxdrop.engine.settings import Settings
+from onnxdrop.errors import OptionError
+from onnxdrop.fits import applying
+from onnxdrop.fits.features import is_hidden
+from onnxdrop.fits.fit import Fit
+from onnxdrop.fits.stored import Record
+from onnxdrop.notices import Notices
+from onnxdrop.options import FOR_EXPORT
+from onnxdrop.options.keywords import with_keywords
+from onnxdrop.options.sampling import AUTO, CONTENT
+from onnxdrop.passes.result import Result
+from onnxdrop.predict.resolving import Asked, CalibrationSource, record_of, resolve, with_drawn_seed
+
+
+@with_keywords([*FOR_EXPORT, "coverage", "risk"])
+def mc_export(
+    model: model_io.Source,
+    *,
+    calibration: CalibrationSource = None,
+    portable: bool = False,
+    inline: bool = False,
+    seed_input: bool = False,
+    **options: Any,
+) -> Result[ExportReport]:
+    """A model with the same inputs, whose outputs `OUTPUT.FIELD` are what `infer` gives for these options.
+
+    The seed becomes the default of the new, optional input `onnxdrop.seed`.
+
+    Args:
+        calibration: a Calibration or its file, to build in at one coverage and risk.
+        portable: also define the operators in standard ONNX, so that the model runs without the library.
+        inline: with `portable`, write standard operators alone, for a runtime that has no functions.
+        seed_input: make `onnxdrop.seed` a required input, for a runtime that cannot feed an optional one.
+    """
+    return export(model_io.load(model), options, record_of(calibration), Form(portable, inline, seed_input))
+
+
+def export(model: model_io.Model, asked: Asked, record: Record[Fit] | None, form: Form) -> Result[ExportReport]:
+    notices = Notices()
+    if record is not None:
+        applying.check_model(record, model.sha256())
+    options = resolve(model, with_drawn_seed(asked), record, notices)
+    sampling, goal = options.sampling, options.decision
+    if sampling.rate == AUTO:
+        raise OptionError(
+            f"rate must be a number from 0 to below 1, but is {AUTO!r}. To find one, run `onnxdrop mc-infer "
+            "--rate auto` on some rows."
+        )
+    if sampling.is_adaptive:
+        flag = "--sure" if sampling.tolerance is None else "--tolerance"
+        raise OptionError(
+            f"the calibration was made with {flag}, but an exported model always draws every sample. "
+            f"Calibrate again without {flag}."
+        )
+    if record is None:
+        if asked.keys() & {"coverage", "risk"}:
+            raise OptionError("coverage and risk have no effect without a calibration. Give one, or leave them out.")
+        return build_export(model, Settings(**vars(sampling)), form)
+
+    record = _without_rows(model, record, goal.risk, notices)
+    # Keyed by position, all requests of one row would share their masks, and so one error.
+    row_keys = sampling.row_keys or (CONTENT if sampling.keys_by_content(numbered=False) else None)
+    settings = Settings(**vars(replace(sampling, row_keys=row_keys, taps=sampling.taps if record.novelty else ())))
+    built = build_export(model, settings, form, applying.amendment(record, goal.coverage, goal.risk))
+    told = tuple(Notices(built.report.notices, notices))
+    built.report = replace(built.report, coverage=goal.coverage, risk=goal.risk, notices=told)
+    return built
+
+
+def _without_rows(model: model_io.Model, record: Record[Fit], risk: float | None, notices: Notices) -> Record[Fit]:
+    """The bank of a calibration 2 can hold the rows themselves, which must not travel with a model."""
+    if record.novelty is None or record.novelty.pooled or is_hidden(model, record.novelty.tensor):
+        return record
+    problem = "the model has no hidden layer, so this older calibration's bank for novelty holds its rows"
+    if record.monte_carlo.heeds_novelty(risk):
+        raise OptionError(
+            f"{problem}. They must not go into an export, but its decisions need them. Run `onnxdrop calibrate` again, "
+            "which stores none."
+        )
+    notices.add("bank-left-out", f"{problem}, and the export has no novelty. `onnxdrop calibrate` now stores none.")
+    return replace(record, novelty=None)

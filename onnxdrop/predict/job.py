@@ -1,0 +1,141 @@
+"""One whole run: every row of an input, from its survey to its results."""
+
+import contextlib
+import hashlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Final
+
+import numpy as np
+
+from onnxdrop.atomic import files_read
+from onnxdrop.batch import Batch
+from onnxdrop.data.opening import Inputs
+from onnxdrop.errors import NanRowError, RowError
+from onnxdrop.notices import Notices
+from onnxdrop.predict import batching
+from onnxdrop.predict.block import Block, blank, block_of, in_order
+from onnxdrop.predict.delivery import Collector, Delivery, Step
+from onnxdrop.predict.journal import Header, Journal, digest
+from onnxdrop.predict.loop import Loop
+from onnxdrop.predict.predictor import Predictor, Request
+from onnxdrop.predict.results import Results, check_result_file, metadata_of
+from onnxdrop.predict.survey import survey
+from onnxdrop.progress import Progress, no_progress
+
+# A row costs weights times samples. On a CPU it counts as a byte for so many of those, which makes a step of about a
+# minute at most: that is what a kill can cost.
+_WEIGHTS_FOR_A_BYTE: Final = 1 << 15
+
+
+@contextlib.contextmanager
+def naming_the_way_out() -> Iterator[None]:
+    try:
+        yield
+    except (RowError, NanRowError) as error:
+        raise type(error)(f"{error} To go on past such rows, give --on-error skip.") from error
+
+
+class Job:
+    """It opens its input at once. Use it within `atomic.guarding`.
+
+    Attributes:
+        predictor: after `run`, it holds what the data decided.
+        total: the number of rows, or an estimate.
+    """
+
+    def __init__(self, predictor: Predictor, inputs: Inputs, delivery: Delivery) -> None:
+        self.predictor, self._inputs, self._delivery = predictor, inputs, delivery
+        check_result_file(delivery.output, predictor)
+        before = len(files_read())
+        self._source = predictor.open(inputs)
+        self._files, self.total = files_read()[before:], self._source.total
+        self._of_the_rows, self._of_this_run = Notices(), Notices()
+
+    @property
+    def notices(self) -> Notices:
+        """So far. What was skipped or assumed often explains an error."""
+        return Notices(self._lasting_notices(), self._of_this_run)
+
+    def run(self, progress: Progress = no_progress, on_start: Callable[[], object] | None = None) -> Results:
+        """`on_start` is called once all is decided, before the long part."""
+        delivery = self._delivery
+        with delivery.journal() as journal, naming_the_way_out():
+            earlier = journal.earlier if journal and delivery.resume else None
+            if earlier and self.predictor.drew_seed:
+                self.predictor = self.predictor.with_options({"seed": earlier.seed})
+            request = Request(keep_samples=delivery.keep_samples)
+            self.predictor, known = survey(self.predictor, self._source, request)
+            collector = Collector(self.predictor, delivery, journal, self._of_the_rows)
+            done = self._start(journal, collector) if journal else {}
+            if on_start:
+                on_start()
+            loop = Loop(self.predictor, request, progress, self._of_the_rows, known=known)
+            for step in batching.overlapped(self._steps(loop, done), self.predictor.engine):
+                collector.add(step)
+            self._of_the_rows.merge(collector.about_the_file())
+            metadata = metadata_of(self.predictor, self._source.opened.context.decided)
+            collector.write(metadata, self._lasting_notices())
+        return Results(collector.rows(), tuple(self.notices), metadata, collector.totals())
+
+    def _lasting_notices(self) -> Notices:
+        return Notices(self.predictor.notices, self._source.notices, self._of_the_rows)
+
+    def _start(self, journal: Journal, collector: Collector) -> dict[int, int]:
+        """The steps of an earlier run that need not be run again."""
+        delivery = self._delivery
+        header = Header(self.predictor.options.sampling.seed, self._facts())
+        journal.start(header, [delivery.overlays] if delivery.overlays else [])
+        if not delivery.resume:
+            return {}
+        if not journal.earlier:
+            self._of_this_run.add(
+                "resume", f"no stopped run of {delivery.output} was found, so this one starts at the first row."
+            )
+            return {}
+        if done := collector.replay(journal.resume(header, collector.is_usable)):
+            self._of_this_run.add("resume", f"resumed after {max(done):,} rows.")
+        return done
+
+    def _facts(self) -> dict[str, str]:
+        """A digest of each thing that a resumed run must have as it was."""
+        predictor, delivery = self.predictor, self._delivery
+        metadata = metadata_of(predictor, {})
+        metadata["settings"].pop("on_error", None)
+        is_in_memory = isinstance(self._inputs, Mapping) or hasattr(self._inputs, "columns")
+        calibration = predictor.calibration and predictor.calibration.members()
+        listing = delivery.keep_samples, delivery.top, delivery.top_by, delivery.first, delivery.for_terminal
+        return {
+            "the model": predictor.engine.model_hash,
+            "an input": digest(self._files, _hash(self._inputs) if is_in_memory else self._inputs),
+            "a setting": digest((), metadata, calibration, predictor.card.class_names, listing, delivery.overlays),
+        }
+
+    def _steps(self, loop: Loop, done: Mapping[int, int]) -> Iterator[Step]:
+        """Those after the ones that are `done`."""
+        predictor, start = self.predictor, max(done, default=0)
+        work = predictor.engine.weights * predictor.options.sampling.samples
+        least_bytes = work // _WEIGHTS_FOR_A_BYTE if predictor.engine.device.name == "cpu" else 0
+        wanted = (lambda batch: batch.rows >= start) if start else None
+        like: Block | None = None
+        # Skipped rows take their columns from a sound one, so they wait for the next.
+        waiting: list[Batch] = []
+        for stretch in loop.stream(self._source, wanted, least_bytes=least_bytes, earlier=done):
+            waiting += stretch.failed
+            if blocks := [block_of(predictor, outcome) for outcome in stretch.outcomes]:
+                like = blocks[0]
+                blocks += [blank(batch, like) for batch in waiting]
+                yield Step(list(in_order(blocks)), stretch.end, stretch.row_bytes, stretch.is_flawed or bool(waiting))
+                waiting = []
+        if waiting and like is None:
+            raise batching.nothing_left((waiting[0].errors or [""])[0])
+        if waiting and like is not None:
+            yield Step(list(in_order([blank(batch, like) for batch in waiting])), stretch.end, stretch.row_bytes, True)
+
+
+def _hash(rows: Any) -> str:
+    found = hashlib.sha256()
+    for name, cells in rows.items():
+        values = np.asarray(cells, object if isinstance(cells, list) else None)
+        found.update(ascii((name, values.shape, values.dtype)).encode())
+        found.update(ascii(values.tolist()).encode() if values.dtype == object else values.tobytes())
+    return found.hexdigest()

@@ -1,0 +1,246 @@
+"""A model, its resolved options and perhaps a calibration: all that decides a row's results, for every way in."""
+
+import copy
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+
+from onnxdrop import model_io
+from onnxdrop.batch import Batch
+from onnxdrop.data.opening import Inputs
+from onnxdrop.data.source import Source
+from onnxdrop.data.tokenizer import Tokenizer
+from onnxdrop.engine.engine import Engine, Estimates, Feeds
+from onnxdrop.engine.settings import Settings
+from onnxdrop.errors import InputError, OptionError
+from onnxdrop.fits import applying
+from onnxdrop.fits.fit import Fit
+from onnxdrop.fits.stored import Record
+from onnxdrop.notices import Notice, Notices
+from onnxdrop.options import Options
+from onnxdrop.options.sampling import AUTO
+from onnxdrop.predict.card import CARD_OPTIONS, ModelCard, read_card
+from onnxdrop.predict.resolving import Asked, resolve, with_drawn_seed
+from onnxdrop.progress import Progress, no_progress
+from onnxdrop.signature import Array, InputSpec
+from onnxdrop.tasks.common.estimate import size_of, take_estimate
+from onnxdrop.tasks.common.findings import RowList
+from onnxdrop.tasks.common.task import OWN_OPTIONS, Task
+
+
+@dataclass(frozen=True)
+class Decided:
+    """What the data decided.
+
+    Attributes:
+        rate: the one that replaces the usual rates, if those wreck the answers.
+        precision_rows: on how many rows a reduced precision was checked.
+        is_final: the rows of this run were surveyed.
+    """
+
+    rate: float | None = None
+    whole_task: Task | None = None
+    precision_rows: int = 0
+    notices: tuple[Notice, ...] = ()
+    is_final: bool = False
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a caller wants of each batch.
+
+    Attributes:
+        plain_too: also the outputs and the taps of a plain pass.
+        lists: a task that answers with lists does so. Otherwise it gives its statistics.
+        numbered: the rows' numbers tell them from all other rows, as those of a whole input do.
+        estimator: takes the engine's place, given the feeds, their ids and whether to keep the samples.
+    """
+
+    keep_samples: bool = False
+    plain_too: bool = False
+    lists: bool = True
+    numbered: bool = True
+    estimator: Callable[[Feeds, Array, bool], Estimates] | None = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What came of a batch: its uncalibrated `estimates`, or its `lists`.
+
+    Attributes:
+        seconds: what the samples and the `plain` pass took, if there are both.
+    """
+
+    batch: Batch
+    estimates: Estimates = field(default_factory=dict)
+    lists: list[RowList] | None = None
+    plain: dict[str, Array] = field(default_factory=dict)
+    seconds: tuple[float, float] = (0, 0)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(map(size_of, self.estimates.values())) + sum(each.records.nbytes for each in self.lists or ())
+
+    def take(self, positions: Array, specs: Sequence[InputSpec]) -> "Outcome":
+        """That of some of its rows, without their plain pass."""
+        if len(positions) == len(self.batch.rows):
+            return self
+        estimates = {name: take_estimate(each, positions) for name, each in self.estimates.items()}
+        return Outcome(
+            self.batch.take(positions, specs), estimates, self.lists and [self.lists[at] for at in positions]
+        )
+
+
+class Predictor:
+    """It is immutable, and can be pickled. `survey` gives one that holds what the data decides.
+
+    Args:
+        asked: the caller's options by name, and no others. A seed of None is drawn.
+        like: an engine of the same model, which serves if it has the right settings.
+        card: the model's, if it was read under the same options.
+
+    Attributes:
+        drew_seed: the caller left the seed to chance.
+        whole_task: the task with its names and options, if it is that of the whole model.
+    """
+
+    def __init__(
+        self,
+        model: model_io.Source,
+        asked: Asked,
+        calibration: Record[Fit] | None = None,
+        *,
+        decided: Decided | None = None,
+        like: Engine | None = None,
+        card: ModelCard | None = None,
+    ) -> None:
+        self.model, self.calibration, self.decided = model_io.load(model), calibration, decided or Decided()
+        self.drew_seed, self.asked = asked.get("seed", 0) is None, with_drawn_seed(asked)
+        self._notices = Notices()
+        if calibration is not None:
+            applying.check_model(calibration, like.model_hash if like else self.model.sha256())
+        self.options: Options = resolve(self.model, self.asked, calibration, self._notices)
+        remembered = calibration and calibration.class_names
+        self.card: ModelCard = card or read_card(self.model.proto, self.options, remembered or None)
+        if remembered and tuple(self.card.class_names or ()) != remembered:
+            self._notices.add(
+                "other-names", "--class-names differs from the calibration's names, or their order, and is used."
+            )
+        settings = self._settings()
+        self.engine = like.with_settings(settings) if like else Engine(self.model, settings)
+        self.whole_task = self.decided.whole_task or self._configured(self.engine.prepared.whole_task)
+        self._tokenizers: dict[str, Tokenizer] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_tokenizers": {}}
+
+    def with_options(self, changes: Asked, calibration: Record[Fit] | None = None) -> "Predictor":
+        """For another run. A rate that earlier rows brought down stays down, unless the dropout is another."""
+        calibration = calibration or self.calibration
+        is_same_dropout = calibration is None and all(
+            changes.get(n, self.asked.get(n)) == self.asked.get(n) for n in ("sites", "rate")
+        )
+        decided = replace(self.decided, whole_task=None, is_final=False) if is_same_dropout else None
+        card = self.card if calibration is self.calibration and changes.keys().isdisjoint(CARD_OPTIONS) else None
+        found = Predictor(
+            self.model, self.asked | dict(changes), calibration, decided=decided, like=self.engine, card=card
+        )
+        found.drew_seed |= self.drew_seed and "seed" not in changes
+        return found
+
+    def with_decided(self, decided: Decided) -> Self:
+        found = copy.copy(self)
+        found.decided, found._tokenizers = decided, self._tokenizers
+        found.engine = self.engine.with_settings(found._settings())
+        found.whole_task = decided.whole_task or self.whole_task
+        return found
+
+    @property
+    def notices(self) -> Notices:
+        """A run can add to them."""
+        return Notices(self.engine.notices, self._notices, self.decided.notices)
+
+    @property
+    def rate_is_open(self) -> bool:
+        """The rate is onnxdrop's to choose, and it can see what that does to the answers."""
+        sampling = self.options.sampling
+        return sampling.rate == AUTO or (
+            sampling.rate is None and self.engine.prepared.placed and not sampling.calibrated
+        )
+
+    def task_of(self, name: str) -> Task:
+        """That of one of the engine's estimates."""
+        return self.whole_task if self.whole_task and name not in self.engine.tasks else self.engine.tasks[name]
+
+    def open(self, inputs: Inputs, *, lists: bool = True, **changes: Any) -> Source:
+        """Rows that are read as this model and its task need. `changes` are further reading options."""
+        reading, task = self.options.reading, self.whole_task
+        texts = task.texts if task and lists else 0
+        if (
+            task
+            and texts
+            and not (reading.tokenizer or (reading.remembered and reading.remembered.options.get("tokenizer")))
+        ):
+            raise InputError(f"the task {task.name} answers in the text's own words. Give texts, and --tokenizer.")
+        return Source(
+            inputs,
+            self.engine.inputs,
+            replace(reading, **changes),
+            texts=texts,
+            tokenizers=self._tokenizers,
+            stated=self.card.reading,
+        )
+
+    def row_ids(self, feeds: Feeds, count: int, numbers: Array | None) -> Array:
+        """What keys each row's masks. Every way in asks here."""
+        if self.options.sampling.keys_by_content(numbered=numbers is not None):
+            return self.engine.content_ids(feeds)
+        return np.arange(count, dtype=np.int64) if numbers is None else numbers
+
+    def predict(self, batch: Batch, request: Request, progress: Progress = no_progress) -> Outcome:
+        """For rows that can run by themselves."""
+
+        def sample(feeds: Feeds, numbers: Array, keep_samples: bool, progress: Progress = no_progress) -> Estimates:
+            ids = self.row_ids(feeds, len(numbers), numbers if request.numbered else None)
+            if request.estimator:
+                return request.estimator(feeds, ids, keep_samples)
+            return self.engine.estimate(feeds, ids, self.whole_task, keep_samples=keep_samples, progress=progress)
+
+        if self.whole_task and request.lists:
+            if request.keep_samples:
+                raise OptionError(
+                    f"the task {self.whole_task.name} gives lists, and keeps no samples. Leave that option out."
+                )
+            lists = self.whole_task.answer(batch, self.engine.inputs, lambda *given: self.calibrated(sample(*given)))
+            progress(len(lists))
+            return Outcome(batch, lists=lists)
+        start = time.perf_counter()
+        estimates = sample(batch.inputs, batch.rows, request.keep_samples, progress)
+        if not request.plain_too:
+            return Outcome(batch, estimates)
+        middle = time.perf_counter()
+        plain = self.engine.plain(batch.inputs, len(batch.rows))
+        return Outcome(batch, estimates, plain=plain, seconds=(middle - start, time.perf_counter() - middle))
+
+    def calibrated(self, estimates: Estimates) -> Estimates:
+        if (record := self.calibration) is None:
+            return estimates
+        goal = self.options.decision
+        return estimates | {record.output: applying.apply(record, estimates[record.output], goal.coverage, goal.risk)}
+
+    def _settings(self) -> Settings:
+        sampling, runtime = self.options.sampling, self.options.runtime
+        is_open = sampling.rate in (None, AUTO)
+        return Settings(
+            **vars(replace(sampling, rate=self.decided.rate) if is_open else sampling),
+            threads=runtime.threads,
+            device=runtime.device,
+            problem_type=self.card.problem_type,
+        )
+
+    def _configured(self, task: Task | None) -> Task | None:
+        given = {name: value for name in OWN_OPTIONS if (value := getattr(self.options.sampling, name)) is not None}
+        return task and task.configured(self.card.class_names, given, self._notices)
