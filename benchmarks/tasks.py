@@ -23,9 +23,14 @@ import onnxdrop
 from benchmarks.streaming import MODELS, SIZES, write_rows
 from benchmarks.timing import print_table, run_measured
 from onnxdrop.data import Batch, ReadOptions
+from onnxdrop.engine.engine import Engine
 from onnxdrop.engine.executor import Executor
+from onnxdrop.options.keywords import spread
 from onnxdrop.predict.acquisition import METHODS
-from onnxdrop.predict.loop import Runner
+from onnxdrop.predict.batching import cut
+from onnxdrop.predict.loop import Loop, Stretch
+from onnxdrop.predict.predictor import Predictor, Request
+from onnxdrop.predict.survey import survey
 from tests import gallery, real_models
 
 SENTENCE = "Mary Shelley began Frankenstein in Geneva in 1816, where Lord Byron had proposed that each guest write. "
@@ -46,17 +51,17 @@ def decoding() -> Iterator[tuple[object, ...]]:
     )
     for task, name, model, inputs, options in jobs:
         for sites in ("auto", "head")[: 1 if name == "YOLOv8n" else 2]:
-            sampler = onnxdrop.MonteCarlo(model, task=task, sites=sites)
-            runner = Runner(sampler, options)
-            source = runner.opener.open(inputs)
+            predictor = Predictor(model, {"task": task, "sites": sites, **spread(options)})
+            source = predictor.open(inputs)
+            predictor, _ = survey(predictor, source, Request())
             # An image is decoded whatever the task, so that is not timed.
             rows = list(source) if task == "boxes" else source
-            _, *runs = (_timed(runner, rows) for _ in range(4))
+            _, *runs = (_timed(Loop(predictor), task, rows) for _ in range(4))
             sampling, rest = np.median(runs, axis=0)
             yield task, name, sites, f"{sampling:.2f}", f"{rest * 1e3:.0f}", f"{rest / sampling:.1%}"
 
 
-def _timed(runner: Runner, batches: Iterable[Batch]) -> tuple[float, float]:
+def _timed(loop: Loop, task: str, batches: Iterable[Batch]) -> tuple[float, float]:
     """Seconds of sampling, and of all else. A detector's samples are decoded as they are drawn."""
     spent = 0.0
 
@@ -70,12 +75,12 @@ def _timed(runner: Runner, batches: Iterable[Batch]) -> tuple[float, float]:
 
         return run
 
-    owner, names = (Executor, ("share", "draw")) if runner.listed.name == "boxes" else (onnxdrop.MonteCarlo, ("run",))
+    owner, names = (Executor, ("share", "draw")) if task == "boxes" else (Engine, ("estimate",))
     with mock.patch.multiple(owner, **{name: clocked(getattr(owner, name)) for name in names}):
         start = time.perf_counter()
         for batch in batches:
-            for each in runner.rows.cut(batch):
-                runner.run(each)
+            for each in cut(loop.predictor.engine, batch, loop.notices):
+                loop.run(each, Stretch())
         return spent, time.perf_counter() - start - spent
 
 

@@ -114,7 +114,7 @@ def _report(name: str, job: "Job", place: str) -> int:
 
 def _check_and_time(job: "Job", precision: str, place: str, rows: Any, expected: Estimate) -> tuple[Any, ...]:
     with profiled(job.path.parent) as placement:
-        sampler = onnxdrop.MonteCarlo(job.path, SAMPLES, device="cuda", precision=precision)
+        sampler = onnxdrop.MonteCarlo(job.path, SAMPLES, device="cuda", precision=precision, row_keys="position")
         [first] = sampler.run(job.feeds).values()
     # Other ids in between, so that a replay that ignores its buffers shows.
     [other] = sampler.run(job.feeds, np.arange(len(first.mean)) + len(first.mean)).values()

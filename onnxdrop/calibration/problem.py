@@ -26,7 +26,7 @@ from onnxdrop.fits.dense import grid_of
 from onnxdrop.fits.fit import Fit, Ints, Labels, Raw
 from onnxdrop.fits.tables import check_row_axis, fit_for, from_estimate
 from onnxdrop.notices import Notice, Notices
-from onnxdrop.predict.loop import Loop
+from onnxdrop.predict.loop import Loop, Stretch
 from onnxdrop.predict.predictor import Predictor, Request
 from onnxdrop.tasks.common.task import CLASSES, PIXELS, ROWS
 
@@ -101,7 +101,8 @@ def load_problem(
     grid, places = grid_of(estimate), None
     if grid and math.prod(grid) == 1 and examples.largest:
         # A first text of one token looks like a row with one class.
-        grid = grid_of(predictor.predict(examples.largest, STATISTICS).estimates[output])
+        Loop(predictor, STATISTICS).run(examples.largest, longest := Stretch())
+        grid = grid_of(longest.outcomes[0].estimates[output])
     positions = np.delete(np.arange(examples.count), left_out)
     if math.prod(grid) > 1:
         check_row_axis(estimate, output)

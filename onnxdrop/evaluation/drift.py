@@ -82,7 +82,8 @@ def drift(
     if not isinstance(top, int) or top < 0:
         raise OptionError(f"top must be a number of rows, from 0 up, but is {top!r}.")
     record = _comparable(record_of(calibration))
-    predictor, advance = Predictor(model, options, record), progress or no_progress
+    asked = {name: value for name, value in options.items() if value is not None}
+    predictor, advance = Predictor(model, asked, record), progress or no_progress
     source = open_whole(predictor, inputs)
     loop = Loop(predictor, STATISTICS, lambda rows: advance(rows / source.total))
     score = "novelty" if record.novelty else "doubt"

@@ -2,6 +2,7 @@
 
 import codecs
 import math
+import numbers
 import os
 import re
 from collections.abc import Sequence
@@ -159,6 +160,13 @@ class ReadOptions:
         for name in PLACES:
             if isinstance(getattr(self, name), os.PathLike):
                 store(self, name, os.fspath(getattr(self, name)))
+        for name in ("exclude", "keep_columns"):
+            if not isinstance(getattr(self, name), str | None):
+                store(self, name, ",".join(map(str, getattr(self, name))))
+        for name, parse in (("size", _size), ("scale", _fraction), ("mean", _numbers), ("std", _numbers)):
+            value = getattr(self, f"image_{name}")
+            if isinstance(value, str) or (isinstance(value, numbers.Real) and name != "scale"):
+                store(self, f"image_{name}", parse(str(value)))
         for name, kind in (("image_size", int), ("image_mean", float), ("image_std", float)):
             if getattr(self, name) is not None:
                 store(self, name, tuple(map(kind, getattr(self, name))))

@@ -43,24 +43,28 @@ class DatasetReader:
     def batches(self, columns: Columns) -> Iterator[tuple[Array, Batch]]:
         """Each can run by itself, and comes with the positions of its rows."""
         numbers, self.notices = self.numbers(columns), Notices()
+        are_arrays = holds_arrays(columns, self._predictor.engine.inputs, self._predictor.options.reading)
         try:
-            for positions, part in self._parts(columns, len(numbers)):
+            for positions, part in (self._parts if are_arrays else self._table)(columns, len(numbers)):
                 source = self._predictor.open(part)
                 if source.total != len(positions):
                     raise InputError(f"each cell of {listing(list(part))} must hold a whole row of its input.")
-                for batch in source.batches(len(positions) if part is not columns else None):
+                for batch in source.batches(len(positions) if are_arrays else None):
                     for each in batching.cut(self._predictor.engine, batch, self.notices):
                         yield positions[each.rows], replace(each, rows=numbers[positions[each.rows]])
                 self.notices.merge(source.notices)
         except RowError as error:
             raise RowError(f"in the batch of the rows {listing(numbers.tolist(), 256)}: {error}") from error
 
+    def _table(self, columns: Columns, count: int) -> Iterator[tuple[Array, Columns]]:
+        """The rows' numbers are no part of them, unless an option names their column."""
+        reading = self._predictor.options.reading
+        named = {fold(name) for name in (reading.id_column or "", *(reading.keep_columns or "").split(","))}
+        yield np.arange(count), {name: v for name, v in columns.items() if name != self.row_ids or fold(name) in named}
+
     def _parts(self, columns: Columns, count: int) -> Iterator[tuple[Array, Columns]]:
         """Arrays are read in parts of one shape, with their rows where the model has them."""
         specs, reading = self._predictor.engine.inputs, self._predictor.options.reading
-        if not holds_arrays(columns, specs, reading):
-            yield np.arange(count), columns
-            return
         given = [spec for spec in specs if spec.name in columns or not spec.optional]
         chunk: Chunk = {spec.name: _as_array(_needed(columns, spec.name)) for spec in given}
         names = [name for name in columns if reading.id_column and fold(name) == fold(reading.id_column)]

@@ -47,8 +47,8 @@ def metadata_of(predictor: Predictor, decided: Mapping[str, Any]) -> dict[str, A
     if record:
         settings |= {name: getattr(used, name) for name in ("min_samples", "outputs")}
     settings |= {name: getattr(used, name) for name in changed_in(options.sampling) if name not in ("samples", "seed")}
-    if used.rate is not None:
-        settings["rate"] = used.rate
+    if (rate := options.sampling.rate if used.rate is None else used.rate) is not None:
+        settings["rate"] = rate
     settings |= (
         changed_in(options.runtime) | {"device": str(engine.device)} | changed_in(options.reading) | dict(decided)
     )

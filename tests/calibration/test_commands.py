@@ -117,7 +117,9 @@ def test_sentences_of_many_lengths_keep_their_labels(cli, tmp_path):
     assert "wrong on 0 of the 12 tuning rows" in first.err
     assert max(json.loads(fitted.read_text())["monte_carlo"]["conformal"]["scores"]) < 0.01
     second = cli("evaluate", model, tmp_path / "some.tsv", *reading, "--calibration", fitted)
-    assert "warning: 1 of these 10 rows were used to calibrate" in second.err
+    assert (second.status, "10 rows" in second.out) == (0, True)
+    again = cli("evaluate", model, tmp_path / "all.tsv", *reading, "--calibration", fitted)
+    assert "these 24 rows are those that the calibration was made on" in again.err
 
 
 class Page(HTMLParser):

@@ -39,7 +39,8 @@ def test_independent_rows_get_the_masks_that_they_get_alone(name, rows):
 
 def test_an_integer_product_folds():
     text = """g (float[N,6] x) => (float[N,3] y) {
-        d = Dropout(x) t = Tanh(d) q = QuantizeLinear(t, step, zero) i = MatMulInteger(q, w, zero) y = Cast<to=1>(i) }"""
+        d = Dropout(x) t = Tanh(d) q = QuantizeLinear(t, step, zero)
+        i = MatMulInteger(q, w, zero) y = Cast<to=1>(i) }"""
     source = model(text, step=np.float32(0.05), zero=np.uint8(128), w=np.arange(18, dtype=np.uint8).reshape(6, 3))
     mc, feeds = by_position(source, samples=5), {"x": normal(4, 6)}
     assert_same(sampled(mc, feeds), row_by_row(source, feeds, 5))

@@ -15,9 +15,9 @@ from tests import gallery
 pytestmark = pytest.mark.real
 
 PAGE = (Path(__file__).parents[2] / "docs" / "gallery.md").read_text()
-# The file, its first output's task, whether the usual sites wreck it, and the command's flags.
+# The file, its first output's task, whether the usual rate stays, and the command's flags.
 TABLE = re.findall(
-    r"^\| `(\S+)`[^|]*\|[^|]*\| (\w+)[^|]*\| (\w+) \| `onnxdrop mc-infer \1 in.npz ?(.*)` \|$", PAGE, re.M
+    r"^\| `(\S+)`[^|]*\|[^|]*\| (\w+)[^|]*\| (\S+) \| `onnxdrop mc-infer \1 in.npz ?(.*)` \|$", PAGE, re.M
 )
 
 
@@ -36,12 +36,12 @@ def test_a_published_file(name, task, usual, flags, tmp_path, capsys):
     np.testing.assert_allclose(still.mean, plain, atol=1e-4, rtol=1e-4)
     assert still.task == task
 
-    mc = onnxdrop.MonteCarlo(path, 10, **told)
+    mc = onnxdrop.MonteCarlo(path, 10, row_keys="position", **told)
     estimate = mc.run(feeds)[output]
-    assert any("wrecks" in text for text in mc.notices) == (usual == "warn")
-    if usual == "stand":
-        assert kept(still, estimate) > 0.85
-    onnxdrop.mc_export(path, samples=10, **told).save(tmp_path / "e.onnx")
+    rate = mc.predictor.decided.rate
+    assert (rate is None) == (usual == "0.1"), rate
+    assert kept(still, estimate) > 0.85
+    onnxdrop.mc_export(path, samples=10, rate=rate, **told).save(tmp_path / "e.onnx")
     (exported,) = onnxdrop.InferenceSession(tmp_path / "e.onnx").run([f"{output}.mean"], feeds)
     np.testing.assert_allclose(exported, estimate.mean, atol=1e-3, rtol=1e-3)
 
@@ -60,7 +60,7 @@ def test_a_published_file(name, task, usual, flags, tmp_path, capsys):
     ]
     with pytest.raises(SystemExit, match=r"^0$"):
         main(list(map(str, words)))
-    assert "wrecks" not in capsys.readouterr().err
+    assert ("chose " in capsys.readouterr().err) == (usual != "0.1")
 
 
 def kept(plain, sampled):

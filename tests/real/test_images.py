@@ -20,7 +20,8 @@ COLOURS = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
 
 
 def pixels(path, specs=ANY_SIZE, **options):
-    (batch,) = open_source(path, specs, **options)
+    is_stated = options.keys() & {"preprocessor", "image_scale", "image_mean", "image_std"}
+    (batch,) = open_source(path, specs, **options, **{} if is_stated else {"image_scale": 1 / 255})
     return batch.inputs["x"][0]
 
 
@@ -70,9 +71,10 @@ def test_each_processors_defaults_are_those_of_transformers(tmp_path, photos, fa
 
 
 @pytest.mark.parametrize("family", ["EfficientNet", "Perceiver"])
-def test_another_processor_draws_a_warning(tmp_path, photos, family):
+def test_another_processor_is_refused(tmp_path, photos, family):
     getattr(transformers, f"{family}ImageProcessorPil")().save_pretrained(tmp_path)
-    assert "cannot reproduce" in open_source(photos[0], ANY_SIZE, preprocessor=str(tmp_path)).notices[0]
+    with pytest.raises(InputError, match="whose steps onnxdrop does not know"):
+        open_source(photos[0], ANY_SIZE, preprocessor=str(tmp_path))
 
 
 def test_the_config_of_a_whole_processor(tmp_path, photos):

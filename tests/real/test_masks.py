@@ -69,6 +69,7 @@ def test_a_mask_is_judged_where_the_model_saw_its_image(cli, tmp_path, monkeypat
         Image.fromarray(pixels[row]).save(images / f"{row}.png")
         Image.fromarray(np.uint8(masks[row])).save(folder / f"{row}_mask.png")
     given = ("net.onnx", "images", "--labels", "masks", "--samples", 2, "--image-resize", 8, "--image-size", 8)
+    given += ("--image-scale", "1/255")
     outcome = cli("evaluate", *given, "--json", "--report", "page.html")
     result, pair = json.loads(outcome.out), (masks[:, :, 4:12].ravel(), pixels.argmax(3)[:, :, 4:12].ravel())
     assert result["metrics"]["accuracy"]["one_pass"]["value"] == pytest.approx(accuracy_score(*pair))
@@ -76,11 +77,11 @@ def test_a_mask_is_judged_where_the_model_saw_its_image(cli, tmp_path, monkeypat
     assert "the rest of its mask is left out" in outcome.err
     assert result["guarantee"] in (tmp_path / "page.html").read_text()
 
-    calibration = onnxdrop.calibrate(model, images, folder, samples=2)
+    calibration = onnxdrop.calibrate(model, images, folder, samples=2, image_scale=1 / 255)
     columns = Sampler(calibration.monte_carlo(model), calibration=calibration)({"x": x[:2], "row": np.arange(2)})
     assert (columns["logits.prediction_set"].shape, columns["logits.abstain"].shape) == ((2, 8, 16, 3), (2, 8, 16))
     with pytest.raises(InputError, match="maks is no folder"):
-        onnxdrop.calibrate(model, images, "maks")
+        onnxdrop.calibrate(model, images, "maks", image_scale=1 / 255)
     Image.new("L", (8, 8)).save(folder / "5_mask.png")
     assert "5_mask.png is 8 x 8 pixels, but its image is 8 x 16" in cli("calibrate", *given, "-o", "c.json").err
 

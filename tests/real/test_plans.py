@@ -56,7 +56,7 @@ def close(actual, expected, share=2e-4):
 def test_the_plan_gives_the_plain_samples_and_the_export_its_statistics(name):
     make, inputs, sites = CASES[name]
     path, feeds = make(), inputs()
-    mc = onnxdrop.MonteCarlo(path, SAMPLES, seed=5, sites=sites)
+    mc = onnxdrop.MonteCarlo(path, SAMPLES, seed=5, sites=sites, row_keys="position")
     ((output, estimate),) = mc.run(feeds, keep_samples=True).items()
     assert mc.report.plan == "folded", mc.report.reason
     assert (mc.report.narrowed_nodes > 20) == (name.startswith("DistilBERT") or name == "vit")
@@ -76,7 +76,7 @@ def test_dynamic_quantisation_is_never_folded():
     """Its scale comes from the whole batch, so one sample would change another."""
     path = real_models.minilm(quantized=True)
     feeds = {name: value[:1] for name, value in minilm_text().items()}
-    mc = onnxdrop.MonteCarlo(path, SAMPLES)
+    mc = onnxdrop.MonteCarlo(path, SAMPLES, row_keys="position")
     samples = mc.run(feeds, keep_samples=True)["last_hidden_state"].samples
     assert (mc.report.plan, mc.couples_rows) == ("batched", True)
     close(samples, row_by_row(path, feeds, SAMPLES)["last_hidden_state"])

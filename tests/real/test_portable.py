@@ -58,7 +58,7 @@ def test_exported_statistics_equal_monte_carlos_without_the_library(name):
     onnx.checker.check_model(exported, full_check=True)
     stock = ort.InferenceSession(exported.SerializeToString(), providers=["CPUExecutionProvider"])
     feeds = {each.name: INPUTS[each.name] for each in stock.get_inputs()}
-    ((output, wanted),) = onnxdrop.MonteCarlo(MODELS[name](), 4, 3).run(feeds).items()
+    ((output, wanted),) = onnxdrop.MonteCarlo(MODELS[name](), 4, 3, row_keys="position").run(feeds).items()
     for runner in (stock, ReferenceEvaluator(exported)):
         got = runner.run([f"{output}.mean", f"{output}.std"], feeds)
         np.testing.assert_allclose(got, [wanted.mean, wanted.std], atol=1e-2 * wanted.std.mean())

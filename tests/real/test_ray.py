@@ -1,3 +1,4 @@
+import json
 import os
 import select
 import socket
@@ -8,7 +9,7 @@ from PIL import Image
 
 import onnxdrop
 from onnxdrop.data import ReadOptions
-from tests import manual
+from tests import agreement, manual
 from tests.calibration.examples import scenes, segmenter
 from tests.predict.models import DIGIT_ROWS, DIGITS
 from tests.tasks.test_texts import save
@@ -56,7 +57,7 @@ def ray(tmp_path_factory):
 
 def test_two_workers_give_the_single_process_result(ray):
     sampler = onnxdrop.MonteCarlo(DIGITS, seed=5, threads=1)
-    wanted = sampler.run({"x": X})["logits"]
+    wanted = sampler.run({"x": X}, range(len(X)))["logits"]
     order = np.random.default_rng(0).permutation(len(X))
     items = [{"row": at, "x": X[at], "name": f"scan {at}"} for at in order]
     dataset = ray.data.from_items(items, override_num_blocks=8)
@@ -80,8 +81,21 @@ def test_two_workers_give_the_single_process_result(ray):
 def test_the_example_in_the_manual(cli, capfd, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     manual.run(manual.examples(manual.ROOT / "docs" / "ray.md"), cli)
-    alone = onnxdrop.MonteCarlo(DIGITS, seed=0).run({"x": X})["logits"]
+    alone = onnxdrop.MonteCarlo(DIGITS, seed=0).run({"x": X}, range(len(X)))["logits"]
     assert str(alone.entropy.argmax()) in capfd.readouterr().out.splitlines()
+
+
+@pytest.mark.parametrize("case", agreement.cases())
+def test_a_cluster_writes_the_commands_file(case, ray, cli, tmp_path):
+    job = agreement.make(case, tmp_path)
+    cells = enumerate(zip(*job.columns.values(), strict=True))
+    items = [{"row": at, **dict(zip(job.columns, row, strict=True))} for at, row in cells]
+    dataset = ray.data.from_items(items[::-1], override_num_blocks=2)
+    onnxdrop.ray.infer(dataset, job.model, workers=1, batch_size=16, output=tmp_path / "ray.json", **job.keywords)
+    assert cli("mc-infer", job.model, job.file, *job.flags, "-o", tmp_path / "command.json").status == 0
+    found, wanted = (json.loads((tmp_path / name).read_text()) for name in ("ray.json", "command.json"))
+    agreement.assert_same(found.pop("rows"), wanted.pop("rows"))
+    assert found == wanted
 
 
 def test_rows_are_read_from_files_with_a_worker_on_every_cpu(ray, tmp_path):
@@ -92,7 +106,7 @@ def test_rows_are_read_from_files_with_a_worker_on_every_cpu(ray, tmp_path):
     sampler = onnxdrop.MonteCarlo(DIGITS, seed=5, threads=1)
     rows = onnxdrop.ray.sample(ray.data.read_parquet(tmp_path / "rows.parquet"), sampler, workers=3).take_all()
     found = [row["logits.entropy"] for row in sorted(rows, key=lambda row: row["row"])]
-    np.testing.assert_allclose(found, sampler.run({"x": X})["logits"].entropy, atol=1e-6)
+    np.testing.assert_allclose(found, sampler.run({"x": X}, range(len(X)))["logits"].entropy, atol=1e-6)
 
 
 def test_picks_and_lists_equal_those_of_one_process(ray, tmp_path):

@@ -117,7 +117,7 @@ def test_an_answers_probability_is_the_mean_over_the_samples(tmp_path):
         save(tmp_path, "answers"),
         [[list(TOKENS).index(t) for t in ["[CLS]", "who", "[SEP]", "ada", "love", "in", "[SEP]"]]],
     )
-    drawn = onnxdrop.MonteCarlo(model, 50, rate=0.3).run({"input_ids": ids}, keep_samples=True)
+    drawn = onnxdrop.MonteCarlo(model, 50, rate=0.3).run({"input_ids": ids}, [0], keep_samples=True)
     start, end = (
         np.exp(drawn[f"{name}_logits"].samples[:, 0, [0, 3, 4, 5]].astype(float)) for name in ("start", "end")
     )

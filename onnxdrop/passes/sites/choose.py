@@ -48,10 +48,10 @@ def choose_sites(model: ModelProto, spec: str | Sequence[str] | None, rate: floa
         rate = checked_rate(rate, "rate")
     if has_dropout and not parsed.patterns and parsed.last is None and parsed.words.keys() <= {AUTO, EXISTING}:
         return Choice(True, _first(parsed.words.get(EXISTING), parsed.words.get(AUTO), rate), (), ())
-    return resolve(find(Flow(model, parsed.main_only)), parsed, rate, has_dropout)
+    return choose_among(find(Flow(model, parsed.main_only)), parsed, rate, has_dropout)
 
 
-def resolve(findings: Findings, spec: Spec, rate: float | None, has_dropout: bool) -> Choice:
+def choose_among(findings: Findings, spec: Spec, rate: float | None, has_dropout: bool) -> Choice:
     if EXISTING in spec.words and not has_dropout:
         raise ModelError(
             f"sites asks for the model's existing dropout, but it has none: an export in eval mode drops it. "

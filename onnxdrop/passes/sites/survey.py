@@ -7,7 +7,7 @@ from onnx import ModelProto
 from onnxdrop import schema
 from onnxdrop.errors import ModelError
 from onnxdrop.passes import fused
-from onnxdrop.passes.sites.choose import Choice, resolve
+from onnxdrop.passes.sites.choose import Choice, choose_among
 from onnxdrop.passes.sites.family import family_of
 from onnxdrop.passes.sites.find import find
 from onnxdrop.passes.sites.flow import Flow, Node
@@ -54,7 +54,7 @@ def survey_sites(model: ModelProto, has_dropout: bool) -> Survey:
     shares = []
     for spec in specs:
         try:
-            choice = resolve(findings, parse(spec), None, has_dropout)
+            choice = choose_among(findings, parse(spec), None, has_dropout)
         except ModelError:
             continue
         shares.append(Share(spec, len(choice.sites), _random_share(flow, choice, costs)))
@@ -65,7 +65,7 @@ def share_of_work(model: ModelProto, sites: str | None, has_dropout: bool) -> fl
     """`Share.work` for any sites."""
     spec = parse(sites or (EXISTING if has_dropout else AUTO))
     flow = Flow(model, spec.main_only)
-    choice = resolve(find(flow), spec, None, has_dropout)
+    choice = choose_among(find(flow), spec, None, has_dropout)
     return _random_share(flow, choice, work_by_node(flow))
 
 
