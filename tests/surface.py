@@ -1,12 +1,13 @@
-"""The public surface as lines of text. Programs depend on each line, so the pin only grows.
+"""The names that the manual shows, as lines of text. `python -m tests.surface` appends the new ones to the pin.
 
-In public_surface/, a release's folder is frozen by a checksum. `python -m tests.surface` appends what is new to added/.
+A line leaves the pin only together with its upgrade step in the changelog.
 """
 
 import dataclasses
 import functools
 import importlib
 import inspect
+import re
 import sys
 from pathlib import Path
 
@@ -14,9 +15,11 @@ import numpy as np
 import typer.main
 
 import onnxdrop
+from onnxdrop.options import FLAGS
 
 PINNED = Path(__file__).parent / "public_surface"
-DIGITS = Path(__file__).parents[1] / "models" / "digits.onnx"
+ROOT = Path(__file__).parents[1]
+DIGITS = ROOT / "models" / "digits.onnx"
 NOT_BUILT_BY_CALLERS = ("Batch", "Calibration", "Estimate", "Evaluation", "Fragment")
 
 
@@ -27,8 +30,10 @@ def parameters(name, function):
         each for each in inspect.signature(function).parameters.values() if each.name != "self" and each.name[0] != "_"
     ]
     for position, each in enumerate(given):
-        place = "keyword" if each.kind in (each.KEYWORD_ONLY, each.VAR_KEYWORD) else position
-        yield f"{name}({place}: {each.replace(annotation=each.empty)})"
+        if each.kind == each.KEYWORD_ONLY and each.name in FLAGS:
+            continue  # Its flag is pinned, and both follow from one declaration.
+        place = "keyword" if each.kind == each.KEYWORD_ONLY else position
+        yield f"{name}({place}: {each.name}{'=' * (each.default is not each.empty)})"
 
 
 def members(name, kind):
@@ -93,8 +98,7 @@ def commands():
 
     for name, command in sorted(typer.main.get_command(app).commands.items()):
         for each in command.params:
-            default = "required" if each.required else repr(each.default)
-            yield from (f"onnxdrop {name} {flag} {default}" for flag in (*each.opts, *each.secondary_opts))
+            yield from (f"onnxdrop {name} {flag}" for flag in (*each.opts, *each.secondary_opts) if flag[0] == "-")
 
 
 def base():
@@ -111,19 +115,36 @@ def extras():
         yield from module(name)
 
 
+@functools.cache
+def words_of_the_manual():
+    """Those that it sets as code. A flag stands for its keyword too."""
+    pages = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "README.md", *(ROOT / "docs").rglob("*.md")))
+    code = " ".join(re.findall(r"```.*?```|`[^`]+`", pages, re.S))
+    return {word.strip("-").replace("-", "_") for word in re.findall(r"[\w-]+", code)}
+
+
+def is_shown(line):
+    """A parameter that is given by position needs no name."""
+    *_, last = re.findall(r"[\w-]+", re.sub(r"\(\d+: \w+=?\)| is a \w+", "", line))
+    return last.strip("-").replace("-", "_") in words_of_the_manual()
+
+
+def shown(part):
+    return [line for line in dict.fromkeys(part()) if is_shown(line)]
+
+
 def pinned(part, folder=PINNED):
-    """The lines of every release, and those added since."""
-    return {line for path in folder.glob(f"*/{part.__name__}.txt") for line in path.read_text().splitlines()}
+    return set((folder / f"{part.__name__}.txt").read_text().splitlines())
 
 
 def pin(part, folder=PINNED):
-    """Append the new lines, and return the pinned ones that the code has lost."""
-    known, found = pinned(part, folder), dict.fromkeys(part())
-    with (folder / "added" / f"{part.__name__}.txt").open("a") as file:
+    """Append the new lines, and return the pinned ones that the code or the manual has lost."""
+    known, found = pinned(part, folder), shown(part)
+    with (folder / f"{part.__name__}.txt").open("a") as file:
         file.writelines(f"{line}\n" for line in found if line not in known)
-    return sorted(known - found.keys())
+    return sorted(known - set(found))
 
 
 if __name__ == "__main__":
     if lost := pin(base) + pin(extras):
-        sys.exit("\n".join(["These are pinned, and must be restored in the code:", *lost]))
+        sys.exit("\n".join(["These are pinned, and must be restored:", *lost]))

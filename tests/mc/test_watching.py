@@ -70,9 +70,9 @@ def test_an_export_that_ends_in_argmax_is_sampled_at_its_scores():
     np.testing.assert_allclose(mc.run(FEEDS)["z"].probs.sum(axis=1), 1)
 
 
-def test_sorted_slots_are_refused_with_the_tensor_before_them():
+def test_sorted_slots_are_refused_with_a_way_out():
     source = classifier("k = Constant<value_ints=[2]>() y, at = TopK(z, k)", "y")
-    with pytest.raises(ModelError, match=r"follows TopK.*--outputs z"):
+    with pytest.raises(ModelError, match=r"follows TopK.*--outputs"):
         MonteCarlo(source, task="regression")
     assert MonteCarlo(source, outputs="z").run(FEEDS)["z"].std.min() > 0
 

@@ -106,7 +106,8 @@ def test_layouts_and_channel_orders(tmp_path):
         pixels(path, [spec("n", 6, 8)], image_scale=1), COLOURS @ [0.299, 0.587, 0.114], atol=0.6
     )
     assert pixels(path, [spec("n", 1, 4, 5)]).shape == (1, 4, 5)
-    assert "not normalised" in open_source(path, ANY_SIZE).notices[0]
+    with pytest.raises(InputError, match="nothing says how the model's pixels are scaled"):
+        open_source(path, ANY_SIZE)
 
 
 def test_an_image_is_read_as_a_viewer_shows_it(tmp_path):

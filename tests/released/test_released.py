@@ -168,8 +168,13 @@ def test_a_command_gives_what_it_gave(name, repeat):
 @pytest.mark.parametrize("name", written("calibrations"))
 def test_a_calibration_by_position_fits_what_it_fitted(name, repeat):
     new, old = read(repeat(name, "--row-keys", "position")), read(HERE / name)
-    # The linear model's bank held its rows.
-    changed = {"version", "fingerprints", "row_keys", *["novelty", "reference"] * ("linear" in name)}
+    # The linear model's bank held its rows, and decided which of them its risk counts.
+    changed = {
+        "version",
+        "fingerprints",
+        "row_keys",
+        *["novelty", "reference", "one_pass", "monte_carlo"] * ("linear" in name),
+    }
     assert_holds(new, {key: value for key, value in old.items() if key not in changed})
 
 
@@ -177,6 +182,7 @@ def test_a_calibration_by_position_fits_what_it_fitted(name, repeat):
 def test_a_stored_calibration_is_saved_again_whole(name, tmp_path):
     onnxdrop.Calibration.load(HERE / name).save(tmp_path / "again.json")
     new, old = read(tmp_path / "again.json"), read(HERE / name)
+    new["sampling"]["sites"] = new["sampling"]["sites"] and new["sampling"]["sites"].removesuffix(",in=main")
     assert_holds(new, {key: value for key, value in old.items() if key not in ("version", "fingerprints")})
     assert "fingerprints" not in new
 

@@ -45,6 +45,9 @@ def cases(inline):
         model, calibration = RELEASED / f"{name}.onnx", RELEASED / "calibrations" / f"{name}.json"
         exported = onnxdrop.Calibration.load(calibration).mc_export(model, **form).model
         yield f"calibrated-{name}", exported, {exported.graph.input[0].name: np.load(RELEASED / "rows.npy")}, 1e-3
+    rows = np.float32(np.load(RELEASED / "rows.npy") * [[1e-30], [1e-3], [1], [-1], [300], [0]])
+    keyed = onnxdrop.mc_export(RELEASED / "classifier.onnx", row_keys="content", **form).model
+    yield "content", keyed, {"x": rows}, 1e-3
     maps = onnxdrop.mc_export(RELEASED / "segmenter.onnx", row_keys="content", **form).model
     yield "maps", maps, {maps.graph.input[0].name: np.load(RELEASED / "images.npy")}, 1e-3
 

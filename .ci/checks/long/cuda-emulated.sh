@@ -22,14 +22,14 @@ emulated() { ONNXDROP_TEST_DEVICE=emulated ONNXDROP_TEST_LIBRARY=$work/cuda/shim
 on_cpu() { ONNXDROP_TEST_DEVICE=cpu ONNXDROP_TEST_LIBRARY=$work/libonnxdrop_cpu.so sanitized_pytest "$@"; }
 
 {
-    emulated -p tests.brief -p tests.cuda.launch_shapes tests/native
+    emulated -p tests.cuda.launch_shapes tests/native
     # On such a processor the best instruction set, which runs below, is a wider one.
-    if grep -qw avx512_vbmi2 /proc/cpuinfo; then ONNXDROP_ISA=avx2 on_cpu -p tests.brief tests/native; fi
+    if grep -qw avx512_vbmi2 /proc/cpuinfo; then ONNXDROP_ISA=avx2 on_cpu tests/native; fi
 } &
 suite=$!
 emulated -m 'real or not real' tests/cuda/test_emulated*.py tests/cuda/test_gpu_check.py
-on_cpu -p tests.brief tests/native
-ONNXDROP_ISA=portable on_cpu -p tests.brief tests/native
+on_cpu tests/native
+ONNXDROP_ISA=portable on_cpu tests/native
 wait $suite
 
 plant() {
