@@ -36,7 +36,7 @@ def __getattr__(name: str) -> Any:
     if name in _HOMES:
         return getattr(importlib.import_module(_HOMES[name]), name)
     if name == "__version__":
-        return importlib.import_module("importlib.metadata").version("onnxdrop")
+        return globals().setdefault(name, importlib.import_module("importlib.metadata").version("onnxdrop"))
     if name in ("data", "ops", "ray", "torch"):
         return importlib.import_module(f"onnxdrop.{name}")
     raise AttributeError(f"module 'onnxdrop' has no attribute {name!r}")

@@ -20,6 +20,7 @@ from onnxdrop.signature import Array
 
 # Large enough to hide Python's overhead, and small enough to stay in cache.
 CHUNK_BYTES = 1 << 20
+_NEAR_ROWS = 3
 
 
 class Role(enum.Enum):
@@ -59,6 +60,17 @@ class Part:
             yield chunk | {key: values[done : done + rows] for key, values in keys.items()}
             done += rows
 
+    def pick(self, wanted: Array) -> Iterator[tuple[Array, Chunk]]:
+        """Those of these sorted rows that can be read. Near ones are converted at once, with those between them."""
+        keys = self.keys()
+        for near in np.split(wanted, np.flatnonzero(np.diff(wanted) > _NEAR_ROWS) + 1):
+            start = int(near[0])
+            for size, chunk in self._salvaged(start, int(near[-1]) + 1, skips_errors=True):
+                if Role.ERROR not in chunk and len(rows := near[(start <= near) & (near < start + size)]):
+                    inputs = {key: values[rows - start] for key, values in chunk.items()}
+                    yield rows, inputs | {key: values[rows] for key, values in keys.items()}
+                start += size
+
     def _salvaged(self, start: int, stop: int, skips_errors: bool) -> Iterator[tuple[int, Chunk]]:
         try:
             yield stop - start, self.convert(slice(start, stop))
@@ -92,18 +104,16 @@ class Feed:
         for part in self.parts(with_inputs):
             yield from part.chunks(skips_errors)
 
-    def pick(self, positions: Array) -> tuple[dict[int, Chunk], int]:
-        """Those rows at these sorted positions that can be read, and the number of rows in all."""
-        found, first = {}, 0
+    def pick(self, positions: Array) -> tuple[Array, Chunk, int]:
+        """Those of these sorted positions whose rows can be read, their rows, and the number of rows in all."""
+        found, chunks, first = [positions[:0]], [], 0
         for part in self.parts(True):
             start, stop = np.searchsorted(positions, [first, first + part.count])
-            keys = part.keys() if stop > start else {}
-            for position in positions[start:stop].tolist():
-                row = slice(position - first, position - first + 1)
-                with contextlib.suppress(RowError):
-                    found[position] = part.convert(row) | {key: values[row] for key, values in keys.items()}
+            for rows, chunk in part.pick(positions[start:stop] - first) if stop > start else ():
+                found.append(first + rows)
+                chunks.append(chunk)
             first += part.count
-        return found, first
+        return np.concatenate(found), Regrouper(iter(chunks)).take(len(positions)), first
 
 
 @dataclass

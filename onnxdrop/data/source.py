@@ -1,6 +1,7 @@
 """The rows of users' inputs, in batches that fit a model."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Final, Self
@@ -109,15 +110,15 @@ class Source:
     def spread(self, rows: int) -> list[Batch]:
         """About so many rows from all over the input. No other row is converted, and unreadable ones are left out."""
         positions = _spread_positions(self.total, rows)
-        picked, totals = zip(*(feed.pick(positions) for feed in self.opened.feeds), strict=True)
-        if min(totals) <= positions[-1] and min(totals) > rows:
+        picked = [feed.pick(positions) for feed in self.opened.feeds]
+        if rows < (total := min(each[2] for each in picked)) <= positions[-1]:
             # The same rows must decide, whether or not their file's lines told their number.
-            positions = _spread_positions(min(totals), rows)
-            picked = tuple(feed.pick(positions)[0] for feed in self.opened.feeds)
-        found = [position for position in positions.tolist() if all(position in each for each in picked)]
-        merged = ({key: values for each in picked for key, values in each[position].items()} for position in found)
-        size = 1 if self.opened.is_unbatched else None
-        return list(self._split(Regrouper(merged).take(len(found)), np.array(found, np.int64), size))
+            positions = _spread_positions(total, rows)
+            picked = [feed.pick(positions) for feed in self.opened.feeds]
+        if not len(found := functools.reduce(np.intersect1d, (each[0] for each in picked))):
+            return []
+        merged = {key: values[np.isin(own, found)] for own, chunk, _ in picked for key, values in chunk.items()}
+        return list(self._split(merged, found, 1 if self.opened.is_unbatched else None))
 
     def labels(self) -> NDArray[Any]:
         """The label column, in the order of the rows: float64 if every label is a number, else strings."""

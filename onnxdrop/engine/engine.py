@@ -192,12 +192,16 @@ class Engine:
                 mean = rows_first(estimates[name])["mean"]
                 check_means(name, self.tasks[name], mean, class_axis_of(estimates[name]), self.notices)
             self._checked_rows += rows
-        if not any(
-            each.variance.any() or not each.variance.size or each.samples_used.max() < 2 for each in estimates.values()
-        ):
+        if not any(map(_may_vary, estimates.values())):
             self.notices.add(
                 "no-spread",
                 "every sample of some rows is the same, so their spread of 0 says nothing about uncertainty. Check "
                 "that the dropout's ratio is above 0, that it is not switched off, and that it gets more than zeros.",
             )
         return dict(estimates)
+
+
+def _may_vary(estimate: Estimate) -> bool:
+    variance = estimate.variance
+    # The first value nearly always tells, at a fraction of the cost.
+    return bool(not variance.size or variance.item(0) or variance.any() or estimate.samples_used.max() < 2)

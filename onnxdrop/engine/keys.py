@@ -37,21 +37,17 @@ class ContentIds:
         self._is_masked = _is_masked(self._specs)
 
     def __call__(self, feeds: Mapping[str, Any]) -> Array:
-        totals: Any = 0
+        totals: Array | None = None
         for spec in self._specs:
             values = np.asarray(feeds[spec.name])
             if self._is_masked and spec.name == _TOKEN_IDS:
                 values = values * (np.asarray(feeds[MASK]) != 0)
-            rows = (
-                values[None]
-                if spec.row_axis is None
-                else np.moveaxis(values, spec.row_axis, 0)
-                if spec.row_axis
-                else values
-            )
-            for bits in _bits(rows.reshape(len(rows), -1), spec):
-                totals = (_weighted_sums(bits) + totals * _SALT) % _PRIMES
-        return np.asarray(totals @ _UNITS) if self._specs else np.zeros(1, np.int64)
+            if spec.row_axis != 0:
+                values = values[None] if spec.row_axis is None else np.moveaxis(values, spec.row_axis, 0)
+            for bits in _bits(values.reshape(len(values), -1), spec):
+                sums = _weighted_sums(bits)
+                totals = (sums if totals is None else sums + totals * _SALT) % _PRIMES
+        return np.zeros(1, np.int64) if totals is None else np.asarray(totals.dot(_UNITS))
 
 
 def write_content_ids(tape: Tape, specs: Sequence[InputSpec]) -> str:

@@ -96,7 +96,7 @@ class Run:
             used[members[active]] = stage.stop
             if settings.tolerance is None or stage.stop == settings.samples:
                 break
-            going = self._going(members[active], partial(self._is_unsettled, settings.tolerance))
+            going = self._going(members[active], partial(self._is_imprecise, settings.tolerance))
             progress(float((~going).sum()) * (1 - stage.stop / settings.samples))
             if not going.any():
                 break
@@ -231,7 +231,7 @@ class Run:
         mask = None if mask is None else mask[rows]
         return np.array(False) if probs is None else ~(self._program.outputs[name].sureness(probs[rows], mask) >= sure)
 
-    def _is_unsettled(self, tolerance: float, name: str, rows: Indices | slice) -> Array:
+    def _is_imprecise(self, tolerance: float, name: str, rows: Indices | slice) -> Array:
         errors = self._fields[name].get("probs_stderr", self._fields[name]["stderr"])[rows]
         return ~(errors.reshape(len(errors), -1).max(axis=1, initial=0) < tolerance)  # type: ignore[no-any-return]
 
@@ -258,9 +258,8 @@ class Run:
             )
         class_axis = output.class_axis if "probs" in fields else None
         arrays: dict[str, Any] = {**fields, "samples_used": used.copy(), "taps": taps}
-        return placed(
-            Estimate(task=output.task.name, row_axis=output.place.axis, class_axis=class_axis, **arrays), fields
-        )
+        estimate = Estimate(task=output.task.name, row_axis=output.place.axis, class_axis=class_axis, **arrays)
+        return estimate if output.place.axis == 0 and "samples" not in fields else placed(estimate, fields)
 
 
 def _zero_spreads(fields: dict[str, Array]) -> None:

@@ -123,7 +123,8 @@ class Journal:
             raise cannot_write(self._output, error) from error
 
     def entries(self) -> Iterator[Entry]:
-        return (entry for entry, _ in itertools.islice(_frames(self._file), 1, None))
+        """Each was written by this run, or checked by `resume`."""
+        return (entry for entry, _ in itertools.islice(_frames(self._file, check=False), 1, None))
 
     def _write(self, data: bytes) -> None:
         """The file has no buffer, in which a failed write would fail again. So one call may take only a part."""
@@ -173,13 +174,16 @@ else:
         path.unlink(missing_ok=True)
 
 
-def _frames(file: IO[bytes], decode: bool = True) -> Iterator[tuple[Any, int]]:
+def _frames(file: IO[bytes], *, decode: bool = True, check: bool = True) -> Iterator[tuple[Any, int]]:
     """Each whole frame, and where it ends."""
     size = file.seek(0, io.SEEK_END)
     file.seek(len(PROCESS_MARK))
     while len(front := file.read(_FRAME.size)) == _FRAME.size:
         length, checksum = _FRAME.unpack(front)
-        if not 0 < length <= size or zlib.crc32(data := file.read(length)) != checksum:
+        if not 0 < length <= size - file.tell():
+            return
+        data = file.read(length)
+        if check and zlib.crc32(data) != checksum:
             return
         yield msgspec.msgpack.decode(data, ext_hook=_unpack) if decode else None, file.tell()
 

@@ -37,12 +37,13 @@ class Decided:
 
     Attributes:
         rate: the one that replaces the usual rates, if those wreck the answers.
-        precision_rows: on how many rows a reduced precision was checked.
+        rate_rows: on how many rows the rate was checked, and `precision_rows` a reduced precision.
         is_final: the rows of this run were surveyed.
     """
 
     rate: float | None = None
     whole_task: Task | None = None
+    rate_rows: int = 0
     precision_rows: int = 0
     notices: tuple[Notice, ...] = ()
     is_final: bool = False
@@ -144,6 +145,8 @@ class Predictor:
             changes.get(n, self.asked.get(n)) == self.asked.get(n) for n in ("sites", "rate")
         )
         decided = replace(self.decided, whole_task=None, is_final=False) if is_same_dropout else None
+        if decided and not changes:
+            return self.with_decided(replace(decided, whole_task=self._configured(self.engine.prepared.whole_task)))
         card = self.card if calibration is self.calibration and changes.keys().isdisjoint(CARD_OPTIONS) else None
         found = Predictor(
             self.model, self.asked | dict(changes), calibration, decided=decided, like=self.engine, card=card
@@ -154,7 +157,8 @@ class Predictor:
     def with_decided(self, decided: Decided) -> Self:
         found = copy.copy(self)
         found.decided, found._tokenizers = decided, self._tokenizers
-        found.engine = self.engine.with_settings(found._settings())
+        if decided.rate != self.decided.rate:
+            found.engine = self.engine.with_settings(found._settings())
         found.whole_task = decided.whole_task or self.whole_task
         return found
 

@@ -48,7 +48,9 @@ def has_questions(predictor: Predictor) -> bool:
 
 def survey(predictor: Predictor, source: Source, request: Request) -> Surveyed:
     """The predictor for a run over this source."""
-    if not has_questions(predictor):
+    # A few more rows add little to those that a sampler has seen.
+    is_known = source.total < FEWEST_ROWS <= predictor.decided.rate_rows and not predictor.whole_task
+    if is_known or not has_questions(predictor):
         return decide(predictor, [], request)
     engine = predictor.engine
     first, layout = batching.first_rows(engine, source)
@@ -99,7 +101,8 @@ def decide(predictor: Predictor, batches: Sequence[Batch], request: Request) -> 
     predictor = predictor.with_decided(decided)
     if _checks_rate(predictor) and batches:
         rate, outcomes = _find_rate(predictor, batches, request, notices)
-        predictor = predictor.with_decided(decided := replace(decided, rate=rate))
+        decided = replace(decided, rate=rate, rate_rows=decided.rate_rows + sum(len(batch.rows) for batch in batches))
+        predictor = predictor.with_decided(decided)
     if _checks_precision(predictor) and batches:
         decided = replace(
             decided, precision_rows=decided.precision_rows + _check_precision(predictor, batches, request, notices)
