@@ -43,12 +43,17 @@ def check_feeds(
     """The arrays in the model's dtypes, and their number of rows. Those that are on `device` stay there."""
     if not isinstance(given, Mapping):
         raise InputError(f"inputs must map names to arrays, but is a {type(given).__name__}. {_takes(specs)}")
-    if unknown := [name for name in given if name not in {spec.name for spec in specs}]:
-        raise InputError(f"the model has no input {unknown[0]!r}. {_takes(specs)}")
-    if missing := [spec.name for spec in specs if spec.name not in given and not spec.optional]:
-        raise InputError(f"input {missing[0]!r} is missing. {_takes(specs)}")
-    feeds = {spec.name: _checked(spec, given[spec.name], device) for spec in specs if spec.name in given}
-    counts = {s.name: feeds[s.name].shape[s.row_axis] for s in specs if s.name in feeds and s.row_axis is not None}
+    fed = [spec for spec in specs if spec.name in given]
+    if len(fed) < len(given):
+        unknown = next(name for name in given if all(name != spec.name for spec in fed))
+        raise InputError(f"the model has no input {unknown!r}. {_takes(specs)}")
+    if len(fed) < len(specs) and (missing := [spec for spec in specs if spec not in fed and not spec.optional]):
+        raise InputError(f"input {missing[0].name!r} is missing. {_takes(specs)}")
+    feeds, counts = {}, {}
+    for spec in fed:
+        feeds[spec.name] = _checked(spec, given[spec.name], device)
+        if spec.row_axis is not None:
+            counts[spec.name] = feeds[spec.name].shape[spec.row_axis]
     if len(set(counts.values())) > 1:
         told = ", ".join(f"{name!r} has {count}" for name, count in counts.items())
         raise InputError(f"every input must have the same number of rows, but {told}. Give each row to each input.")

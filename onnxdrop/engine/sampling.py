@@ -63,8 +63,8 @@ class Run:
     def estimates(self, *, keep_samples: bool = False, progress: Progress = no_progress) -> dict[str, Estimate]:
         used = np.zeros(len(self._ids), np.int64)
         if self._executor.use_single_row_session and len(used) == 1 and not keep_samples:
-            self._store_all(used, *self._executor.run_one(self._feeds, self._ids))
-            used += self._settings.samples
+            self._fields = self._shaped(*self._executor.run_one(self._feeds, self._ids))
+            used[0] = self._settings.samples
             progress(1.0)
         else:
             for members, shared in self._groups():
@@ -189,7 +189,9 @@ class Run:
         if not how["active"]:
             for fields in found.values():
                 _zero_spreads(fields)
-        self._store_all(rows, found, {name: shape.tolist() for name, shape in shapes.items()})
+        for name, fields in self._shaped(found, {name: shape.tolist() for name, shape in shapes.items()}).items():
+            for field, values in fields.items():
+                self._store(name, field, rows, values)
         if parts[-1].stop == self._settings.samples or not how["active"]:
             return {}
         return {
@@ -197,12 +199,14 @@ class Run:
             for name, each in sums.items()
         }
 
-    def _store_all(self, rows: Indices, found: dict[str, dict[str, Array]], shapes: dict[str, list[int]]) -> None:
+    def _shaped(self, found: dict[str, dict[str, Array]], shapes: dict[str, list[int]]) -> dict[str, dict[str, Array]]:
+        """Give each of the flat fields its shape, in place."""
         for name, fields in found.items():
             output, shape = self._program.outputs[name], shapes[name]
             for field, values in fields.items():
                 at = output.dropped_axis(field)
-                self._store(name, field, rows, values.reshape(shape if at is None else shape[:at] + shape[at + 1 :]))
+                fields[field] = values.reshape(shape if at is None else shape[:at] + shape[at + 1 :])
+        return found
 
     def _store(self, name: str, field: str, rows: Indices, values: Array, samples: range | None = None) -> None:
         """`values` may end in rows of padding."""

@@ -93,11 +93,11 @@ def _statistics(estimate: Estimate) -> dict[str, NDArray[Any]]:
 
 def rows_first(estimate: Estimate) -> dict[str, NDArray[Any]]:
     """The fields as the engine holds them. An output without a row axis is one row."""
-    fields = _statistics(estimate)
-    for name, values in fields.items():
+    found = _statistics(estimate)
+    for name, values in found.items():
         if (axis := estimate.row_axis_of(name)) != 0:
-            fields[name] = values[None] if axis is None else np.moveaxis(values, axis, 0)
-    return fields
+            found[name] = values[None] if axis is None else np.moveaxis(values, axis, 0)
+    return found
 
 
 def placed(estimate: _E, names: Iterable[str]) -> _E:
