@@ -30,7 +30,7 @@ main_job() {
 run_tests() {
     if [ ! -d suite ]; then
         mkdir suite
-        cp -r "$root"/{README.md,benchmarks,custom_ops,docs,models,pyproject.toml,tests} suite
+        cp -r "$root"/{CHANGELOG.md,README.md,benchmarks,custom_ops,docs,models,pyproject.toml,tests} suite
     fi
     (cd suite && "../$1/bin/python" -m pytest -q -rfE --disable-warnings "${@:2}")
 }

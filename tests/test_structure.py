@@ -8,17 +8,17 @@ import pytest
 import typer.main
 
 import onnxdrop
-from onnxdrop import tasks
+from onnxdrop import cli, tasks
 from onnxdrop.cli.app import app
 from onnxdrop.options import FLAGS
 from onnxdrop.options.declaring import flag_of, names_in
 from onnxdrop.options.sampling import Sampling
 
-ROOT = Path(__file__).parents[1]
 TREES = {
-    path.relative_to(ROOT).as_posix(): ast.parse(path.read_text(encoding="utf-8"))
-    for folder in ("onnxdrop", "cli")
-    for path in (ROOT / folder).rglob("*.py")
+    f"{package.__name__}/{path.relative_to(folder).as_posix()}": ast.parse(path.read_text(encoding="utf-8"))
+    for package in (onnxdrop, cli)
+    for folder in [Path(package.__file__).parent]
+    for path in folder.rglob("*.py")
 }
 
 
@@ -64,7 +64,7 @@ def test_no_module_outside_tasks_names_a_task():
 
 
 def test_a_task_is_a_file():
-    assert {path.stem for path in (ROOT / "onnxdrop/tasks").glob("[!_]*.py")} == set(tasks.NAMES)
+    assert {path.stem for path in Path(tasks.__file__).parent.glob("[!_]*.py")} == set(tasks.NAMES)
 
 
 @pytest.mark.parametrize(

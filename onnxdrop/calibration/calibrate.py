@@ -100,7 +100,7 @@ def _for_one_output(predictor: Predictor, problem: Problem) -> Predictor:
 
 
 def _features(predictor: Predictor, problem: Problem) -> Features | None:
-    if not predictor.options.decision.novelty or problem.places:
+    if not predictor.options.decision.novelty or problem.label_sample:
         return None
     tensor = find_inner(predictor.model, problem.output).features
     return Features(tensor, is_hidden(predictor.model, tensor)) if tensor else None
@@ -110,7 +110,7 @@ def _tell_of_the_bank(decision: Decision, problem: Problem, bank: Novelty | None
     if not decision.novelty:
         if decision.false_alarm != DEFAULT_FALSE_ALARM:
             notices.add("no-effect", "--false-alarm has no effect with --no-novelty.")
-    elif problem.places:
+    elif problem.label_sample:
         notices.add(
             "no-novelty", f"a calibration of {problem.over} has no novelty, and nothing for `drift` to compare with."
         )
@@ -144,16 +144,16 @@ def _fitted(
     notices: Notices,
 ) -> Record[Fit]:
     decision, settings, names = predictor.options.decision, predictor.engine.settings, predictor.card.class_names
-    (tuning, held_out), places = halves, problem.places
+    (tuning, held_out), label_sample = halves, problem.label_sample
     measured = bank.measure(seen.features) if bank and seen.features is not None else {}
     fit = fit_method(decision, problem, seen.sampled, seen.plain, halves, measured.get("novel"))
     baseline = fit_method(decision, problem, seen.plain, seen.sampled, halves, measured.get("novel"))
     if decision.risk and fit.risk:
         fit.risk.check(decision.risk)
     notices.merge(predictor.notices)
-    if places:
+    if label_sample:
         signals = {}
-        notices.merge(places.notices(fit, seen.sampled, held_out, decision.coverage, names))
+        notices.merge(label_sample.notices(fit, seen.sampled, held_out, decision.coverage, names))
     else:
         signals = reference.signals(fit, seen.sampled, measured.get("novelty"))
         sampled = not settings.one_pass
@@ -181,7 +181,7 @@ def _fitted(
         risk=decision.risk,
         reference=reference.pack({name: values[held_out] for name, values in signals.items()}) or None,
         novelty=bank,
-        over=problem.over if places else None,
+        over=problem.over if label_sample else None,
         ignore_index=decision.ignore_index,
         output_covers=decision.output_covers,
     )

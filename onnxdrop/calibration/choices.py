@@ -54,7 +54,7 @@ def choose(predictor: Predictor, problem: Problem, tuning: Ints, progress: Progr
     rate = predictor.engine.settings.rate
     assert not isinstance(rate, str)
     # A classifier can meet any limit above one pass, by sampling fewer rows.
-    may_skip = problem.classes and not problem.places and sampling.sure is None and (max_cost or 0) > 1
+    may_skip = problem.classes and not problem.label_sample and sampling.sure is None and (max_cost or 0) > 1
     given = None if sampling.sites is None else str(sampling.sites)
     found = _open_choices(predictor.model, given, rate, sampling.samples, max_cost, may_skip, notices)
     choices = Choices({"sites": found.sites, "rate": rate}, [], 1)
@@ -81,11 +81,13 @@ def _search(
         trial = predictor.with_options(few_samples | {"sites": sites, "rate": rate})
         seen = observe(trial, problem, lambda done: progress(done * share), only=few_rows)
         losses = problem.fit.tuned_losses(seen.sampled, problem.labels[problem.entries(few_rows)])
-        return problem.places.by_row(losses, problem.places.of(few_rows)) if problem.places else losses
+        return (
+            problem.label_sample.by_row(losses, problem.label_sample.of(few_rows)) if problem.label_sample else losses
+        )
 
     first = rate
     if first is None:
-        first = _standing_rate(
+        first = _harmless_rate(
             predictor.with_options(few_samples | {"sites": found.candidates[-1].sites, "rate": AUTO}), problem
         )
     best, trials = search.search(found.candidates, first, rate is None, losses_of)
@@ -93,7 +95,7 @@ def _search(
     return Choices({"sites": best.sites, "rate": best.rate}, trials, left)
 
 
-def _standing_rate(predictor: Predictor, problem: Problem) -> float:
+def _harmless_rate(predictor: Predictor, problem: Problem) -> float:
     """What `--rate auto` finds, or the lowest usual rate if even that wrecks the answers."""
     try:
         return survey.survey(predictor, problem.examples.source, STATISTICS)[0].decided.rate or DEFAULT_RATE

@@ -1,7 +1,7 @@
-"""Outputs with a class for each pixel or token, which are both called places.
+"""Outputs with a class for each pixel or token. "Pixels" below stands for both.
 
-A seeded sample of each row's labelled places stands for the row, so a classifier's fit serves, in bounded memory.
-The places of one row are not independent. So rows are split, folded, resampled and counted, and places never are.
+A seeded sample of each row's labelled pixels stands for the row, so a classifier's fit serves, in bounded memory.
+The pixels of one row are not independent. So rows are split, folded, resampled and counted, and pixels never are.
 """
 
 from abc import ABC, abstractmethod
@@ -21,15 +21,15 @@ from onnxdrop.tasks.common.estimate import Floats
 from onnxdrop.tasks.common.task import PIXELS
 
 # The size of the sample over all rows. Every row still gives one place.
-MOST_PLACES: Final = 1 << 17
+MOST_SAMPLED: Final = 1 << 17
 MOST_VALUES: Final = 1 << 21
 USUALLY_IGNORED: Final = 255
-# A class with so many places draws a notice if its own coverage is this far under the one asked for.
+# A class with so many pixels draws a notice if its own coverage is this far under the one asked for.
 _FEWEST_OF_A_CLASS, _SHORTFALL = 30, 0.15
 
 
 class Truth(ABC):
-    """The labels of all the places of every row."""
+    """The labels of all the pixels of every row."""
 
     over: str
 
@@ -49,7 +49,7 @@ class LabelSample:
     Attributes:
         owner: each place's row.
         spots: where each lies in its row's map of classes, flattened.
-        labelled: the number of places that were sampled from.
+        labelled: the number of pixels that were sampled from.
     """
 
     truth: Truth
@@ -60,7 +60,7 @@ class LabelSample:
 
     @classmethod
     def sample(cls, truth: Truth, rows: int, classes: int, seed: int, left_out: range, notices: Notices) -> Self:
-        most = max(min(MOST_PLACES, MOST_VALUES // classes) // rows, 1)
+        most = max(min(MOST_SAMPLED, MOST_VALUES // classes) // rows, 1)
         spots, labels, labelled = [], [], 0
         for row in range(rows):
             found = truth.classes(row).ravel()
@@ -88,17 +88,17 @@ class LabelSample:
 
     @cached_property
     def weights(self) -> Floats:
-        """Each row's places add up to 1."""
+        """Each row's pixels add up to 1."""
         return np.asarray(1 / np.bincount(self.owner)[self.owner])
 
     def of(self, rows: Ints) -> Ints:
-        """The places of these rows."""
+        """The pixels of these rows."""
         return np.flatnonzero(np.isin(self.owner, rows))
 
-    def by_row(self, values: Array, places: Ints | slice = slice(None)) -> Floats:
-        """The mean over each row's places, for the rows that own `places`, in their order."""
-        _, owner = np.unique(self.owner[places], return_inverse=True)
-        return np.asarray(np.bincount(owner, values * self.weights[places]))
+    def by_row(self, values: Array, entries: Ints | slice = slice(None)) -> Floats:
+        """The mean over each row's pixels, for the rows that own `entries`, in their order."""
+        _, owner = np.unique(self.owner[entries], return_inverse=True)
+        return np.asarray(np.bincount(owner, values * self.weights[entries]))
 
     def notices(
         self, fit: Fit, raw: Raw, held_out: Ints, coverage: float, class_names: Sequence[str] | None
@@ -123,7 +123,7 @@ class LabelSample:
         return found
 
     def located(self, row: int, grid: tuple[int, ...]) -> tuple[slice, tuple[Array, ...]]:
-        """A row's part of the sample, and an index of those places in an output of the shape `grid`."""
+        """A row's part of the sample, and an index of those pixels in an output of the shape `grid`."""
         part, cells = slice(*np.searchsorted(self.owner, [row, row + 1])), self.truth.cells(row, grid)
         spots = np.unravel_index(self.spots[part], tuple(map(len, cells)))
         return part, tuple(along[at] for along, at in zip(cells, spots, strict=True))
@@ -135,22 +135,25 @@ def ignored(index: int | None, classes: int) -> int:
 
 
 class Tally:
-    """Exact counts over all labelled places, as [groups, 3, classes]: the right ones, the true and the predicted.
+    """Exact counts over all labelled pixels, as [groups, 3, classes]: the right ones, the true and the predicted.
 
     A group is a row, until there are too many of those. Tokens are counted as one class.
     """
 
     MOST_GROUPS: Final = 1024
 
-    def __init__(self, places: LabelSample, classes: int) -> None:
-        self._places, self._classes = places, classes if places.truth.over == PIXELS else 1
-        self.counts = np.zeros((min(len(places.rows), self.MOST_GROUPS), 3, self._classes), np.int64)
+    def __init__(self, label_sample: LabelSample, classes: int) -> None:
+        self._label_sample, self._classes = label_sample, classes if label_sample.truth.over == PIXELS else 1
+        self.counts = np.zeros((min(len(label_sample.rows), self.MOST_GROUPS), 3, self._classes), np.int64)
 
     def add(self, row: int, truth: Array, predicted: Array) -> None:
-        """`truth` is the row's map of classes, and `predicted` is shaped as the output's places."""
+        """`truth` is the row's map of classes, and `predicted` is shaped as the output's pixels."""
         if not (counted := truth >= 0).any():
             return
-        actual, guessed = truth[counted], predicted[np.ix_(*self._places.truth.cells(row, predicted.shape))][counted]
-        group = self.counts[np.searchsorted(self._places.rows, row) % len(self.counts)]
+        actual, guessed = (
+            truth[counted],
+            predicted[np.ix_(*self._label_sample.truth.cells(row, predicted.shape))][counted],
+        )
+        group = self.counts[np.searchsorted(self._label_sample.rows, row) % len(self.counts)]
         for counts, values in zip(group, (actual[actual == guessed], actual, guessed), strict=True):
             counts += np.bincount(values, minlength=self._classes) if self._classes > 1 else len(values)

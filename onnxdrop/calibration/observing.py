@@ -96,11 +96,13 @@ def observe(
     positions = np.arange(others.count) if others else problem.positions if only is None else only
     is_wanted = np.zeros(examples.count, bool)
     is_wanted[positions] = True
-    request = Request(keep_samples=converge and not problem.places, plain_too=plain_too and only is None, lists=False)
+    request = Request(
+        keep_samples=converge and not problem.label_sample, plain_too=plain_too and only is None, lists=False
+    )
     loop = Loop(predictor, request, lambda rows: progress(rows / examples.count))
     outcomes = loop.outcomes(examples.source, lambda batch: is_wanted[batch.rows])
-    if problem.places:
-        return _observe_places(predictor, outcomes, problem, problem.places, only, with_tallies=converge)
+    if problem.label_sample:
+        return _observe_dense(predictor, outcomes, problem, problem.label_sample, only, with_tallies=converge)
     return _observe_rows(predictor, outcomes, problem, is_wanted, logits, converge=converge)
 
 
@@ -149,24 +151,24 @@ def _observe_rows(
     return Observed(joined[0], joined[1], seconds, dict(zip(counts, means.tolist(), strict=True)), table, energy)
 
 
-def _observe_places(
+def _observe_dense(
     predictor: Predictor,
     outcomes: Iterator[Outcome],
     problem: Problem,
-    places: LabelSample,
+    label_sample: LabelSample,
     only: Ints | None,
     *,
     with_tallies: bool,
 ) -> Observed:
     output, task = problem.output, predictor.task_of(problem.output)
-    tallies = [Tally(places, problem.columns) for _ in range(2)] if with_tallies else []
+    tallies = [Tally(label_sample, problem.columns) for _ in range(2)] if with_tallies else []
     tables: list[Floats] = []
-    spread, seconds = np.zeros((len(places.owner), 1)), np.zeros(2)
+    spread, seconds = np.zeros((len(label_sample.owner), 1)), np.zeros(2)
     for outcome in outcomes:
         rows, estimate = outcome.batch.rows, outcome.estimates[output]
         fields, axis = rows_first(estimate), class_axis_of(estimate)
         seconds += outcome.seconds
-        # Both are [rows, *places, classes]: the mean probabilities, and what a plain pass gives.
+        # Both are [rows, *grid, classes]: the mean probabilities, and what a plain pass gives.
         found = [classes_last(fields["probs"], axis)]
         if outcome.plain:
             values, rows_at = outcome.plain[output], estimate.row_axis
@@ -174,19 +176,19 @@ def _observe_places(
         tables = tables or [np.zeros((len(spread), found[0].shape[-1])) for _ in found]
         _check_places(found, tables[0].shape[1], rows, output)
         for at, row in enumerate(rows.tolist()):
-            part, cells = places.located(row, found[0].shape[1:-1])
+            part, cells = label_sample.located(row, found[0].shape[1:-1])
             spread[part, 0] = fields["mutual_information"][at][cells]
             for table, values in zip(tables, found, strict=True):
                 table[part] = values[at][cells]
             if tallies and part.stop > part.start:
-                truth = places.truth.classes(row)
+                truth = label_sample.truth.classes(row)
                 tallies[0].add(row, truth, _likeliest(found[0][at], None))
                 tallies[1].add(row, truth, _likeliest(found[1][at], task))
     sampled = Raw(tables[0], spread)
     differs = len(tables) > 1 and not predictor.engine.settings.one_pass
     plain = Raw(centers(tables[1], task), 0 * spread) if differs else sampled
     if only is not None:
-        sampled = plain = sampled.take(places.of(only))
+        sampled = plain = sampled.take(label_sample.of(only))
     return Observed(sampled, plain, seconds, {}, None, None, tuple(each.counts for each in tallies))
 
 

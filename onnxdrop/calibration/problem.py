@@ -40,7 +40,7 @@ class Problem:
     Attributes:
         positions: of the examples that count.
         first: the first rows, and the `layout` that they have.
-        places: a sample of the rows' pixels or tokens, if those are labelled. `labels` then holds theirs.
+        label_sample: a sample of the rows' pixels or tokens, if those are labelled. `labels` then holds theirs.
     """
 
     output: str
@@ -51,7 +51,7 @@ class Problem:
     labels: Labels
     first: Batch
     layout: Layout
-    places: LabelSample | None
+    label_sample: LabelSample | None
 
     @property
     def classes(self) -> bool:
@@ -60,16 +60,16 @@ class Problem:
     @property
     def over(self) -> str:
         """What a label belongs to, in the plural."""
-        return self.places.truth.over if self.places else ROWS
+        return self.label_sample.truth.over if self.label_sample else ROWS
 
     @property
     def rows(self) -> Ints:
         """Those that have a label. With one for each row, they are counted along `positions`."""
-        return self.places.rows if self.places else np.arange(len(self.positions))
+        return self.label_sample.rows if self.label_sample else np.arange(len(self.positions))
 
     def entries(self, rows: Ints) -> Ints:
         """Where these rows are among the labels and the predictions."""
-        return self.places.of(rows) if self.places else rows
+        return self.label_sample.of(rows) if self.label_sample else rows
 
     def check_agreement(self, plain: Raw) -> list[Notice]:
         """Refuse labels of which the model knows nothing, and return reasons to doubt others."""
@@ -98,7 +98,7 @@ def load_problem(
     left_out = _seen_before(predictor, examples, notices)
     first = next(Loop(predictor, STATISTICS, notices=notices).outcomes(examples.source))
     estimate = first.estimates[output]
-    grid, places = grid_of(estimate), None
+    grid, label_sample = grid_of(estimate), None
     if grid and math.prod(grid) == 1 and examples.largest:
         # A first text of one token looks like a row with one class.
         Loop(predictor, STATISTICS).run(examples.largest, longest := Stretch())
@@ -109,8 +109,8 @@ def load_problem(
         columns = max(1 if estimate.class_axis is None else estimate.mean.shape[estimate.class_axis], 2)
         label_forms.check_count(names, columns)
         truth = _truth(predictor, examples, labels, column, grid, columns, notices)
-        places = LabelSample.sample(truth, examples.count, columns, engine.settings.seed, left_out, notices)
-        encoded = places.labels
+        label_sample = LabelSample.sample(truth, examples.count, columns, engine.settings.seed, left_out, notices)
+        encoded = label_sample.labels
     elif decision.ignore_index is not None:
         raise OptionError("--ignore-index is for pixels and tokens, but the model has one answer a row. Leave it out.")
     else:
@@ -127,7 +127,7 @@ def load_problem(
         labels=encoded,
         first=first.batch,
         layout=engine.layout(first.batch.inputs),
-        places=places,
+        label_sample=label_sample,
     )
 
 

@@ -30,7 +30,7 @@ def check_recipe(decision: Decision, problem: Problem, share: float = 1) -> None
         raise OptionError("--sets is for a classifier: a regressor gets intervals. Leave it out.")
     if decision.risk is None:
         return
-    if problem.places:
+    if problem.label_sample:
         raise no_risk(problem.over)
     if not problem.classes and decision.max_error is None:
         raise OptionError("for a regressor, --risk needs --max-error: the error beyond which an answer is wrong.")
@@ -54,9 +54,9 @@ def fit_method(
     """`halves` holds rows, also where the predictions are those of their pixels or tokens."""
     labels, held_out, is_adaptive = problem.labels, problem.entries(halves[1]), decision.sets == ADAPTIVE_SETS
     fit = problem.fit.fit(raw, labels, problem.entries(halves[0]), held_out, rival)
-    if isinstance(fit, ClassifierFit) and problem.places:
+    if isinstance(fit, ClassifierFit) and problem.label_sample:
         with_sets = fit.with_adaptive_sets if is_adaptive else fit.with_sets_by_row
-        return with_sets(raw.take(held_out), labels[held_out], problem.places.owner[held_out])
+        return with_sets(raw.take(held_out), labels[held_out], problem.label_sample.owner[held_out])
     if isinstance(fit, ClassifierFit) and is_adaptive:
         fit = fit.with_adaptive_sets(raw.take(held_out), labels[held_out])
     return fit.with_risk(raw, labels, *halves, novel, decision.max_error)

@@ -10,7 +10,7 @@ from typing import Any
 from onnxdrop.data.feed import Context
 from onnxdrop.errors import InputError
 from onnxdrop.options.declaring import flag_of
-from onnxdrop.options.reading import IMAGE, PLACES, TEXT, ReadOptions, Remembered
+from onnxdrop.options.reading import IMAGE, PATH_OPTIONS, TEXT, ReadOptions, Remembered
 
 
 def how_read(context: Context) -> Remembered:
@@ -18,7 +18,7 @@ def how_read(context: Context) -> Remembered:
     options = context.options
     given = {name: getattr(options, name) for name in vars(options) if name in context.used}
     given = {name: value for name, value in given.items() if value != getattr(ReadOptions, name)} | context.decided
-    for name in PLACES:
+    for name in PATH_OPTIONS:
         if os.path.exists(given.get(name, "")):
             given[name] = os.path.abspath(given[name])
     plain = {name: list(value) if isinstance(value, tuple) else value for name, value in given.items()}
@@ -58,7 +58,9 @@ def check_steps(context: Context, names: Collection[str], describe: Callable[[Re
     is_other_white = "image_white" in changed and then.image_white is not None
     if is_other_white or (expected is not None and expected != digest(options)):
         if not changed:
-            place = next(filter(None, (getattr(options, name) for name in PLACES if name in names)), "its options")
+            place = next(
+                filter(None, (getattr(options, name) for name in PATH_OPTIONS if name in names)), "its options"
+            )
             raise InputError(
                 f"the calibration was made on rows that were read otherwise than {place} reads these. Give the "
                 "--tokenizer or --preprocessor that it was made with, or calibrate again."

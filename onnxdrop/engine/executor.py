@@ -25,7 +25,7 @@ Stepped = dict[str, list[Any]]
 # Weights up to this size stay in each core's cache, and cost little to hold in a second session.
 _LIGHT_BYTES: Final = 1 << 21
 # A row whose samples' largest tensor is under this takes no longer than the calls around it.
-_BRIEF_BYTES: Final = 1 << 17
+_SMALL_BYTES: Final = 1 << 17
 
 
 class MistracedError(Exception):
@@ -91,8 +91,8 @@ class Executor:
         self.most_rows = None if on_cpu else replace(plan, row_bytes=plan.prefix_bytes).capacity(free)
         self.workers = (sessions.threads or cores()) if on_cpu and folded and plan.weight_bytes <= _LIGHT_BYTES else 1
         settings, light = program.settings, plan.all_weight_bytes <= _LIGHT_BYTES
-        brief = max(plan.row_bytes * settings.samples, plan.prefix_bytes) <= _BRIEF_BYTES and not plan.group
-        self.use_single_row_session = on_cpu and folded and light and brief and not settings.is_adaptive
+        is_small = max(plan.row_bytes * settings.samples, plan.prefix_bytes) <= _SMALL_BYTES and not plan.group
+        self.use_single_row_session = on_cpu and folded and light and is_small and not settings.is_adaptive
         self._joined: Runner | None = None
 
     def parts(self, stage: range) -> list[range]:

@@ -225,7 +225,7 @@ def _rebuilt(proto: ModelProto, nodes: flow.Nodes, outputs: Sequence[str]) -> Mo
     stored, kept = ({tensor.name for tensor in each.initializer} for each in (graph, rebuilt.graph))
     overridable = kept if proto.ir_version >= 4 else set()
     rebuilt.graph.input.extend(value for value in graph.input if value.name not in stored or value.name in overridable)
-    # Notes on shapes are often stale. They are believed only where nothing else is known, and where they name a size.
+    # `value_info` is often stale. It is believed only where nothing else is known, and where it names a size.
     foreign = {name for node in nodes if node.domain not in schema.STANDARD_DOMAINS for name in node.output}
     symbols = {size for value in graph.input for size in declared_shape(value) or () if isinstance(size, str)}
     rebuilt.graph.value_info.extend(

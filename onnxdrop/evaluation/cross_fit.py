@@ -10,7 +10,7 @@ from onnxdrop.calibration.observing import Observed
 from onnxdrop.calibration.problem import Problem
 from onnxdrop.calibration.recipe import Features, fit_method, fit_novelty
 from onnxdrop.evaluation import metrics, scoring, unknown
-from onnxdrop.evaluation.dense import metrics_of_places
+from onnxdrop.evaluation.dense import sample_metrics
 from onnxdrop.fits.fit import Fit, split
 from onnxdrop.fits.stored import Record
 from onnxdrop.options.decision import Decision
@@ -80,8 +80,8 @@ class CrossFit:
         ]  # fmt: skip
         ranking = scoring.ranks(classes, raw, fitted, fold_of_row, self._coverage)
         scored = dataclasses.replace(scoring.gather(parts, folds), ranking=ranking[:rows])
-        if problem.places:
-            return scored, metrics_of_places(scored, problem.places, seen.tallies[not sampled])
+        if problem.label_sample:
+            return scored, sample_metrics(scored, problem.label_sample, seen.tallies[not sampled])
         found = scoring.metrics_of(scored)
         if (outside := np.arange(len(ranking)) >= rows).any():
             found["ood_auroc"] = metrics.auroc(ranking, outside)

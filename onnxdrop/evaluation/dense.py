@@ -1,4 +1,4 @@
-"""The figures of pixels and tokens. A resample draws whole rows, since the places of one are not independent."""
+"""The figures of pixels and tokens. A resample draws whole rows, since those of one are not independent."""
 
 from collections.abc import Mapping, Sequence
 from typing import Final
@@ -14,13 +14,13 @@ from onnxdrop.signature import Array
 from onnxdrop.tasks.common.estimate import Floats
 from onnxdrop.tasks.common.task import PIXELS
 
-# A resample costs as much as the sample has places, so there are as few as for the largest tables.
+# A resample costs as much as the sample has pixels or tokens, so there are as few as for the largest tables.
 RESAMPLES: Final = 200
 
 
-def metrics_of_places(scored: Scored, places: LabelSample, tally: Array) -> dict[str, metrics.Metric]:
-    """They take counts of the rows that have places. In what the coverage governs, each row weighs the same."""
-    _, owner, sizes = np.unique(places.owner, return_inverse=True, return_counts=True)
+def sample_metrics(scored: Scored, label_sample: LabelSample, tally: Array) -> dict[str, metrics.Metric]:
+    """They take counts of the rows that have labels. In what the coverage governs, each row weighs the same."""
+    _, owner, sizes = np.unique(label_sample.owner, return_inverse=True, return_counts=True)
 
     def of_rows(metric: metrics.Metric) -> metrics.Metric:
         return lambda counts: np.concatenate([metric(each[None, owner]) for each in counts])
@@ -41,8 +41,8 @@ def metrics_of_places(scored: Scored, places: LabelSample, tally: Array) -> dict
     means = {"log_loss": scored.loss, "brier": scored.brier}
     found |= {name: pooled(values) for name, values in means.items() if values is not None}
     shares = {"coverage": scored.covered, "set_size": scored.size, "abstain_rate": scored.abstain}
-    found |= {name: metrics.mean(places.by_row(values)) for name, values in shares.items() if values is not None}
-    if places.truth.over == PIXELS:
+    found |= {name: metrics.mean(label_sample.by_row(values)) for name, values in shares.items() if values is not None}
+    if label_sample.truth.over == PIXELS:
         found["mean_iou"] = lambda counts: np.nanmean(_iou(summed(counts)), axis=-1)
     return found
 
@@ -57,9 +57,9 @@ def class_iou(tallies: Mapping[str, Array], names: Sequence[str] | None) -> dict
     return found
 
 
-def basis(places: LabelSample) -> str:
+def basis(label_sample: LabelSample) -> str:
     """What the figures are measured on."""
-    over, sample, labelled = places.truth.over, len(places.owner), places.labelled
+    over, sample, labelled = label_sample.truth.over, len(label_sample.owner), label_sample.labelled
     exact = "accuracy and mean IoU count" if over == PIXELS else "accuracy counts"
     counted = (
         f"the figures count all {labelled:,} labelled {over}"
@@ -69,14 +69,16 @@ def basis(places: LabelSample) -> str:
     return f"{counted}. Coverage, set size and abstain rate are means over rows, and the intervals resample rows."
 
 
-def list_doubtful(scored: Scored, places: LabelSample, captions: Mapping[int, str]) -> list[list[str]]:
-    """The rows whose places calibrated MC is least sure of, on average."""
+def list_doubtful(scored: Scored, label_sample: LabelSample, captions: Mapping[int, str]) -> list[list[str]]:
+    """The rows whose pixels or tokens calibrated MC is least sure of, on average."""
     assert scored.size is not None
     assert scored.covered is not None
-    columns = [places.by_row(each) for each in (1 - scored.uncertainty, 1 - scored.risk, scored.size, scored.covered)]
+    columns = [
+        label_sample.by_row(each) for each in (1 - scored.uncertainty, 1 - scored.risk, scored.size, scored.covered)
+    ]
     lines = [["row", *(["input"] if captions else []), "confidence", "accuracy", "set size", "coverage"]]
     for at in np.argsort(columns[0], kind="stable")[:MOST_LISTED]:
-        row = int(places.rows[at])
+        row = int(label_sample.rows[at])
         lines.append([str(row), *([captions[row]] if captions else []), *(f"{each[at]:.3f}" for each in columns)])
     return lines
 

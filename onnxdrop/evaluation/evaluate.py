@@ -88,13 +88,13 @@ def evaluate(
     warnings = problem.check_agreement(seen.plain)
 
     record, decision, settings = predictor.calibration, predictor.options.decision, predictor.engine.settings
-    count, ood_rows, places = len(problem.positions), unknown.count if unknown else 0, problem.places
+    count, ood_rows, label_sample = len(problem.positions), unknown.count if unknown else 0, problem.label_sample
     methods = [name for name in METHODS if name.startswith("one_pass") or not settings.one_pass]
     cross_fit = CrossFit(problem, every, record, decision, features, settings.seed)
     scored, measures = {}, {}
     for method in methods:
         scored[method], measures[method] = cross_fit.measure(method, deployed=method == methods[-1])
-    resamples, lead = dense.RESAMPLES if places else MOST_RESAMPLES, scored[methods[-1]]
+    resamples, lead = dense.RESAMPLES if label_sample else MOST_RESAMPLES, scored[methods[-1]]
     comparisons = compare(measures, len(problem.rows), ood_rows, settings.seed, resamples)
     if settings.one_pass:
         word, summary = "one pass", "one pass. The calibration draws no samples: to compare with MC, leave it out."
@@ -124,7 +124,7 @@ def evaluate(
         notices=tuple(notices),
         risk=decision.risk,
         ood_scores=detections(cross_fit.ood_scores(methods), count, ood_rows, settings.seed) if ood_rows else {},
-        groups={} if cells is None else groups(cells, lead, places),
+        groups={} if cells is None else groups(cells, lead, label_sample),
         over=problem.over,
         guarantee=guarantee(record.over or ROWS if record else problem.over, decision.coverage),
         class_iou=dense.class_iou(
@@ -149,12 +149,12 @@ def _groups_of(by: str | ArrayLike | None, problem: Problem) -> Array | None:
     cells = check_groups(
         column_cells(by, problem.examples) if isinstance(by, str) else np.asarray(by), problem.examples.count
     )
-    return cells if problem.places else cells[problem.positions]
+    return cells if problem.label_sample else cells[problem.positions]
 
 
 def _check(predictor: Predictor, problem: Problem, *, has_ood: bool) -> None:
     record, decision, count = predictor.calibration, predictor.options.decision, len(problem.rows)
-    if problem.places and has_ood:
+    if problem.label_sample and has_ood:
         raise OptionError(
             f"--ood needs one answer a row, but the model has one for each of a row's {problem.over}. Leave it out."
         )
@@ -163,7 +163,7 @@ def _check(predictor: Predictor, problem: Problem, *, has_ood: bool) -> None:
         check_recipe(decision, problem, 1 - 1 / FOLDS)
     elif count < FEWEST_ROWS:
         raise InputError(f"{count} labelled rows are too few to evaluate on. Give at least {FEWEST_ROWS}.")
-    elif bool(problem.places) != bool(record.over):
+    elif bool(problem.label_sample) != bool(record.over):
         raise InputError(
             f"the calibration is for {record.over or ROWS}, but on these inputs the model answers for {problem.over}. "
             "Calibrate on inputs of this shape."
@@ -213,8 +213,8 @@ def _tell_of_the_figures(predictor: Predictor, problem: Problem, lead: Scored, n
             "few-errors",
             f"the model is wrong on {errors} of the {problem.over}, too few for reliable intervals. Give more rows.",
         )
-    if problem.places:
-        notices.add("basis", dense.basis(problem.places))
+    if problem.label_sample:
+        notices.add("basis", dense.basis(problem.label_sample))
     if record and record.over and record.over != problem.over:
         notices.add(
             "basis", f"the calibration's coverage is over {record.over}, and these figures are over {problem.over}."
@@ -240,8 +240,8 @@ def _chart_data(
     predictor: Predictor, problem: Problem, seen: Observed, scored: Mapping[str, Scored], lead: Scored
 ) -> ChartData:
     captions, spread = problem.examples.captions, seen.sampled.spread.mean(axis=1)
-    if problem.places:
-        doubtful = dense.list_doubtful(lead, problem.places, captions)
+    if problem.label_sample:
+        doubtful = dense.list_doubtful(lead, problem.label_sample, captions)
     else:
         doubtful = list_doubtful(
             seen.sampled, lead, problem.labels, problem.positions, captions, predictor.card.class_names

@@ -34,7 +34,7 @@ class CalibratedEstimate(Estimate):
         coverage: the share of rows whose set or interval should hold the truth. For pixels or tokens, it is the share
             of a row's, on average over rows.
         prediction_set: for classifiers, bool [rows, classes]; [rows, 2] for a one-logit head. A set can be empty.
-            For pixels or tokens it is [rows, *places, classes], and `abstain` is [rows, *places].
+            For pixels or tokens it is [rows, *grid, classes], and `abstain` is [rows, *grid].
         predictive_std: for regressors, the calibrated standard deviation of the truth around `mean`.
         lower: with `upper`, the conformal interval, shaped as `mean`. It holds for all of a row's targets at once.
         abstain: bool [rows]. The set does not hold exactly one class, or the interval is unusually wide.

@@ -1,4 +1,4 @@
-"""Applying a classifier's fit to each pixel or token of an output. Both are called places."""
+"""Applying a classifier's fit to each pixel or token of an output."""
 
 from collections.abc import Mapping, Sequence
 from typing import Final
@@ -40,7 +40,7 @@ def classes_last(values: Array, axis: int | None) -> Array:
 
 
 def grid_of(estimate: Estimate) -> tuple[int, ...]:
-    """The shape of a row's places. It is empty for anything but a classifier."""
+    """The shape of a row's pixels or tokens. It is empty for anything but a classifier."""
     return rows_first(estimate)["entropy"].shape[1:] if estimate.entropy is not None else ()
 
 

@@ -20,7 +20,7 @@ from onnxdrop.fits.migration import migrated
 from onnxdrop.fits.novelty import Novelty
 from onnxdrop.fits.reference import SIGNAL
 from onnxdrop.fits.tables import FITS, HEADS
-from onnxdrop.options.reading import PLACES, ReadOptions, Remembered
+from onnxdrop.options.reading import PATH_OPTIONS, ReadOptions, Remembered
 from onnxdrop.options.sampling import Sampling
 from onnxdrop.tasks import NAMES, task_named
 
@@ -205,7 +205,7 @@ def _with_places(record: Record[Fit], change: Callable[[str], str]) -> Record[Fi
     if record.reading is None:
         return record
     options = record.reading.options
-    changed = options | {name: change(options[name]) for name in PLACES if options.get(name)}
+    changed = options | {name: change(options[name]) for name in PATH_OPTIONS if options.get(name)}
     return dataclasses.replace(record, reading=dataclasses.replace(record.reading, options=changed))
 
 

@@ -87,7 +87,7 @@ class Tracer:
             self.step(node, facts)
             if node.domain in schema.STANDARD_DOMAINS:
                 continue
-            # For an operator that nobody here knows, the file's own notes are all there is.
+            # For an operator that nobody here knows, the file's own `value_info` is all there is.
             for name in node.output:
                 if name in declared and facts[name].shape is None and (shape := declared_shape(declared[name])):
                     sizes = tuple(symbols.get(size) if isinstance(size, str) else size for size in shape)

@@ -1,4 +1,4 @@
-"""Shape notes for the custom operators' outputs, which no runtime can infer."""
+"""`value_info` for the custom operators' outputs, which no runtime can infer."""
 
 import contextlib
 

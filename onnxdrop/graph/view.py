@@ -283,9 +283,9 @@ class Scope:
             dense, sparse = self.proto.initializer, self.proto.sparse_initializer
             _arrange(dense, [each for each in dense if each.name not in gone])
             _arrange(sparse, [each for each in sparse if each.values.name not in gone])
-        notes = self.proto.value_info
-        if len(kept := [each for each in notes if not self._is_gone(each.name)]) < len(notes):
-            _arrange(notes, kept)
+        value_info = self.proto.value_info
+        if len(kept := [each for each in value_info if not self._is_gone(each.name)]) < len(value_info):
+            _arrange(value_info, kept)
         if self._declarations:
             declared = {*_names(self.proto.value_info), *_names(self.proto.output)}
             self.proto.value_info.extend(info for name, info in self._declarations.items() if name not in declared)

@@ -157,7 +157,7 @@ class ReadOptions:
         store(
             self, "columns", (self.columns,) if isinstance(self.columns, str) and self.columns else tuple(self.columns)
         )
-        for name in PLACES:
+        for name in PATH_OPTIONS:
             if isinstance(getattr(self, name), os.PathLike):
                 store(self, name, os.fspath(getattr(self, name)))
         for name in ("exclude", "keep_columns"):
@@ -181,4 +181,4 @@ TEXT = frozenset({"tokenizer", "max_length"})
 IMAGE = frozenset(name for name in names_in(ReadOptions) if name.startswith("image_")) | {"preprocessor", "bgr"}
 SCALING: Final = ("image_scale", "image_mean", "image_std")
 # Those that name a file or a folder.
-PLACES: Final = ("tokenizer", "preprocessor")
+PATH_OPTIONS: Final = ("tokenizer", "preprocessor")

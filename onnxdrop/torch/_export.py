@@ -13,7 +13,7 @@ def export_node(
     """The node's one output, which has the type and shape of `like`. Attributes are integers or lists of them."""
     name = f"{domain}::{op_type}"
     if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
-        output: torch.Tensor = _Traced.apply(name, attributes, like, *inputs)  # type: ignore[no-untyped-call]
+        output: torch.Tensor = _TracedDropout.apply(name, attributes, like, *inputs)  # type: ignore[no-untyped-call]
         return output
     # This exporter cannot write an empty list, which is the default anyway.
     written = {key: value for key, value in attributes.items() if value != []}
@@ -22,7 +22,7 @@ def export_node(
     )
 
 
-class _Traced(torch.autograd.Function):
+class _TracedDropout(torch.autograd.Function):
     """The TorchScript exporter's way."""
 
     @staticmethod

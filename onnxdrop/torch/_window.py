@@ -91,7 +91,7 @@ def _export(x: Tensor, w: Tensor, a: Tensor, c: Tensor, b: Tensor, height: int) 
         raise ModelError(f"the WindowSparse operator has no {w.dtype} kernel. Convert the model with .float() first.")
     result: Tensor
     if torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
-        result = _Traced.apply(x, w, a, c, b, height)  # type: ignore[no-untyped-call]
+        result = _TracedWindow.apply(x, w, a, c, b, height)  # type: ignore[no-untyped-call]
     else:
         result = torch.onnx.ops.symbolic(
             _OPERATOR,
@@ -104,7 +104,7 @@ def _export(x: Tensor, w: Tensor, a: Tensor, c: Tensor, b: Tensor, height: int) 
     return result
 
 
-class _Traced(torch.autograd.Function):
+class _TracedWindow(torch.autograd.Function):
     """For the TorchScript exporter, `dynamo=False`."""
 
     @staticmethod

@@ -96,7 +96,7 @@ class NumberReader:
         """Plain numbers, by NumPy's parser, which makes no object of a cell. None if they need a closer look."""
         if not isinstance(lines := cells.rows, list):
             return None
-        # A comma fails to parse, unless it has been settled as the decimal mark. A point would not.
+        # A comma fails to parse, unless it is known to be the decimal mark. A point would not.
         if self._decimal != "." and any("." in line for line in lines):
             return None
         if self._decimal == "," != cells.delimiter:

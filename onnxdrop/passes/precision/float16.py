@@ -192,7 +192,7 @@ class _Halves:
 
 
 def _declare(graph: GraphProto, half: dict[str, str], dropouts: list[NodeProto]) -> None:
-    """Carry the dropouts' shape notes over to the new names."""
+    """Carry the dropouts' `value_info` over to the new names."""
     wanted = {name for node in dropouts for name in (node.input[0], node.output[0])}
     for value in {value.name: value for value in (*graph.value_info, *graph.input, *graph.output)}.values():
         if half.get(value.name) in wanted:

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from onnxdrop.passes.sites import operators
-from onnxdrop.passes.sites.flow import Flow, Node
+from onnxdrop.passes.sites.flow import Flow, FlowNode
 from onnxdrop.passes.sites.lineage import Lineage, Residual, Stage, follow, kernel
 from onnxdrop.passes.sites.site import DEFAULT_RATE, Site
-from onnxdrop.passes.sites.unseen import Unseen, behind_calls, behind_fusions, behind_reshapes, behind_strangers
+from onnxdrop.passes.sites.unseen import Unseen, behind_calls, behind_fusions, behind_reshapes, behind_unknown_operators
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Findings:
 class _Place:
     kind: str
     tensor: str
-    consumers: tuple[Node, ...]
+    consumers: tuple[FlowNode, ...]
     depth: int | None = None
     shared_axes: tuple[int, ...] = ()
     quantization: tuple[str, str] | None = None
@@ -76,7 +76,12 @@ def find(flow: Flow) -> Findings:
         flow,
         lineage,
         tuple(ordered),
-        (*behind_fusions(lineage, quantized), *behind_reshapes(reshaped), *behind_calls(flow), *behind_strangers(flow)),
+        (
+            *behind_fusions(lineage, quantized),
+            *behind_reshapes(reshaped),
+            *behind_calls(flow),
+            *behind_unknown_operators(flow),
+        ),
     )
 
 
@@ -124,7 +129,7 @@ def _branches(flow: Flow, lineage: Lineage) -> Iterator[_Place]:
                 yield _Place("ffn", tensor, (node,), depth)
 
 
-def _terms(flow: Flow, lineage: Lineage, residual: Residual) -> list[tuple[str, Node]]:
+def _terms(flow: Flow, lineage: Lineage, residual: Residual) -> list[tuple[str, FlowNode]]:
     """The branch and its reader; or both branches, where attention and a feed-forward net run side by side."""
     inner = flow.producer.get(residual.branch)
     if inner is not None and inner.op == "Add" and len(inner.data) == 2:
@@ -151,7 +156,7 @@ def _activations(flow: Flow, lineage: Lineage, feeding: set[str]) -> Iterator[_P
             yield _Place("conv", tensor, readers, origin.depth, space)
 
 
-def _activation_end(flow: Flow, lineage: Lineage, start: Node, seen: set[str]) -> str | None:
+def _activation_end(flow: Flow, lineage: Lineage, start: FlowNode, seen: set[str]) -> str | None:
     """The result of the activation that `start` is the first nonlinear step of. None if it only gates another."""
     tensor, gate = start.output, start.op in operators.GATES
     while tensor not in seen:
@@ -168,11 +173,11 @@ def _activation_end(flow: Flow, lineage: Lineage, start: Node, seen: set[str]) -
     return None
 
 
-def _leaves_floats(flow: Flow, node: Node) -> bool:
+def _leaves_floats(flow: Flow, node: FlowNode) -> bool:
     return node.op == "Cast" and node.output in flow.integers
 
 
-def _multiplies(flow: Flow, node: Node | None) -> bool:
+def _multiplies(flow: Flow, node: FlowNode | None) -> bool:
     while node is not None and (flow.carries(node) or node.op == "Expand"):
         node = flow.only_reader(node.output)
     return node is not None and node.op in operators.MULTIPLIES
@@ -186,7 +191,7 @@ def _stacked(lineage: Lineage) -> Iterator[_Place]:
             yield _Place("hidden", tensor, (node,), origin.depth)
 
 
-def _heads(flow: Flow, lineage: Lineage, layers: dict[Node, str], feeding: set[str]) -> Iterator[_Place]:
+def _heads(flow: Flow, lineage: Lineage, layers: dict[FlowNode, str], feeding: set[str]) -> Iterator[_Place]:
     in_branch = _ancestors(flow, [each.branch for each in lineage.residuals.values()])
     for node, tensor in layers.items():
         if any(name in feeding or name in in_branch for name in node.outputs) or node.op in operators.RECURRENT:

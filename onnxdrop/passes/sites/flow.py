@@ -18,7 +18,7 @@ from onnxdrop.passes.sites import operators
 
 
 @dataclass(eq=False)
-class Node:
+class FlowNode:
     """
     Attributes:
         op: the operator's name, with its domain in front if that is not a known one.
@@ -68,7 +68,7 @@ class Flow:
         fixed = {*self._stored, *(each.values.name for each in graph.sparse_initializer)}
         self.inputs = [each.name for each in graph.input if each.name not in fixed]
         self.varying = dict.fromkeys(self.inputs, -1)
-        self.readers: dict[str, list[Node]] = defaultdict(list)
+        self.readers: dict[str, list[FlowNode]] = defaultdict(list)
         self._declared = {each.name: each for each in (*inner, *graph.value_info, *graph.output, *graph.input)}
         self.integers = {name for name in self.inputs if self._declared_integer(name)}
         for position, node in enumerate(self.nodes):
@@ -98,7 +98,7 @@ class Flow:
             found |= _handed_on(node.proto, found)
         return found
 
-    def inner_readers(self, tensor: str) -> tuple[Node, ...]:
+    def inner_readers(self, tensor: str) -> tuple[FlowNode, ...]:
         """Those that do not just hand it on to an output, which dropout must leave as it is."""
         return tuple(node for node in self.readers[tensor] if tensor not in _handed_on(node.proto, self.returned))
 
@@ -107,7 +107,7 @@ class Flow:
         traced = self.facts[tensor].dtype if tensor in self.facts else TensorProto.UNDEFINED
         return traced in operators.FLOATS if traced else tensor not in self.integers
 
-    def carries(self, node: Node) -> bool:
+    def carries(self, node: FlowNode) -> bool:
         """Whether the node only copies, converts or rearranges a varying tensor."""
         return node.op in operators.CARRIERS and node.input(0) in self.varying
 
@@ -120,7 +120,7 @@ class Flow:
                 return
             yield tensor
 
-    def only_reader(self, tensor: str) -> Node | None:
+    def only_reader(self, tensor: str) -> FlowNode | None:
         readers = self.readers[tensor]
         return readers[0] if len(readers) == 1 else None
 
@@ -143,7 +143,7 @@ class Flow:
     def declared_shape(self, tensor: str) -> tuple[int | str | None, ...] | None:
         return declared_shape(self._declared[tensor]) if tensor in self._declared else None
 
-    def _stored_copy(self, node: Node) -> None:
+    def _stored_copy(self, node: FlowNode) -> None:
         if node.inputs[0] in self._stored:
             self._stored[node.output] = self._stored[node.inputs[0]]
 
@@ -155,7 +155,7 @@ class Flow:
             return True
         return declared.tensor_type.elem_type not in (TensorProto.UNDEFINED, *operators.FLOATS)
 
-    def _makes_integers(self, node: Node) -> bool:
+    def _makes_integers(self, node: FlowNode) -> bool:
         if node.op == "Cast":
             return node.attribute("to") not in operators.FLOATS
         if node.op in (*operators.KEEP_TYPE, ENTER, LEAVE):
@@ -190,6 +190,6 @@ def _op(proto: NodeProto) -> str:
     return proto.op_type if proto.domain in operators.DOMAINS else f"{proto.domain}::{proto.op_type}"
 
 
-def _node(proto: NodeProto) -> Node:
+def _node(proto: NodeProto) -> FlowNode:
     read = dict.fromkeys(reads(proto, lambda each: BLIND_TO.get(_op(each))))
-    return Node(proto, _op(proto), tuple(proto.input), tuple(filter(None, proto.output)), tuple(read))
+    return FlowNode(proto, _op(proto), tuple(proto.input), tuple(filter(None, proto.output)), tuple(read))

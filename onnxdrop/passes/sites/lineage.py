@@ -10,7 +10,7 @@ from enum import Enum, auto
 from onnx import TensorProto
 
 from onnxdrop.passes.sites import operators
-from onnxdrop.passes.sites.flow import Flow, Node
+from onnxdrop.passes.sites.flow import Flow, FlowNode
 
 
 class Stage(Enum):
@@ -39,12 +39,12 @@ class Origin:
 
     stage: Stage = Stage.INPUT
     depth: int = 0
-    layer: Node | None = None
+    layer: FlowNode | None = None
     activated: bool = False
     merged: bool = False
     attended: bool = False
     past_attention: bool = False
-    table: Node | None = None
+    table: FlowNode | None = None
     axes: str = ""
 
 
@@ -52,7 +52,7 @@ class Origin:
 class Residual:
     """`node` adds `branch` to `skip`, which is a copy of `fork`, where the branch began."""
 
-    node: Node
+    node: FlowNode
     branch: str
     skip: str
     fork: str | None
@@ -69,10 +69,10 @@ class Lineage:
     """
 
     origins: dict[str, Origin] = field(default_factory=dict)
-    layers: dict[Node, str] = field(default_factory=dict)
-    attentions: dict[Node, str | None] = field(default_factory=dict)
-    residuals: dict[Node, Residual] = field(default_factory=dict)
-    activations: list[Node] = field(default_factory=list)
+    layers: dict[FlowNode, str] = field(default_factory=dict)
+    attentions: dict[FlowNode, str | None] = field(default_factory=dict)
+    residuals: dict[FlowNode, Residual] = field(default_factory=dict)
+    activations: list[FlowNode] = field(default_factory=list)
     base: dict[str, str] = field(default_factory=dict)
 
 
@@ -94,7 +94,7 @@ def follow(flow: Flow) -> Lineage:
     return lineage
 
 
-def kernel(flow: Flow, node: Node) -> tuple[int, ...] | None:
+def kernel(flow: Flow, node: FlowNode) -> tuple[int, ...] | None:
     """A convolution's size along each axis of space."""
     weights = flow.stored(node.input(operators.CONVOLUTIONS[node.op]))
     if sizes := node.attribute("kernel_shape"):
@@ -104,7 +104,7 @@ def kernel(flow: Flow, node: Node) -> tuple[int, ...] | None:
     return tuple(weights.dims[1:-1] if node.op.startswith("Nhwc") else weights.dims[2:])
 
 
-def _step(flow: Flow, lineage: Lineage, node: Node, inherited: Origin) -> Origin:
+def _step(flow: Flow, lineage: Lineage, node: FlowNode, inherited: Origin) -> Origin:
     def begin(stage: Stage, axes: str = "") -> Origin:
         attention = stage is Stage.CONTEXT
         return Origin(
@@ -152,7 +152,7 @@ def _step(flow: Flow, lineage: Lineage, node: Node, inherited: Origin) -> Origin
     return inherited
 
 
-def _varying_factors(flow: Flow, node: Node) -> list[str]:
+def _varying_factors(flow: Flow, node: FlowNode) -> list[str]:
     if node.op == "Einsum" and len(node.inputs) != 2:
         return []
     factors = [name for index in operators.PRODUCTS[node.op] if (name := node.input(index)) in flow.varying]
@@ -164,14 +164,14 @@ def _varying_factors(flow: Flow, node: Node) -> list[str]:
     return factors
 
 
-def _is_softmax(flow: Flow, node: Node) -> bool:
+def _is_softmax(flow: Flow, node: FlowNode) -> bool:
     if node.op != "Div":
         return node.op in operators.SOFTMAXES
     above, below = (flow.producer.get(node.input(index)) for index in (0, 1))
     return bool(above and below and above.op == "Exp" and below.op == "ReduceSum")
 
 
-def _is_lookup(flow: Flow, node: Node) -> bool:
+def _is_lookup(flow: Flow, node: FlowNode) -> bool:
     if node.op not in operators.LOOKUPS:
         return node.op in operators.FUSED_EMBEDDINGS
     table = flow.stored(node.input(0))
@@ -179,7 +179,7 @@ def _is_lookup(flow: Flow, node: Node) -> bool:
     return table is not None and len(table.dims) == 2 and table.data_type not in indices
 
 
-def _activates(flow: Flow, node: Node) -> bool:
+def _activates(flow: Flow, node: FlowNode) -> bool:
     if node.op in operators.ACTIVATIONS or node.op == "GemmFastGelu":
         return True
     if node.op in operators.SCALES:
@@ -192,7 +192,7 @@ def _activates(flow: Flow, node: Node) -> bool:
     return node.op == "Max" and len(node.data) == 1
 
 
-def _bounds_norm(flow: Flow, node: Node | None) -> bool:
+def _bounds_norm(flow: Flow, node: FlowNode | None) -> bool:
     """Whether the node clamps or quantises a length or a variance. That is a divisor, which must never be dropped."""
     while node is not None and len(node.data) == 1 and node.op not in operators.LAYERS:
         squares = node.op in operators.MULTIPLIES and node.input(0) == node.input(operators.MULTIPLIES[node.op])
@@ -202,7 +202,7 @@ def _bounds_norm(flow: Flow, node: Node | None) -> bool:
     return False
 
 
-def _residual(flow: Flow, lineage: Lineage, node: Node) -> Residual | None:
+def _residual(flow: Flow, lineage: Lineage, node: FlowNode) -> Residual | None:
     if node.op not in operators.SUMS:
         return None
     terms = [node.input(index) for index in operators.SUMS[node.op]]
@@ -231,7 +231,7 @@ def _fork(flow: Flow, tensor: str) -> str | None:
     return tensor
 
 
-def _conv_axes(flow: Flow, node: Node) -> str:
+def _conv_axes(flow: Flow, node: FlowNode) -> str:
     sizes = kernel(flow, node)
     if not sizes:
         return ""
@@ -239,7 +239,7 @@ def _conv_axes(flow: Flow, node: Node) -> str:
     return f"n{space}c" if node.op.startswith("Nhwc") or node.attribute("channels_last") else f"nc{space}"
 
 
-def _moved_axes(flow: Flow, node: Node, axes: str) -> str:
+def _moved_axes(flow: Flow, node: FlowNode, axes: str) -> str:
     """The letters after `node`; none when they cannot be followed."""
     if node.op == "Transpose":
         order = node.attribute("perm") or range(len(axes) - 1, -1, -1)

@@ -10,7 +10,7 @@ from onnxdrop.passes import fused
 from onnxdrop.passes.sites.choose import Choice, choose_among
 from onnxdrop.passes.sites.family import family_of
 from onnxdrop.passes.sites.find import find
-from onnxdrop.passes.sites.flow import Flow, Node
+from onnxdrop.passes.sites.flow import Flow, FlowNode
 from onnxdrop.passes.sites.site import KINDS, Site
 from onnxdrop.passes.sites.spec import AUTO, EXISTING, parse
 from onnxdrop.passes.sites.unseen import nodes_holding
@@ -69,7 +69,7 @@ def share_of_work(model: ModelProto, sites: str | None, has_dropout: bool) -> fl
     return _random_share(flow, choice, work_by_node(flow))
 
 
-def _random_share(flow: Flow, choice: Choice, costs: dict[Node, int] | None) -> float | None:
+def _random_share(flow: Flow, choice: Choice, costs: dict[FlowNode, int] | None) -> float | None:
     if not costs or not any(costs.values()):
         return None
     starts = {flow.producer[name] for site in choice.sites for name in site.consumers}

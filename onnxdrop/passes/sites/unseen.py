@@ -8,7 +8,7 @@ from onnx import NodeProto
 
 from onnxdrop.graph.protos import OWN_DOMAINS, subgraphs
 from onnxdrop.passes.sites import operators
-from onnxdrop.passes.sites.flow import Flow, Node
+from onnxdrop.passes.sites.flow import Flow, FlowNode
 from onnxdrop.passes.sites.lineage import Lineage
 from onnxdrop.passes.sites.site import KINDS
 
@@ -74,25 +74,25 @@ def behind_calls(flow: Flow) -> Iterator[Unseen]:
         )
 
 
-def behind_strangers(flow: Flow) -> Iterator[Unseen]:
+def behind_unknown_operators(flow: Flow) -> Iterator[Unseen]:
     """Nodes of other domains that have weights, such as those that onnxruntime saves at its highest level."""
     functions = {each.domain for each in flow.model.functions}
-    strangers = {
+    unknown = {
         node.op
         for node in flow.nodes
         if node.data
         and node.proto.domain not in {*operators.DOMAINS, *functions}
         and any((weights := flow.stored(name)) and len(weights.dims) > 1 for name in node.inputs)
     }
-    if strangers:
+    if unknown:
         yield Unseen(
             KINDS,
-            f"the operator {min(strangers)} has weights but is unknown here, so it gets no site. Use the model as it "
+            f"the operator {min(unknown)} has weights but is unknown here, so it gets no site. Use the model as it "
             "was before a runtime optimised it, or choose tensors by name.",
         )
 
 
-def nodes_holding(flow: Flow, op_types: Container[str]) -> Iterator[Node]:
+def nodes_holding(flow: Flow, op_types: Container[str]) -> Iterator[FlowNode]:
     """The nodes of the main graph that have one of `op_types` inside a subgraph or a called function."""
     bodies = {
         (each.domain, each.name, each.overload): each for each in flow.model.functions if each.domain not in OWN_DOMAINS

@@ -6,7 +6,7 @@ from onnxdrop import schema
 from onnxdrop.graph.facts import UNKNOWN
 from onnxdrop.graph.flat import LEAVE
 from onnxdrop.passes.sites import operators
-from onnxdrop.passes.sites.flow import Flow, Node
+from onnxdrop.passes.sites.flow import Flow, FlowNode
 from onnxdrop.passes.sites.unseen import nodes_holding
 
 _FREE = operators.RESHAPES - {"Transpose"} | {"Identity", "Dropout"}
@@ -16,7 +16,7 @@ class _UnknownShapeError(Exception):
     pass
 
 
-def work_by_node(flow: Flow) -> dict[Node, int] | None:
+def work_by_node(flow: Flow) -> dict[FlowNode, int] | None:
     """None if the work of any layer is unknown. What depends only on weights and shapes is not counted."""
     if any(nodes_holding(flow, operators.LAYERS)) or any(node.op == LEAVE for node in flow.nodes):
         return None
@@ -26,7 +26,7 @@ def work_by_node(flow: Flow) -> dict[Node, int] | None:
         return None
 
 
-def _work(flow: Flow, node: Node) -> int:
+def _work(flow: Flow, node: FlowNode) -> int:
     def shape(name: str) -> tuple[int, ...]:
         sizes = flow.facts.get(name, UNKNOWN).sizes
         if sizes is None:

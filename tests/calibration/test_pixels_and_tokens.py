@@ -85,7 +85,7 @@ def test_the_threshold_is_set_by_whole_held_out_images(calibration):
 
 @pytest.mark.parametrize("ending", ["quarter", "last", "sigmoid"])
 def test_accuracy_and_iou_count_every_pixel_though_the_sample_is_small(ending, monkeypatch):
-    monkeypatch.setattr(label_sample, "MOST_PLACES", 150)
+    monkeypatch.setattr(label_sample, "MOST_SAMPLED", 150)
     monkeypatch.setattr(label_sample.Tally, "MOST_GROUPS", 20)
     model, masks = ENDINGS[ending], MASKS % 2 if ending == "sigmoid" else MASKS.copy()
     masks[:, 0], masks[:, 1, :3], masks[7] = 255, -1, 255
@@ -121,7 +121,7 @@ def test_the_error_auroc_is_of_pixels_and_its_intervals_are_of_images(calibratio
 
 
 def test_batching_and_the_form_of_the_masks_change_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(label_sample, "MOST_PLACES", 600)
+    monkeypatch.setattr(label_sample, "MOST_SAMPLED", 600)
     np.savez(tmp_path / "both.npz", x=X, y=MASKS[..., None].astype(np.float32))
     np.save(tmp_path / "masks.npy", MASKS.astype(np.uint8))
     wanted = fitted(onnxdrop.calibrate(ENDINGS["plain"], {"x": X}, list(MASKS[:, None]), **QUICK))
