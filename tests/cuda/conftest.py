@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -5,6 +6,7 @@ import pytest
 
 from onnxdrop.runtime.library import find_library
 from tests.cuda.emulation import HostMemory, Shim
+from tests.cuda.standin.card import Card, in_force
 
 
 def pytest_collection_modifyitems(items):
@@ -29,3 +31,18 @@ def device(shim):
 @pytest.fixture
 def cuda_library():
     return find_library("cuda") or pytest.skip("the CUDA library was not built")
+
+
+@pytest.fixture
+def card():
+    """The stand-in GPU, with nothing counted yet. A fault on it fails the test."""
+    if not in_force():
+        pytest.skip("needs the stand-ins for CUDA: run .ci/checks/long/cuda-provider.sh")
+    card = Card()
+    # Sessions of earlier tests would otherwise give back their memory in the middle of this one.
+    gc.collect()
+    card.clear()
+    yield card
+    card.restore()
+    if faults := card.take_faults():
+        pytest.fail("\n".join(["The stand-in card saw faults:", *faults]), pytrace=False)

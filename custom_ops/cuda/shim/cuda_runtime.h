@@ -104,8 +104,9 @@ struct cudaLaunchConfig_t {
 };
 
 namespace onnxdrop::shim {
+// Queues a grid that runs `kernel` in each thread. The runtime that the kernels are linked to defines it.
 cudaError_t submit(const cudaLaunchConfig_t& config, std::function<void()> kernel);
-}
+}  // namespace onnxdrop::shim
 
 template <class... Parameters, class... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
@@ -117,6 +118,8 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
 
 enum cudaMemcpyKind { cudaMemcpyDeviceToDevice = 3 };
 
+// With CUDA's own linkage, so that any libcudart can supply them.
+extern "C" {
 const char* cudaGetErrorName(cudaError_t error);
 const char* cudaGetErrorString(cudaError_t error);
 cudaError_t cudaGetDevice(int* device);
@@ -125,3 +128,4 @@ cudaError_t cudaFree(void* pointer);
 cudaError_t cudaMemsetAsync(void* pointer, int value, size_t bytes, cudaStream_t stream);
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind, cudaStream_t stream);
 cudaError_t cudaStreamSynchronize(cudaStream_t stream);
+}
