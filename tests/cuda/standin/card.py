@@ -4,6 +4,8 @@ import ctypes
 import os
 from pathlib import Path
 
+# Environment variables for a child process: how many cards it has, and, if set, that it cannot load cuDNN.
+CARDS, NO_CUDNN = "STANDIN_CARDS", "STANDIN_NO_CUDNN"
 COUNTS = ("bytes up", "bytes down", "copies down", "captures", "replays", "onnxdrop kernels", "out of memory")
 
 

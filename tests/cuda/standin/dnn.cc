@@ -63,7 +63,9 @@ double reduce(int reduction, const std::vector<double>& values) {
 extern "C" {
 
 size_t cudnnGetVersion() { return 91200; }
-const char* cudnnGetErrorString(int) { return "CUDNN_STATUS_EXECUTION_FAILED"; }
+const char* cudnnGetErrorString(int status) {
+  return status ? "CUDNN_STATUS_EXECUTION_FAILED" : "CUDNN_STATUS_SUCCESS";
+}
 void cudnnGetLastErrorString(char* text, size_t) { *text = 0; }
 
 int cudnnCreate(Handle** handle) {

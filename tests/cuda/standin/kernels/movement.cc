@@ -58,18 +58,15 @@ Work gather(const Call& call) {
 Work slice(const Call& call) {
   if (call.template_flag(0)) throw NotEmulated();
   const Integers starts = call.integers(0), steps = call.integers(1);
-  Integers input_strides = call.integers(2), output_strides = call.integers(3);
-  const size_t rank = std::stoi(call.template_argument(1));
-  // The kernel takes the last strides to be 1, whatever it is given.
-  input_strides.resize(rank);
-  output_strides.resize(rank);
-  input_strides.back() = output_strides.back() = 1;
+  Integers input_strides = call.integers(2);
+  // Less than the template's rank, where whole axes were merged.
+  const size_t rank = input_strides.size();
   int64_t first = 0;
   for (size_t axis = 0; axis < rank; ++axis) {
     first += starts[axis] * input_strides[axis];
     input_strides[axis] *= steps[axis];
   }
-  const IndexMap index = restride(output_strides, input_strides, rank);
+  const IndexMap index = restride(call.integers(3), input_strides, rank);
   return move(call, 4, 5, call.integer(6), [=](int64_t i) { return first + index(i); });
 }
 

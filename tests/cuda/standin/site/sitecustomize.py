@@ -25,7 +25,7 @@ class PackageExtender:
 def install(libraries):
     # The loader takes a library that is already loaded under the name it wants, so these win over any real ones.
     for library in libraries.glob("lib*.so.*"):
-        if not (library.name.startswith("libcudnn") and os.environ.get("STANDIN_CUDNN") == "0"):
+        if not (library.name.startswith("libcudnn") and os.environ.get("STANDIN_NO_CUDNN")):
             ctypes.CDLL(str(library))
     sys.meta_path.insert(0, PackageExtender(libraries.parent / "package"))
 
