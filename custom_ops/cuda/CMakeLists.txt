@@ -17,6 +17,7 @@ macro(do_without_cuda reason)
   return()
 endmacro()
 
+# Under pip, ../backend/onnxdrop_backend.py may have chosen the compiler, or fetched one, and named it in CUDACXX.
 if(DEFINED CMAKE_CUDA_COMPILER)
   set(nvcc ${CMAKE_CUDA_COMPILER})
 elseif(NOT "$ENV{CUDACXX}" STREQUAL "")
@@ -33,6 +34,15 @@ if(NOT banner MATCHES "release ([0-9]+\\.[0-9]+)")
   do_without_cuda("${nvcc} does not run")
 elseif(CMAKE_MATCH_1 VERSION_LESS 12.0)
   do_without_cuda("${nvcc} is version ${CMAKE_MATCH_1}, and 12.0 or later is needed")
+endif()
+
+# PyPI's nvcc looks for its runtime in lib64, but has it in lib. CMake notes where the linker searched while it tried
+# the compiler, and links the library with the same folders.
+cmake_path(GET nvcc PARENT_PATH nvcc_folder)
+cmake_path(GET nvcc_folder PARENT_PATH toolkit)
+if(EXISTS "${toolkit}/lib/libcudart_static.a" AND NOT EXISTS "${toolkit}/lib64")
+  string(JOIN ":" library_path "${toolkit}/lib" $ENV{LIBRARY_PATH})
+  set(ENV{LIBRARY_PATH} "${library_path}")
 endif()
 
 # A failure in enable_language is fatal, so another process tries first. It builds a real kernel, since an nvcc that
@@ -68,7 +78,7 @@ set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 # Static, so that the library loads where there is no CUDA at all.
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 enable_language(CUDA)
-message(STATUS "Building onnxdrop's CUDA library for ${CMAKE_CUDA_ARCHITECTURES}")
+message(STATUS "Building onnxdrop's CUDA library for ${CMAKE_CUDA_ARCHITECTURES} with ${nvcc}")
 
 onnxdrop_add_library(onnxdrop_cuda ${kernel_sources})
 target_compile_definitions(onnxdrop_cuda PRIVATE ONNXDROP_WITH_CUDA)

@@ -11,7 +11,10 @@ from onnxdrop.errors import OptionError, SetupError
 DEVICES: Final = ("cpu", "cuda", "auto")
 REMEDIES: Final = {
     "cpu": "Reinstall onnxdrop with a C++ compiler on PATH.",
-    "cuda": "Reinstall onnxdrop from source with nvcc on PATH and ONNXDROP_CUDA=ON.",
+    "cuda": (
+        "Reinstall onnxdrop from source with ONNXDROP_CUDA=ON: the build then makes the library, or stops and says "
+        "why. On Linux it fetches nvcc if need be, which takes an NVIDIA driver of version 580 or later."
+    ),
 }
 
 
