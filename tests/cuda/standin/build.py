@@ -43,8 +43,9 @@ def needed_functions(provider):
     undefined = output_of("nm", "--dynamic", "--undefined-only", provider)
     for function, library in re.findall(r" U (_*(?:cu|nv)\w+)(?:@(\S+))?", undefined):
         needed[library or DRIVER].add(function)
-    # Later versions look cuDNN's functions up by name, when they first need them.
-    needed[CUDNN] |= {name.decode() for name in re.findall(rb"\0(cudnn[A-Z]\w*)(?=\0)", provider.read_bytes())}
+    # Some are looked up by name: cuDNN's in later versions, and the driver's in earlier ones.
+    for name in re.findall(rb"\0(cu(?:dnn)?[A-Z]\w*)(?=\0)", provider.read_bytes()):
+        needed[CUDNN if name.startswith(b"cudnn") else DRIVER].add(name.decode())
     return needed
 
 
