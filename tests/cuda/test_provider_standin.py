@@ -216,6 +216,17 @@ KERNELS = [
         for name in ("Sum", "Mean", "Max", "Min", "Prod", "L1", "L2")
         for axis in range(3)
     ],
+    *[
+        (f"y = Conv<{attributes}>(x, w, b)", (2, 4, 7, 8), {"w": (6, channels, 3, 2), "b": (6,)})
+        for attributes, channels in [("pads=[1,1,1,1], strides=[2,1]", 4), ("group=2, dilations=[1,2]", 2)]
+    ],
+    ("y = Conv(x, w)", (2, 3, 9), {"w": (4, 3, 2)}),
+    ("y = ConvTranspose<strides=[2,2], pads=[1,0,1,0]>(x, w, b)", (2, 3, 4, 5), {"w": (3, 4, 3, 2), "b": (4,)}),
+    *[
+        (f"y = {name}Pool<kernel_shape=[3,2], strides=[2,2], pads=[1,1,1,1]{more}>(x)", (2, 3, 7, 8), {})
+        for name, more in [("Max", ""), ("Average", ""), ("Average", ", count_include_pad=1")]
+    ],
+    ("y = GlobalAveragePool(x)", (2, 3, 4, 5), {}),
     ("y = ArgMax<axis=1>(x)", (3, 4, 5), {}),
     ("y = LayerNormalization(x, g, b)", (3, 8), {"g": (8,), "b": (8,)}),
     *[("y = Gemm<transB=1, beta=0.5>(x, w, b)", (3, 5), {"w": (4, 5), "b": b}) for b in [(1,), (4,), (3, 1)]],
@@ -242,9 +253,7 @@ def test_an_emulated_kernel_gives_the_cpus_numbers(nodes, shape, weights, card):
     ("nodes", "weights", "name"),
     [
         ("y = Selu(x)", {}, "_UnaryElementWise"),
-        ("y = Conv(x, w, b)", {"w": (4, 3, 3, 3), "b": (4,)}, "cudnnBackendExecute"),
-        ("y = ConvTranspose(x, w, b)", {"w": (3, 4, 2, 2), "b": (4,)}, "cudnnBackendExecute"),
-        ("y = MaxPool<kernel_shape=[2,2]>(x)", {}, "cudnnPoolingForward"),
+        ("y = LRN<size=3>(x)", {}, "cudnnLRNCrossChannelForward"),
     ],
 )
 def test_what_is_not_emulated_runs_and_is_named(nodes, weights, name, card):

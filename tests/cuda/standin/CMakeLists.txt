@@ -1,7 +1,7 @@
 # What does not depend on onnxruntime's version. build.py adds this folder to custom_ops, as the shim's runtime.
 file(GLOB kernel_emulations CONFIGURE_DEPENDS kernels/*.cc)
 add_library(standin SHARED
-  blas.cc controls.cc dnn.cc dnn_graph.cc driver.cc launch.cc ledger.cc memory.cc runtime.cc streams.cc
+  blas.cc controls.cc dnn.cc dnn_graph.cc dnn_pooling.cc driver.cc launch.cc ledger.cc memory.cc runtime.cc streams.cc
   ${kernel_emulations})
 target_link_libraries(standin PRIVATE onnxdrop_options)
 target_include_directories(standin PRIVATE .)

@@ -1,43 +1,16 @@
-// cuDNN's handles, tensor descriptors and reductions.
+// cuDNN's handles, tensor descriptors, sums and reductions.
 #include "dnn.h"
 
 #include <algorithm>
 #include <cmath>
 #include <vector>
 
-#include "kernels/elements.h"
-
 using namespace standin;
 using namespace standin::dnn;
 
 namespace {
 
-enum DataType { kFloat, kDouble, kHalf };
 enum Reduction { kSum, kProduct, kMinimum, kMaximum, kLargestMagnitude, kMean, kNorm1, kNorm2 };
-
-struct Tensor {
-  int type = kFloat;
-  std::vector<int> shape, strides;
-
-  int64_t size() const {
-    int64_t product = 1;
-    for (const int length : shape) product *= length;
-    return product;
-  }
-
-  // Where the element lies that is number `i` in `outer`, to which this tensor broadcasts.
-  int64_t offset(const Tensor& outer, int64_t i) const {
-    int64_t sum = 0;
-    for (size_t axis = shape.size(); axis-- > 0; i /= outer.shape[axis]) {
-      sum += i % outer.shape[axis] % shape[axis] * strides[axis];
-    }
-    return sum;
-  }
-
-  Elements elements(void* data) const {
-    return {type == kFloat ? "float" : type == kDouble ? "double" : "__half", data};
-  }
-};
 
 struct ReductionDescriptor {
   int reduction = kSum;
@@ -109,6 +82,19 @@ int cudnnGetTensorNdDescriptor(const Tensor* tensor, int capacity, int* type, in
   std::copy_n(tensor->shape.begin(), std::min(capacity, *rank), shape);
   std::copy_n(tensor->strides.begin(), std::min(capacity, *rank), strides);
   return kSuccess;
+}
+
+// Adds a convolution's bias. onnxruntime always passes an alpha and a beta of 1.
+int cudnnAddTensor(Handle* handle, const void*, const Tensor* term, void* term_data, const void*, const Tensor* sum,
+                   void* sum_data) {
+  if (sum->type > kHalf) return run(handle, __func__, {});
+  return run(handle, __func__, [=, from = *term, to = *sum] {
+    const Elements terms = from.elements(term_data), sums = to.elements(sum_data);
+    for (int64_t i = 0; i < to.size(); ++i) {
+      const int64_t at = to.offset(to, i);
+      sums.set_real(at, sums.real(at) + terms.real(from.offset(to, i)));
+    }
+  });
 }
 
 int cudnnCreateReduceTensorDescriptor(ReductionDescriptor** descriptor) {
