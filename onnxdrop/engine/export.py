@@ -15,7 +15,7 @@ from onnxdrop import model_io, schema
 from onnxdrop.engine.coarse_keys import write_coarse_ids
 from onnxdrop.engine.keys import write_content_ids
 from onnxdrop.engine.layout import TOGETHER
-from onnxdrop.engine.plan import FOLDED
+from onnxdrop.engine.plan import FOLDED, Plan
 from onnxdrop.engine.planner import Planner
 from onnxdrop.engine.prepared import PreparedModel, prepare
 from onnxdrop.engine.program import NO_SUMS, Output, Program
@@ -25,11 +25,13 @@ from onnxdrop.engine.settings import Settings
 from onnxdrop.errors import ModelError, OptionError
 from onnxdrop.graph import flow
 from onnxdrop.graph.facts import declared_shape
+from onnxdrop.graph.protos import standard_opset
 from onnxdrop.graph.rows import with_rows
 from onnxdrop.graph.trace import example_shapes
 from onnxdrop.graph.value_info import declare_dropouts
 from onnxdrop.notices import Notice, Notices
 from onnxdrop.passes.conversion import EnabledSite
+from onnxdrop.passes.cuda_opset import with_lowest_opset
 from onnxdrop.passes.portable import NARROW, check_inline, make_portable
 from onnxdrop.passes.result import Result, TriedResult
 from onnxdrop.runtime.providers import EXACT, resolve_device
@@ -39,6 +41,11 @@ from onnxdrop.tasks.common.estimate import BY_ROW
 # The first with Range, and with a Loop whose values may change their shapes.
 _LEAST_OPSET: Final = 11
 _DOUBLE, _INT64 = TensorProto.DOUBLE, TensorProto.INT64
+# What exporters spell sizes with. None of them makes a large tensor out of small ones.
+_SIZE_OPS: Final = (
+    *("Shape", "Size", "Constant", "Identity", "Cast", "Gather", "Slice", "Split", "Concat", "Reshape", "Squeeze"),
+    *("Unsqueeze", "Add", "Sub", "Mul", "Div", "Mod", "Neg", "Floor", "Ceil", "Min", "Max", "ReduceProd"),
+)
 
 
 class Amendment(NamedTuple):
@@ -111,7 +118,7 @@ def build_export(
     drawn = (_sample_each_row if alone else _sample)(tape, planner, program, ids)
 
     statistics: dict[str, dict[str, str]] = {name: {} for name in program.outputs}
-    for (name, output), sums, shape in zip(program.outputs.items(), drawn[::2], drawn[1::2], strict=True):
+    for (name, output), sums, shape in zip(program.outputs.items(), *drawn, strict=True):
         for field, flat in output.reducer.write_finish(tape, sums).items():
             kept = [axis for axis in range(len(output.place.shape) + 1) if axis != output.dropped_axis(field)]
             sizes = tape.op("Gather", shape, tape.constant(kept))
@@ -149,6 +156,9 @@ def build_export(
         notices.add("portable", f"the seed is beyond 2^31. {NARROW}")
     if portable:
         notices.add_all("portable", make_portable(built.proto, inline))
+    elif (moved := with_lowest_opset(built)) is not built:
+        old, new, built = standard_opset(built.proto), standard_opset(moved.proto), moved
+        notices.add("opset", f"lowered the opset from {old} to {new}, for which onnxruntime has more CUDA kernels.")
     tasks, names = {name: planner.tasks[name].name for name in statistics}, tuple(value.name for value in ends)
     how = settings.samples, settings.seed, plan.kind, plan.reason, prepared.sites, tasks, names, tuple(notices)
     report = ExportReport(*how, layout.rows, layout.reason, layout.row_axes(planner.inputs), precision)
@@ -176,8 +186,8 @@ def _for_any_shape(planner: Planner) -> Program:
 
 def _sample(
     tape: flow.Tape, planner: Planner, program: Program, ids: str, inputs: Mapping[str, str] | None = None
-) -> list[str]:
-    """Write the prefix and every sample, and return each output's sums and shape. `inputs` hold a single row."""
+) -> tuple[list[str], list[str]]:
+    """Write the prefix and every sample, and return the outputs' sums and shapes. `inputs` hold a single row."""
     op, plan, samples, start = tape.op, program.plan, planner.settings.samples, len(tape.nodes)
     made = {name for node in plan.prefix for name in node.output}
     tape.nodes += [*plan.prefix, *(node for node in program.constants if made.isdisjoint(node.output))]
@@ -191,50 +201,67 @@ def _sample(
         fitting = op("Div", tape.constant([(plan.capacity() + 0.5) * math.prod(example)], np.float32), size)
         least, most = (tape.constant(limit, np.float32) for limit in (1, samples))
         together = op("Cast", op("Clip", fitting, least, most), to=_INT64)
-    numbers = tape.count_to(tape.constant([samples]))
+    count, sizes = len(program.outputs), _size_nodes(plan, [spec.name for spec in planner.inputs])
+    # OpenVINO reads an empty constant as a scalar.
+    starts = {op("Expand", tape.constant(0, np.float64), tape.constant(NO_SUMS.shape)): _DOUBLE for _ in range(count)}
+    if plan.kind == FOLDED:
+        # The samples that are still to be drawn. A GPU would have to send down bounds that it worked out from `trip`.
+        starts[tape.count_to(tape.constant([samples]))] = _INT64
 
     def step(trip: str, *carried: str) -> list[str]:
-        first = op("Mul", together, trip)
-        chosen = op("Slice", numbers, first, op("Add", first, together))
-        drawn = program.write_step(tape, ids, rows, chosen, dict(zip(program.outputs, carried[::2], strict=True)))
-        return [tensor for each in drawn.values() for tensor in (each.sums, each.shape)]
+        if plan.kind == FOLDED:
+            chosen = op("Slice", carried[count], tape.constant([0]), together)
+            left = [op("Slice", carried[count], together, tape.constant([samples]))]
+        else:
+            chosen, left = tape.reshape(trip, 1), []
+        # onnxruntime keeps a Loop's arithmetic on the host only if it starts from a Shape in that Loop.
+        again, first = {name: tape.name("size") for node in sizes for name in node.output}, len(tape.nodes)
+        tape.nodes += [flow.rewired(node, {}, [again[name] for name in node.output]) for node in sizes]
+        drawn = program.write_step(tape, ids, rows, chosen, dict(zip(program.outputs, carried[:count], strict=True)))
+        tape.nodes[first:] = [flow.renamed(node, again) for node in tape.nodes[first:]]
+        return [*(each.sums for each in drawn.values()), *left, *(each.shape for each in drawn.values())]
 
     trips = op("Div", op("Add", together, tape.constant(samples - 1)), together)
-    results = tape.loop(trips, _starts(tape, program, (NO_SUMS, [0])), [], step)
-    tape.nodes[start:] = [flow.renamed(node, inputs or {}) for node in tape.nodes[start:]]
-    return results
+    # The shapes are stacked, as a GPU sends down in each turn a carried value that none of its nodes reads.
+    results = tape.loop(trips, starts, [_INT64] * count, step)
+    sums, shapes = results[:count], [op("Gather", stack, tape.constant(0)) for stack in results[-count:]]
+    tape.nodes[start:] = [flow.renamed(node, inputs or {}) for node in flow.needed(tape.nodes[start:], sums + shapes)]
+    return sums, shapes
 
 
-def _sample_each_row(tape: flow.Tape, planner: Planner, program: Program, ids: str) -> list[str]:
+def _size_nodes(plan: Plan, fed: Sequence[str]) -> list[NodeProto]:
+    """The prefix's nodes that make the frontier's sizes out of shapes and constants."""
+    others = (name for node in plan.prefix if not flow.is_standard(node, *_SIZE_OPS) for name in node.output)
+    data = flow.downstream(plan.prefix, [*fed, *others], flow.is_measure)
+    sizes = [
+        name
+        for name, fact in plan.frontier.items()
+        if name not in data and fact.dtype in (TensorProto.INT32, _INT64) and len(fact.shape or ()) < 2
+    ]
+    from_shapes = flow.downstream(plan.prefix, fed) - data
+    return flow.needed([node for node in plan.prefix if node.output[0] in from_shapes], sizes)
+
+
+def _sample_each_row(tape: flow.Tape, planner: Planner, program: Program, ids: str) -> tuple[list[str], list[str]]:
     op, count = tape.op, len(program.outputs)
 
-    def row(trip: str, *_: str) -> list[str]:
+    def row(trip: str) -> list[str]:
         places = op("Add", trip, tape.constant([0] * (program.layout.group or 1)))
         inputs = {name: op("Gather", name, places, axis=axis) for name, axis in program.layout.inputs.items()}
-        drawn = _sample(tape, planner, program, op("Gather", ids, places), inputs)
-        forms = [
-            form for sums, shape in zip(drawn[::2], drawn[1::2], strict=True) for form in (op("Shape", sums), shape)
-        ]
-        return [*forms, *drawn[::2]]
+        sums, shapes = _sample(tape, planner, program, op("Gather", ids, places), inputs)
+        return [*sums, *shapes]
 
     rows = op("Shape", ids)
-    results = tape.loop(rows, _starts(tape, program, ([0], [0])), [_DOUBLE] * count, row)
+    stacks = tape.loop(rows, {}, [_DOUBLE] * count + [_INT64] * count, row)
+
+    def part(shape: str, start: int, end: int) -> str:
+        return op("Slice", shape, tape.constant([start]), tape.constant([end]))
 
     def for_all(shape: str) -> str:
-        first, rest = (op("Slice", shape, tape.constant([at]), tape.constant([end])) for at, end in ((0, 1), (1, 64)))
-        return op("Concat", op("Mul", first, rows), rest, axis=0)
+        return op("Concat", op("Mul", part(shape, 0, 1), rows), part(shape, 1, 64), axis=0)
 
-    joined = [for_all(shape) for shape in results[:-count]]
-    joined[::2] = [op("Reshape", stack, shape) for stack, shape in zip(results[-count:], joined[::2], strict=True)]
-    return joined
-
-
-def _starts(tape: flow.Tape, program: Program, values: tuple[object, object]) -> dict[str, int]:
-    """The first values of a Loop that carries two for each output."""
-    arrays = [np.asarray(value) for _ in program.outputs for value in values]
-    # OpenVINO reads an empty constant as a scalar.
-    starts = [tape.op("Expand", tape.constant(0, each.dtype), tape.constant(each.shape)) for each in arrays]
-    return {name: helper.np_dtype_to_tensor_dtype(each.dtype) for name, each in zip(starts, arrays, strict=True)}
+    sums = [op("Reshape", stack, for_all(part(op("Shape", stack), 1, 4))) for stack in stacks[:count]]
+    return sums, [for_all(op("Gather", stack, tape.constant(0))) for stack in stacks[count:]]
 
 
 def _end(

@@ -193,15 +193,13 @@ def _shapes_before_dropout(nodes: flow.Nodes) -> list[NodeProto]:
         if dropout or (flow.is_standard(node, *_SHAPE_KEEPING) and node.input[0] in same):
             same[node.output[0]] = same.get(node.input[0], node.input[0])
     return [
-        flow.rewired(node, {0: same[node.input[0]]})
-        if flow.is_standard(node, "Shape", "Size") and node.input[0] in same
-        else node
+        flow.rewired(node, {0: same[node.input[0]]}) if flow.is_measure(node) and node.input[0] in same else node
         for node in nodes
     ]
 
 
 def _check_reach(nodes: flow.Nodes, outputs: Sequence[str], noise: frozenset[str], notices: Notices) -> None:
-    reached = flow.downstream(nodes, [schema.KEYS], lambda node: flow.is_standard(node, "Shape", "Size"))
+    reached = flow.downstream(nodes, [schema.KEYS], flow.is_measure)
     fixed = [name for name in outputs if name not in reached]
     if len(fixed) == len(outputs):
         raise ModelError(

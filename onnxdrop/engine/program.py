@@ -113,22 +113,26 @@ class Program:
         op, plan = tape.op, self.plan
         keyed = ids if plan.kind == BATCHED else op("Gather", ids, rows if plan.kind == FOLDED else tape.constant([0]))
         by_row = op("Mul", tape.reshape(keyed, -1, 1), tape.constant([0, not self.settings.shared_masks, 0, 0]))
-        by_sample = op("Mul", tape.reshape(samples, -1, 1, 1), tape.constant([0, 0, 1, 0]))
+        column = tape.reshape(samples, -1, 1, 1)
+        by_sample = op("Mul", column, tape.constant([0, 0, 1, 0]))
         keys = op("Add", op("Add", by_row, op("Mul", schema.SEED_INPUT, tape.constant([1, 0, 0, 0]))), by_sample)
         op("Reshape", keys, tape.constant([-1, 4]), output=schema.KEYS)
-        folded = self._fold(tape, ids, rows, samples) if plan.kind == FOLDED else {}
+        folded = self._fold(tape, ids, rows, column) if plan.kind == FOLDED else {}
         tape.nodes += [flow.renamed(node, folded) for node in plan.suffix if not plan.sampled.isdisjoint(node.output)]
         return {name: self._reduce(tape, name, ids, rows, samples, sums[name]) for name in self.outputs}
 
     def _fold(self, tape: flow.Tape, ids: str, rows: str, samples: str) -> dict[str, str]:
-        """The frontier for a batch that holds `rows` once for each sample."""
+        """The frontier for a batch that holds `rows` once for each of `samples`, which is [samples, 1, 1]."""
         op, folded, places = tape.op, {}, {}
-        pairs = op("Add", op("Mul", tape.reshape(samples, -1, 1), tape.constant(0)), rows)
+        pairs = op("Add", op("Mul", samples, tape.constant(0)), rows)
         for name, fact in self.plan.frontier.items():
             if held := self.plan.rows.get(name):
                 if held.count not in places:
-                    firsts = op("Mul", tape.reshape(pairs, -1, 1), tape.constant(held.count))
-                    places[held.count] = tape.reshape(op("Add", firsts, tape.constant(np.arange(held.count))), -1)
+                    entries = pairs
+                    if held.count != 1:
+                        firsts = op("Mul", tape.reshape(pairs, -1, 1), tape.constant(held.count))
+                        entries = op("Add", firsts, tape.constant(np.arange(held.count)))
+                    places[held.count] = tape.reshape(entries, -1)
                 folded[name] = op("Gather", name, places[held.count], axis=held.axis)
             elif name in self.plan.per_row:
                 dtype = helper.tensor_dtype_to_np_dtype(fact.dtype)

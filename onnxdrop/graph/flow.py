@@ -24,6 +24,10 @@ def is_standard(node: NodeProto, *op_types: str) -> bool:
     return node.op_type in op_types and node.domain in schema.STANDARD_DOMAINS
 
 
+def is_measure(node: NodeProto) -> bool:
+    return is_standard(node, "Shape", "Size")
+
+
 def is_keyed(node: NodeProto) -> bool:
     return node.domain == schema.DOMAIN and node.op_type in schema.KEYED_OPS
 
@@ -205,8 +209,10 @@ class Tape:
         trip, going, *values = (self.name("carried") for _ in range(2 + len(carried)))
         inputs = [info(trip, TensorProto.INT64, []), info(going, TensorProto.BOOL, [])]
         inputs += [info(name, dtype, None) for name, dtype in zip(values, carried.values(), strict=True)]
-        ends = zip([going, *body(trip, *values)], [TensorProto.BOOL, *carried.values(), *stacked], strict=True)
-        outputs = [info(self.op("Identity", name), dtype, None) for name, dtype in ends]
+        ends = zip(body(trip, *values), [*carried.values(), *stacked], strict=True)
+        # A GPU would be sent `going` to copy it, and would send it back, in each turn.
+        outputs = [info(self.constant(True, np.bool_), TensorProto.BOOL, None)]
+        outputs += [info(self.op("Identity", name), dtype, None) for name, dtype in ends]
         graph = helper.make_graph(self._unfoldable(self.nodes[start:], going), self.name("body"), inputs, outputs)
         del self.nodes[start:]
         limits = [self.op("Gather", trips, self.constant(0)), self.constant(True, np.bool_)]
@@ -219,7 +225,7 @@ class Tape:
 
         In a Loop's body, onnxruntime would fold that If and the Shape, and then delete the branch's nodes as unused.
         """
-        measured = {node.input[0] for node in nodes if is_standard(node, "Shape", "Size")}
+        measured = {node.input[0] for node in nodes if is_measure(node)}
         measured &= {name for node in nodes for name in reads(node)[len(node.input) :]}
         written = []
         for node in nodes:

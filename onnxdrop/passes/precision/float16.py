@@ -70,7 +70,7 @@ class _Halves:
         # What is read in float32. A tensor's shape can be taken from either form.
         wide = {value.name for value in graph.output}
         for index, node in enumerate(nodes):
-            if index not in chosen and not flow.is_standard(node, "Shape", "Size"):
+            if index not in chosen and not flow.is_measure(node):
                 wide.update(flow.reads(node))
             elif index in chosen:
                 wide.update(name for place, name in enumerate(node.input) if place not in _floats(node))
@@ -87,7 +87,7 @@ class _Halves:
 
         for index, node in enumerate(nodes):
             if index not in chosen:
-                measures = flow.is_standard(node, "Shape", "Size") and node.input[0] in half
+                measures = flow.is_measure(node) and node.input[0] in half
                 written.append(flow.rewired(node, {0: half[node.input[0]]}) if measures else node)
                 continue
             inputs = {place: narrowed(name) for place, name in _floats(node).items()}
@@ -148,7 +148,7 @@ class _Halves:
         # Where a value is rounded anyway, that may as well happen before it is moved or dropped.
         readers: dict[str, set[int]] = defaultdict(set)
         for index, node in enumerate(nodes):
-            for name in () if flow.is_standard(node, "Shape", "Size") else flow.reads(node):
+            for name in () if flow.is_measure(node) else flow.reads(node):
                 readers[name].add(index if name in _floats(node).values() else -1)
         for value in graph.output:
             readers[value.name].add(-1)
