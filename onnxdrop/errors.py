@@ -44,3 +44,7 @@ class OutputError(OnnxdropError):
 
 class SetupError(OnnxdropError):
     """A library, device or optional extra is missing or broken."""
+
+
+class GpuMemoryError(SetupError, MemoryError):
+    """Not even the smallest batch fits."""

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from onnxdrop.errors import ModelError
-from onnxdrop.schema import CENTRE, WHOLE_IMAGE
+from onnxdrop.schema import CENTRE, EITHER, WHOLE_IMAGE
 from onnxdrop.signature import Array, InputSpec, takes_text
 
 _LARGEST_STRIDE = 64
@@ -45,9 +45,10 @@ class Frame:
             margins = np.subtract(self.given, shape)[::-1] / 2
             left, top, right, bottom = self.boxes(np.array([*margins, *(np.array(self.given[::-1]) - margins)]))
             return replace(self, given=(shape[0], shape[1]), seen=(left, top, right, bottom))
-        if covers is None and shape != self.size and not all(map(_is_scaled, self.given, shape)):
+        is_unclear = shape != self.given if covers == EITHER else not all(map(_is_scaled, self.given, shape))
+        if covers != WHOLE_IMAGE and shape != self.size and is_unclear:
             raise ModelError(
-                f"the output is {shape[0]} x {shape[1]}, which is no whole part of the input's {self.given[0]} x "
+                f"the output is {shape[0]} x {shape[1]}, and may not cover the input's {self.given[0]} x "
                 f"{self.given[1]}. If it covers only the centre, as with unpadded convolutions, give --output-covers "
                 f"{CENTRE}. If it covers all of it, give --output-covers {WHOLE_IMAGE}."
             )

@@ -70,3 +70,5 @@ SEED_INPUT: Final = "onnxdrop.seed"
 
 # What a map covers of its input. Calibrations hold these.
 WHOLE_IMAGE, CENTRE = "image", "centre"
+# The caller has not said, and the model has convolutions that take a margin off.
+EITHER: Final = "either"

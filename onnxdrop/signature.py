@@ -44,6 +44,13 @@ def matches(shape: Shape, pattern: Pattern) -> bool:
     )
 
 
+def holds_pixels(dtype: np.dtype[Any], row: Shape, spec: InputSpec) -> bool:
+    """Whether rows of this type and shape are unscaled images, for an input of floats."""
+    if len(row) != 3 or dtype.kind not in "iu" or not is_float(spec.dtype):
+        return False
+    return dtype == np.uint8 or 3 in (row[0], row[2]) or (1 in (row[0], row[2]) and min(row[1], max(row[::2])) > 1)
+
+
 def takes_text(spec: InputSpec) -> bool:
     return spec.dtype.kind in "OUST"
 

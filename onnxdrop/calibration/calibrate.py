@@ -160,6 +160,7 @@ def _fitted(
         notices.merge(
             fit.notices(seen.sampled, problem.labels, tuning, decision.coverage, risk=decision.risk, sampled=sampled)
         )
+    is_scalar = sum(values.size for values in problem.first.inputs.values()) == len(problem.first.rows)
     return Record(
         model_hash=predictor.engine.model_hash,
         output=problem.output,
@@ -179,7 +180,7 @@ def _fitted(
         method=ONE_PASS if settings.one_pass else None,
         head=decision.head,
         risk=decision.risk,
-        reference=reference.pack({name: values[held_out] for name, values in signals.items()}) or None,
+        reference=reference.pack({name: values[held_out] for name, values in signals.items()}, blur=is_scalar) or None,
         novelty=bank,
         over=problem.over if label_sample else None,
         ignore_index=decision.ignore_index,

@@ -16,6 +16,10 @@ _MOST_ROWS, _SHUFFLES = 4096, 200
 _DEVIATIONS, _STRONG = 2.5, 0.4
 # With one or two examples of a class, a good model and a blind one look alike.
 _WIDEST_SPREAD: Final = 0.35
+# Labels of one class must be right this much more often than a guess.
+_LUCK: Final = 1.25
+# A class's mean rank, which runs from -0.5 to 0.5, is below chance past this and past so many standard errors.
+_BELOW_CHANCE, _FAR = 0.08, 4
 _ADVICE: Final = "Check that the labels are in the rows' order, and"
 
 
@@ -27,10 +31,21 @@ def check_classes(plain: Raw, labels: Labels, unit: str) -> None:
     ranks, positions = _centred_ranks(table[:, present]), np.arange(len(truth))
     sizes = np.bincount(truth)
     best = (sizes * (len(truth) - sizes)).sum() / (2 * len(truth))
-    if len(present) > 1 and not _may_know(lambda order: ranks[positions, truth[order]].sum() / best, len(truth)):
+    advice = f"{_ADVICE} that their classes are in the model's: --class-names gives that order."
+    if len(present) == 1:
+        knows_nothing = np.mean(table.argmax(axis=1) == present[0]) < _LUCK / table.shape[1]
+    else:
+        knows_nothing = not _may_know(lambda order: ranks[positions, truth[order]].sum() / best, len(truth))
+    if knows_nothing:
         raise InputError(
-            f"the model's scores rank the labels of the {unit} no better than chance. {_ADVICE} that their classes "
-            "are in the model's: --class-names gives that order."
+            f"the model's scores rank the labels of the {unit} no better than chance. {advice} If they are right, a "
+            "weak model needs more of them."
+        )
+    # Two classes that were swapped lie far below chance, and the others can make up for that.
+    own = np.bincount(truth, ranks[positions, truth]) / sizes
+    if len(below := present[own < -np.maximum(_BELOW_CHANCE, _FAR / np.sqrt(12 * sizes))]) > 1:
+        raise InputError(
+            f"the model's scores rank the {unit} of the classes {below[0]} and {below[1]} worse than chance. {advice}"
         )
 
 

@@ -85,22 +85,18 @@ def _search(
             problem.label_sample.by_row(losses, problem.label_sample.of(few_rows)) if problem.label_sample else losses
         )
 
-    first = rate
-    if first is None:
-        first = _harmless_rate(
-            predictor.with_options(few_samples | {"sites": found.candidates[-1].sites, "rate": AUTO}), problem
-        )
-    best, trials = search.search(found.candidates, first, rate is None, losses_of)
+    first, candidates = rate, list(found.candidates)
+    while first is None:
+        widest = predictor.with_options(few_samples | {"sites": candidates[-1].sites, "rate": AUTO})
+        try:
+            first = survey.survey(widest, problem.examples.source, STATISTICS)[0].decided.rate or DEFAULT_RATE
+        except survey.WreckedError:
+            candidates.pop()
+            if not candidates:
+                raise
+    best, trials = search.search(candidates, first, rate is None, losses_of)
     trials += [Trial(each.sites, trials[0].rate, each.passes, None) for each in found.dearer]
     return Choices({"sites": best.sites, "rate": best.rate}, trials, left)
-
-
-def _harmless_rate(predictor: Predictor, problem: Problem) -> float:
-    """What `--rate auto` finds, or the lowest usual rate if even that wrecks the answers."""
-    try:
-        return survey.survey(predictor, problem.examples.source, STATISTICS)[0].decided.rate or DEFAULT_RATE
-    except survey.WreckedError:
-        return min(survey.RATES)
 
 
 def _open_choices(

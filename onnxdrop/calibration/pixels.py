@@ -39,7 +39,7 @@ class PixelTruth(Truth):
             # Unpadded convolutions take the same margin off an image of any size.
             margin = np.subtract(self._frames[0].given, grid)
             self._frames = {row: each.of_map(tuple(each.given - margin), covers) for row, each in self._frames.items()}
-        self._covers = covers and WHOLE_IMAGE
+        self._covers = WHOLE_IMAGE if covers == CENTRE else covers
         self._shapes: dict[int, tuple[int, ...]] = {}
         self._ignored = ignored(ignore_index, classes)
         self._white = classes == 2 and ignore_index != USUALLY_IGNORED and self._is_black_and_white(examples.count)

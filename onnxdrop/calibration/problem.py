@@ -175,7 +175,7 @@ def _truth(
             if column is None
             else streamed(source.written_labels, repr(column))
         )
-        return PixelTruth(masks, examples, grid, classes, decision.ignore_index, decision.output_covers, notices)
+        return PixelTruth(masks, examples, grid, classes, decision.ignore_index, predictor.output_covers, notices)
     if column is not None:
         written = [row for part in source.written_labels() for row in part]
     elif not isinstance(labels, str | os.PathLike):

@@ -18,7 +18,7 @@ from onnxdrop.data import fit
 from onnxdrop.data.feed import CHUNK_BYTES, Chunk, Context, Feed, Part, Role, reading
 from onnxdrop.data.preprocess import pixel_scaler
 from onnxdrop.errors import InputError, RowError
-from onnxdrop.signature import Array, InputSpec, Shape, is_float, made_up, takes_text
+from onnxdrop.signature import Array, InputSpec, Shape, holds_pixels, is_float, made_up, takes_text
 
 Opener = Callable[[], contextlib.AbstractContextManager[IO[bytes]]]
 
@@ -111,7 +111,7 @@ def array_feed(name: str, arrays: Mapping[str | Role, Stored], specs: Sequence[I
     scalers = {
         key: pixel_scaler(arrays[key].where, row, context)
         for key, (_, row) in layouts.items()
-        if isinstance(key, str) and arrays[key].dtype == np.uint8 and len(row) == 3 and is_float(by_name[key].dtype)
+        if isinstance(key, str) and holds_pixels(arrays[key].dtype, row, by_name[key])
     }
 
     def column(key: str | Role) -> Iterator[Array]:

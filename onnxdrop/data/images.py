@@ -74,9 +74,9 @@ def image_feed(paths: Sequence[Path], specs: Sequence[InputSpec], unfed: Sequenc
     recipe = make_recipe(model_size, scaled, context.options)
     recipe.check_channels(channels, f"input {spec.name!r}")
 
-    def describe(options: ReadOptions) -> object:
+    def describe(options: ReadOptions) -> list[object]:
         steps = make_recipe(model_size, scaled, options)
-        return steps.size, steps.shortest, steps.longest, steps.resample, steps.crop, steps.bgr, steps.scaling()
+        return [steps.scaling(), (steps.size, steps.shortest, steps.longest, steps.resample, steps.crop, steps.bgr)]
 
     check_steps(context, IMAGE, describe)
     context.images += paths
@@ -135,10 +135,18 @@ def white_for(highest: int) -> int:
     return next(white for white in _WHITES if highest <= white)
 
 
-def _white(context: Context) -> int:
+def _white(path: Path, highest: int, context: Context) -> int:
     """One level for all the images of a run, so that a value means the same in each."""
     if context.options.image_white:
         return context.options.image_white
+    if before := context.options.remembered:
+        if before.assumes_scale:
+            # Calibrations 1 and 2 were fitted to images that each had their own.
+            return white_for(highest)
+        raise InputError(
+            f"{path} has over 8 bits, but the calibration's images had not. Say which value is white with "
+            "--image-white, such as 4095 or 65535."
+        )
     if "image_white" not in context.decided:
         white = context.decided["image_white"] = white_for(brightest(context.images))
         if white < _WHITES[-1]:
@@ -204,7 +212,7 @@ def _decode(path: Path, mode: str, context: Context) -> Any:
         values = np.asarray(image)
         if values.min() < 0 or values.max() >> 16:
             raise RowError(f"{path} holds values outside 0 to 65,535, whose range is unknown. Save it as .npy.")
-        if values.max() > (white := _white(context)):
+        if values.max() > (white := _white(path, int(values.max()), context)):
             raise RowError(
                 f"{path} holds the value {values.max():,}, but white is {white:,}, by --image-white or a calibration. "
                 "Give a higher --image-white, and calibrate again with it."

@@ -16,7 +16,7 @@ from onnxdrop.data.arrays import Stored, array_feed, in_memory, pick, random_arr
 from onnxdrop.data.feed import Chunk, Context, Feed, Part, Role, Unchanged
 from onnxdrop.data.remembering import check_steps, inherited
 from onnxdrop.data.tables.feeding import table_feed
-from onnxdrop.data.tables.table import Table, fold, table_of
+from onnxdrop.data.tables.table import IN_MEMORY, Table, fold, table_of
 from onnxdrop.data.text import Encoder, text_steps
 from onnxdrop.data.tokenizer import Tokenizer
 from onnxdrop.errors import InputError
@@ -27,7 +27,6 @@ from onnxdrop.signature import Array, InputSpec, takes_text
 PathLike = str | os.PathLike[str]
 # In memory, the column that holds the paths of images.
 PATH: Final = "path"
-_IN_MEMORY: Final = "the input"
 _ANYWHERE: Final = ("on_error", "remembered")
 
 
@@ -130,10 +129,10 @@ class Opened:
             if not is_named:
                 wanted, found = listing(list(self.specs)), listing(list(columns)) or "nothing"
                 raise InputError(
-                    f"the model expects {wanted}, but {_IN_MEMORY} holds {found}. Give each array by its input's name."
+                    f"the model expects {wanted}, but {IN_MEMORY} holds {found}. Give each array by its input's name."
                 )
-            members = {name: partial(in_memory, values, _IN_MEMORY) for name, values in columns.items()}
-            self._add_arrays(_IN_MEMORY, pick(_IN_MEMORY, members, specs, context))
+            members = {name: partial(in_memory, values, IN_MEMORY) for name, values in columns.items()}
+            self._add_arrays(IN_MEMORY, pick(IN_MEMORY, members, specs, context))
             # A program may hold one set of options for these and for its files.
             self._finish(needed=())
         elif PATH in columns and not context.options.tokenizer and not context.options.columns:
@@ -151,7 +150,7 @@ class Opened:
         context = self.context
         names = list(itertools.chain(*context.features.values()))
         before, given = context.options.remembered, {fold(str(name)) for name in columns}
-        if before and len(names) == 1 and fold(names[0]) not in given:
+        if before and not context.options.columns and len(names) == 1 and fold(names[0]) not in given:
             forgotten = dataclasses.replace(before, features={}, width=None)
             context.options, context.features = dataclasses.replace(context.options, remembered=forgotten), {}
 
@@ -160,7 +159,7 @@ class Opened:
         tokenised = tokenised and bool(context.options.tokenizer)
         if tokenised and self.encoder is None:
             self.encoder = Encoder(self._tokenizer(context.options), specs, context)
-            check_steps(context, TEXT, lambda options: text_steps(self._tokenizer(options), specs, options))
+            check_steps(context, TEXT, lambda options: [text_steps(self._tokenizer(options), specs, options)])
         with_rows = [spec for spec in specs if spec.row_axis is not None]
         if not with_rows:
             raise InputError(f"input {specs[0].name!r} is the same for all rows, so give it as .npy or .json.")

@@ -141,21 +141,23 @@ def make_recipe(model_size: Size | None, scaled: bool, options: ReadOptions) -> 
 
 
 def pixel_scaler(where: str, shape: tuple[int, ...], context: Context) -> Callable[[Array], Array]:
-    """What scales images of this shape that come as bytes in an array, for an input of floats."""
+    """What scales images of this shape that come as integers in an array, for an input of floats."""
     options = context.options
     if not _states_scaling(options):
         raise InputError(
-            f"{where} holds images as uint8, but the model takes floats, and nothing says how they are scaled. Give "
+            f"{where} holds images as integers, but the model takes floats, and nothing says how to scale them. Give "
             "--image-scale 1/255 or --image-scale 1, perhaps with --image-mean and --image-std; or save them as floats."
         )
     if not options.preprocessor and all(getattr(options, name) is None for name in SCALING):
         return np.asarray
     context.used |= {*SCALING, "preprocessor"}
     recipe, axis = make_recipe(None, True, options), 3 if shape[2] <= 4 < shape[0] else 1
-    check_steps(context, IMAGE, lambda each: make_recipe(None, True, each).scaling())
+    check_steps(context, IMAGE, lambda each: [make_recipe(None, True, each).scaling()])
     recipe.check_channels(shape[axis - 1], where)
 
     def scale(images: Array) -> Array:
+        if images.dtype != np.uint8 and (images.min() < 0 or images.max() > 255):
+            raise InputError(f"{where} holds pixels outside 0 to 255. Scale them yourself, and save them as floats.")
         return np.moveaxis(np.stack([recipe.normalise(each) for each in np.moveaxis(images, axis, -1)]), 1, axis)
 
     return scale

@@ -31,16 +31,16 @@ def inherited(options: ReadOptions) -> dict[str, Any]:
     return {name: value for name, value in before.items() if name in TEXT | IMAGE and not getattr(options, name)}
 
 
-def check_steps(context: Context, names: Collection[str], describe: Callable[[ReadOptions], object]) -> None:
+def check_steps(context: Context, names: Collection[str], describe: Callable[[ReadOptions], list[object]]) -> None:
     """Refuse to tokenise or preprocess otherwise than the calibration did. Another way to say the same is fine.
 
     Args:
         names: the options that set the steps.
-        describe: gives what some options do to a row.
+        describe: gives what some options do to a row, in parts. An array skips the last steps of an image file.
     """
 
     def digest(options: ReadOptions) -> str:
-        return hashlib.sha256(ascii(describe(options)).encode()).hexdigest()[:16]
+        return "-".join(hashlib.sha256(ascii(part).encode()).hexdigest()[:16] for part in describe(options))
 
     options, before = context.options, context.options.remembered
     context.steps = lambda: digest(options)
@@ -56,11 +56,10 @@ def check_steps(context: Context, names: Collection[str], describe: Callable[[Re
         with contextlib.suppress(InputError):
             expected = digest(then)
     is_other_white = "image_white" in changed and then.image_white is not None
-    if is_other_white or (expected is not None and expected != digest(options)):
+    parts = zip(expected.split("-"), digest(options).split("-"), strict=False) if expected else ()
+    if is_other_white or any(old != new for old, new in parts):
         if not changed:
-            place = next(
-                filter(None, (getattr(options, name) for name in PATH_OPTIONS if name in names)), "its options"
-            )
+            place = next(filter(None, (getattr(options, name) for name in PATH_OPTIONS if name in names)), "onnxdrop")
             raise InputError(
                 f"the calibration was made on rows that were read otherwise than {place} reads these. Give the "
                 "--tokenizer or --preprocessor that it was made with, or calibrate again."

@@ -90,7 +90,7 @@ class Engine:
     @property
     def report(self) -> RunReport:
         """For the latest run, or for a likely input before the first."""
-        program, latest = self._executors.program(), self._executors.latest
+        program = self._executors.program()
         plan, layout = program.plan, program.layout
         shared, sampled = (
             sum(node.op_type not in ("Constant", "Identity") for node in nodes) for nodes in (plan.prefix, plan.suffix)
@@ -107,7 +107,7 @@ class Engine:
             rows_reason=layout.reason,
             row_axes=layout.row_axes(self.inputs),
             precision=self.device.precision,
-            replay=latest.replay if latest else None,
+            replay=self._executors.replay,
         )
 
     def layout(self, feeds: Feeds) -> Layout:

@@ -103,15 +103,11 @@ class Executor:
         """The rows of a chunk that holds `count`."""
         return count
 
-    def shrink(self) -> bool:
-        """Halve the batches after a GPU ran out of memory, if they can be."""
-        if self.most_rows is None or self.most_rows == self.capacity == 1:
-            return False
-        self.most_rows, self.capacity = max(self.most_rows // 2, 1), max(self.capacity // 2, 1)
-        # A session keeps all the memory that it ever took.
-        self._sessions.drop(self._step)
-        self._step = self._load_step()
-        return True
+    def limit(self, prefix_bytes: int, step_bytes: int) -> None:
+        """On a GPU: keep the largest tensors of the prefix and of the step within these sizes, as far as can be."""
+        plan = self.program.plan
+        self.most_rows = min(self.most_rows or 1, max(prefix_bytes // max(plan.prefix_bytes, 1), 1))
+        self.capacity = min(self.capacity, max(step_bytes // max(plan.row_bytes, 1), 1))
 
     def sizes(self, name: str, count: int) -> Array:
         """One of the frontier's tensors of sizes, as it is for `count` rows."""

@@ -1,8 +1,11 @@
 """What one process holds to sample a model: a plan and sessions for each shape of input, made when first needed."""
 
 import contextlib
+import gc
 import os
+import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -22,9 +25,10 @@ from onnxdrop.engine.resident import ResidentExecutor
 from onnxdrop.engine.sampling import Run
 from onnxdrop.engine.sessions import Sessions, nothing_reduced
 from onnxdrop.engine.settings import Settings
-from onnxdrop.errors import ModelError, RunError
+from onnxdrop.errors import GpuMemoryError, ModelError, RunError
 from onnxdrop.graph.rows import with_rows
 from onnxdrop.notices import Notices
+from onnxdrop.runtime.placement import on_cpu_notice
 from onnxdrop.runtime.providers import FLOAT16, INT8, Device
 from onnxdrop.runtime.resident import on_device
 from onnxdrop.signature import Array, row_axes, take_rows, takes_text
@@ -35,28 +39,35 @@ _MOST_PLANS: Final = 2048
 _MOST_SESSIONS: Final = 10
 
 _T = TypeVar("_T")
+# All of them run on one thread, so each can make the others give way.
+_ON_GPUS: "weakref.WeakSet[Executors]" = weakref.WeakSet()
 
 
 class Executors:
-    """It can be shared between threads, and adds to `notices`."""
+    """It can be shared between threads, and adds to `notices`. `replay` is that of the latest run's executor."""
 
     def __init__(self, prepared: PreparedModel, settings: Settings, device: Device, notices: Notices) -> None:
         self._prepared, self._settings, self._device, self._notices = prepared, settings, device, notices
         self.planner, self.process = Planner(prepared, settings), os.getpid()
         self.inputs = self.planner.inputs
-        self.latest: Executor | None = None
+        self._latest: Program | None = None
+        self.replay: str | None = None
         self._lock = threading.Lock()
         self._buckets: dict[object, bool] = {}
         self._sessions = Sessions(prepared.model, device, settings.threads)
         self._executors: dict[object, Executor] = {}
+        # After a GPU ran out of memory: the largest tensor that the prefix and the step may make.
+        self._most_bytes = (sys.maxsize, sys.maxsize)
+        if device.name == "cuda":
+            _ON_GPUS.add(self)
 
     def program(self) -> Program:
         """That of the latest run, or of a likely input before the first."""
         with self._lock:
-            return self.latest.program if self.latest else self.planner.example()
+            return self._latest or self.planner.example()
 
     def layout(self, feeds: Mapping[str, Array]) -> Layout:
-        return on_device(self._device, lambda: self._executor(feeds)).program.layout
+        return self._fitting(lambda: self._executor(feeds).program.layout, 1)
 
     def do(
         self,
@@ -82,18 +93,62 @@ class Executors:
                 )
             while True:
                 try:
-                    return work(run(executor, settings or self._settings, self.inputs, given, ids))
+                    found = work(run(executor, settings or self._settings, self.inputs, given, ids))
+                    self.replay = executor.replay
+                    return found
                 except MistracedError as error:
                     executor = self._executor(given, str(error))
                 except RunError as error:
                     if drawn or not self._prepared.ragged:
                         raise
                     raise ModelError(f"{self._prepared.about_lists()} The run stopped because {error}") from error
-                except MemoryError:
-                    if not executor.shrink():
-                        raise
 
-        return on_device(self._device, attempt)
+        return self._fitting(attempt, len(ids))
+
+    def release(self) -> None:
+        """Free all sessions and buffers. They are made again as they are needed."""
+        self._sessions.slots.clear()
+        self._sessions = Sessions(self._prepared.model, self._device, self._settings.threads)
+        self._executors.clear()
+
+    def _fitting(self, attempt: Callable[[], _T], rows: int) -> _T:
+        """On a GPU that runs out of memory, start again with half the batch."""
+        if self._device.name == "cpu":
+            return attempt()
+
+        def until_it_fits() -> _T:
+            is_last = False
+            while True:
+                try:
+                    return attempt()
+                except MemoryError as error:
+                    # NumPy's, which is about the host, has a class of its own.
+                    if type(error) not in (MemoryError, GpuMemoryError):
+                        raise
+                could_halve = self._halve(rows)
+                # A session keeps all the memory that it ever took. The error, now gone, held on to the sessions too.
+                for each in list(_ON_GPUS):
+                    each.release()
+                gc.collect()
+                if is_last and not could_halve:
+                    self._most_bytes = (sys.maxsize, sys.maxsize)
+                    raise GpuMemoryError(
+                        f"the GPU has {self._device.free_bytes() >> 20:,} MiB free, which is too little for the model "
+                        "and the smallest batch. End other programs on it, or give --precision float16 or --device cpu."
+                    )
+                is_last = not could_halve
+
+        return on_device(self._device, until_it_fits)
+
+    def _halve(self, rows: int) -> bool:
+        """Halve the batches that the latest executor made of so many rows, if they can be."""
+        executor = next((each for each in self._executors.values() if each.program is self._latest), None)
+        if executor is None or executor.most_rows is None:
+            return False
+        plan, at_once = executor.program.plan, min(executor.most_rows, rows)
+        pairs = min(executor.capacity, at_once * self._settings.samples)
+        self._most_bytes = (at_once * plan.prefix_bytes // 2, pairs * plan.row_bytes // 2)
+        return max(at_once, pairs) > 1
 
     def _bucketed(self, feeds: dict[str, Array]) -> dict[str, Array]:
         """Texts padded to one of a few lengths, if two samples of a few tokens show that this changes nothing."""
@@ -120,8 +175,7 @@ class Executors:
         with self._lock:
             if mistraced or key not in self._executors:
                 if len(self._executors) >= _MOST_PLANS or len(self._sessions) >= _MOST_SESSIONS:
-                    self._sessions = Sessions(self._prepared.model, self._device, self._settings.threads)
-                    self._executors.clear()
+                    self.release()
                 plan = (
                     replace(planner.plan(dict.fromkeys(shapes)), reason=mistraced)
                     if mistraced
@@ -134,8 +188,13 @@ class Executors:
                 )
                 kind = ResidentExecutor if numeric and program.outputs and self._device.name == "cuda" else Executor
                 self._executors[key] = kind(program, self._sessions, {name: axes.get(name) for name in shapes})
+                if self._device.name == "cuda":
+                    self._executors[key].limit(*self._most_bytes)
                 self._notices.merge(program.layout.notices(plan))
+                if on_cpu := self._sessions.on_cpu:
+                    self._notices.merge([on_cpu_notice(on_cpu)])
                 if self._device.precision in (INT8, FLOAT16) and not self._sessions.reduced:
                     self._notices.merge([nothing_reduced(self._device.precision)])
-            executor = self.latest = self._executors[key]
+            executor = self._executors[key]
+            self._latest = executor.program
         return executor

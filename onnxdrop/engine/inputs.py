@@ -13,7 +13,7 @@ from onnxdrop.graph import flow
 from onnxdrop.graph.facts import declared_shape
 from onnxdrop.runtime.providers import Device
 from onnxdrop.runtime.resident import Resident, adopt
-from onnxdrop.signature import Array, InputSpec, cast, convertible, matches
+from onnxdrop.signature import Array, InputSpec, cast, convertible, holds_pixels, matches
 
 _CPU = Device("cpu")
 
@@ -85,6 +85,10 @@ def _checked(spec: InputSpec, value: ArrayLike, device: Device) -> Any:
         raise InputError(f"{_expects(spec)}, but was given {array.dtype} {list(array.shape)}. {way_out}.")
     if isinstance(array, Resident):
         return array
+    if spec.row_axis == 0 and holds_pixels(array.dtype, array.shape[1:], spec):
+        raise InputError(
+            f"{_expects(spec)}, but was given images as {array.dtype}. Scale them as it expects, and give floats."
+        )
     converted, lost = cast(array, spec)
     if lost is not None:
         raise InputError(

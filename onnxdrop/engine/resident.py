@@ -1,12 +1,10 @@
 """Running a program on a GPU: inputs go up once, and statistics come down once.
 
-Each size of chunk has a slot: buffers that never move, and two bindings of the step on them. One starts the sums and
-the other adds to them in place. The step counts the samples itself, so nothing crosses the bus between two of its runs,
+Each size of chunk has a `Slot`. The step counts the samples itself, so nothing crosses the bus between two of its runs,
 and it can be replayed as a CUDA graph.
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Final
 
@@ -17,24 +15,14 @@ from onnxdrop import schema
 from onnxdrop.engine.executor import Executor, Indices, Stepped
 from onnxdrop.engine.plan import FOLDED
 from onnxdrop.engine.program import NO_SUMS
+from onnxdrop.engine.slots import Slot
 from onnxdrop.errors import ModelError
 from onnxdrop.graph import flow
-from onnxdrop.runtime.resident import Bound, Resident
+from onnxdrop.runtime.resident import Resident
 from onnxdrop.runtime.runner import Runner, plain_errors
 from onnxdrop.signature import Array
 
-# onnxruntime cannot free one captured graph, so further sizes get a slot for one chunk only.
-_MOST_SLOTS: Final = 16
 REPLAYED: Final = "the step is replayed as a CUDA graph"
-
-
-@dataclass
-class _Slot:
-    inputs: dict[str, Any]
-    outputs: dict[str, Any]
-    start: Bound
-    add: Bound
-    replay: bool = False
 
 
 class ResidentExecutor(Executor):
@@ -58,17 +46,17 @@ class ResidentExecutor(Executor):
         **how: bool,
     ) -> Iterator[Stepped]:
         with plain_errors():
-            key = len(rows), len(parts[0]), how["keep"]
-            if lasting := self._slots.get(key):
-                self._fill(lasting.inputs, shared, rows)
-            slot = lasting or self._open(shared, rows, *key[1:])
+            keep = how["keep"]
+            slot = self._slot(shared, rows, len(parts[0]), keep)
+            problem = self._problem or self._sessions.slots.problem or slot.problem
+            self.replay = f"not replayed: {problem}" if problem else REPLAYED
             slot.inputs[self._first].write(np.array([parts[0].start]))
             slot.inputs[schema.ACTIVE].write(np.array(how["active"]))
             for name, values in (sums or {}).items():
                 slot.outputs[self._drawn[name].sums].write(values)
             for samples in parts:
-                (slot.start if sums is None and samples is parts[0] else slot.add).run(slot.replay)
-                yield {name: [slot.outputs[end] for end in each[: 2 + key[2]]] for name, each in self._drawn.items()}
+                (slot.start if sums is None and samples is parts[0] else slot.add).run(replay=not problem)
+                yield {name: [slot.outputs[end] for end in each[: 2 + keep]] for name, each in self._drawn.items()}
 
     def finish(self, sums: Mapping[str, Any]) -> dict[str, dict[str, Array]]:
         return super().finish({name: each.value for name, each in sums.items()})
@@ -86,7 +74,7 @@ class ResidentExecutor(Executor):
 
     def _load_step(self, alone: bool = False) -> Runner:
         """The step takes the first sample's number, and gives the next one's, in one buffer."""
-        self._slots: dict[tuple[int, int, bool], _Slot] = {}
+        self._identity = object()
         tape = flow.Tape(self._sessions.model.proto, self._step_nodes, "count")
         self._first, self._offsets, samples = tape.name("first"), tape.name("offsets"), self._choices[2]
         tape.op("Add", self._first, self._offsets, output=samples)
@@ -94,13 +82,13 @@ class ResidentExecutor(Executor):
         inputs = [value for value in self._step_inputs if value.name != samples]
         inputs += [helper.make_tensor_value_info(n, TensorProto.INT64, [n]) for n in (self._first, self._offsets)]
         graph = [*tape.nodes, *self._step_nodes], inputs, [*self._step_ends, self._next]
-        self.replay = f"not replayed: the plan is {self.program.plan.kind}"
-        if self.program.plan.kind == FOLDED:
+        kind = self.program.plan.kind
+        self._problem = self._sessions.slots.problem if kind == FOLDED else f"the plan is {kind}"
+        if not self._problem:
             try:
-                step, self.replay = self._sessions.get(*graph, replay=True), REPLAYED
-                return step
+                return self._sessions.get(*graph, replay=True)
             except ModelError as error:
-                self.replay = f"not replayed: {error}"
+                self._problem = str(error)
         return self._sessions.get(*graph)
 
     @cached_property
@@ -135,7 +123,21 @@ class ResidentExecutor(Executor):
         session.bind(feeds, {copy: buffers[name] for name, copy in copies.items()}).run()
         buffers[self._choices[0]].write(shared[self._choices[0]][rows])
 
-    def _open(self, shared: Mapping[str, Any], rows: Indices, samples: int, keep: bool) -> _Slot:
+    def _slot(self, shared: Mapping[str, Any], rows: Indices, samples: int, keep: bool) -> Slot:
+        """One that holds these rows."""
+        slots, key = self._sessions.slots, (self._identity, len(rows), samples, keep)
+        if slot := slots.find(key):
+            self._fill(slot.inputs, shared, rows)
+            return slot
+        slot = self._open(shared, rows, samples, keep)
+        if self.program.plan.kind == FOLDED:
+            if not (self._problem or slots.problem):
+                slot.problem = slots.count_capture()
+                slots.problem = None if slot.problem else self._capture(slot)
+            slots.keep(key, slot)
+        return slot
+
+    def _open(self, shared: Mapping[str, Any], rows: Indices, samples: int, keep: bool) -> Slot:
         plan, (ids, chosen, _), folded = self.program.plan, self._choices, self.program.plan.kind == FOLDED
         inputs: dict[str, Any] = {}
         small = {self._first: [0], self._offsets: np.arange(samples), schema.ACTIVE: True}
@@ -145,9 +147,12 @@ class ResidentExecutor(Executor):
             sizes = self._on_host
             inputs |= {name: self.sizes(name, len(rows)) if name in plan.per_row else sizes[name] for name in sizes}
         else:
-            inputs |= {name: shared[name] for name in plan.frontier} | {ids: Resident.of(self._device, shared[ids])}
-        inputs |= {name: Resident.of(self._device, np.asarray(value)) for name, value in small.items()}
-        inputs |= {name: Resident.of(self._device, NO_SUMS) for name in self._sums.values()}
+            inputs |= {name: shared[name] for name in plan.frontier} | {ids: shared[ids]}
+        inputs |= {name: np.asarray(value) for name, value in small.items()} | dict.fromkeys(
+            self._sums.values(), NO_SUMS
+        )
+        # Nothing may be bound from the host: see `Bound`.
+        inputs = {name: Resident.of(self._device, value) for name, value in inputs.items()}
 
         # A first run shows the sizes of the buffers.
         shapes = [each.shape for each in self._drawn.values()]
@@ -157,15 +162,13 @@ class ResidentExecutor(Executor):
         buffers = {end: Resident.empty(self._device, found[end]) for end in ends if end not in shapes}
         buffers[self._next] = inputs[self._first]
         in_place = {self._sums[name]: buffers[each.sums] for name, each in self._drawn.items()}
-        start, add = (self._step.bind(inputs | each, buffers) for each in ({}, in_place))
-        slot = _Slot(inputs, found | buffers, start, add)
-        if folded and len(self._slots) < _MOST_SLOTS:
-            self._slots[len(rows), samples, keep] = slot
-            slot.replay = self.replay == REPLAYED and self._replays(slot)
-        return slot
+        # Only a folded plan's slot is filled again.
+        constant = {*(self._on_host if folded else plan.frontier), self._offsets, chosen, schema.SEED_INPUT}
+        start, add = (self._step.bind(inputs | each, buffers, constant=constant) for each in ({}, in_place))
+        return Slot(inputs, found | buffers, start, add)
 
-    def _replays(self, slot: _Slot) -> bool:
-        """Capture both bindings, and check that a replay follows a buffer that has changed since."""
+    def _capture(self, slot: Slot) -> str | None:
+        """Capture both bindings, and check that a replay follows a buffer that has changed since. Say what fails."""
 
         def sums(first: int, replay: bool) -> list[Array]:
             slot.inputs[self._first].write(np.array([first]))
@@ -177,9 +180,7 @@ class ResidentExecutor(Executor):
             with plain_errors():
                 _, replayed, expected = sums(1 << 20, True), sums(0, True), sums(0, False)
         except ModelError as error:
-            self.replay = f"not replayed: {error}"
-            return False
-        for one, other in zip(replayed, expected, strict=True):
-            if not np.allclose(one, other, 1e-3, 1e-6, equal_nan=True):
-                self.replay = "not replayed: a replay gave other sums than a run"
-        return self.replay == REPLAYED
+            return str(error)
+        pairs = zip(replayed, expected, strict=True)
+        is_same = all(np.allclose(one, other, 1e-3, 1e-6, equal_nan=True) for one, other in pairs)
+        return None if is_same else "a replay gave other sums than a run"

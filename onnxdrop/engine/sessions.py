@@ -7,10 +7,12 @@ from typing import Any, Final
 from onnx import ModelProto, ValueInfoProto, helper
 
 from onnxdrop import model_io, schema
+from onnxdrop.engine.slots import Slots
 from onnxdrop.graph import flow
 from onnxdrop.graph.facts import declared_shape
 from onnxdrop.graph.value_info import declare_dropouts
 from onnxdrop.notices import Notice
+from onnxdrop.passes.cuda_opset import with_cuda_opset
 from onnxdrop.passes.precision import with_precision
 from onnxdrop.runtime.providers import FLOAT16, INT8, Device
 from onnxdrop.runtime.runner import Runner
@@ -27,10 +29,15 @@ class Sessions:
     def __init__(self, model: model_io.Model, device: Device, threads: int | None) -> None:
         self.model, self.device, self.threads = model, device, threads
         self._runners: dict[object, Runner] = {}
-        self.reduced = 0
+        self.reduced, self.slots = 0, Slots(device)
 
     def __len__(self) -> int:
         return len(self._runners)
+
+    @property
+    def on_cpu(self) -> set[str]:
+        """The operators that a GPU's sessions have left on the CPU."""
+        return {op_type for runner in self._runners.values() for op_type in runner.on_cpu}
 
     def get(
         self,
@@ -44,9 +51,6 @@ class Sessions:
         if key not in self._runners:
             self._runners[key] = self.load(nodes, inputs, outputs, alone, replay)
         return self._runners[key]
-
-    def drop(self, runner: Runner) -> None:
-        self._runners = {key: each for key, each in self._runners.items() if each is not runner}
 
     def load(
         self,
@@ -62,6 +66,7 @@ class Sessions:
         declare_dropouts(proto)
         model, reduced = in_precision(self.model.with_proto(proto), self.device.precision)
         self.reduced += reduced
+        model = with_cuda_opset(model) if self.device.name == "cuda" else model
         return Runner(model, replace(self.device, replay=replay), 1 if alone else self.threads)
 
     def opened(self, axes: Mapping[str, int | None]) -> dict[str, ValueInfoProto]:

@@ -35,7 +35,7 @@ from onnxdrop.options.keywords import with_keywords
 from onnxdrop.passes.find import has_dropout
 from onnxdrop.predict.predictor import Predictor
 from onnxdrop.predict.resolving import CalibrationSource, record_of
-from onnxdrop.predict.survey import survey
+from onnxdrop.predict.survey import RATES, WreckedError, survey
 from onnxdrop.progress import Progress, no_progress
 from onnxdrop.signature import Array
 from onnxdrop.tasks.common.choosing import plainest_task
@@ -83,7 +83,12 @@ def evaluate(
     cells = _groups_of(by, problem)
     unknown = None if ood is None else open_unlabelled(predictor, ood, label_column(labels, inputs), grouped)
 
-    predictor, _ = survey(predictor, problem.examples.source, STATISTICS)
+    try:
+        predictor, _ = survey(predictor, problem.examples.source, STATISTICS)
+    except WreckedError:
+        # The figures are there to show what that costs.
+        predictor = predictor.with_options({"rate": min(RATES)})
+        notices.add("wrecked", f"dropout wrecks the model's answers even at the lowest usual rate, {min(RATES):g}.")
     predictor, seen, every, seconds, features = _measure(predictor, problem, unknown, progress or no_progress)
     warnings = problem.check_agreement(seen.plain)
 

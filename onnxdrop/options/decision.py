@@ -44,7 +44,7 @@ class Decision:
         None,
         str,
         "image|centre",
-        "What a map covers whose size is no whole part of the input's. Unpadded convolutions leave the centre.",
+        "What a map covers that is smaller than the input. Unpadded convolutions leave the centre.",
         section=_OUTPUTS,
     )
     coverage: float = option(

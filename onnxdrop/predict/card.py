@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Final
 
-from onnx import ModelProto
+from onnx import ModelProto, helper
 
 from onnxdrop.data.hub import find_file, load_config
 from onnxdrop.data.labels import ClassNames, check_class_names, read_class_names
@@ -46,6 +46,19 @@ def read_card(model: ModelProto, options: Options, remembered: Sequence[str] | N
         problem_type=given.problem_type if isinstance(given, ClassNames) else None,
         reading={"image_scale": 1 / 255} if is_ultralytics else {},
     )
+
+
+def trims_margins(model: ModelProto) -> bool:
+    """Whether some convolution is unpadded, and wider than its stride."""
+    weights = {tensor.name: tensor.dims[2:] for tensor in model.graph.initializer}
+    padded = {name for node in model.graph.node if node.op_type == "Pad" for name in node.output}
+    for node in (each for each in model.graph.node if each.op_type == "Conv" and each.input[0] not in padded):
+        given = {each.name: helper.get_attribute_value(each) for each in node.attribute}
+        kernel = given.get("kernel_shape") or weights.get(node.input[1], ())
+        is_padded = any(given.get("pads", ())) or given.get("auto_pad", b"").startswith(b"SAME")
+        if not is_padded and max(kernel, default=1) > max(given.get("strides", [1])):
+            return True
+    return False
 
 
 def _as_names(given: object) -> Sequence[str] | None:

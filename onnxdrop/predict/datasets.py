@@ -13,6 +13,7 @@ from onnxdrop.data.opening import holds_arrays
 from onnxdrop.data.tables.table import fold
 from onnxdrop.errors import InputError, OptionError, RowError
 from onnxdrop.notices import Notices
+from onnxdrop.options.reading import ReadOptions
 from onnxdrop.predict import batching
 from onnxdrop.predict.predictor import Predictor
 from onnxdrop.signature import Array
@@ -30,9 +31,13 @@ class DatasetReader:
     """
 
     def __init__(self, predictor: Predictor, row_ids: str) -> None:
-        if predictor.options.reading.on_error == "skip":
-            raise OptionError("on Ray, a row that cannot be read is an error. Filter the dataset first.")
+        self.check(predictor.options.reading)
         self._predictor, self.row_ids, self.notices = predictor, row_ids, Notices()
+
+    @staticmethod
+    def check(reading: ReadOptions) -> None:
+        if reading.on_error == "skip":
+            raise OptionError("on Ray, a row that cannot be read is an error. Filter the dataset first.")
 
     def numbers(self, columns: Columns) -> Array:
         numbers = np.asarray(_needed(columns, self.row_ids))

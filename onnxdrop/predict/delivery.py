@@ -122,9 +122,7 @@ class Collector:
             if self._every_row is not None:
                 self._every_row += records(self._with_or_without_errors(block.columns))
             if self._delivery.overlays:
-                self._counts["overlays"] += write_maps(
-                    block, self._delivery.overlays, self._predictor.options.decision.output_covers
-                )
+                self._counts["overlays"] += write_maps(block, self._delivery.overlays, self._predictor.output_covers)
             if self._journal:
                 written.append(self._as_written(block))
             self._counts.update(_counts(block))

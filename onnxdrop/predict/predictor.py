@@ -22,9 +22,11 @@ from onnxdrop.fits.stored import Record
 from onnxdrop.notices import Notice, Notices
 from onnxdrop.options import Options
 from onnxdrop.options.sampling import AUTO
-from onnxdrop.predict.card import CARD_OPTIONS, ModelCard, read_card
+from onnxdrop.predict.card import CARD_OPTIONS, ModelCard, read_card, trims_margins
 from onnxdrop.predict.resolving import Asked, resolve, with_drawn_seed
 from onnxdrop.progress import Progress, no_progress
+from onnxdrop.runtime.providers import EXACT
+from onnxdrop.schema import EITHER
 from onnxdrop.signature import Array, InputSpec
 from onnxdrop.tasks.common.estimate import size_of, take_estimate
 from onnxdrop.tasks.common.findings import RowList
@@ -162,6 +164,16 @@ class Predictor:
         found.whole_task = decided.whole_task or self.whole_task
         return found
 
+    def on_the_cpu(self) -> Self:
+        """Itself, or what stands in for it where there is no GPU: the same masks, in float32."""
+        if self.engine.device.name == "cpu":
+            return self
+        found, options = copy.copy(self), self.options
+        sampling, runtime = replace(options.sampling, precision=EXACT), replace(options.runtime, device="cpu")
+        found.options = replace(options, sampling=sampling, runtime=runtime)
+        found.engine = Engine(self.model, found._settings())
+        return found
+
     @property
     def notices(self) -> Notices:
         """A run can add to them."""
@@ -174,6 +186,11 @@ class Predictor:
         return sampling.rate == AUTO or (
             sampling.rate is None and self.engine.prepared.placed and not sampling.calibrated
         )
+
+    @property
+    def output_covers(self) -> str | None:
+        """What a map covers of its image, as far as the caller or the graph says."""
+        return self.options.decision.output_covers or (EITHER if trims_margins(self.model.proto) else None)
 
     def task_of(self, name: str) -> Task:
         """That of one of the engine's estimates."""

@@ -17,7 +17,6 @@ from onnxdrop.data import images
 from onnxdrop.data.feed import join
 from onnxdrop.data.listed import Listed, Listing
 from onnxdrop.data.opening import PATH, PathLike, holds_arrays
-from onnxdrop.data.remembering import inherited
 from onnxdrop.data.source import spread_ranks
 from onnxdrop.errors import InputError, ModelError, OptionError
 from onnxdrop.extras import require
@@ -63,6 +62,7 @@ class _Worker:
         batches = list(self.reader.batches(columns))
         if not self.predictor.decided.is_final:
             self._decide_alone([batch for _, batch in batches])
+        self.predictor = survey.with_precision_checked(self.predictor, [each for _, each in batches], self._request)
         loop = Loop(self.predictor, self._request, notices=self._notices)
         for positions, batch in batches:
             loop.run(batch, stretch := Stretch())
@@ -144,9 +144,10 @@ class _Scout:
         self._reader = DatasetReader(self._picker.predictor, row_ids)
 
     def __call__(self, batch: Columns) -> dict[str, Array]:
-        picker = self._picker
+        picker, parts = self._picker, [part for _, part in self._reader.batches(batch)]
+        picker.predictor = survey.with_precision_checked(picker.predictor, parts, picker.request)
         loop, stretch = Loop(picker.predictor, picker.request, notices=picker.notices), Stretch()
-        for _, part in self._reader.batches(batch):
+        for part in parts:
             loop.run(part, stretch, picker.wanted(part))
         picker.offer(stretch)
         notices = Notices(picker.predictor.notices, self._reader.notices, picker.notices)
@@ -251,7 +252,7 @@ def _surveyed(dataset: Any, predictor: Predictor, row_ids: str, workers: int, ba
     """One with what the whole data set decides, on the rows on which the command would decide it."""
     if workers < 1 or batch_size < 1:
         raise OptionError(f"workers and batch_size must be at least 1, but are {workers} and {batch_size}.")
-    reader, reading = DatasetReader(predictor, row_ids), predictor.options.reading
+    DatasetReader.check(reading := predictor.options.reading)
     may_be_images = any(len(spec.shape or "hwc") > 2 for spec in predictor.engine.inputs) and not reading.tokenizer
     if not survey.has_questions(predictor) and not may_be_images:
         return survey.decide(predictor, [], Request())[0]
@@ -260,17 +261,19 @@ def _surveyed(dataset: Any, predictor: Predictor, row_ids: str, workers: int, ba
         raise InputError("the dataset holds no rows.")
     if PATH in first and not holds_arrays(first, predictor.engine.inputs, reading):
         predictor = _with_white(dataset, predictor)
-        reader = DatasetReader(predictor, row_ids)
-    batches = []
-    if survey.has_questions(predictor):
-        count = survey.rows_to_survey(predictor, next(reader.batches(first))[1])
-        batches = [batch for _, batch in reader.batches(_spread(dataset, reader, count))]
-    return survey.decide(predictor, batches, Request())[0]
+    if not survey.has_questions(predictor):
+        return survey.decide(predictor, [], Request())[0]
+    # This machine may have no GPU. The workers then check their precision themselves.
+    here = predictor.on_the_cpu()
+    reader = DatasetReader(here, row_ids)
+    count = survey.rows_to_survey(here, next(reader.batches(first))[1])
+    batches = [batch for _, batch in reader.batches(_spread(dataset, reader, count))]
+    return predictor.with_decided(survey.decide(here, batches, Request())[0].decided)
 
 
 def _with_white(dataset: Any, predictor: Predictor) -> Predictor:
     reading = predictor.options.reading
-    if reading.image_white or "image_white" in inherited(reading):
+    if reading.image_white or reading.remembered:
         return predictor
 
     def brightest(batch: Columns) -> dict[str, Array]:

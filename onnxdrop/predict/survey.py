@@ -103,11 +103,16 @@ def decide(predictor: Predictor, batches: Sequence[Batch], request: Request) -> 
         rate, outcomes = _find_rate(predictor, batches, request, notices)
         decided = replace(decided, rate=rate, rate_rows=decided.rate_rows + sum(len(batch.rows) for batch in batches))
         predictor = predictor.with_decided(decided)
-    if _checks_precision(predictor) and batches:
-        decided = replace(
-            decided, precision_rows=decided.precision_rows + _check_precision(predictor, batches, request, notices)
-        )
-    return predictor.with_decided(replace(decided, notices=tuple(notices))), outcomes
+    predictor = predictor.with_decided(replace(decided, notices=tuple(notices)))
+    return with_precision_checked(predictor, batches, request), outcomes
+
+
+def with_precision_checked(predictor: Predictor, batches: Sequence[Batch], request: Request) -> Predictor:
+    if not (_checks_precision(predictor) and batches):
+        return predictor
+    decided, notices = predictor.decided, Notices(predictor.decided.notices)
+    rows = decided.precision_rows + _check_precision(predictor, batches, request, notices)
+    return predictor.with_decided(replace(decided, precision_rows=rows, notices=tuple(notices)))
 
 
 def _plain_passes(engine: Engine, batch: Batch) -> list[Passes]:
@@ -205,7 +210,10 @@ def _fewer_sites(predictor: Predictor, batches: Sequence[Batch], request: Reques
         with contextlib.suppress(ModelError):
             if not _try(predictor, batches, request, sites=fewer, rate=None)[0]:
                 return f"No usual rate saves them, but they stand with --sites {fewer}."
-    return "No usual rate saves them. Choose fewer --sites; `onnxdrop inspect` lists them."
+    return (
+        "No usual rate saves them. Choose other --sites, which `onnxdrop inspect` lists, or do without dropout: "
+        "`onnxdrop calibrate --method one-pass`."
+    )
 
 
 def _checks_precision(predictor: Predictor) -> bool:
@@ -229,7 +237,8 @@ def _check_precision(predictor: Predictor, batches: Sequence[Batch], request: Re
             rounding.add(name, predictor.task_of(name), found[name], wanted[name])
         return wanted
 
-    chosen = first_of(predictor, batches, max(sum(len(batch.rows) for batch in batches) // 4, CHECKED_ROWS))
+    rows = sum(len(batch.rows) for batch in batches)
+    chosen = first_of(predictor, batches, max(min(rows, rows_to_survey(predictor, batches[0])) // 4, CHECKED_ROWS))
     _sample(predictor, chosen, request, beside_exact)
     if found := damage.describe():
         raise ModelError(

@@ -5,11 +5,12 @@ import importlib
 import os
 import platform
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import metadata
 from typing import Any, Final, Literal
 
+from onnxdrop.errors import SetupError
 from onnxdrop.runtime import library
 
 _PACKAGES: Final = ("numpy", "onnx", "onnx_graphsurgeon", "onnxruntime")
@@ -105,21 +106,28 @@ def _instruction_set(chosen: bytes | None) -> Check:
 def _devices(device: str) -> Iterator[Check]:
     import onnxruntime
 
-    from onnxdrop.runtime import providers
+    from onnxdrop.runtime import kernel_check, providers
 
     yield Check("providers", "ok", ", ".join(onnxruntime.get_available_providers()))
-    yield _self_test("cpu", [providers.CPU])
+    yield _self_test()
     if device == "cpu":
         return
     index = int(device.partition(":")[2] or 0)
     if problem := providers.cuda_problem(index):
         found, _, fix = problem.partition(". ")
         yield Check("cuda", "note" if device == "auto" else "problem", found, fix or None)
+        return
+    try:
+        for domain in kernel_check.DOMAINS:
+            kernel_check.check_kernels(domain, index)
+    except SetupError as error:
+        found, _, fix = str(error).partition(". ")
+        yield Check("cuda", "problem", found, fix)
     else:
-        yield _self_test("cuda", providers.Device("cuda", index=index).providers)
+        yield Check("cuda", "ok", "every kernel matches the CPU's")
 
 
-def _self_test(name: str, providers: Sequence[Any]) -> Check:
+def _self_test() -> Check:
     import numpy as np
     from onnx import helper
 
@@ -136,9 +144,9 @@ def _self_test(name: str, providers: Sequence[Any]) -> Check:
     graph = helper.make_graph([ops.dropout("x", "ratio", "keys", "active", "y")], "doctor", inputs, [output])
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18), ops.opset_import()], ir_version=8)
     try:
-        (y,) = InferenceSession(model.SerializeToString(), providers=providers).run(None, feeds)
+        (y,) = InferenceSession(model.SerializeToString()).run(None, feeds)
     except Exception as error:  # onnxruntime's errors have no base class of their own.
-        return Check(name, "problem", f"Dropout does not run: {error}", library.REMEDIES[name])
+        return Check("cpu", "problem", f"Dropout does not run: {error}", library.REMEDIES["cpu"])
     if not np.array_equal(y, dropout(x, 0.25, keys, True)):
-        return Check(name, "problem", "Dropout differs from its definition", "Reinstall without CXXFLAGS or CUDAFLAGS.")
-    return Check(name, "ok", "Dropout matches its definition")
+        return Check("cpu", "problem", "Dropout differs from its definition", "Reinstall without CXXFLAGS.")
+    return Check("cpu", "ok", "Dropout matches its definition")

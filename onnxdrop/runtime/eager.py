@@ -10,7 +10,7 @@ from onnx import NodeProto, helper
 
 from onnxdrop import schema
 from onnxdrop.errors import InputError
-from onnxdrop.runtime.providers import CPU, CUDA
+from onnxdrop.runtime.providers import CPU, cuda_provider
 from onnxdrop.runtime.session import InferenceSession
 
 
@@ -72,6 +72,6 @@ def _session(
     # The caller has threads of its own, which spinning ones would hold up.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     # A null stream is CUDA's legacy default one, which also has the handle 1.
-    provider = CPU if gpu is None else (CUDA, {"device_id": gpu, "user_compute_stream": str(stream or 1)})
+    provider = CPU if gpu is None else cuda_provider(gpu, user_compute_stream=str(stream or 1))
     model = helper.make_model(graph, opset_imports=opsets, ir_version=8)
     return InferenceSession(model.SerializeToString(), options, [provider])

@@ -4,10 +4,11 @@ import contextlib
 import ctypes
 import functools
 import io
+import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Final
+from typing import Any, Final
 
 import onnxruntime
 
@@ -20,6 +21,12 @@ CUDA: Final = "CUDAExecutionProvider"
 EXACT, INT8, TF32, FLOAT16, FAST = ("exact", "int8", "tf32", "float16", "fast")
 # What each device computes in. The last is its fastest.
 _OFFERED: Final = {"cpu": (EXACT, FLOAT16, INT8), "cuda": (EXACT, TF32, FLOAT16)}
+_REPLAYS_FROM: Final = (1, 31, 1)
+# As the arena, CUDA, and cuBLAS or cuDNN say it.
+_NO_MEMORY: Final = re.compile("Failed to allocate memory|is smaller than requested bytes|out of memory|ALLOC_FAILED")
+_WARNINGS, _ERRORS = 2, 3
+_CUDNN: Final = "cudnn64_9.dll" if sys.platform == "win32" else "libcudnn.so.9"
+_NO_LIBRARIES: Final = "onnxruntime cannot load the {} that it needs. Install onnxdrop's extra [cuda]."
 
 
 @dataclass(frozen=True)
@@ -59,14 +66,41 @@ class Device:
     def providers(self) -> list[str | tuple[str, dict[str, str]]]:
         """For `InferenceSession`. On CUDA the CPU still runs the nodes that have no CUDA kernel, such as shapes."""
         options = {
-            "device_id": str(self.index or 0),
             # By default float32 products are rounded to TF32, and cuDNN times its algorithms again for each batch size.
             # Either would make results depend on how the rows were batched.
             "use_tf32": str(int(self.precision != EXACT)),
             "cudnn_conv_algo_search": "HEURISTIC",
             "enable_cuda_graph": str(int(self.replay)),
         }
-        return [(CUDA, options), CPU] if self.name == "cuda" else [CPU]
+        return [cuda_provider(self.index or 0, **options), CPU] if self.name == "cuda" else [CPU]
+
+
+def cuda_provider(index: int, **options: str) -> tuple[str, dict[str, str]]:
+    return CUDA, options | ({"device_id": str(index)} if index else {})
+
+
+@contextlib.contextmanager
+def without_warnings(providers: Sequence[Any]) -> Iterator[None]:
+    """From 1.26, a session that is given a `device_id` warns that its provider was not found, and then finds it."""
+    is_noisy = any(isinstance(each, tuple) and "device_id" in each[1] for each in providers)
+    if is_noisy:
+        onnxruntime.set_default_logger_severity(_ERRORS)
+    try:
+        yield
+    finally:
+        if is_noisy:
+            onnxruntime.set_default_logger_severity(_WARNINGS)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or bool(_NO_MEMORY.search(str(error)))
+
+
+def replay_problem() -> str | None:
+    """Earlier providers keep scratch of their own, for Gemm's bias and for Concat, which they free or reuse."""
+    if tuple(map(int, re.findall(r"\d+", onnxruntime.__version__)[:3])) < _REPLAYS_FROM:
+        return f"that is safe only from onnxruntime {'.'.join(map(str, _REPLAYS_FROM))}"
+    return None
 
 
 def resolve_device(device: str, precision: str = EXACT) -> Device:
@@ -74,7 +108,7 @@ def resolve_device(device: str, precision: str = EXACT) -> Device:
     library.check_device(device)
     name, _, number = device.partition(":")
     found = Device(name, index=int(number) if number else None)
-    if name == "cuda":
+    if name == "cuda" and not _has_workers():
         require_cuda_provider(index=found.index or 0)
     elif name == "auto":
         problem = cuda_problem(0)
@@ -85,6 +119,11 @@ def resolve_device(device: str, precision: str = EXACT) -> Device:
             f"precision must be one of {', '.join(offered)} or {FAST} on the device {found}, but is {precision!r}."
         )
     return replace(found, precision=offered[-1] if precision == FAST else precision)
+
+
+def _has_workers() -> bool:
+    """The GPUs of a Ray cluster may all be on other machines. Each session checks for itself anyway."""
+    return bool(getattr(sys.modules.get("ray"), "is_initialized", bool)())
 
 
 def require_cuda_provider(active: Sequence[str] = (CUDA,), index: int = 0) -> None:
@@ -149,15 +188,18 @@ def _provider_problem(index: int) -> str | None:
     options = onnxruntime.SessionOptions()
     try:
         library.register(options, "cuda")
-        providers = [(CUDA, {"device_id": index})]
         turn_off_telemetry()
-        session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers, enable_fallback=False)
+        with without_warnings(providers := [cuda_provider(index)]):
+            session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers, enable_fallback=False)
         if CUDA not in session.get_providers():
-            return (
-                "onnxruntime cannot load the CUDA and cuDNN libraries that it needs. Install onnxdrop's extra [cuda]."
-            )
+            return _NO_LIBRARIES.format("CUDA and cuDNN libraries")
         session.disable_fallback()
         session.run(None, {})
     except Exception as error:  # onnxruntime's errors have no base class of their own.
         return f"onnxruntime's CUDA provider failed: {str(error).strip()}"
+    try:
+        # The provider loads it only at the first operator that needs it.
+        ctypes.CDLL(_CUDNN)
+    except OSError:
+        return _NO_LIBRARIES.format("cuDNN 9")
     return None

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import os
 import threading
 from collections.abc import Callable, Collection, Mapping
@@ -19,7 +20,7 @@ from onnxdrop.signature import Array
 _NO_GRAPH: Final = -1
 _GRAPH_IDS: Final = itertools.count()
 # DLPack's numbers for kinds of device.
-_DLPACK: Final = {"cpu": 1, "cuda": 2}
+_DLPACK: Final = {"cpu": 1, "cuda": 2, "pinned": 3}
 _THREAD: Final = "onnxdrop-gpu"
 
 _T = TypeVar("_T")
@@ -48,6 +49,7 @@ class Resident:
         self.value = value
         self.shape = tuple(value.shape())
         self.ndim, self.dtype = len(self.shape), helper.tensor_dtype_to_np_dtype(value.element_type())
+        self.nbytes: int = math.prod(self.shape) * self.dtype.itemsize
 
     @classmethod
     def empty(cls, device: Device, like: "Resident | Array") -> "Resident":
@@ -77,7 +79,7 @@ def adopt(values: Any, device: Device) -> Any:
         return values
     kind, index = values.__dlpack_device__()
     here = device.name == "cuda" and (kind, index) == (_DLPACK[device.memory[0]], device.memory[1])
-    if kind == _DLPACK["cpu"] and not here:
+    if kind in (_DLPACK["cpu"], _DLPACK["pinned"]) and not here:
         return values if hasattr(values, "__array__") else np.from_dlpack(values)
     if not hasattr(onnxruntime.capi._pybind_state.OrtValue, "from_dlpack"):
         raise SetupError(f"onnxruntime {onnxruntime.__version__} has no DLPack. Upgrade it, or give NumPy arrays.")
@@ -91,7 +93,11 @@ def adopt(values: Any, device: Device) -> Any:
 
 
 class Bound:
-    """A session with its inputs and outputs in place. An output that is given None is allocated by the first run."""
+    """A session with its inputs and outputs in place. An output that is given None is allocated by the first run.
+
+    Such an output lies in the session's arena, and so does the copy of an input that is an array. Any replay of that
+    session may write over them. The inputs that are `constant` are never written.
+    """
 
     def __init__(
         self,
@@ -100,9 +106,11 @@ class Bound:
         inputs: Mapping[str, Resident | Array],
         outputs: Mapping[str, Resident | None],
         on_host: Collection[str],
+        constant: Collection[str],
     ) -> None:
         self._session, self._binding, self._graph = session, session.io_binding(), next(_GRAPH_IDS)
         self._kept, self._names, self._on_host = (inputs, outputs), list(outputs), on_host
+        self._changing = {n: value for n, value in inputs.items() if isinstance(value, Resident) and n not in constant}
         for name, value in inputs.items():
             if isinstance(value, Resident):
                 self._binding.bind_ortvalue_input(name, value.value)
@@ -119,9 +127,8 @@ class Bound:
         options = onnxruntime.RunOptions()
         options.add_run_config_entry("gpu_graph_id", str(self._graph if replay else _NO_GRAPH))
         # Binding copies a tensor that a node on the host reads, so that copy would miss what was written since.
-        for name, value in self._kept[0].items() if not replay else ():
-            if isinstance(value, Resident):
-                self._binding.bind_ortvalue_input(name, value.value)
+        for name, value in self._changing.items() if not replay else ():
+            self._binding.bind_ortvalue_input(name, value.value)
         # Each session has a stream of its own.
         self._binding.synchronize_inputs()
         self._session.run_with_iobinding(self._binding, options)

@@ -12,7 +12,8 @@ from onnx import TensorProto, TypeProto, helper
 
 from onnxdrop import model_io
 from onnxdrop.errors import ModelError, OnnxdropError, RunError, SetupError
-from onnxdrop.runtime.providers import Device
+from onnxdrop.runtime import placement
+from onnxdrop.runtime.providers import Device, is_out_of_memory
 from onnxdrop.runtime.resident import Bound
 from onnxdrop.runtime.session import InferenceSession
 
@@ -20,14 +21,12 @@ _FATAL_ONLY = 4
 # The error code, and places in onnxruntime's source with the signatures that follow them.
 _NOISE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(?:cc|h):\d+ (?:[^()\n]*\([^()\n]*\)(?: const)? )?")
 
-# As the arena, CUDA, and cuBLAS or cuDNN say it.
-_NO_MEMORY = re.compile("Failed to allocate memory|is smaller than requested bytes|out of memory|ALLOC_FAILED")
-
 
 class Runner:
     """Runs one graph. It can be called from several threads at once."""
 
     def __init__(self, model: model_io.Model, device: Device, threads: int | None) -> None:
+        model = placement.with_named_nodes(model) if device.name == "cuda" else model
         data, folder = model.for_runtime()
         if threads and threads > (os.cpu_count() or 1):
             _try_threads(threads)
@@ -39,6 +38,7 @@ class Runner:
         options.add_session_config_entry("session.force_spinning_stop", "1")
         # A pattern is one block for each shape, on top of the arena's own, and shapes vary here.
         options.enable_mem_pattern = False
+        options.add_session_config_entry(placement.RECORD, str(int(device.name == "cuda")))
         if folder is not None:
             options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
         try:
@@ -46,11 +46,14 @@ class Runner:
         except OnnxdropError:
             raise
         except Exception as error:  # onnxruntime's errors have no base class of their own.
+            if is_out_of_memory(error):
+                raise _failure(error) from error
             raise ModelError(
                 f"onnxruntime {onnxruntime.__version__} cannot load the model: {_plain(error)} "
                 "Check that the original runs in it, or export the model again."
             ) from error
         self._device = device
+        self.on_cpu = placement.left_on_cpu(self._session, model.proto.graph)
         self.inputs = [value.name for value in self._session.get_inputs()]
         self.outputs = [value.name for value in self._session.get_outputs()]
 
@@ -67,9 +70,16 @@ class Runner:
             raise _failure(error) from error
         return dict(zip(outputs, values, strict=True))
 
-    def bind(self, feeds: Mapping[str, Any], outputs: Mapping[str, Any], on_host: Collection[str] = ()) -> Bound:
+    def bind(
+        self,
+        feeds: Mapping[str, Any],
+        outputs: Mapping[str, Any],
+        on_host: Collection[str] = (),
+        constant: Collection[str] = (),
+    ) -> Bound:
         """Its errors are onnxruntime's: use it within `plain_errors`."""
-        return Bound(self._session, self._device, {name: feeds[name] for name in self.inputs}, outputs, on_host)
+        inputs = {name: feeds[name] for name in self.inputs}
+        return Bound(self._session, self._device, inputs, outputs, on_host, constant)
 
 
 @contextlib.contextmanager
@@ -111,7 +121,7 @@ def _try_threads(count: int) -> None:
 
 
 def _failure(error: Exception) -> Exception:
-    if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
+    if is_out_of_memory(error):
         return MemoryError(_plain(error))
     return RunError(f"the model fails on this input: {_plain(error)} Check the input's shapes and values.")
 

@@ -15,7 +15,8 @@ from onnxdrop import model_io, schema
 from onnxdrop.errors import ModelError
 from onnxdrop.graph.protos import node_protos
 from onnxdrop.runtime import library
-from onnxdrop.runtime.providers import CPU, CUDA, require_cuda_provider
+from onnxdrop.runtime.kernel_check import DOMAINS, check_kernels
+from onnxdrop.runtime.providers import CPU, CUDA, require_cuda_provider, without_warnings
 from onnxdrop.runtime.telemetry import turn_off_telemetry
 
 _DISABLED: Final = "optimization.disable_specified_optimizers"
@@ -59,15 +60,28 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         if on_cuda:
             require_cuda_provider(index=index)
             kwargs.setdefault("enable_fallback", False)
+            for domain in _domains_in(path_or_bytes):
+                check_kernels(domain, index)
         library.register(options, "cuda" if on_cuda else None)
         if _may_drop(path_or_bytes):
             _keep_dropout(options, kwargs.pop("disabled_optimizers", None) or ())
         turn_off_telemetry()
-        super().__init__(path_or_bytes, options, providers, provider_options, **kwargs)
+        with without_warnings(list(given.items())):
+            super().__init__(path_or_bytes, options, providers, provider_options, **kwargs)
         _SESSIONS.add(self)
         if on_cuda:
             self.disable_fallback()
             require_cuda_provider(self.get_providers(), index)
+
+
+def _domains_in(model: str | bytes | os.PathLike[str]) -> list[str]:
+    """Those of onnxdrop's that the model may use."""
+    if isinstance(model, bytes):
+        return [domain for domain in DOMAINS if domain.encode() in model]
+    try:
+        return [each.domain for each in model_io.load(model).proto.opset_import if each.domain in DOMAINS]
+    except ModelError:
+        return list(DOMAINS)
 
 
 def _may_drop(model: str | bytes | os.PathLike[str]) -> bool:

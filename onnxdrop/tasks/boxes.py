@@ -60,7 +60,8 @@ class Boxes(Task):
 
     @classmethod
     def suits(cls, nodes: flow.Nodes) -> bool:
-        return any(flow.is_standard(node, NMS) for node in flow.nested(nodes))
+        has_boxes = any("box" in name.lower() for node in nodes for name in node.output)
+        return has_boxes or any(flow.is_standard(node, NMS) for node in flow.nested(nodes))
 
     @classmethod
     def pick(cls, outputs: Sequence[InputSpec]) -> list[str]:

@@ -82,3 +82,28 @@ def test_a_tokenizer_is_found_from_the_calibrations_folder_and_no_other_is_taken
     (moved / "vocab.txt").write_text("\n".join(reversed(TOKENS)))
     with pytest.raises(InputError, match="rows that were read otherwise"):
         onnxdrop.infer(*given, calibration=moved / "c.json")
+
+
+@pytest.mark.parametrize(
+    ("joined", "pooled"),
+    [("Concat<axis=1>(s, h)", True), ("Concat<axis=1>(h, h)", None), ("Concat<axis=1>(t, t)", None)],
+)
+def test_features_that_hold_the_input_beside_hidden_ones_are_pooled(joined, pooled):
+    body = f"s = Neg(x) a = MatMul(s, u) h = Relu(a) t = Add(s, h) f = {joined} d = Dropout(f, p) logits = MatMul(d, v)"
+    random = np.random.default_rng(0)
+    weights = {"u": random.normal(size=(8, 8)), "v": random.normal(size=(16, 3)), "p": 0.1}
+    source, x = (
+        build(f"g (float[n, 8] x) => (float[n, 3] logits) {{ {body} }}", **weights),
+        random.normal(size=(200, 8)),
+    )
+    labels = onnxdrop.MonteCarlo(source).run_plain({"x": x})["logits"].argmax(1)
+    assert onnxdrop.calibrate(source, {"x": x}, labels).record.novelty.pooled is pooled
+
+
+def test_rows_of_one_number_cannot_be_read_from_the_reference_of_drift():
+    source = build("g (float[n, 1] x) => (float[n, 1] y) { y = MatMul(x, w) }", w=[[2]])
+    x, new = np.random.default_rng(0).normal(5e4, 1e4, (2, 600, 1)).astype("f")
+    calibration = onnxdrop.calibrate(source, {"x": x}, 2 * x + new / 9, method="one-pass")
+    stored = np.frombuffer(calibration.record.reference["prediction"], "<f4") / 2
+    assert np.mean(np.abs(stored - x).min(axis=0) < 0.05) < 0.02
+    assert [onnxdrop.drift(source, {"x": each}, calibration).drifted for each in (new, new + 5e3)] == [False, True]

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from onnxdrop.runtime import kernel_check
 from onnxdrop.runtime.library import find_library
 from tests.cuda.emulation import HostMemory, Shim
 from tests.cuda.standin.card import Card, in_force
@@ -39,6 +40,9 @@ def card():
     if not in_force():
         pytest.skip("needs the stand-ins for CUDA: run .ci/checks/long/cuda-provider.sh")
     card = Card()
+    # A test may switch the kernels off, and they would then fail their check.
+    for domain in kernel_check.DOMAINS:
+        kernel_check.check_kernels(domain, 0)
     # Sessions of earlier tests would otherwise give back their memory in the middle of this one.
     gc.collect()
     card.clear()

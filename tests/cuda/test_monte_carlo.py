@@ -1,18 +1,15 @@
-"""MonteCarlo's path for CUDA, with the CPU in the GPU's place."""
+"""MonteCarlo's path for CUDA, with the CPU in the GPU's place: for graphs whose kernels the stand-ins lack."""
 
 import threading
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
 
-import onnxdrop
 from onnxdrop import MonteCarlo
 from onnxdrop.data.source import Source
-from onnxdrop.engine import engine
+from onnxdrop.engine import engine, slots
 from onnxdrop.runtime import resident, runner
 from onnxdrop.runtime.providers import CPU, Device
 from tests.mc.graphs import INDEPENDENT, MIXING, classifier, ints, model, normal
@@ -76,6 +73,7 @@ def bus(monkeypatch):
         return Pretended("cuda", precision=precision) if name == "cuda" else Device("cpu", precision=precision)
 
     monkeypatch.setattr(engine, "resolve_device", resolve)
+    monkeypatch.setattr(slots, "replay_problem", lambda: None)
     return Bus(monkeypatch)
 
 
@@ -121,21 +119,7 @@ def test_the_bytes_that_cross_do_not_grow_with_the_samples(bus, source):
     assert statistics <= bus.down < statistics + 64
 
 
-def test_callers_on_other_threads_replay_the_same_graphs(bus):
-    feeds = {"x": normal(5, 6)}
-    mc, expected = MonteCarlo(classifier(), device="cuda"), MonteCarlo(classifier()).run(feeds)["logits"].std
-    with ThreadPoolExecutor(4) as pool:
-        for found in pool.map(mc.run, [feeds] * 8):
-            np.testing.assert_allclose(found["logits"].std, expected, 1e-4)
-
-
-def test_a_capture_that_fails_is_told_and_done_without(bus, monkeypatch):
-    def refuse(bound, replay):
-        if replay:
-            raise RuntimeError("operation not permitted when stream is capturing")
-
-    bus.fail = refuse
-    assert "not permitted" in assert_as_on_the_cpu(classifier(), {"x": normal(5, 6)}).report.replay
+def test_a_session_that_cannot_capture_is_told_and_done_without(bus, monkeypatch):
     start = runner.InferenceSession.__init__
 
     def load(session, data, options, providers, **named):
@@ -158,22 +142,6 @@ def test_a_replay_that_ignores_its_buffers_is_not_used(bus, monkeypatch):
 
     monkeypatch.setattr(resident.Bound, "run", stale)
     assert "other sums" in assert_as_on_the_cpu(classifier(), {"x": normal(5, 6)}).report.replay
-
-
-def test_chunks_halve_until_they_fit(bus):
-    def run_out(most):
-        def fail(bound, _):
-            sizes = [each.shape[0] for name, each in bound._kept[0].items() if name.endswith(("rows", "offsets"))]
-            if sizes and np.prod(sizes) > most:
-                raise RuntimeError("CUDA failure 2: out of memory")
-
-        return fail
-
-    bus.fail = run_out(3)
-    assert_as_on_the_cpu(classifier(), {"x": normal(5, 6)})
-    bus.fail = run_out(0)
-    with pytest.raises(MemoryError):
-        MonteCarlo(classifier(), device="cuda").run({"x": normal(5, 6)})
 
 
 with_dlpack = pytest.mark.skipif(
@@ -212,6 +180,17 @@ def test_an_array_on_the_device_stays_there(bus):
     bus.up = bus.down = 0
     mc.run({"x": Foreign(x)}, [0])
     assert max(bus.up, bus.down) < 100
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_pinned_tensor_is_read_as_the_hosts(bus, device, monkeypatch):
+    import torch
+
+    x, mc = normal(3, 6), MonteCarlo(classifier(), device=device)
+    monkeypatch.setattr(torch.Tensor, "is_pinned", lambda _: True)
+    assert torch.tensor(x).__dlpack_device__()[0] == 3
+    np.testing.assert_array_equal(mc.run({"x": torch.tensor(x)})["logits"].std, mc.run({"x": x})["logits"].std)
 
 
 def text_model(ending):
@@ -277,17 +256,6 @@ def test_reading_and_writing_overlap_with_sampling(bus, cli, monkeypatch, tmp_pa
         assert device == "cpu" or (readers - samplers and threading.get_ident() not in readers | samplers)
     found, expected = (np.load(tmp_path / f"{device}.npz")["logits.probs"] for device in ("cuda", "cpu"))
     np.testing.assert_allclose(found, expected, atol=1e-5)
-
-
-@pytest.mark.real
-@pytest.mark.parametrize(("index", "asked"), [(None, "num_gpus"), (1, "runtime_env")])
-def test_ray_is_asked_for_the_gpu(bus, monkeypatch, index, asked):
-    monkeypatch.setattr("ray.put", lambda value: value)
-    monkeypatch.setattr("ray.cluster_resources", lambda: {"CPU": 2})
-    mc = MonteCarlo(classifier(), device="cuda")
-    mc.predictor.engine.device = replace(mc.predictor.engine.device, index=index)
-    dataset = type("Dataset", (), {"map_batches": lambda *_, **options: options})()
-    assert onnxdrop.ray.sample(dataset, mc, workers=1).keys() & {"num_gpus", "runtime_env"} == {asked}
 
 
 @pytest.mark.usefixtures("bus")

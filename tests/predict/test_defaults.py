@@ -1,5 +1,6 @@
 """What is likely to be wrong is put right, or refused with the way out."""
 
+import contextlib
 import json
 
 import numpy as np
@@ -132,3 +133,97 @@ def test_a_map_that_may_not_cover_its_image_needs_the_users_word():
     with pytest.raises((InputError, ModelError), match="--output-covers"):
         onnxdrop.evaluate(*given)
     assert onnxdrop.evaluate(*given, output_covers="centre").metrics["accuracy"].one_pass.value == 1
+
+
+def test_unpadded_convolutions_need_it_even_where_the_sizes_divide():
+    graph = "g (float[N,3,16,16] x) => (float[N,3,8,8] logits) { d = Dropout(x, r) logits = Conv(d, k) }"
+    masks, kernel = np.random.default_rng(0).integers(0, 3, (30, 16, 16)), np.zeros((3, 3, 9, 9), "f")
+    kernel[:, :, 4, 4] = 5 * np.eye(3)
+    given = (model(graph, k=kernel, r=np.float32(0.1)), {"x": np.moveaxis(np.eye(3, dtype="f")[masks], 3, 1)}, masks)
+    with pytest.raises(ModelError, match="--output-covers"):
+        onnxdrop.evaluate(*given)
+    assert onnxdrop.evaluate(*given, output_covers="centre").metrics["accuracy"].one_pass.value == 1
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int64])
+def test_pixels_as_integers_are_scaled_or_refused_by_every_way_in(dtype, tmp_path):
+    path, x = segmenter(tmp_path), np.random.default_rng(0).integers(0, 256, (2, 3, 4, 4)).astype(dtype)
+    with pytest.raises(InputError, match="--image-scale"):
+        onnxdrop.infer(path, {"image": x})
+    with pytest.raises(InputError, match="give floats"):
+        onnxdrop.MonteCarlo(path).run({"image": x})
+    wanted = onnxdrop.infer(path, {"image": np.float32(x / 255)}).rows
+    assert onnxdrop.infer(path, {"image": x}, image_scale="1/255").rows == wanted
+
+
+@pytest.mark.real
+def test_image_files_and_arrays_share_a_calibration_but_not_an_unknown_white(tmp_path):
+    from PIL import Image
+
+    path, x = segmenter(tmp_path), np.random.default_rng(0).integers(0, 256, (20, 3, 4, 4), np.uint8)
+    masks = onnxdrop.MonteCarlo(path).run_plain({"image": x / 255})["logits"].argmax(1)
+    fitted = onnxdrop.calibrate(path, {"image": x}, masks, image_scale=1 / 255)
+    Image.fromarray(x[0].transpose(1, 2, 0)).save(tmp_path / "a.png")
+    found, wanted = (
+        onnxdrop.infer(path, each, calibration=fitted).rows[0] for each in (tmp_path / "a.png", {"image": x})
+    )
+    np.testing.assert_allclose(found["logits.probs"], wanted["logits.probs"], atol=1e-6)
+    Image.fromarray(np.full((4, 4), 3000, np.uint16)).save(tmp_path / "deep.png")
+    with pytest.raises(InputError, match="--image-white"):
+        onnxdrop.infer(path, tmp_path / "deep.png", calibration=fitted)
+    assert onnxdrop.infer(path, tmp_path / "deep.png", calibration=fitted, image_white=4095).rows
+
+
+@pytest.mark.real
+def test_a_calibration_of_single_texts_refuses_pairs_and_a_name_is_no_text(tmp_path):
+    path, texts = test_texts.save(tmp_path, "entities"), ["Ada Love met", "in New York", "met Koln"] * 10
+    columns = {"text": texts, "author": ["Ada Love"] * 30}
+    fitted = onnxdrop.calibrate(path, columns, [[1, 2, 0], [0, 3, 4], [0, 5]] * 10, tokenizer=str(tmp_path))
+    with pytest.raises(InputError, match="the calibration was made on 'text'"):
+        onnxdrop.infer(path, columns, calibration=fitted, columns="text,author")
+
+
+@pytest.mark.parametrize(
+    ("name", "is_id"), [("body_mass_index", False), ("paid", False), ("id_client", True), ("userid", True)]
+)
+def test_names_of_ids_are_told_from_those_of_measures(name, is_id, tmp_path):
+    given = (linear(tmp_path, 2), put(tmp_path, "x.csv", f"a,{name},b\n0.5,27,1\n0.1,22,2\n0.7,27,4\n"))
+    with pytest.raises(InputError, match="an id") if is_id else contextlib.nullcontext():
+        assert len(onnxdrop.infer(*given).rows) == 3
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".jsonl"])
+@pytest.mark.parametrize(
+    ("names", "kept"),
+    [
+        (["a", "b", "Total", "Average"], 2),
+        (["Good"] * 700 + ["Average"] * 340, 1040),
+        (["Good"] * 700 + ["Average", "Poor", "Average"], 703),
+        (["Total"], 1),
+    ],
+)
+def test_only_a_word_that_names_no_other_row_makes_a_total(names, kept, suffix, tmp_path):
+    lines = ["name,a,b,c", *(f"{name},1,2,3" for name in names)]
+    records = [json.dumps({"name": name, "a": 1, "b": 2, "c": 3}) for name in names]
+    path = put(tmp_path, f"x{suffix}", "\n".join(lines if suffix == ".csv" else records))
+    assert len(onnxdrop.infer(linear(tmp_path, 2), path, id_column="name", samples=2).rows) == kept
+
+
+@pytest.mark.parametrize("harm", [lambda y: np.array([1, 0, 2, 3])[y], np.zeros_like], ids=["two swapped", "all 0"])
+def test_labels_of_which_some_classes_are_wrong_are_refused(harm):
+    x = normal(400, 4)
+    source = model("g (float[N,4] x) => (float[N,4] logits) { logits = Dropout(x, r) }", r=np.float32(0.1))
+    with pytest.raises(InputError, match="than chance"):
+        onnxdrop.calibrate(source, {"x": x}, harm(x.argmax(1)))
+
+
+def test_a_regressor_that_no_rate_saves_is_left_to_one_pass():
+    x = np.random.default_rng(0).uniform([1990, 50], [2020, 90], (400, 2)).astype("f")
+    graph = "g (float[N,2] x) => (float[N,1] y) { m = MatMul(x, w) y = Add(m, b) }"
+    source, y = model(graph, w=np.float32([[3], [1]]), b=np.float32(-5870)), x @ [3, 1] - 5870 + 5 * normal(400)
+    for rows in (x, x[:3]):
+        with pytest.raises(ModelError, match="--method one-pass"):
+            onnxdrop.infer(source, {"x": rows})
+    with pytest.raises(ModelError, match="--method one-pass"):
+        onnxdrop.calibrate(source, {"x": x}, y)
+    assert "--method one-pass" in onnxdrop.evaluate(source, {"x": x}, y).summary

@@ -9,6 +9,8 @@ from PIL import Image
 
 import onnxdrop
 from onnxdrop.data import ReadOptions
+from onnxdrop.errors import SetupError
+from onnxdrop.runtime.providers import cuda_problem
 from tests import agreement, manual
 from tests.calibration.examples import scenes, segmenter
 from tests.predict.models import DIGIT_ROWS, DIGITS
@@ -141,3 +143,23 @@ def test_images_of_different_sizes_get_their_calibrated_masks(ray, tmp_path):
         assert ours["path"] == theirs["id"]
         for name in ("logits.probs", "logits.prediction_set", "logits.abstain"):
             np.testing.assert_allclose(ours[name], theirs[name], atol=1e-6)
+
+
+@pytest.mark.skipif(cuda_problem() is None, reason="this machine has a working GPU")
+@pytest.mark.parametrize(("device", "asked"), [("cuda", "num_gpus"), ("cuda:1", "runtime_env")])
+def test_a_head_with_no_gpu_decides_the_rate_and_asks_for_workers_with_one(device, asked, ray, tmp_path, monkeypatch):
+    job, map_batches, started = agreement.narrow_and_deep(tmp_path), ray.data.Dataset.map_batches, {}
+
+    def spy(dataset, function, **options):
+        return started.update(options) if isinstance(function, type) else map_batches(dataset, function, **options)
+
+    monkeypatch.setattr(ray.data.Dataset, "map_batches", spy)
+    dataset = ray.data.from_items([{"row": at, "x": row} for at, row in enumerate(job.columns["x"])])
+    sampler = onnxdrop.MonteCarlo(job.model, device=device, precision="fast")
+    onnxdrop.ray.sample(dataset, sampler, workers=1)
+    assert started.keys() & {"num_gpus", "runtime_env"} == {asked}
+    engine = ray.get(started["fn_constructor_args"][0]).engine
+    wanted = onnxdrop.infer(job.model, job.columns).metadata["settings"]["rate"]
+    assert (str(engine.device), engine.device.precision, engine.settings.rate) == (device, "float16", wanted)
+    with pytest.raises(SetupError, match="cannot run on CUDA"):
+        sampler.run(job.columns)

@@ -16,7 +16,12 @@ from onnxdrop.signature import InputSpec
 # The key of the columns that go to a tokenizer.
 TEXTS = ""
 LABEL_NAMES = re.compile(r"(?i)(.*[ _.])?(label|class|category|target|truth|outcome)s?|y|y[ _]?true")
-_ID_NAMES = re.compile(r"(?i:(.*[ _.])?(id|idx|index|uuid)|row(name|id)?s?|unnamed: 0(\.\d)?)|.*[a-z]I[dD]")
+_OWNERS = "account|case|client|customer|employee|item|member|order|passenger|patient|product|record|row|sample|user"
+_ID_NAMES = re.compile(
+    rf"(?i:(.*[ _.])?(id|uuid)|id[ _.].*|idx|index|({_OWNERS})id|row(name)?s?|level_\d|unnamed: 0(\.\d)?)|.*[a-z]I[dD]"
+)
+# A row's number, or a measure such as the body mass index.
+_INDEX_NAMES = re.compile(r"(?i).*[ _.](idx|index)")
 # Two words, or a run of a script that is written without spaces.
 _PHRASE = re.compile(r"[^\W\d_]\S*\s+\S*[^\W\d_]|[\u0e00-\u0eff\u3040-\u9fff]{4}")
 _QUESTIONS, _CONTEXTS = re.compile("questions?|query"), re.compile("contexts?|passage|paragraph|document|text")
@@ -76,6 +81,11 @@ def choose_columns(table: Table, specs: Sequence[InputSpec], context: Context, t
         guess = _question_and_context if context.texts == 2 else _text_columns
         found = by_input.get(TEXTS) or plain or guess(table, free, kept, context)
         _check_passage(table, found, context.texts)
+        if before and len(made_on := before.features.get(TEXTS, ())) not in (0, len(found)) and not context.texts:
+            raise InputError(
+                f"the calibration was made on {listing(made_on)}, and does not hold for {table.titles(found)}. "
+                "Name as many texts with --columns, or calibrate again."
+            )
         by_input[TEXTS] = _in_first_order(table, found, TEXTS, context)
     else:
         by_input = _assign(table, specs, free, kept, plain, by_input, context)
@@ -217,7 +227,8 @@ def is_index(table: Table, column: int) -> bool:
     """By its name or lack of one, or as a first column that counts the rows."""
     name, cells = table.names[column], [as_text(cell).strip() for cell in table.head.values[:20, column]]
     counts = column == 0 and len(cells) > 3 and any(cells == [str(n + at) for at in range(len(cells))] for n in (0, 1))
-    return counts or bool(_ID_NAMES.fullmatch(name)) or (not name and any(table.names))
+    numbers = _INDEX_NAMES.fullmatch(name) and len(set(cells)) == len(cells) and all(map(str.isdigit, cells))
+    return counts or bool(numbers or _ID_NAMES.fullmatch(name)) or (not name and any(table.names))
 
 
 def _looks_like(table: Table, column: int) -> str | None:
@@ -252,12 +263,12 @@ def _text_columns(table: Table, free: list[int], kept: list[int], context: Conte
 
 
 def _is_text(table: Table, column: int) -> bool:
-    """By its name, or by cells of several words. Ids, labels, categories and dates are not."""
+    """By its name, or by cells of several words. Ids, labels, categories, proper names and dates are not."""
     if _looks_like(table, column):
         return False
     if any(names.fullmatch(fold(table.names[column])) for names in (TEXT_NAMES, _QUESTIONS, _CONTEXTS)):
         return True
-    return any(_PHRASE.search(as_text(cell)) for cell in table.head.values[:, column])
+    return any(_PHRASE.search(text) and not text.istitle() for text in map(as_text, table.head.values[:, column]))
 
 
 def _question_and_context(table: Table, free: list[int], kept: list[int], context: Context) -> list[int]:

@@ -19,6 +19,8 @@ from onnxdrop.signature import Array
 
 # A chunk holds about this many cells.
 CHUNK_CELLS = 1 << 15
+# What messages call rows that came from a program.
+IN_MEMORY = "the input"
 TEXT_NAMES = re.compile(r"(text|sentence|review|comment|content|tweet|message)s?\d?")
 
 
@@ -161,7 +163,7 @@ def table_of(columns: Mapping[str, Any]) -> Table:
     def chunks() -> Iterator[Cells]:
         return (Cells(values[start : start + step], start) for start in range(0, len(values), step))
 
-    return Table("the input", list(map(str, columns)), len(values), next(chunks()), chunks)
+    return Table(IN_MEMORY, list(map(str, columns)), len(values), next(chunks()), chunks)
 
 
 def check_width(path: Path, columns: int) -> None:

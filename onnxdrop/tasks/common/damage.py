@@ -15,6 +15,8 @@ _ROWS_KEPT, _ENTRIES_KEPT = 0.9, 0.85
 _FEWEST_OF_A_CLASS: Final = 3
 # How far plain values may move, as a share of their spread, and how many values have one.
 _MOVED, _ENOUGH = 0.5, 8
+# Fewer values than this may all lie near 0 by chance, so only a shift beyond their sampling error counts.
+_SEVERAL: Final = 3
 _CANDIDATES: Final = 100
 
 Fields = Mapping[str, Array]
@@ -120,6 +122,6 @@ def _moved(table: Array) -> str | None:
     plain, mean, error = table.T
     shift, size, noise = (np.sqrt(np.mean(np.square(each))) for each in (mean - plain, plain, error))
     what, scale = ("spread", plain.std()) if len(plain) >= _ENOUGH else ("size", size)
-    if scale > 0 and shift > max(_MOVED * scale, 3 * noise * (len(plain) < _ENOUGH), 0.05 * size):
+    if scale > 0 and shift > max(_MOVED * scale, 3 * noise * (len(plain) < _SEVERAL), 0.05 * size):
         return f"the means move from the plain pass's values by {shift / scale:.2g} times their {what}"
     return None
