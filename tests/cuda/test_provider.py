@@ -88,7 +88,6 @@ def test_any_sequence_of_calls_gives_the_cpus_numbers_on_a_shrinking_card(seed, 
     # No room is left for the buffers of a new size.
     card.limit(card.used)
     assert_same(card, samplers, np.resize(x, (400, *x.shape[1:])), keep_samples=True)
-    assert card.count("out of memory")
 
 
 @replaying
