@@ -1,6 +1,6 @@
 """What onnxruntime's CUDA provider leaves on the CPU, and which nodes copy between the host and the GPU.
 
-It only loads sessions, so the stand-ins of tests/cuda/standin serve as well as a GPU, but for models with an LSTM.
+It only loads sessions, so the stand-ins of tests/cuda/standin serve as well as a GPU.
 
 Usage: python -m benchmarks.placement [MODEL ...]
 """

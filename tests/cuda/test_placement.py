@@ -18,9 +18,6 @@ recorded = pytest.mark.skipif(
     reason="this onnxruntime keeps no record of its placement",
 )
 
-# The stand-in for cuDNN cannot load an LSTM's weights.
-RECURRENT = ("silero_vad_16k_sequence.onnx", "common.onnx")
-
 
 def convolutional(nodes, opset):
     text = f"g (float[n,32,8,8] x) => (float[n,32,h,w] y) {{ d = Dropout(x) c = Conv(d, k) {nodes} }}"
@@ -91,7 +88,7 @@ def test_a_notice_names_what_a_new_operator_holds_back(card):
 @recorded
 @pytest.mark.real
 @pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("name", [name for name in MODELS if name not in RECURRENT])
+@pytest.mark.parametrize("name", MODELS)
 def test_a_real_model_stays_on_the_gpu(card, name, precision):
     listing = list_model(name, precision)
     if name == "common_old.onnx":

@@ -85,6 +85,24 @@ int cudnnGetTensorNdDescriptor(const Tensor* tensor, int capacity, int* type, in
 }
 
 // Adds a convolution's bias. onnxruntime always passes an alpha and a beta of 1.
+// A recurrent layer is loaded and placed, but not computed. All its weights lie at the start of one block.
+int cudnnGetRNNWeightSpaceSize(Handle*, void*, size_t* bytes) {
+  *bytes = size_t{64} << 20;
+  return kSuccess;
+}
+
+int cudnnGetRNNWeightParams(Handle*, void*, int, size_t, void* block, int, Tensor* matrix, void** matrix_data,
+                            Tensor* bias, void** bias_data) {
+  *matrix = *bias = {kFloat, {1, 1, 1}, {1, 1, 1}};
+  *matrix_data = *bias_data = block;
+  return kSuccess;
+}
+
+int cudnnDropoutGetStatesSize(Handle*, size_t* bytes) {
+  *bytes = 256;
+  return kSuccess;
+}
+
 int cudnnAddTensor(Handle* handle, const void*, const Tensor* term, void* term_data, const void*, const Tensor* sum,
                    void* sum_data) {
   if (sum->type > kHalf) return run(handle, __func__, {});
