@@ -15,7 +15,7 @@ from onnx import NodeProto
 
 from onnxdrop import schema
 from onnxdrop.graph.facts import UNKNOWN, Fact, attribute
-from onnxdrop.graph.trace_foreign import MICROSOFT, standard_twin
+from onnxdrop.graph.trace_foreign import MICROSOFT, ML, standard_twin
 
 Carried = dict[int, int] | None
 
@@ -263,6 +263,16 @@ def _attention(q: _Query) -> Carried:
     return dict.fromkeys(range(4 if masked else 3), 0)
 
 
+def _table(q: _Query) -> Carried:
+    """For an operator that takes [rows, features]. A vector would be one row."""
+    return q.first_if(q.axis == 0 and len(q.shape(0)) == 2)
+
+
+def _tables(q: _Query) -> Carried:
+    is_tables = all(len(q.shape(index)) == 2 and q.shape(index)[0] == q.out[0] for index in q.given)
+    return dict.fromkeys(q.given, 0) if q.axis == 0 and is_tables else None
+
+
 def _rows_of(*indices: int, most: int) -> Callable[[_Query], Carried]:
     """A rule for an operator whose listed inputs hold a row each, if it has no input past the first `most`."""
 
@@ -282,6 +292,8 @@ _SPATIAL = """AveragePool Conv ConvInteger ConvTranspose DepthToSpace GlobalAver
 GroupNormalization InstanceNormalization LRN LpPool MaxPool QLinearConv SpaceToDepth"""
 _REDUCING = """ArgMax ArgMin ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd
 ReduceSum ReduceSumSquare"""
+_ESTIMATORS = """ArrayFeatureExtractor LinearClassifier LinearRegressor SVMClassifier SVMRegressor TreeEnsemble
+TreeEnsembleClassifier TreeEnsembleRegressor"""
 _TABLE: list[tuple[str, str, Callable[[_Query], Carried]]] = [
     ("", _ELEMENTWISE, _elementwise),
     ("", _SPATIAL, _leading),
@@ -309,7 +321,10 @@ _TABLE: list[tuple[str, str, Callable[[_Query], Carried]]] = [
     ("", "Slice", _slice),
     ("", "Transpose", _transpose),
     ("", "Trilu", lambda q: q.first_if(q.axis < len(q.out) - 2)),
-    ("ai.onnx.ml", "Binarizer Imputer Normalizer Scaler", _all_but_last),
+    (ML, "Binarizer Imputer Normalizer OneHotEncoder Scaler", _all_but_last),
+    (ML, "CategoryMapper LabelEncoder", _first),
+    (ML, "FeatureVectorizer", _tables),
+    (ML, _ESTIMATORS, _table),
     (MICROSOFT, "Attention", _rows_of(0, 3, most=4)),
     (MICROSOFT, "BiasGelu FastGelu Gelu QLinearAdd QLinearMul QuickGelu", _elementwise),
     (MICROSOFT, "EmbedLayerNormalization", _rows_of(0, 1, 7, 8, most=9)),

@@ -1,4 +1,4 @@
-"""Output shapes of the operators that the onnx package does not know: ours, and onnxruntime's usual fusions."""
+"""Output shapes of the operators that the onnx package does not know: ours, scikit-learn's and onnxruntime's."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,10 +9,11 @@ from onnx import NodeProto, TensorProto, helper
 from onnxdrop import schema
 from onnxdrop.graph.facts import UNKNOWN, Fact, attribute
 
-MICROSOFT = "com.microsoft"
+MICROSOFT, ML = "com.microsoft", "ai.onnx.ml"
 _SHAPE_KEEPING = {
     *((schema.DOMAIN, name) for name in (schema.DROPOUT, schema.DROPOUT_GRAD, schema.DROPOUT_APPLY)),
     *((MICROSOFT, name) for name in ("BiasGelu", "FastGelu", "Gelu", "QuickGelu", "QLinearSoftmax")),
+    *((ML, name) for name in ("Binarizer", "Imputer")),
     ("", "SimplifiedLayerNormalization"),
 }
 _SKIP_NORMS = ("SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
@@ -85,6 +86,17 @@ def infer_foreign(node: NodeProto, given: Sequence[Fact | None]) -> list[Fact] |
         return [like]
     if kind == (schema.SPARSE_DOMAIN, "WindowSparse"):
         return with_last(attribute(node, "output_window"))
+    if kind in ((ML, "Normalizer"), (ML, "Scaler")):
+        return [Fact(TensorProto.FLOAT, shape)]
+    if node.domain == ML and len(shape) == 2:
+        if node.op_type == "ArrayFeatureExtractor" and inputs[1].size > 0:
+            return with_last(inputs[1].size)
+        if node.op_type == "FeatureVectorizer":
+            return with_last(sum(attribute(node, "inputdimensions")), TensorProto.FLOAT)
+        if node.op_type in ("LinearRegressor", "SVMRegressor"):
+            return with_last(attribute(node, "targets", 1), TensorProto.FLOAT)
+        if node.op_type == "TreeEnsembleRegressor":
+            return with_last(attribute(node, "n_targets"), TensorProto.FLOAT)
     if node.domain != MICROSOFT:
         return None
     if node.op_type in _SKIP_NORMS:
