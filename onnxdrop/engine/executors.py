@@ -23,7 +23,7 @@ from onnxdrop.engine.prepared import PreparedModel
 from onnxdrop.engine.program import Program
 from onnxdrop.engine.resident import ResidentExecutor
 from onnxdrop.engine.sampling import Run
-from onnxdrop.engine.sessions import Sessions, nothing_reduced
+from onnxdrop.engine.sessions import Sessions, nothing_reduced, spared_weights
 from onnxdrop.engine.settings import Settings
 from onnxdrop.errors import GpuMemoryError, ModelError, RunError
 from onnxdrop.graph.rows import with_rows
@@ -54,7 +54,8 @@ class Executors:
         self.replay: str | None = None
         self._lock = threading.Lock()
         self._buckets: dict[object, bool] = {}
-        self._sessions = Sessions(prepared.model, device, settings.threads)
+        self._spared = spared_weights(prepared.model, settings)
+        self._sessions = Sessions(prepared.model, device, settings.threads, self._spared)
         self._executors: dict[object, Executor] = {}
         # After a GPU ran out of memory: the largest tensor that the prefix and the step may make.
         self._most_bytes = (sys.maxsize, sys.maxsize)
@@ -108,7 +109,7 @@ class Executors:
     def release(self) -> None:
         """Free all sessions and buffers. They are made again as they are needed."""
         self._sessions.slots.clear()
-        self._sessions = Sessions(self._prepared.model, self._device, self._settings.threads)
+        self._sessions = Sessions(self._prepared.model, self._device, self._settings.threads, self._spared)
         self._executors.clear()
 
     def _fitting(self, attempt: Callable[[], _T], rows: int) -> _T:

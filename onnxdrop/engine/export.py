@@ -20,7 +20,7 @@ from onnxdrop.engine.planner import Planner
 from onnxdrop.engine.prepared import PreparedModel, prepare
 from onnxdrop.engine.program import NO_SUMS, Output, Program
 from onnxdrop.engine.sampling import SPREADS
-from onnxdrop.engine.sessions import MC_OPSET, in_precision, nothing_reduced
+from onnxdrop.engine.sessions import MC_OPSET, in_precision, nothing_reduced, spared_weights
 from onnxdrop.engine.settings import Settings
 from onnxdrop.errors import ModelError, OptionError
 from onnxdrop.graph import flow
@@ -144,7 +144,8 @@ def build_export(
     proto = _finished(prepared, flow.needed(tape.nodes, [value.name for value in ends]), ends)
     if not seed_input:
         proto.graph.initializer.append(numpy_helper.from_array(np.array(settings.seed, np.int64), schema.SEED_INPUT))
-    built, reduced = in_precision(prepared.model.with_proto(proto), precision, portable)
+    spared = spared_weights(prepared.model, replace(settings, precision=precision))
+    built, reduced = in_precision(prepared.model.with_proto(proto), precision, spared, portable)
     notices = Notices(planner.notices, layout.notices(plan))
     if precision != EXACT and not reduced:
         notices.append(nothing_reduced(precision))

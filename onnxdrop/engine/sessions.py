@@ -1,12 +1,13 @@
 """Sessions for parts of a model, and for small graphs of onnxdrop's own."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Final
 
 from onnx import ModelProto, ValueInfoProto, helper
 
 from onnxdrop import model_io, schema
+from onnxdrop.engine.settings import Settings
 from onnxdrop.engine.slots import Slots
 from onnxdrop.graph import flow
 from onnxdrop.graph.facts import declared_shape
@@ -14,6 +15,7 @@ from onnxdrop.graph.value_info import declare_dropouts
 from onnxdrop.notices import Notice
 from onnxdrop.passes.cuda_opset import with_cuda_opset
 from onnxdrop.passes.precision import with_precision
+from onnxdrop.passes.precision.raw import weights_on_raw_input
 from onnxdrop.runtime.providers import FLOAT16, INT8, Device
 from onnxdrop.runtime.runner import Runner
 
@@ -26,8 +28,10 @@ class Sessions:
     run in the device's reduced precision.
     """
 
-    def __init__(self, model: model_io.Model, device: Device, threads: int | None) -> None:
-        self.model, self.device, self.threads = model, device, threads
+    def __init__(
+        self, model: model_io.Model, device: Device, threads: int | None, spared: Collection[str] = ()
+    ) -> None:
+        self.model, self.device, self.threads, self._spared = model, device, threads, spared
         self._runners: dict[object, Runner] = {}
         self.reduced, self.slots = 0, Slots(device)
 
@@ -64,7 +68,7 @@ class Sessions:
         proto = flow.assemble(self.model.proto, nodes, inputs, list(map(helper.make_empty_tensor_value_info, outputs)))
         proto.opset_import.extend([] if MC_OPSET in proto.opset_import else [MC_OPSET])
         declare_dropouts(proto)
-        model, reduced = in_precision(self.model.with_proto(proto), self.device.precision)
+        model, reduced = in_precision(self.model.with_proto(proto), self.device.precision, self._spared)
         self.reduced += reduced
         model = with_cuda_opset(model) if self.device.name == "cuda" else model
         return Runner(model, replace(self.device, replay=replay), 1 if alone else self.threads)
@@ -80,9 +84,17 @@ class Sessions:
         return opened
 
 
-def in_precision(model: model_io.Model, precision: str, portable: bool = False) -> tuple[model_io.Model, int]:
+def in_precision(
+    model: model_io.Model, precision: str, spared: Collection[str], portable: bool = False
+) -> tuple[model_io.Model, int]:
     """The model, and the number of its products that were rewritten. TF32 is a switch of the device."""
-    return with_precision(model, precision, portable) if precision in (INT8, FLOAT16) else (model, 0)
+    return with_precision(model, precision, portable, spared) if precision in (INT8, FLOAT16) else (model, 0)
+
+
+def spared_weights(model: model_io.Model, settings: Settings) -> frozenset[str]:
+    """Found in the whole model, since a part of it cannot tell its inputs from the model's."""
+    is_spared = settings.precision == INT8 and not settings.rounds_input
+    return weights_on_raw_input(model.proto) if is_spared else frozenset()
 
 
 def nothing_reduced(precision: str) -> Notice:

@@ -56,17 +56,12 @@ def is_hidden(model: model_io.Model, tensor: str) -> bool:
     """Whether a layer and its activation lie before every part of this tensor. If not, it shows the input."""
     nodes = flow.needed(flow.in_order(model.proto.graph.node), [tensor])
     after_layers = flow.downstream(nodes, [name for node in nodes if node.op_type in _LAYERS for name in node.output])
-    bare = set(example_shapes(model.proto))
-    live = flow.downstream(nodes, bare, lambda node: flow.is_standard(node, "Shape", "Size"))
-    for node in nodes:
-        hides = node.op_type in operators.RECURRENT or (
-            node.op_type in _ACTIVATIONS and not after_layers.isdisjoint(node.input)
-        )
-        # A sum with hidden values hides the input, and a place beside them does not.
-        shows = any if node.op_type in ("Concat", "FeatureVectorizer") else all
-        if (data := [name in bare for name in flow.reads(node) if name in live]) and shows(data) and not hides:
-            bare.update(node.output)
-    return tensor not in bare
+
+    def hides(node: NodeProto) -> bool:
+        is_activated = node.op_type in _ACTIVATIONS and not after_layers.isdisjoint(node.input)
+        return is_activated or node.op_type in operators.RECURRENT
+
+    return tensor not in flow.showing(nodes, example_shapes(model.proto), hides)
 
 
 def _first_usable(proto: ModelProto, names: list[str]) -> str | None:

@@ -21,6 +21,8 @@ def migrated(document: dict[str, Any], version: int) -> dict[str, Any]:
         sampling["sites"] += f",{MAIN_ONLY}"
     if version == 1 or document.get("row_keys") == CONTENT:
         sampling["coarse_keys"] = True
+    if sampling.get("precision") == "int8":
+        sampling["rounds_input"] = True
     changed: dict[str, Any] = {"sampling": sampling, "input_digest": _digest(document)}
     if isinstance(document.get("reading"), dict):
         changed["reading"] = document["reading"] | {"assumes_scale": True}

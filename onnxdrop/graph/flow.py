@@ -95,6 +95,18 @@ def downstream(nodes: Nodes, sources: Iterable[str], stop: Callable[[NodeProto],
     return found
 
 
+def showing(nodes: Nodes, inputs: Iterable[str], hides: Callable[[NodeProto], bool]) -> set[str]:
+    """The tensors of which some part is these inputs in another form, with no node that `hides` in between."""
+    shown = set(inputs)
+    live = downstream(nodes, shown, is_measure)
+    for node in nodes:
+        # A sum with hidden values hides the input, and a place beside them does not.
+        shows = any if node.op_type in ("Concat", "FeatureVectorizer") else all
+        if (data := [name in shown for name in reads(node) if name in live]) and shows(data) and not hides(node):
+            shown.update(node.output)
+    return shown
+
+
 def rewired(node: NodeProto, inputs: dict[int, str], outputs: Sequence[str] | None = None, **given: Any) -> NodeProto:
     """A copy with other inputs by position, other outputs, or other attributes."""
     copy = NodeProto()

@@ -43,6 +43,7 @@ class Sampling:
         taps: further tensors to read. Each estimate carries their means, and they are no outputs.
         coarse_keys: content ids are those of calibrations 2, which drop the small digits of a value.
         keep_clipped: a site stays even if a quantiser clips what it keeps, as in calibrations 1 and 2.
+        rounds_input: int8 takes the products that read the raw input too, as in calibrations 2.
     """
 
     samples: int = option(30, int, "N", "The number of samples for each row, at least 2.")
@@ -122,6 +123,7 @@ class Sampling:
     taps: tuple[str, ...] = ()
     coarse_keys: bool = False
     keep_clipped: bool = False
+    rounds_input: bool = False
 
     def __post_init__(self) -> None:
         if self.outputs is not None:

@@ -108,9 +108,13 @@ def test_a_cost_limit_chooses_sure(cli, tmp_path):
 
 
 def wide():
-    nodes = "h = MatMul(x, w) r = Relu(h) d = Dropout(r) e = MatMul(d, v) logits = MatMul(e, u)"
+    nodes = "i = MatMul(x, same) h = MatMul(i, w) r = Relu(h) d = Dropout(r) e = MatMul(d, v) logits = MatMul(e, u)"
     return model(
-        f"g (float[N,256] x) => (float[N,4] logits) {{ {nodes} }}", w=(256, 512), v=(512, 256), u=normal(256, 4) / 2000
+        f"g (float[N,256] x) => (float[N,4] logits) {{ {nodes} }}",
+        same=np.eye(256, dtype="f"),
+        w=(256, 512),
+        v=(512, 256),
+        u=normal(256, 4) / 2000,
     )
 
 
@@ -166,3 +170,16 @@ def test_a_single_row_takes_one_call_and_gives_what_it_gives_in_a_batch(monkeypa
     for field, values in expected.fields().items():
         np.testing.assert_allclose(np.r_[getattr(first, field), getattr(last, field)], values[::2], 1e-4, 1e-5)
     assert len(calls) == 1
+
+
+@pytest.mark.parametrize("first", ["s = Identity(x)", "s = Dropout(x)", "a = Abs(x) s = Max(x, a)"])
+def test_int8_is_safe_for_a_column_of_raw_amounts(first):
+    w, x = normal(64, 64) / 8, normal(100, 64, seed=2)
+    w[0], x[:, 0] = w[0] / 20_000, x[:, 0] * 20_000
+    body = f"{first} h = MatMul(s, w) r = Relu(h) d = Dropout(r) e = MatMul(d, v) logits = MatMul(e, u)"
+    source = model(f"g (float[N,64] x) => (float[N,3] logits) {{ {body} }}", w=w, v=(64, 64), u=(64, 3))
+    exact = by_position(source).run({"x": x})["logits"]
+    exported = onnxdrop.mc_export(source, precision="int8").model.SerializeToString()
+    live = by_position(source, precision="int8").run({"x": x})["logits"].mean
+    for mean in (live, *onnxdrop.InferenceSession(exported).run(["logits.mean"], {"x": x})):
+        assert 0 < np.sqrt(np.mean((mean - exact.mean) ** 2)) < 0.1 * exact.std.mean()

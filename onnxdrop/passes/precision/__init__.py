@@ -1,5 +1,7 @@
 """Run a model's large products in 8 bits or in half precision. Its inputs, outputs and dropout masks stay the same."""
 
+from collections.abc import Collection
+
 from onnxdrop import model_io
 from onnxdrop.passes.precision.float16 import to_float16
 from onnxdrop.passes.precision.int8 import to_int8
@@ -8,16 +10,19 @@ from onnxdrop.passes.precision.rewrite import Rewrite
 __all__ = ["with_precision"]
 
 
-def with_precision(model: model_io.Model, precision: str, portable: bool = False) -> tuple[model_io.Model, int]:
+def with_precision(
+    model: model_io.Model, precision: str, portable: bool = False, spared: Collection[str] = ()
+) -> tuple[model_io.Model, int]:
     """A new model, and the number of its products that were changed.
 
     Args:
         precision: "int8" or "float16".
         portable: write the form that suits any processor, and not the fastest for this one. Both give the same bits,
             and `make_portable` can define the operators of either.
+        spared: the second factors of products that are not to run in 8 bits.
     """
     if precision not in ("int8", "float16"):
         raise ValueError(f"precision must be 'int8' or 'float16', but is {precision!r}.")
     rewrite = Rewrite(model, precision)
-    changed = to_int8(rewrite, portable) if precision == "int8" else to_float16(rewrite)
+    changed = to_int8(rewrite, portable, spared) if precision == "int8" else to_float16(rewrite)
     return (rewrite.finished(), changed) if changed else (model.copy(), 0)

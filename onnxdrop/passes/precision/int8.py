@@ -1,9 +1,10 @@
 """Large products with constant weights, in 8 bits: QuantizeRows, then MatMulInteger and Rescale, or MultiplyLevels.
 
-A MatMul or Gemm is changed if its second factor is a finite float32 matrix that is large enough. Nothing else counts,
-so a part of a model is changed as the whole would be, and gives the same bits.
+A MatMul or Gemm is changed if its second factor is a finite float32 matrix that is large enough, and not spared.
+Nothing else counts, so a part of a model is changed as the whole would be, and gives the same bits.
 """
 
+from collections.abc import Collection
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Final
@@ -30,8 +31,8 @@ _MOST_DEPTH: Final = 1 << 17
 _LEAST_OPSET: Final = 10
 
 
-def to_int8(rewrite: Rewrite, portable: bool) -> int:
-    products = _Products(rewrite, own=not portable and _own_product_is_faster())
+def to_int8(rewrite: Rewrite, portable: bool, spared: Collection[str]) -> int:
+    products = _Products(rewrite, spared, own=not portable and _own_product_is_faster())
     rewrite.infer_shapes()
     rewrite.each_graph(products.convert)
     if products.count:
@@ -53,9 +54,9 @@ def _own_product_is_faster() -> bool:
 
 
 class _Products:
-    def __init__(self, rewrite: Rewrite, own: bool) -> None:
+    def __init__(self, rewrite: Rewrite, spared: Collection[str], own: bool) -> None:
         self.count = 0
-        self._rewrite, self._own = rewrite, own
+        self._rewrite, self._spared, self._own = rewrite, spared, own
         self._stored: dict[object, tuple[list[str], Floats] | None] = {}
 
     def convert(self, graph: GraphProto, nodes: list[NodeProto], weights: Weights) -> list[NodeProto]:
@@ -112,7 +113,7 @@ class _Products:
     def _factor(self, node: NodeProto, weights: Weights) -> tuple[list[str], Floats] | None:
         """The names of a product's weights in 8 bits, and their steps. None if the node stays as it is."""
         weight = weights.get(node.input[1]) if flow.is_standard(node, "MatMul", "Gemm") else None
-        if not weight or len(weight.shape) != 2 or min(weight.shape) < LEAST_SIDE:
+        if not weight or len(weight.shape) != 2 or min(weight.shape) < LEAST_SIDE or node.input[1] in self._spared:
             return None
         weight = weight.transposed() if attribute(node, "transB") else weight
         if weight.key not in self._stored:
