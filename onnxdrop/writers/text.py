@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from onnxdrop.errors import OutputError
@@ -82,32 +83,39 @@ def delimited_writer(path: Path, metadata: Mapping[str, object], delimiter: str)
 @contextlib.contextmanager
 def json_lines_writer(path: Path, metadata: Mapping[str, object]) -> Iterator[Write]:
     """Every line is a row. The first also holds the metadata."""
-    pending = {"metadata": metadata}
+    pending = {"metadata": msgspec.Raw(_encode(metadata))}
 
     def write(columns: Columns) -> None:
-        for record in records(columns):
-            file.write(_encode(record | pending) + "\n")
+        for record in _encodable(columns):
+            file.write(msgspec.json.encode(record | pending) + b"\n")
             pending.clear()
 
-    with path.open("w", encoding="ascii", newline="") as file:
+    with path.open("wb") as file:
         yield write
 
 
 @contextlib.contextmanager
 def json_writer(path: Path, metadata: Mapping[str, object]) -> Iterator[Write]:
     """One object: the metadata's keys, then `rows`."""
-    separator = "\n"
+    separator = b"\n"
 
     def write(columns: Columns) -> None:
         nonlocal separator
-        for record in records(columns):
-            file.write(separator + _encode(record))
-            separator = ",\n"
+        for record in _encodable(columns):
+            file.write(separator + msgspec.json.encode(record))
+            separator = b",\n"
 
-    with path.open("w", encoding="ascii", newline="") as file:
-        file.write(_encode({**metadata, "rows": []}).removesuffix("]}"))
+    with path.open("wb") as file:
+        file.write(_encode({**metadata, "rows": []}).removesuffix("]}").encode())
         yield write
-        file.write("\n]}\n")
+        file.write(b"\n]}\n")
+
+
+def _encodable(columns: Columns) -> Iterator[dict[str, Any]]:
+    """`records`, for msgspec, which spells numbers several times as fast as `json`. That still escapes the texts."""
+    texts = [name for name, values in columns.items() if values.dtype.kind not in "biuf"]
+    for record in records(columns):
+        yield record | {name: msgspec.Raw(_encode(record[name])) for name in texts}
 
 
 def _pieces(columns: Columns) -> Iterator[Columns]:
