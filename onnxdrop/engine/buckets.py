@@ -22,6 +22,9 @@ def padded_texts(specs: Sequence[InputSpec], feeds: dict[str, Array]) -> dict[st
     mask = feeds.get(MASK)
     if mask is None or mask.ndim != 2 or not all(isinstance(value, np.ndarray) for value in feeds.values()):
         return feeds
+    # A row that is all padding attends to every position alike, and so to the new ones.
+    if not mask.any(axis=1).all():
+        return feeds
     texts = _texts(specs, feeds)
     unit = max(1 << max((mask.shape[1] - 1).bit_length() - 3, 0), _SHORTEST)
     extra = -mask.shape[1] % unit

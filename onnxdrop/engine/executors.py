@@ -18,6 +18,7 @@ from onnxdrop.engine.buckets import alike, padded_texts, trial_texts
 from onnxdrop.engine.drawing import DrawingRun
 from onnxdrop.engine.executor import Executor, MistracedError
 from onnxdrop.engine.layout import TOGETHER, Layout
+from onnxdrop.engine.lookups import check_indices, table_sizes
 from onnxdrop.engine.planner import Planner
 from onnxdrop.engine.prepared import PreparedModel
 from onnxdrop.engine.program import Program
@@ -59,6 +60,7 @@ class Executors:
         self._executors: dict[object, Executor] = {}
         # After a GPU ran out of memory: the largest tensor that the prefix and the step may make.
         self._most_bytes = (sys.maxsize, sys.maxsize)
+        self._table_sizes = table_sizes(prepared.model.proto.graph) if device.name == "cuda" else {}
         if device.name == "cuda":
             _ON_GPUS.add(self)
 
@@ -79,6 +81,7 @@ class Executors:
         settings: Settings | None = None,
     ) -> _T:
         """Give `work` a Run. Try again with a plan that trusts no traced size, or on a GPU with smaller batches."""
+        check_indices(feeds, self._table_sizes)
         drawn = None if self.planner.is_reduced else whole_task or self._prepared.whole_task
         run = partial(DrawingRun, drawn, self._notices) if drawn else Run
 

@@ -54,9 +54,13 @@ class ResidentExecutor(Executor):
             slot.inputs[schema.ACTIVE].write(np.array(how["active"]))
             for name, values in (sums or {}).items():
                 slot.outputs[self._drawn[name].sums].write(values)
-            for samples in parts:
-                (slot.start if sums is None and samples is parts[0] else slot.add).run(replay=not problem)
-                yield {name: [slot.outputs[end] for end in each[: 2 + keep]] for name, each in self._drawn.items()}
+            slot.is_busy = True
+            try:
+                for samples in parts:
+                    (slot.start if sums is None and samples is parts[0] else slot.add).run(replay=not problem)
+                    yield {name: [slot.outputs[end] for end in each[: 2 + keep]] for name, each in self._drawn.items()}
+            finally:
+                slot.is_busy = False
 
     def finish(self, sums: Mapping[str, Any]) -> dict[str, dict[str, Array]]:
         return super().finish({name: each.value for name, each in sums.items()})

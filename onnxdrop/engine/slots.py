@@ -21,6 +21,7 @@ class Slot:
 
     Attributes:
         problem: why its steps are not replayed, if that is a matter of this slot alone.
+        is_busy: a run is under way in it. Its `progress` may start another.
     """
 
     inputs: dict[str, Resident]
@@ -28,6 +29,7 @@ class Slot:
     start: Bound
     add: Bound
     problem: str | None = None
+    is_busy: bool = False
 
     @property
     def nbytes(self) -> int:
@@ -49,7 +51,7 @@ class Slots:
     def find(self, key: Hashable) -> Slot | None:
         if slot := self._slots.pop(key, None):
             self._slots[key] = slot
-        return slot
+        return None if slot is None or slot.is_busy else slot
 
     def keep(self, key: Hashable, slot: Slot) -> None:
         """It stays until the next one comes, even if it passes the budget by itself."""

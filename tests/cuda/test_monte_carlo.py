@@ -229,6 +229,16 @@ def test_padding_that_matters_is_seen_past_left_padding_and_a_large_mean(bus, en
     assert_as_on_the_cpu(source, {"input_ids": ids, "attention_mask": np.sign(ids)})
 
 
+def test_a_row_that_is_all_padding_gets_no_more_of_it(bus):
+    source = model(
+        """g (int64[N,L] input_ids, int64[N,L] attention_mask) => (float[N,3] y) {
+            e = Gather(w, input_ids) d = Dropout(e) f = Cast<to=1>(attention_mask) s = Mul(f, far) p = Softmax(s)
+            m = Unsqueeze(p, two) k = Mul(d, m) y = ReduceSum<keepdims=0>(k, one) }""",
+        w=(9, 3), one=ints(1), two=ints(2), far=np.float32(99),
+    )  # fmt: skip
+    assert_as_on_the_cpu(source, {"input_ids": [[1, 2, 3]] * 2, "attention_mask": [[1, 1, 0], [0, 0, 0]]})
+
+
 def test_reading_and_writing_overlap_with_sampling(bus, cli, monkeypatch, tmp_path):
     onnx.save(classifier(), tmp_path / "m.onnx")
     np.save(tmp_path / "x.npy", normal(40, 6))

@@ -13,7 +13,7 @@ import onnxdrop
 from onnxdrop import MonteCarlo
 from onnxdrop.engine import slots
 from onnxdrop.engine.resident import REPLAYED, ResidentExecutor
-from onnxdrop.errors import SetupError
+from onnxdrop.errors import ModelError, SetupError
 from onnxdrop.runtime import kernel_check
 from onnxdrop.runtime.providers import replay_problem
 from tests.mc.graphs import classifier, model, normal
@@ -141,6 +141,22 @@ def test_the_bytes_that_cross_do_not_grow_with_the_samples(name, card, monkeypat
         crossed.append([card.count(each) for each in ("bytes up", "bytes down", "copies down")])
     assert crossed[0] == crossed[1]
     assert x.nbytes <= crossed[0][0]
+
+
+def test_a_callback_that_uses_the_sampler_leaves_the_outer_run_alone(card):
+    (sampler, on_cpu), outer, inner = pair(classifier(), 4), {"x": normal(5, 6)}, {"x": normal(5, 6, seed=2)}
+    found = sampler.run(outer, progress=lambda _: sampler.run(inner))
+    np.testing.assert_allclose(found["logits"].mean, on_cpu.run(outer)["logits"].mean, 1e-3, 1e-4)
+
+
+@pytest.mark.parametrize("index", [9, -10])
+def test_an_index_outside_its_table_is_an_error_as_on_the_cpu(index, card):
+    graph = "g (int32[n,t] x) => (float[n,t,3] y) { i = Cast<to=7>(x) e = Gather(w, i) y = Dropout(e) }"
+    samplers = pair(model(graph, w=(9, 3)), 2)
+    assert_same(card, samplers, np.int32([[8, -9]]))
+    for sampler in samplers:
+        with pytest.raises(ModelError, match=f"the model fails on this input.*{index}"):
+            sampler.run({"x": [[1, index]]})
 
 
 def test_memory_is_bounded_over_all_shapes(card):
