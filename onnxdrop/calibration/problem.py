@@ -23,6 +23,7 @@ from onnxdrop.engine.layout import Layout
 from onnxdrop.errors import InputError, ModelError, OptionError
 from onnxdrop.fits.classifier import ClassifierFit
 from onnxdrop.fits.dense import grid_of
+from onnxdrop.fits.digest import left_out_notice
 from onnxdrop.fits.fit import Fit, Ints, Labels, Raw
 from onnxdrop.fits.tables import check_row_axis, fit_for, from_estimate
 from onnxdrop.notices import Notice, Notices
@@ -141,9 +142,7 @@ def _seen_before(predictor: Predictor, examples: Examples, notices: Notices) -> 
             "Evaluate on other rows, or leave out --calibration to cross-fit on these."
         )
     if seen:
-        notices.add(
-            "seen-rows", f"left out {len(seen):,} rows from row {seen.start} on: the calibration was made on them."
-        )
+        notices.merge([left_out_notice(seen)])
     return seen
 
 

@@ -108,7 +108,7 @@ def check_slots(nodes: flow.Nodes, outputs: Sequence[str], suggested: str | None
     def forgets_order(node: NodeProto) -> bool:
         return flow.is_standard(node, "Shape", "Size", "OneHot") or node.op_type.startswith(("Reduce", "Scatter"))
 
-    random = flow.downstream(nodes, [schema.KEYS], lambda node: flow.is_standard(node, "Shape", "Size"))
+    random = flow.downstream(nodes, [schema.KEYS], flow.is_measure)
     after: dict[str, str] = {}
     for node in nodes:
         ranker = next((each for each in flow.nested([node]) if flow.is_standard(each, *_RANKERS)), None)

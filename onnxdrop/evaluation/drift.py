@@ -12,6 +12,7 @@ from onnxdrop.calibration.problem import STATISTICS
 from onnxdrop.data.opening import Inputs
 from onnxdrop.errors import InputError, OptionError
 from onnxdrop.fits import reference
+from onnxdrop.fits.digest import left_out_notice
 from onnxdrop.fits.fit import Fit
 from onnxdrop.fits.stored import Record
 from onnxdrop.fits.tables import from_estimate
@@ -146,9 +147,7 @@ def _without_own_rows(record: Record[Fit], now: dict[str, Array], notices: Notic
         notices.add("seen-rows", f"these {len(seen):,} rows are those that the calibration was made on.")
         return now
     if seen:
-        notices.add(
-            "seen-rows", f"left out {len(seen):,} rows from row {seen.start} on: the calibration was made on them."
-        )
+        notices.merge([left_out_notice(seen)])
     return {name: np.delete(values, seen) for name, values in now.items()}
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from msgspec import Meta
 
 from onnxdrop.fits.conformal import Count
+from onnxdrop.notices import Notice
 from onnxdrop.signature import Array
 
 _MOST_TRIED: Final = 16
@@ -45,6 +46,13 @@ class InputDigest:
                 if _ordered(found) == self.ordered or 2 * len(np.unique(found)) > len(found):
                     return range(start, start + self.rows)
         return range(0)
+
+
+def left_out_notice(seen: range) -> Notice:
+    """For rows that `InputDigest.find` found."""
+    return Notice(
+        "seen-rows", f"left out {len(seen):,} rows from row {seen.start} on: the calibration was made on them."
+    )
 
 
 def _ordered(hashes: Array) -> str:

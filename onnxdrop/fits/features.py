@@ -31,7 +31,7 @@ def find_inner(model: model_io.Model, output: str) -> Inner:
     nodes = flow.in_order(proto.graph.node)
     producer = {name: node for node in nodes for name in node.output}
     inputs = list(example_shapes(proto))
-    live = flow.downstream(nodes, inputs, lambda node: flow.is_standard(node, "Shape", "Size"))
+    live = flow.downstream(nodes, inputs, flow.is_measure)
 
     def fed(node: NodeProto) -> list[str]:
         return [name for name in flow.reads(node) if name in live]

@@ -115,7 +115,7 @@ class RowAnalysis:
                         if name and (axis := self._axis(name)) is not None
                     }
                     cause = node if held - kept else None
-            if cause and not _measures(node):
+            if cause and not flow.is_measure(node):
                 found.update(dict.fromkeys(node.output, cause))
         return found
 
@@ -129,9 +129,9 @@ class RowAnalysis:
             return None
         made = [name for node in self._obstacles(self._nodes, outputs) for name in node.output if name]
         early = flow.needed(self._nodes, made)
-        doubtful = flow.downstream(early, made, _measures)
+        doubtful = flow.downstream(early, made, flow.is_measure)
         before = {name for node in early for name in node.output if name}
-        rest = (node for node in self._nodes if before.isdisjoint(node.output) and not _measures(node))
+        rest = (node for node in self._nodes if before.isdisjoint(node.output) and not flow.is_measure(node))
         read = {name for node in rest for name in flow.reads(node)}
         axes = {name: self._axis(name) for name in sorted(doubtful & {*read, *outputs})}
         return None if None in axes.values() else {name: axis or 0 for name, axis in axes.items()}
@@ -166,7 +166,7 @@ class RowAnalysis:
                     if crossed or (rounds[name] > 1 and (name in ends or flow.is_keyed(node))):
                         rounds[name] = 1
                         yield node
-                elif role is None or flow.is_keyed(node) or (axes and not _measures(node)):
+                elif role is None or flow.is_keyed(node) or (axes and not flow.is_measure(node)):
                     yield node
                 elif sizes:
                     moved = flow.is_standard(node, *_MOVES) and sizes == {0} and node.input[0] not in sized
@@ -191,10 +191,6 @@ class RowAnalysis:
 
     def _axis(self, name: str) -> int | None:
         return role.axis if isinstance(role := self.role(name), Rows) else None
-
-
-def _measures(node: NodeProto) -> bool:
-    return flow.is_standard(node, "Shape", "Size")
 
 
 def with_rows(shapes: Shapes, row_axes: Mapping[str, int], batch: int) -> dict[str, tuple[int, ...]]:

@@ -77,12 +77,6 @@ class MonteCarlo:
         """For the latest run, or for a likely input before the first."""
         return self.predictor.engine.report
 
-    def output_kind(self, name: str) -> str:
-        """What an output is read as: "logits", "log_probabilities", "probabilities" or "values"."""
-        if name not in self.tasks:
-            raise OptionError(f"there is no output {name!r}. The outputs are {list(self.outputs)}.")
-        return self.predictor.engine.tasks[name].kind
-
     def run(
         self,
         inputs: Mapping[str, ArrayLike],

@@ -4,6 +4,7 @@ import copy
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -187,7 +188,7 @@ class Predictor:
             sampling.rate is None and self.engine.prepared.placed and not sampling.calibrated
         )
 
-    @property
+    @cached_property
     def output_covers(self) -> str | None:
         """What a map covers of its image, as far as the caller or the graph says."""
         return self.options.decision.output_covers or (EITHER if trims_margins(self.model.proto) else None)
