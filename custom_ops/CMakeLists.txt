@@ -41,7 +41,7 @@ else()
     "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow;-ffp-contract=off;-fno-trapping-math;-fno-math-errno>")
 endif()
 
-# Everything that the libraries have in common. Each compiles the registration table for itself.
+# Everything that the libraries have in common. Each compiles the registration table and the C interface for itself.
 file(GLOB shared_sources CONFIGURE_DEPENDS core/*.cc cpu/*.cc ort/*.cc)
 list(FILTER shared_sources EXCLUDE REGEX "/ort/library\\.cc$")
 add_library(onnxdrop_shared OBJECT ${shared_sources})
@@ -49,7 +49,7 @@ target_link_libraries(onnxdrop_shared PUBLIC onnxdrop_options)
 
 # A library that onnxruntime can load, from the shared code and any further sources.
 function(onnxdrop_add_library name)
-  add_library(${name} MODULE ${PROJECT_SOURCE_DIR}/ort/library.cc ${ARGN})
+  add_library(${name} MODULE ${PROJECT_SOURCE_DIR}/ort/library.cc ${PROJECT_SOURCE_DIR}/direct/onnxdrop.cc ${ARGN})
   target_link_libraries(${name} PRIVATE onnxdrop_shared)
   if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
     # nodelete: the runtime closes a library with its last session, and would reload it for the next.

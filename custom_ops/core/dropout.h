@@ -24,6 +24,8 @@ struct DropoutCall {
   const uint8_t* mask;  // [parts, mask_row_bytes]; DropoutApply only
   const bool* active;
   void* y;  // may be x; for DropoutMask, [parts, mask_row_bytes]
+  // For `dropout` and `apply`: ratio and active are in the host's memory, and are read before the launch returns.
+  bool scalars_on_host = false;
 };
 
 // Stores seed_value(seed, 0) on its first call, seed_value(seed, 1) on the next, and so on.

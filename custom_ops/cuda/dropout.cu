@@ -18,12 +18,25 @@ constexpr unsigned kMaskBytesPerThread = 16;
 template <class T>
 constexpr unsigned kElementsPerThread = kVectorsPerThread * Lanes<T>::kCount;
 
+// A scalar input: in the device's memory, or else among the kernel's parameters.
+template <class T>
+struct Scalar {
+  const T* address;
+  T value;
+
+  static Scalar from(const T* given, bool on_host) { return on_host ? Scalar{nullptr, *given} : Scalar{given, T{}}; }
+  __device__ T read() const {
+    if (address) return *address;
+    return value;
+  }
+};
+
 template <class T, class Index>
 struct Operands {
   const T* x;
   T* y;  // may be x
-  const float* ratio;
-  const bool* active;
+  Scalar<float> ratio;
+  Scalar<bool> active;
   Index count;
   Variant variant;
   bool forward;
@@ -40,8 +53,8 @@ struct Setting {
 
 template <class T, class Index>
 __device__ Setting<Real<T>> read_setting(const Operands<T, Index>& operands) {
-  const float ratio = *operands.ratio;
-  const bool active = *operands.active;
+  const float ratio = operands.ratio.read();
+  const bool active = operands.active.read();
   if (!is_valid_ratio(ratio)) return {{bit_cast<float>(0x7FC00000u), 0, 0, false}, 0, true};
   return {make_scaling<Real<T>>(operands.variant, ratio, active, operands.forward), keep_threshold(ratio, active),
           !active};
@@ -192,8 +205,8 @@ void launch_scale(const DropoutCall& call, const Executor& executor) {
       using Index = decltype(index);
       const Operands<T, Index> operands{static_cast<const T*>(call.x),
                                         static_cast<T*>(call.y),
-                                        call.ratio,
-                                        call.active,
+                                        Scalar<float>::from(call.ratio, call.scalars_on_host),
+                                        Scalar<bool>::from(call.active, call.scalars_on_host),
                                         static_cast<Index>(call.layout.count),
                                         call.variant,
                                         call.forward,

@@ -2,6 +2,7 @@
 
 #include <atomic>
 
+#include "core/dropout_checks.h"
 #include "core/philox.h"
 
 #ifdef __linux__
@@ -17,20 +18,13 @@ constexpr const char* kDomain = "ai.onnxdrop";
 
 enum class Kind { kDropout, kGrad, kMask, kApply };
 
-Variant read_variant(const Attributes& attributes) {
-  const int64_t variant = attributes.integer("variant").value_or(0);
-  if (variant < 0 || variant > 2)
-    reject("variant must be 0 (inverted), 1 (classic) or 2 (alpha), but is ", variant, ".");
-  return static_cast<Variant>(variant);
-}
-
 class DropoutKernel final : public Kernel {
  public:
   DropoutKernel(const Attributes& attributes, Kind kind, DType dtype, const DropoutKernels& kernels)
       : kind_(kind),
         dtype_(dtype),
         kernels_(kernels),
-        variant_(read_variant(attributes)),
+        variant_(checked_variant(attributes.integer("variant").value_or(0))),
         site_(attributes.integer("site").value_or(0)),
         batch_axis_(attributes.integer("batch_axis").value_or(0)),
         shared_axes_(attributes.integers("shared_axes")) {}
@@ -44,9 +38,7 @@ class DropoutKernel final : public Kernel {
     call.site = site_;
     call.ratio = context.scalar<float>(1, "ratio");
     call.active = context.scalar<bool>(3, "active");
-    if (context.on_host() && !is_valid_ratio(*call.ratio)) {
-      reject("ratio must be at least 0 and below 1, but is ", *call.ratio, ".");
-    }
+    if (context.on_host()) check_ratio(*call.ratio);
 
     if (kind_ == Kind::kMask) {
       call.layout = by_part(call.layout);

@@ -1,5 +1,7 @@
 #include "ort/window.h"
 
+#include "core/window_checks.h"
+
 namespace onnxdrop::ort {
 namespace {
 
@@ -37,31 +39,15 @@ int64_t read_window(const Attributes& attributes, const char* name) {
   return *size;
 }
 
-void check_starts(const char* name, Starts starts, int64_t batch, int64_t window, int64_t size, const char* unit) {
-  for (int64_t n = 0; n < batch; ++n) {
-    if (starts[n] >= 0 && starts[n] <= size - window) continue;
-    reject(name, " must be from 0 to ", size - window, ", but is ", starts[n], " in row ", n, ". Starts count from 0, ",
-           "and a window of ", window, " must fit in the ", size, " ", unit, " of W.");
-  }
-}
-
 // The starts are the inputs `first` and `first + 1`.
 WindowCall make_call(const Context& context, const Types& types, const Input& w, size_t first, int64_t batch,
                      int64_t height, int64_t width) {
-  const int64_t rows = w.shape[0], columns = w.shape[1];
-  if (height > rows || width > columns) {
-    reject("an output window of ", height, " and an input window of ", width, " do not fit in W, which has the shape ",
-           w.shape, ". W is [output size, input size].");
-  }
   const Starts left{read_vector(context, first, "input_start", batch, "example"), types.input_start == DType::kInt64};
   const Starts top{read_vector(context, first + 1, "output_start", batch, "example"),
                    types.output_start == DType::kInt64};
-  if (context.on_host()) {
-    check_starts("input_start", left, batch, width, columns, "columns");
-    check_starts("output_start", top, batch, height, rows, "rows");
-  }
   WindowCall call{};
-  call.windows = {batch, rows, columns, height, width, top, left};
+  call.windows = {batch, w.shape[0], w.shape[1], height, width, top, left};
+  check_windows(call.windows, context.on_host());
   call.dtype = types.values;
   call.w = w.data;
   return call;

@@ -1,77 +1,96 @@
-"""Running one operator on memory that another framework owns, without copying it."""
+"""Calling the kernels directly, on memory, threads and streams that another framework owns.
 
+This mirrors custom_ops/direct/onnxdrop.h. Tensors are given by address. They are contiguous, and the caller keeps them
+alive.
+"""
+
+import ctypes
 import functools
-import os
-from collections.abc import Sequence
-from typing import Any, NamedTuple
-
-import onnxruntime
-from onnx import NodeProto, helper
+from collections.abc import Callable
+from ctypes import POINTER, c_float, c_int32, c_int64, c_void_p
 
 from onnxdrop import schema
-from onnxdrop.errors import InputError
-from onnxdrop.runtime.providers import CPU, cuda_provider
-from onnxdrop.runtime.session import InferenceSession
+from onnxdrop.errors import InputError, SetupError
+from onnxdrop.runtime.library import get_library_path
+
+_INVALID_ARGUMENT = 1
 
 
-class Buffer(NamedTuple):
-    """A contiguous tensor, which the caller keeps alive."""
+class Queue(ctypes.Structure):
+    """Where the work goes: to a stream of the current GPU, or to a team of threads."""
 
-    address: int
-    shape: Sequence[int]
-    dtype: int
-    """A value of TensorProto.DataType."""
-    gpu: int | None = None
-    """The index of the CUDA device that holds it."""
+    _fields_ = (("on_gpu", c_int32), ("stream", c_void_p), ("threads", c_int32), ("run_team", c_void_p))
 
 
-def run_node(
-    node: NodeProto, inputs: Sequence[Buffer], outputs: Sequence[Buffer], *, threads: int, stream: int = 0
-) -> None:
-    """Fill `outputs`, on their device: with `threads` threads on the CPU, or on the CUDA stream `stream`.
+class DropoutSpec(ctypes.Structure):
+    _fields_ = (
+        *((name, c_int32) for name in ("dtype", "variant", "active", "gradient")),
+        ("ratio", c_float),
+        ("parts", c_int64),
+        ("rank", c_int64),
+        ("shape", POINTER(c_int64)),
+        ("shared_axis_count", c_int64),
+        ("shared_axes", POINTER(c_int64)),
+    )
 
-    The node's inputs and outputs must all have different names.
-    """
-    dtypes = tuple(buffer.dtype for buffer in (*inputs, *outputs))
-    # A forked process has none of its parent's threads, so it needs sessions of its own.
-    session = _session(node.SerializeToString(), dtypes, threads, outputs[0].gpu, stream, os.getpid())
-    binding = session.io_binding()
-    for bind, names, buffers in ((binding.bind_input, node.input, inputs), (binding.bind_output, node.output, outputs)):
-        for name, buffer in zip(names, buffers, strict=True):
-            device = "cpu" if buffer.gpu is None else "cuda"
-            bind(name, device, buffer.gpu or 0, buffer.dtype, buffer.shape, buffer.address)
-    try:
-        session.run_with_iobinding(binding, _run_options())
-    except RuntimeError as error:
-        raise InputError(f"{node.op_type}: {str(error).rpartition('Status Message: ')[2]}") from error
+
+class Windows(ctypes.Structure):
+    """W is [rows, columns], X is [batch, width], and Y is [batch, height]. The starts are int64."""
+
+    _fields_ = (
+        ("dtype", c_int32),
+        *((name, c_int64) for name in ("batch", "rows", "columns", "height", "width")),
+        ("input_start", c_void_p),
+        ("output_start", c_void_p),
+    )
+
+
+class Kernels:
+    """One library's functions. Each takes its description, the addresses of its tensors, and a `Queue`."""
+
+    def __init__(self, path: str) -> None:
+        try:
+            self._library = ctypes.CDLL(path)
+        except OSError as error:
+            raise SetupError(f"{path} cannot be loaded: {error}\nRun `onnxdrop doctor`.") from error
+        self._library.OnnxdropLastError.restype = ctypes.c_char_p
+        self.dropout = self._bind(schema.DROPOUT, DropoutSpec, "x", "keys", "y")
+        self.window_sparse = self._bind(schema.WINDOW_SPARSE, Windows, "x", "w", "b", "y")
+        self.window_sparse_grad = self._bind(schema.WINDOW_SPARSE_GRAD, Windows, "dy", "w", "dx")
+        self.window_sparse_accumulate = self._bind(
+            schema.WINDOW_SPARSE_ACCUMULATE, Windows, "x", "dy", "scale", "w", "b"
+        )
+
+    def _bind(self, operator: str, description: type[ctypes.Structure], *tensors: str) -> Callable[..., None]:
+        function = self._library[f"Onnxdrop{operator}"]
+        function.argtypes = (POINTER(description), *(c_void_p for _ in tensors), POINTER(Queue))
+
+        def call(*arguments: object) -> None:
+            if status := function(*arguments):
+                kind = InputError if status == _INVALID_ARGUMENT else SetupError
+                raise kind(f"{operator}: {self._library.OnnxdropLastError().decode()}")
+
+        return call
 
 
 @functools.cache
-def _run_options() -> Any:
-    options = onnxruntime.RunOptions()
-    # The exception says what the log would.
-    options.log_severity_level = 4
-    # No graph capture. Newer runtimes look this up on every run, and an absent entry costs them a C++ exception.
-    options.add_run_config_entry("gpu_graph_id", "-1")
-    return options
+def kernels(device: str) -> Kernels:
+    """For "cpu" or "cuda"."""
+    return Kernels(get_library_path(device))
 
 
-@functools.lru_cache(maxsize=64)
-def _session(
-    serialized: bytes, dtypes: tuple[int, ...], threads: int, gpu: int | None, stream: int, process: int
-) -> InferenceSession:
-    node = NodeProto.FromString(serialized)
-    tensors = [
-        helper.make_tensor_value_info(name, dtype, None)
-        for name, dtype in zip((*node.input, *node.output), dtypes, strict=True)
-    ]
-    graph = helper.make_graph([node], node.op_type, tensors[: len(node.input)], tensors[len(node.input) :])
-    opsets = [helper.make_opsetid("", 18), helper.make_opsetid(node.domain, schema.DOMAIN_VERSION)]
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads if gpu is None else 1
-    # The caller has threads of its own, which spinning ones would hold up.
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    # A null stream is CUDA's legacy default one, which also has the handle 1.
-    provider = CPU if gpu is None else cuda_provider(gpu, user_compute_stream=str(stream or 1))
-    model = helper.make_model(graph, opset_imports=opsets, ir_version=8)
-    return InferenceSession(model.SerializeToString(), options, [provider])
+@functools.lru_cache(maxsize=1024)
+def dropout_spec(
+    dtype: int,
+    shape: tuple[int, ...],
+    parts: int,
+    ratio: float,
+    active: bool,
+    variant: str,
+    shared_axes: tuple[int, ...],
+    gradient: bool,
+) -> DropoutSpec:
+    """`dtype` is a value of TensorProto.DataType. Kept, since filling one in takes as long as a small kernel."""
+    sizes, axes = ((c_int64 * len(values))(*values) for values in (shape, shared_axes))
+    number = schema.VARIANTS.index(variant)
+    return DropoutSpec(dtype, number, active, gradient, ratio, parts, len(sizes), sizes, len(axes), axes)

@@ -1,132 +1,203 @@
-"""Dropout for PyTorch whose backward pass recomputes the mask."""
+"""PyTorch's dropout layers, with a backward pass that computes the mask again.
 
-import contextlib
-import functools
-import numbers
+Each is a subclass of the layer that it replaces, so code that looks for PyTorch's layers finds the same ones.
+"""
+
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Final, NoReturn
 
-import numpy as np
 import torch
-from onnx import NodeProto, TensorProto, helper
+from onnx import helper
+from torch import Tensor, nn
+from torch.fx import Proxy
 
 from onnxdrop import ops, schema
-from onnxdrop.errors import InputError, OptionError
-from onnxdrop.runtime.eager import Buffer, run_node
-from onnxdrop.torch._export import export_node
+from onnxdrop.errors import InputError, ModelError, OptionError
+from onnxdrop.torch._dropout_op import dropout
+from onnxdrop.torch._export import export_dropout
 
-_FLOATS = {
-    torch.float32: TensorProto.FLOAT,
-    torch.float64: TensorProto.DOUBLE,
-    torch.float16: TensorProto.FLOAT16,
-    torch.bfloat16: TensorProto.BFLOAT16,
-}
-_TYPES = {**_FLOATS, torch.int64: TensorProto.INT64, torch.bool: TensorProto.BOOL}
+# From here on a rate is 1 as a float32, which the operator does not take.
+_DROPS_ALL: Final = 1 - 2**-25
 
 
-class Dropout(torch.nn.Module):
-    """Like `torch.nn.Dropout`, but keeps 32 bytes of keys for the backward pass instead of a mask.
+class Replacement(nn.Module):
+    """How a layer that stands in for one of PyTorch's meets the tools that read its code."""
+
+    def _as_leaf(self, x: Proxy, *others: Any) -> Any:
+        """`torch.fx` must record the call, as for PyTorch's layers, or its graph would be fixed to one mode."""
+        tracer: Any = x.tracer
+        if tracer.root is self:
+            raise ModelError("torch.fx cannot trace this layer alone. Put it in a torch.nn.Sequential.")
+        return tracer.create_proxy("call_module", tracer.path_of_module(self), (x, *others), {})
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise ModelError("onnxdrop's dropout cannot be scripted. Use torch.export, torch.compile or torch.jit.trace.")
+
+
+class _Layer(Replacement):
+    """What the layers share. They differ in their variant, and in the axes that share one draw."""
+
+    p: float
+    inplace: bool
+    variant = "inverted"
+
+    def forward(self, input: Tensor, keys: Tensor | None = None) -> Tensor:
+        """`keys`, int64 [R, 4], fixes the masks of R equal parts of axis 0. Otherwise PyTorch draws one key."""
+        if isinstance(input, Proxy):
+            return self._as_leaf(input) if keys is None else self._as_leaf(input, keys)
+        if keys is not None and keys.dtype != torch.int64:
+            raise InputError(f"keys must be int64, but is {keys.dtype}.")
+        if not _has_kernels(input):
+            return self._by_pytorch(input, keys)
+        y = drop(input, self.p, self.training, self.variant, self.axes_shared_in(input), keys)
+        return input.copy_(y) if self.overwrites_input() and y is not input else y
+
+    def axes_shared_in(self, x: Tensor) -> Sequence[int]:
+        return ()
+
+    def overwrites_input(self) -> bool:
+        return self.inplace
+
+    def _by_pytorch(self, x: Tensor, keys: Tensor | None) -> Tensor:
+        if keys is not None:
+            raise InputError(_no_kernel("keys", x))
+        y: Tensor = super().forward(x)
+        return y
+
+
+class Dropout(_Layer, nn.Dropout):
+    """A `torch.nn.Dropout` that keeps 32 bytes of keys for the backward pass instead of a mask.
 
     `variant` is "inverted", "classic" or "alpha". One draw is shared along `shared_axes`: (2, 3) drops the channels of
     images. Both of PyTorch's ONNX exporters write the operator `ai.onnxdrop.Dropout`, inactive in eval mode.
     """
 
-    def __init__(self, p: float = 0.5, *, variant: str = "inverted", shared_axes: Sequence[int] = ()) -> None:
-        super().__init__()
-        self.p = _checked_rate(p)
+    shared_axes: tuple[int, ...] = ()
+
+    def __init__(
+        self, p: float = 0.5, inplace: bool = False, *, variant: str = "inverted", shared_axes: Sequence[int] = ()
+    ) -> None:
+        super().__init__(_checked_rate(p), inplace)
         self.variant = variant
         node = ops.dropout("x", "ratio", "keys", "active", "y", variant=variant, shared_axes=shared_axes)
         self.shared_axes = tuple(helper.get_node_attr_value(node, schema.SHARED_AXES))
 
-    def forward(self, x: torch.Tensor, keys: torch.Tensor | None = None) -> torch.Tensor:
-        """`keys`, int64 [R, 4], fixes the masks of R equal parts of axis 0. Otherwise PyTorch draws one key."""
-        if x.dtype not in _FLOATS:
-            raise InputError(f"Dropout takes float32, float64, float16 or bfloat16, but got {x.dtype}.")
-        if keys is not None and keys.dtype != torch.int64:
-            raise InputError(f"keys must be int64, but is {keys.dtype}.")
-        if torch.onnx.is_in_onnx_export():
-            return self._exported(x, keys)
-        if not self.training and self.variant != "classic":
-            return x
-        if keys is None:
-            # Eval mode draws nothing, and so must leave the generator alone.
-            keys = torch.randint(2**62, (1, 4), device=x.device) if self.training else torch.zeros(1, 4).long()
-        y: torch.Tensor = _dropout(x, keys, self.p, self.training, self.variant, list(self.shared_axes), False)
-        return y
+    def axes_shared_in(self, x: Tensor) -> Sequence[int]:
+        return self.shared_axes
 
     def extra_repr(self) -> str:
-        return f"p={self.p}, variant={self.variant!r}, shared_axes={self.shared_axes}"
+        return f"{super().extra_repr()}, variant={self.variant!r}, shared_axes={self.shared_axes}"
 
-    def _exported(self, x: torch.Tensor, keys: torch.Tensor | None) -> torch.Tensor:
-        if keys is None:
-            # Exporters merge equal nodes that they do not know to be random, so all calls may end up with one Seed.
-            # RandomUniform tells them apart. It would not do alone: it repeats itself in each new session.
-            seed = export_node(schema.DOMAIN, schema.SEED, [], {"seed": -1}, x.new_zeros((), dtype=torch.int64))
-            keys = torch.cat([seed.reshape(1, 1), (torch.rand(1, 3, device=x.device) * 2**24).long()], dim=1)
-        attributes = {
-            schema.SITE: 0,
-            schema.BATCH_AXIS: 0,
-            schema.SHARED_AXES: list(self.shared_axes),
-            schema.VARIANT: schema.VARIANTS.index(self.variant),
-        }
-        ratio, active = torch.tensor(_checked_rate(self.p), dtype=torch.float32), torch.tensor(self.training)
-        return export_node(schema.DOMAIN, schema.DROPOUT, [x, ratio, keys, active], attributes, x)
+    def _by_pytorch(self, x: Tensor, keys: Tensor | None) -> Tensor:
+        if self.variant == "classic" or (self.training and (self.variant == "alpha" or self.shared_axes)):
+            raise InputError(_no_kernel("a variant or shared_axes", x))
+        return super()._by_pytorch(x, keys)
 
 
-@torch.library.custom_op("onnxdrop::dropout", mutates_args=())
-def _dropout(
-    x: torch.Tensor, keys: torch.Tensor, p: float, active: bool, variant: str, shared_axes: list[int], gradient: bool
-) -> torch.Tensor:
-    if x.device.type not in ("cpu", "cuda"):
-        raise InputError(f"Dropout runs on the CPU and on CUDA, but its input is on {x.device}.")
-    y = x.new_empty(x.shape)
-    if x.numel():
-        ratio, switch = _scalars(p, active, x.device)
-        inputs = [x.contiguous(), ratio, keys.to(x.device).contiguous(), switch]
-        # onnxruntime makes the tensor's GPU the current one, and does not go back.
-        with torch.cuda.device(x.device) if x.is_cuda else contextlib.nullcontext():
-            run_node(
-                _node(gradient, variant, tuple(shared_axes)),
-                [_buffer(tensor) for tensor in inputs],
-                [_buffer(y)],
-                threads=torch.get_num_threads(),
-                stream=torch.cuda.current_stream(x.device).cuda_stream if x.is_cuda else 0,
-            )
+class Dropout1d(_Layer, nn.Dropout1d):
+    def axes_shared_in(self, x: Tensor) -> Sequence[int]:
+        return channel_axes(x, 1)
+
+
+class Dropout2d(_Layer, nn.Dropout2d):
+    def axes_shared_in(self, x: Tensor) -> Sequence[int]:
+        return channel_axes(x)
+
+
+class Dropout3d(_Layer, nn.Dropout3d):
+    def axes_shared_in(self, x: Tensor) -> Sequence[int]:
+        return channel_axes(x, 3)
+
+
+class AlphaDropout(_Layer, nn.AlphaDropout):
+    variant = "alpha"
+
+    def overwrites_input(self) -> bool:
+        """PyTorch's alpha layers take `inplace`, and ignore it."""
+        return False
+
+
+class FeatureAlphaDropout(_Layer, nn.FeatureAlphaDropout):
+    variant = "alpha"
+    overwrites_input = AlphaDropout.overwrites_input
+
+    def axes_shared_in(self, x: Tensor) -> Sequence[int]:
+        return channel_axes(x)
+
+
+def channel_axes(x: Tensor, dimensions: int | None = None) -> Sequence[int]:
+    """The axes within a channel, as PyTorch reads them.
+
+    Its 1d and 3d forms take an input without a batch if the rank is not theirs. The others always expect a batch.
+    """
+    if (dimensions == 1 and x.dim() not in (2, 3)) or (dimensions is None and x.dim() < 2):
+        expected = "[batch, channels, ...]" if dimensions is None else "[batch, channels, length] or [channels, length]"
+        raise InputError(f"dropout of channels expects {expected}, but got the shape {list(x.shape)}.")
+    has_batch = dimensions is None or x.dim() == dimensions + 2
+    return range(2 if has_batch else 1, x.dim())
+
+
+def drop(
+    x: Tensor,
+    p: float,
+    training: bool,
+    variant: str = "inverted",
+    shared_axes: Sequence[int] = (),
+    keys: Tensor | None = None,
+) -> Tensor:
+    """Dropout as a function. It returns `x` itself where nothing would change, and then draws no key."""
+    p, is_exported = _checked_rate(p), torch.onnx.is_in_onnx_export()
+    changes_x = p > 0 and (training or variant == "classic")
+    if p >= _DROPS_ALL:
+        if is_exported and not changes_x:
+            raise ModelError("a dropout with p=1 cannot be exported switched off. Lower p, or remove the layer.")
+        return x * 0 if changes_x else x
+    if is_exported and x.is_floating_point():
+        return export_dropout(x, keys, p, training, variant, shared_axes)
+    if not changes_x:
+        return x
+    if keys is None:
+        return _with_drawn_key(x, p, training, variant, list(shared_axes))
+    y: Tensor = dropout(x, keys, p, training, variant, list(shared_axes), False)
     return y
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-    _, keys, *ctx.settings, _ = inputs
-    ctx.save_for_backward(keys)
+def _with_drawn_key(x: Tensor, p: float, training: bool, variant: str, shared_axes: list[int]) -> Tensor:
+    """No caller knows this key, so the mask may follow whichever order of the elements is quickest."""
+    # The classic variant only scales in eval mode, and so must leave the generator alone.
+    keys = torch.randint(2**62, (1, 4), device=x.device) if training else x.new_zeros(1, 4, dtype=torch.int64)
+    if x.is_contiguous():
+        y: Tensor = dropout(x, keys, p, training, variant, shared_axes or None, False)
+        return y
+    if not all(-x.dim() <= axis < x.dim() for axis in shared_axes):
+        raise InputError(f"shared_axes is {shared_axes}, but the tensor has the shape {list(x.shape)}.")
+    order = _memory_order(torch.empty_like(x))
+    places = [order.index(axis) for axis in range(x.dim())]
+    axes = [places[axis] for axis in shared_axes]
+    permuted: Tensor = dropout(x.permute(order), keys, p, training, variant, axes or None, False)
+    return permuted.permute(places)
 
 
-def _backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    """DropoutGrad is the gradient of Dropout, and of itself."""
-    return _dropout(dy, *ctx.saved_tensors, *ctx.settings, True), *[None] * 6
+def _memory_order(x: Tensor) -> list[int]:
+    """The axes, outermost first. `torch.compile` cannot follow `sorted` where strides are symbols."""
+    order: list[int] = []
+    for axis in range(x.dim()):
+        order.insert(len([other for other in order if x.stride(other) >= x.stride(axis)]), axis)
+    return order
 
 
-_dropout.register_autograd(_backward, setup_context=_remember)
-_dropout.register_fake(lambda x, *_: x.new_empty(x.shape))
+def _has_kernels(x: Tensor) -> bool:
+    return (x.is_cpu or x.is_cuda or x.is_meta) and x.layout == torch.strided and not x.is_nested
 
 
-@functools.cache
-def _node(gradient: bool, variant: str, shared_axes: tuple[int, ...]) -> NodeProto:
-    build = ops.dropout_grad if gradient else ops.dropout
-    return build("x", "ratio", "keys", "active", "y", variant=variant, shared_axes=shared_axes)
+def _no_kernel(option: str, x: Tensor) -> str:
+    kind = "nested" if x.is_nested else str(x.layout)
+    return f"with {option}, dropout needs a dense tensor on the CPU or on CUDA, but got a {kind} one on {x.device}."
 
 
-@functools.lru_cache(maxsize=64)
-def _scalars(p: float, active: bool, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-    return torch.tensor(_checked_rate(p), dtype=torch.float32, device=device), torch.tensor(active, device=device)
-
-
-def _buffer(tensor: torch.Tensor) -> Buffer:
-    return Buffer(
-        tensor.data_ptr(), tensor.shape, _TYPES[tensor.dtype], tensor.device.index if tensor.is_cuda else None
-    )
-
-
-def _checked_rate(p: float) -> float:
-    if not isinstance(p, numbers.Real) or not 0 <= p < 1 or np.float32(p) == 1:
-        raise OptionError(f"p must be at least 0 and below 1, but is {p!r}.")
+def _checked_rate(p: Any) -> float:
+    is_number = isinstance(p, float | int) or hasattr(p, "__float__")
+    if not 0 <= (float(p) if is_number else math.nan) <= 1:
+        raise OptionError(f"p must be from 0 to 1, but is {p!r}.")
     return float(p)

@@ -1,5 +1,6 @@
-"""Writing a custom operator's node from inside either of PyTorch's ONNX exporters."""
+"""Writing the dropout operator from inside either of PyTorch's ONNX exporters."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,7 +8,25 @@ import torch
 from onnxdrop import schema
 
 
-def export_node(
+def export_dropout(
+    x: torch.Tensor, keys: torch.Tensor | None, p: float, active: bool, variant: str, shared_axes: Sequence[int]
+) -> torch.Tensor:
+    if keys is None:
+        # Exporters merge equal nodes that they do not know to be random, so all calls may end up with one Seed.
+        # RandomUniform tells them apart. It would not do alone: it repeats itself in each new session.
+        seed = _export_node(schema.DOMAIN, schema.SEED, [], {"seed": -1}, x.new_zeros((), dtype=torch.int64))
+        keys = torch.cat([seed.reshape(1, 1), (torch.rand(1, 3, device=x.device) * 2**24).long()], dim=1)
+    attributes = {
+        schema.SITE: 0,
+        schema.BATCH_AXIS: 0,
+        schema.SHARED_AXES: list(shared_axes),
+        schema.VARIANT: schema.VARIANTS.index(variant),
+    }
+    ratio, switch = torch.tensor(p, dtype=torch.float32), torch.tensor(active)
+    return _export_node(schema.DOMAIN, schema.DROPOUT, [x, ratio, keys, switch], attributes, x)
+
+
+def _export_node(
     domain: str, op_type: str, inputs: list[torch.Tensor], attributes: dict[str, Any], like: torch.Tensor
 ) -> torch.Tensor:
     """The node's one output, which has the type and shape of `like`. Attributes are integers or lists of them."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from onnxdrop import schema
 from onnxdrop.errors import InputError, ModelError, OptionError
 from onnxdrop.ops._dropout import _integer
-from onnxdrop.torch import _window_ops
+from onnxdrop.torch import _kernels, _window_ops
 
 _OPERATOR = f"{schema.SPARSE_DOMAIN}::{schema.WINDOW_SPARSE}"
 
@@ -87,7 +87,7 @@ class WindowSparse(torch.nn.Module):
 
 
 def _export(x: Tensor, w: Tensor, a: Tensor, c: Tensor, b: Tensor, height: int) -> Tensor:
-    if w.dtype not in _window_ops.NATIVE_DTYPES:
+    if w.dtype not in _kernels.WINDOW_FLOATS:
         raise ModelError(f"the WindowSparse operator has no {w.dtype} kernel. Convert the model with .float() first.")
     result: Tensor
     if torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]

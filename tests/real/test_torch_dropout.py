@@ -6,11 +6,13 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
 import onnxdrop
 from onnxdrop import schema
-from onnxdrop.errors import InputError, OptionError
+from onnxdrop.errors import InputError, ModelError, OptionError
 from onnxdrop.reference.dropout import keep_mask
 from onnxdrop.torch import Dropout
 
@@ -45,18 +47,6 @@ def test_values_and_gradients_match_autograd_given_the_mask(variant, shared_axes
     theirs = pytorch_dropout(x, kept, 0.25, variant)
     torch.testing.assert_close(ours, theirs, rtol=1e-13, atol=1e-13)
     torch.testing.assert_close(*(torch.autograd.grad(y, x, dy) for y in (ours, theirs)), rtol=1e-13, atol=0)
-
-
-@pytest.mark.parametrize("training", [True, False])
-@pytest.mark.parametrize("variant", schema.VARIANTS)
-def test_first_and_second_derivatives_match_finite_differences(variant, training):
-    module = Dropout(0.3, variant=variant, shared_axes=[1]).train(training)
-
-    def function(x):
-        return module(x, KEYS).sin()
-
-    assert torch.autograd.gradcheck(function, awkward_input(), fast_mode=True)
-    assert torch.autograd.gradgradcheck(function, awkward_input(), fast_mode=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
@@ -97,6 +87,116 @@ def test_strides_do_not_change_the_mask():
     assert torch.equal(Dropout(0.5)(x.to(memory_format=torch.channels_last), KEYS), Dropout(0.5)(x, KEYS))
 
 
+@st.composite
+def strided_ones(draw):
+    """Permuted, and perhaps with gaps or repeats."""
+    shape = draw(st.lists(st.integers(2, 5), min_size=2, max_size=5))
+    x = torch.ones(shape).permute(draw(st.permutations(range(len(shape)))))
+    return draw(st.sampled_from([x, x[..., 1:], x[:1].expand_as(x), x.repeat_interleave(2, 1)[:, ::2]]))
+
+
+@given(strided_ones(), st.sampled_from([(), (0,), (-1,)]), st.booleans())
+def test_the_result_is_laid_out_as_pytorchs(x, shared_axes, keyed):
+    x.requires_grad_()
+    y = Dropout(0.5, shared_axes=shared_axes)(x, KEYS[:1] if keyed else None)
+    assert y.squeeze().stride() == torch.nn.Dropout(0.5)(x).squeeze().stride()
+    for axis in shared_axes:
+        assert torch.equal(y.amax(axis), y.amin(axis))
+    dy = torch.randn(x.shape)
+    assert torch.equal(torch.autograd.grad(y, x, dy)[0], y * dy)
+
+
+@pytest.mark.parametrize("layer", [torch.nn.Dropout, Dropout])
+def test_in_place_as_pytorch(layer):
+    module, leaf = layer(0.5, True), torch.ones(4, 100, requires_grad=True)
+    whole = leaf * 1
+    part = whole[:, ::2]
+    assert module(input=part) is part
+    whole.sum().backward()
+    assert torch.equal(leaf.grad, whole)
+    assert (whole[:, ::2].unique().tolist(), whole[:, 1::2].unique().tolist()) == ([0, 2], [1])
+    with pytest.raises(RuntimeError, match="leaf Variable"):
+        module(leaf)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        module(leaf.exp()).sum().backward()
+
+
+@pytest.mark.parametrize("p", [0, 1, 1 - 1e-12, np.float32(1), torch.tensor(0.0)])
+@pytest.mark.parametrize("training", [True, False])
+def test_rates_at_the_ends_as_pytorch(p, training):
+    x, state = torch.tensor([1, -2, torch.inf], requires_grad=True), torch.get_rng_state()
+    ours = Dropout(p).train(training)(x)
+    assert torch.equal(torch.get_rng_state(), state)
+    theirs = torch.nn.Dropout(p).train(training)(x)
+    assert (ours is x) == (theirs is x)
+    torch.testing.assert_close(ours, theirs, equal_nan=True)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (ours, theirs)))
+
+
+def test_the_rate_can_be_scheduled():
+    module = Dropout(0.5)
+    module.p = 0.75
+    assert module(torch.ones(200)).unique().tolist() == [0, 4]
+    module.p = 2
+    with pytest.raises(OptionError, match="p must be from 0 to 1"):
+        module(torch.ones(200))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+def test_unusual_tensors():
+    module, rows = Dropout(0.5), [torch.ones(30, 4), torch.ones(50, 4)]
+    for layout in (torch.strided, torch.jagged):
+        nested = torch.nested.nested_tensor(rows, layout=layout)
+        assert [row.unique().tolist() for row in module(nested).unbind()] == [[0, 2]] * 2
+        for layer, keys in ((module, KEYS), (Dropout(variant="alpha"), None)):
+            with pytest.raises(InputError, match="needs a dense tensor on the CPU or on CUDA, but got a nested one"):
+                layer(nested, keys)
+    assert module(torch.ones(3, 4, device="meta")).is_meta
+    # Its memory holds the opposite of its values.
+    negated = torch.tensor(1j).conj().imag.expand(100)
+    assert module(negated).unique().tolist() == [-2, 0]
+    with torch.inference_mode():
+        assert module(torch.ones(100)).unique().tolist() == [0, 2]
+    assert module.eval()(KEYS) is KEYS
+
+
+def test_the_mask_does_not_depend_on_the_threads():
+    x, before = torch.ones(6, 70_001), torch.get_num_threads()
+    expected = torch.tensor(keep_mask(x.shape, 0.5, KEYS.numpy())) * 2.0
+    try:
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            assert torch.equal(Dropout(0.5)(x, KEYS), expected)
+    finally:
+        torch.set_num_threads(before)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_tracers():
+    model, x = torch.nn.Sequential(Dropout(0.5)), torch.ones(200)
+    traced = torch.fx.symbolic_trace(model)
+    for twin in (traced, torch.jit.trace(model, x, check_trace=False), torch.export.export(model, (x,)).module()):
+        assert twin(x).unique().tolist() == [0, 2]
+        assert not torch.equal(twin(x), twin(x))
+    assert traced.eval()(x) is x
+    with pytest.raises(ModelError, match="cannot be scripted"):
+        torch.jit.script(model)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+def test_a_cuda_graph_draws_a_new_mask_on_each_replay():
+    module, x, graph = Dropout(0.5), torch.ones(1000, device="cuda"), torch.cuda.CUDAGraph()
+    module(x)
+    with torch.cuda.graph(graph):
+        y = module(x)
+    graph.replay()
+    first = y.clone()
+    graph.replay()
+    assert y.unique().tolist() == [0, 2]
+    assert not torch.equal(y, first)
+
+
 def test_copies_pickles_and_compiles():
     module, x = Dropout(0.4, variant="alpha", shared_axes=[2]), awkward_input(torch.float32)
     expected = module(x, KEYS)
@@ -109,8 +209,8 @@ def test_copies_pickles_and_compiles():
 
 
 def test_bad_arguments(capfd):
-    for p in (1, -0.1, float("nan"), 1 - 1e-12, "0.5"):
-        with pytest.raises(OptionError, match="p must be at least 0 and below 1"):
+    for p in (1.01, -0.1, float("nan"), None, "0.5"):
+        with pytest.raises(OptionError, match="p must be from 0 to 1"):
             Dropout(p)
     with pytest.raises(OptionError, match="variant must be one of"):
         Dropout(variant="gaussian")

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import onnxdrop
 from onnxdrop import schema
 from onnxdrop.errors import InputError, ModelError, OptionError
-from onnxdrop.torch import WindowSparse, _window_ops
+from onnxdrop.torch import WindowSparse, _window_gathers, _window_ops
 from tests.native.backends import Backend
 from tests.window_cases import assert_close, cases, make_case
 
@@ -43,10 +43,10 @@ def layer_for(case, bias=True):
 
 @pytest.fixture(params=["native", "gather"])
 def path(request, monkeypatch):
-    """The second is what runs on a GPU."""
+    """The second is what runs in bfloat16, and on a device with no kernels."""
     if request.param == "gather":
         monkeypatch.setattr(_window_ops, "_is_native", lambda tensor: False)
-        monkeypatch.setattr(_window_ops, "_CHUNK", 1000)
+        monkeypatch.setattr(_window_gathers, "_CHUNK", 1000)
 
 
 @given(cases(), st.booleans(), st.booleans())
@@ -71,7 +71,7 @@ def test_the_module_matches_a_dense_layer(path, case, bias, output_start):
     assert_close([result.detach().numpy() for result in results], [*expected, w - meant.w, b - meant.b])
 
 
-def test_first_and_second_derivatives_match_finite_differences(path):
+def test_derivatives_match_finite_differences(path):
     case = make_case(3, (4, 5), (2, 3), np.float64)
     layer, starts = layer_for(case), (torch.tensor(case.a), torch.tensor(case.c))
 
@@ -79,8 +79,16 @@ def test_first_and_second_derivatives_match_finite_differences(path):
         return torch.func.functional_call(layer, {"weight": w, "bias": b}, (x, *starts))[0]
 
     inputs = [torch.tensor(array, requires_grad=True) for array in (case.x, case.w, case.b)]
-    assert torch.autograd.gradcheck(run, inputs, fast_mode=True)
-    assert torch.autograd.gradgradcheck(run, inputs, fast_mode=True)
+    forward = {"check_forward_ad": True, "check_batched_forward_grad": True}
+    assert torch.autograd.gradcheck(run, inputs, check_batched_grad=True, **forward)
+    assert torch.autograd.gradgradcheck(run, inputs, check_batched_grad=True, check_fwd_over_rev=True)
+
+
+def test_a_bias_of_another_size_or_type_is_refused():
+    layer = WindowSparse(20, 30, 8)
+    for bias in (torch.zeros(29), torch.zeros(30).half()):
+        with pytest.raises(InputError, match="must agree in size, type and device"):
+            torch.func.functional_call(layer, {"bias": bias}, batch_of(4))
 
 
 def test_strided_tensors_bfloat16_and_autocast():

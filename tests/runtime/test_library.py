@@ -87,8 +87,17 @@ os._exit(0)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads an ELF file")
-def test_the_library_exports_its_entry_points_and_links_nothing_of_onnxruntime():
+def test_the_library_exports_its_entry_points_and_links_no_framework():
     path = onnxdrop.get_library_path("cpu")
     symbols = subprocess.check_output(["nm", "--dynamic", "--defined-only", path], text=True)
-    assert {line.split()[-1] for line in symbols.splitlines()} == {"RegisterCustomOps", "OnnxdropInstructionSet"}
-    assert "onnxruntime" not in subprocess.check_output(["readelf", "--dynamic", path], text=True)
+    assert {line.split()[-1] for line in symbols.splitlines()} == {
+        "RegisterCustomOps",
+        "OnnxdropInstructionSet",
+        "OnnxdropLastError",
+        "OnnxdropDropout",
+        "OnnxdropWindowSparse",
+        "OnnxdropWindowSparseGrad",
+        "OnnxdropWindowSparseAccumulate",
+    }
+    linked = subprocess.check_output(["readelf", "--dynamic", path], text=True)
+    assert not [name for name in ("libonnxruntime", "libtorch", "libc10", "libgomp") if name in linked]
