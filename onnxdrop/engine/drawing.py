@@ -25,6 +25,9 @@ class RowByRowFinder(BatchAxisFinder):
         axes, places = row_axes(self.inputs), dict.fromkeys(plan.results, Place(0, ()))
         return Layout(axes, places, INDEPENDENT if axes else NO_ROWS, "each image runs by itself", plan.group)
 
+    def batched(self, plan: Plan, layout: Layout, feeds: Mapping[str, Array], cache: bool = True) -> Plan:
+        return plan
+
     def _find_rows(self, specs: list[InputSpec]) -> tuple[InputSpec, ...]:
         image = next(iter(self._tasks.values())).row_input(specs, list(self._tasks))
         if len(image.shape or range(4)) == 3:

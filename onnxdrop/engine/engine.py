@@ -15,6 +15,7 @@ from onnxdrop.engine.coarse_keys import write_coarse_ids
 from onnxdrop.engine.executors import Executors
 from onnxdrop.engine.keys import ContentIds
 from onnxdrop.engine.layout import Layout
+from onnxdrop.engine.planner import Planner
 from onnxdrop.engine.prepared import prepare
 from onnxdrop.engine.report import RunReport
 from onnxdrop.engine.sessions import compiled
@@ -38,6 +39,7 @@ class Engine:
     """It can be shared between threads, pickled, and used on both sides of a fork.
 
     Feeds are in the model's types. `whole_task` is that of a model which answers with lists, with its options.
+    `like` is an engine of the same model, whose work is not done again.
 
     Attributes:
         asked: the settings as they were given. In `settings` the precision is resolved.
@@ -45,16 +47,20 @@ class Engine:
         notices: a run can add to them.
     """
 
-    def __init__(self, model: model_io.Model, settings: Settings) -> None:
+    def __init__(self, model: model_io.Model, settings: Settings, like: "Engine | None" = None) -> None:
         self.model, self.device = model, resolve_device(settings.device, settings.precision)
         self.settings = replace(settings, precision=self.device.precision)
-        self.prepared = prepare(model, self.settings)
         self.notices = Notices()
         self.asked = settings
-        self._made: Executors | None = None
+        earlier = like._made.planner if like and like._made else None
+        if earlier and earlier.settings.plans_like(self.settings):
+            planner = earlier.with_settings(self.settings)
+        else:
+            planner = Planner(prepare(model, self.settings), self.settings, earlier.tracer if earlier else None)
+        self.prepared = planner.prepared
+        self._made: Executors | None = Executors(planner, self.device, self.notices)
         self._sibling: Engine | None = None
         self._checked_rows = 0
-        planner = self._executors.planner
         self.inputs, self.outputs = planner.inputs, self.prepared.outputs
         self.tasks = {name: planner.tasks[name] for name in self.outputs}
         self._content_ids = ContentIds(self.inputs)
@@ -71,8 +77,12 @@ class Engine:
         if settings == self.asked:
             return self
         if (sibling := self._sibling) is None or sibling.asked != settings:
-            sibling = self._sibling = Engine(self.model, settings)
+            sibling = self._sibling = Engine(self.model, settings, like=self)
         return sibling
+
+    def keep(self, sibling: "Engine | None") -> None:
+        """Make this the one that `with_settings` has kept."""
+        self._sibling = sibling
 
     def release(self) -> None:
         """Free its sessions, which hold a copy of the weights. A later run makes new ones."""
@@ -177,7 +187,7 @@ class Engine:
     def _executors(self) -> Executors:
         """Made anew in a copy, and in a forked child, which has none of the threads of its parent's sessions."""
         if self._made is None or self._made.process != os.getpid():
-            self._made = Executors(self.prepared, self.settings, self.device, self.notices)
+            self._made = Executors(Planner(self.prepared, self.settings), self.device, self.notices)
         return self._made
 
     @cached_property

@@ -20,13 +20,13 @@ from onnxdrop.engine.executor import Executor, MistracedError
 from onnxdrop.engine.layout import TOGETHER, Layout
 from onnxdrop.engine.lookups import check_indices, table_sizes
 from onnxdrop.engine.planner import Planner
-from onnxdrop.engine.prepared import PreparedModel
 from onnxdrop.engine.program import Program
 from onnxdrop.engine.resident import ResidentExecutor
 from onnxdrop.engine.sampling import Run
 from onnxdrop.engine.sessions import Sessions, nothing_reduced, spared_weights
 from onnxdrop.engine.settings import Settings
 from onnxdrop.errors import GpuMemoryError, ModelError, RunError
+from onnxdrop.graph.branches import switch_values
 from onnxdrop.graph.rows import with_rows
 from onnxdrop.notices import Notices
 from onnxdrop.runtime.placement import on_cpu_notice
@@ -47,9 +47,10 @@ _ON_GPUS: "weakref.WeakSet[Executors]" = weakref.WeakSet()
 class Executors:
     """It can be shared between threads, and adds to `notices`. `replay` is that of the latest run's executor."""
 
-    def __init__(self, prepared: PreparedModel, settings: Settings, device: Device, notices: Notices) -> None:
+    def __init__(self, planner: Planner, device: Device, notices: Notices) -> None:
+        prepared, settings = planner.prepared, planner.settings
         self._prepared, self._settings, self._device, self._notices = prepared, settings, device, notices
-        self.planner, self.process = Planner(prepared, settings), os.getpid()
+        self.planner, self.process = planner, os.getpid()
         self.inputs = self.planner.inputs
         self._latest: Program | None = None
         self.replay: str | None = None
@@ -58,6 +59,7 @@ class Executors:
         self._spared = spared_weights(prepared.model, settings)
         self._sessions = Sessions(prepared.model, device, settings.threads, self._spared)
         self._executors: dict[object, Executor] = {}
+        self._planners: dict[object, Planner] = {}
         # After a GPU ran out of memory: the largest tensor that the prefix and the step may make.
         self._most_bytes = (sys.maxsize, sys.maxsize)
         self._table_sizes = table_sizes(prepared.model.proto.graph) if device.name == "cuda" else {}
@@ -103,6 +105,9 @@ class Executors:
                 except MistracedError as error:
                     executor = self._executor(given, str(error))
                 except RunError as error:
+                    if executor.program.plan.is_tried:
+                        executor = self._executor(given, "the rows of a dropout are not where a trial found them")
+                        continue
                     if drawn or not self._prepared.ragged:
                         raise
                     raise ModelError(f"{self._prepared.about_lists()} The run stopped because {error}") from error
@@ -175,17 +180,24 @@ class Executors:
         """With `mistraced`, the plan for these shapes gives way to one that assumes nothing about them."""
         axes = row_axes(self.inputs)
         shapes = with_rows({name: value.shape for name, value in feeds.items()}, axes, 1)
-        key, planner = tuple(shapes.items()), self.planner
+        switches = switch_values(self.planner.switches, feeds)
+        call = (*shapes.items(), *(fact.key for fact in switches.values()))
         with self._lock:
+            if call not in self._planners:
+                if len(self._planners) >= _MOST_PLANS:
+                    self._planners.clear()
+                self._planners[call] = self.planner.on_branches(shapes, switches)
+            planner = self._planners[call]
+            key = (*shapes.items(), planner)
             if mistraced or key not in self._executors:
                 if len(self._executors) >= _MOST_PLANS or len(self._sessions) >= _MOST_SESSIONS:
                     self.release()
-                plan = (
-                    replace(planner.plan(dict.fromkeys(shapes)), reason=mistraced)
-                    if mistraced
-                    else planner.plan(shapes)
-                )
-                program = planner.program(plan, planner.finder.layout(plan, feeds))
+                if mistraced:
+                    plan = replace(self.planner.plan(dict.fromkeys(shapes)), reason=mistraced)
+                    program = planner.program(plan, self.planner.finder.layout(plan, feeds))
+                else:
+                    program = planner.program_for(shapes, feeds)
+                plan = program.plan
                 kinds = {fact.dtype for fact in plan.frontier.values()}
                 numeric = kinds.isdisjoint((TensorProto.UNDEFINED, TensorProto.STRING)) and not any(
                     map(takes_text, self.inputs)

@@ -176,13 +176,14 @@ def _for_any_shape(planner: Planner) -> Program:
         return (plan.kind, plan.prefix, plan.suffix, axes, sizes), [(each.axis, len(each.shape)) for each in places]
 
     one, other = planner.example(), planner.example(32)
+    plan = one.plan
     if outline(one)[0] != outline(other)[0]:
         plan = planner.plan(dict.fromkeys(spec.name for spec in planner.inputs))
         one, other = planner.example(0, plan), planner.example(32, plan)
     if outline(one) == outline(other):
         return one
     layout = max(one.layout, other.layout, key=lambda each: len(each.whole))
-    return planner.program(one.plan, replace(layout, rows=TOGETHER, reason="the outputs' rows vary with the sizes"))
+    return planner.program(plan, replace(layout, rows=TOGETHER, reason="the outputs' rows vary with the sizes"))
 
 
 def _sample(
@@ -218,7 +219,8 @@ def _sample(
         # onnxruntime keeps a Loop's arithmetic on the host only if it starts from a Shape in that Loop.
         again, first = {name: tape.name("size") for node in sizes for name in node.output}, len(tape.nodes)
         tape.nodes += [flow.rewired(node, {}, [again[name] for name in node.output]) for node in sizes]
-        drawn = program.write_step(tape, ids, rows, chosen, dict(zip(program.outputs, carried[:count], strict=True)))
+        so_far = dict(zip(program.outputs, carried[:count], strict=True))
+        drawn = program.write_step(tape, ids, rows, chosen, so_far, any_size=True)
         tape.nodes[first:] = [flow.renamed(node, again) for node in tape.nodes[first:]]
         return [*(each.sums for each in drawn.values()), *left, *(each.shape for each in drawn.values())]
 

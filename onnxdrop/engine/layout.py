@@ -4,10 +4,12 @@ The graph decides what it can prove, and real runs the rest. A declared shape or
 """
 
 import contextlib
+import copy
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Final, NamedTuple
+from typing import Final, NamedTuple, Self
 
 from onnxdrop.engine.inputs import declared_inputs
 from onnxdrop.engine.plan import FOLDED, ROWWISE, Plan
@@ -15,7 +17,7 @@ from onnxdrop.engine.prepared import PreparedModel
 from onnxdrop.engine.probe import Probe
 from onnxdrop.engine.settings import TAP
 from onnxdrop.errors import ModelError, OptionError
-from onnxdrop.graph import rows_inputs
+from onnxdrop.graph import flow, rows_inputs
 from onnxdrop.graph.facts import declared_shape, named_batch_axis
 from onnxdrop.graph.rows import MOST_ROWS, Rows, with_rows
 from onnxdrop.graph.trace import Tracer, example_shapes
@@ -27,6 +29,8 @@ from onnxdrop.tasks.common.task import Task
 # Rows may be cut anywhere; must each run by themselves; must stay together. NO_ROWS: the input is one row.
 INDEPENDENT, ALONE, TOGETHER = "independent", "alone", "together"
 _MOST_GUESSES: Final = 16
+# Where a dropout that tracing does not reach may have the rows: first, or after the time.
+_SITE_AXES: Final = (0, 1)
 _TRIED: Final = "in a trial, no row's output changed with the other rows"
 _QUANTISED: Final = "the model quantises each batch as a whole"
 
@@ -92,19 +96,46 @@ class BatchAxisFinder:
     ) -> None:
         self._prepared, self._tracer, self._tasks, self._asked, self.probe = prepared, tracer, tasks, asked, probe
         self._tried: dict[object, Layout] = {}
+        self._site_axes: dict[object, int | None] = {}
         self.notices = Notices()
         self.inputs = self._find_rows(declared_inputs(tracer.model.graph))
         self.probe.close()
+
+    def on_branches(self, prepared: PreparedModel, probe: Probe) -> Self:
+        """For the same inputs."""
+        found = copy.copy(self)
+        found._prepared, found.probe, found._tried, found._site_axes = prepared, probe, {}, {}
+        return found
+
+    def batched(self, plan: Plan, layout: Layout, feeds: Mapping[str, Array], cache: bool = True) -> Plan:
+        """A plan that takes all rows at once, if a trial shows that they get the masks of this one, row by row."""
+        axes = {name: place.axis for name, place in layout.outputs.items() if place.axis is not None}
+        if plan.kind != ROWWISE or layout.rows != INDEPENDENT or layout.whole or layout.group:
+            return plan
+        # A trial sees only one branch.
+        branches = (node for node in flow.nested(plan.suffix) if flow.is_standard(node, "If"))
+        if any(map(flow.is_keyed, flow.nested(branches))):
+            return plan
+        key, tried = self._pattern(plan, feeds), self._site_axes if cache else {}
+        if key not in tried:
+            holding = (
+                at for at in _SITE_AXES if self.probe.keys_reach_rows(self.inputs, feeds, plan.batched_along(at), axes)
+            )
+            tried[key] = next(holding, None)
+            self.probe.close()
+        return plan if (axis := tried[key]) is None else plan.batched_along(axis)
+
+    def _pattern(self, plan: Plan, feeds: Mapping[str, Array]) -> object:
+        """A size of 1 can change a tensor's rank. No other size changes a layout."""
+        shapes = with_rows({name: value.shape for name, value in feeds.items()}, row_axes(self.inputs), 1)
+        return (plan.kind, *((name, *(size == 1 for size in shape)) for name, shape in shapes.items()))
 
     def layout(self, plan: Plan, feeds: Mapping[str, Array], cache: bool = True) -> Layout:
         """For inputs shaped as `feeds`, apart from their number of rows. ModelError: nothing of them runs."""
         axes, places = row_axes(self.inputs), _traced_places(plan)
         if places and plan.separate:
             return Layout(axes, places, INDEPENDENT, "every node treats each row alone", plan.group)
-        # A size of 1 can change an output's rank. No other size changes a layout.
-        shapes = with_rows({name: value.shape for name, value in feeds.items()}, axes, 1)
-        key = (plan.kind, *((name, *(size == 1 for size in shape)) for name, shape in shapes.items()))
-        tried = self._tried if cache else {}
+        key, tried = self._pattern(plan, feeds), self._tried if cache else {}
         if key not in tried:
             if places and not plan.pooling and self._passes(self.inputs, plan.unproved, feeds):
                 layout = Layout(axes, places, INDEPENDENT, _TRIED, plan.group)
@@ -228,14 +259,15 @@ class BatchAxisFinder:
         timed = len(shape) > 1 and not isinstance(shape[1], int)
         timed |= len(shape) > 2 and (shape[1] == 1 or isinstance(shape[0], int))
         order = [self._asked] if isinstance(self._asked, int) else list(dict.fromkeys([named or 0, 0, int(timed)]))
-        guesses = [
-            [tuple(replace(spec, row_axis=axes.get(spec.name)) for spec in specs) for axes in each]
-            for each in (
-                itertools.islice(rows_inputs.guesses(self._tracer, holders, axis), _MOST_GUESSES) for axis in order
-            )
-        ]
-        first, group = guesses[0][0], fixed_batch(guesses[0][0]) or 1
-        if guesses == [[first]] and (group == 1 or self._asked is not None):
+
+        @functools.cache
+        def guesses(axis: int) -> list[tuple[InputSpec, ...]]:
+            found = itertools.islice(rows_inputs.guesses(self._tracer, holders, axis), _MOST_GUESSES)
+            return [tuple(replace(spec, row_axis=axes.get(spec.name)) for spec in specs) for axes in found]
+
+        first = guesses(order[0])[0]
+        group = fixed_batch(first) or 1
+        if len(order) == len(guesses(order[0])) == 1 and (group == 1 or self._asked is not None):
             return first
         tried: list[Layout] = []
 
@@ -248,8 +280,13 @@ class BatchAxisFinder:
                 return tried[-1].rows != TOGETHER
             return False
 
-        for axis, alike in zip(order, guesses, strict=True):
-            shown = (g for g in alike if self._passes(g, rows_inputs.unproved(self._tracer, g), self.probe.made_up(g)))
+        def is_shown(guess: tuple[InputSpec, ...]) -> bool:
+            feeds = self.probe.made_up(guess)
+            return self._passes(guess, rows_inputs.unproved(self._tracer, guess, feeds), feeds)
+
+        for axis in order:
+            alike = guesses(axis)
+            shown = filter(is_shown, alike)
             if found := next(itertools.chain(shown, (each for each in alike if holds(each, axis))), None):
                 if axis != order[0]:
                     self.notices.add(

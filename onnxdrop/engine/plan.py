@@ -1,7 +1,7 @@
 """Splitting a model into what runs once and what runs for each sample, and deciding how samples are batched."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Final
 
 import numpy as np
@@ -9,11 +9,13 @@ from numpy.typing import NDArray
 from onnx import NodeProto, TensorProto, helper
 
 from onnxdrop import schema
+from onnxdrop.engine.outputs import is_weight
 from onnxdrop.engine.prepared import PreparedModel
 from onnxdrop.graph import flow
 from onnxdrop.graph.facts import UNKNOWN, Fact, attribute
 from onnxdrop.graph.rows import MOST_ROWS, RowAnalysis, Rows, Whole
 from onnxdrop.graph.rows_fixed import loosened
+from onnxdrop.graph.rows_merged import unmerged
 from onnxdrop.graph.rows_narrow import narrowed
 from onnxdrop.graph.trace import Tracer
 from onnxdrop.signature import InputSpec, fixed_batch
@@ -49,6 +51,8 @@ class Plan:
         prefix_bytes: the prefix's largest tensor for one row.
         weight_bytes: the weights that the suffix reads, and `all_weight_bytes` the model's.
         narrowed: the number of nodes that compute one position instead of all.
+        located: the outputs of the dropouts for which tracing found the axis of the rows.
+        is_tried: only a trial shows that each row gets its own masks.
     """
 
     kind: str
@@ -71,6 +75,16 @@ class Plan:
     weight_bytes: int
     all_weight_bytes: int
     narrowed: int
+    located: frozenset[str]
+    is_tried: bool = False
+
+    def batched_along(self, axis: int) -> "Plan":
+        """In place of a ROWWISE plan: a guess that every other dropout has the rows on this axis."""
+        suffix = [flow.rewired(node, {}) for node in self.suffix]
+        for node in filter(flow.is_keyed, flow.nested(suffix)):
+            if node.output[0] not in self.located:
+                node.CopyFrom(flow.rewired(node, {}, batch_axis=axis))
+        return replace(self, kind=BATCHED, suffix=suffix, is_tried=True)
 
     def capacity(self, free_bytes: int | None = None) -> int:
         """How many (row, sample) pairs to work on at a time: on the CPU, or on a GPU with so much free memory."""
@@ -84,9 +98,16 @@ class Plan:
 
 
 def make_plan(
-    prepared: PreparedModel, tracer: Tracer, specs: Sequence[InputSpec], shapes: Mapping[str, Sequence[int] | None]
+    prepared: PreparedModel,
+    tracer: Tracer,
+    specs: Sequence[InputSpec],
+    shapes: Mapping[str, Sequence[int] | None],
+    one_key: str | None = None,
 ) -> Plan:
-    """`shapes` holds the inputs that will be fed. With None for a shape, the plan holds whatever it turns out to be."""
+    """`shapes` holds the inputs that will be fed. With None for a shape, the plan holds whatever it turns out to be.
+
+    `one_key` is a reason to plan row by row, whatever can be proved.
+    """
     row_axes = {spec.name: spec.row_axis for spec in specs if spec.row_axis is not None and spec.name in shapes}
     fed = list(shapes)
     known = {name: shape for name, shape in shapes.items() if shape is not None} | {
@@ -100,6 +121,9 @@ def make_plan(
         nodes = flow.needed(loosened(tracer, nodes, known, row_axes, group), ends)
     row_axes[schema.KEYS] = 0
     analysis = RowAnalysis(tracer, nodes, known, row_axes)
+    if len(row_axes) > 1 and unmerged(tape := flow.Tape(tracer.model, nodes, "merged"), nodes, ends, analysis):
+        nodes = tape.nodes
+        analysis = RowAnalysis(tracer, nodes, known, row_axes)
     tape = flow.Tape(tracer.model, nodes, "narrow")
     if count := narrowed(tape, nodes, ends, analysis):
         nodes = flow.needed(tape.nodes, ends)
@@ -114,9 +138,11 @@ def make_plan(
     steps = {name: analysis.per_row(name) for name in frontier if analysis.role(name) is Whole.SIZES}
     reason = _against_folding(prepared, analysis, suffix, results, [name for name in steps if steps[name] is None])
     pinned = analysis.pinned() if (group or 1) > 1 else set()
-    separate, pooling = analysis.obstacle(nodes, ends) is None, analysis.pooling()
+    separate, pooling = analysis.separates(ends), analysis.pooling()
     if len(row_axes) == 1:
         kind, reason = ROWWISE, "the input has no axis of rows"
+    elif one_key:
+        kind, reason = ROWWISE, one_key
     elif reason is None:
         kind, reason = FOLDED, "every node after a dropout treats each row alone"
         if group and separate:
@@ -125,8 +151,9 @@ def make_plan(
         kind = BATCHED
     else:
         kind = ROWWISE
-    if kind != ROWWISE:
-        suffix = _keyed_by_row(flow.Tape(tracer.model, nodes, "keys"), suffix, analysis)
+    suffix = _keyed_by_row(flow.Tape(tracer.model, nodes, "keys"), suffix, analysis, shares=kind != ROWWISE)
+    weights = {tensor.name for tensor in tracer.model.graph.initializer}
+    weights.update(node.output[0] for node in nodes if is_weight(node))
     roles = {name: analysis.role(name) for name in (*frontier, *ends) if name not in pinned}
     facts = analysis.traces[0]
 
@@ -151,10 +178,11 @@ def make_plan(
         pooling={name: flow.describe(pooling[result]) for name, result in results.items() if result in pooling},
         row_bytes=max(1, *map(size, random)),
         result_bytes=max(map(size, ends)),
-        weight_bytes=sum(size(tensor.name) for tensor in tracer.model.graph.initializer if tensor.name in read),
+        weight_bytes=sum(map(size, weights & read.keys())),
         prefix_bytes=max([1, *map(size, shared)]),
-        all_weight_bytes=sum(size(tensor.name) for tensor in tracer.model.graph.initializer),
+        all_weight_bytes=sum(map(size, weights)),
         narrowed=count,
+        located=frozenset(n.output[0] for n in filter(flow.is_keyed, suffix) if _site_axis(n, analysis) is not None),
     )
 
 
@@ -199,13 +227,15 @@ def _site_axis(node: NodeProto, analysis: RowAnalysis) -> int | None:
     return None if role.axis in [axis % rank for axis in attribute(node, schema.SHARED_AXES, [])] else role.axis
 
 
-def _keyed_by_row(tape: flow.Tape, suffix: flow.Nodes, analysis: RowAnalysis) -> list[NodeProto]:
-    """Tell each dropout where the rows are. One whose mask all rows share takes the key of a row numbered 0."""
+def _keyed_by_row(tape: flow.Tape, suffix: flow.Nodes, analysis: RowAnalysis, shares: bool) -> list[NodeProto]:
+    """Tell each dropout where the rows are. With `shares`, one that holds none takes the key of a row numbered 0."""
     for node in suffix:
         if not flow.is_keyed(node):
             tape.nodes.append(node)
         elif (axis := _site_axis(node, analysis)) is not None:
             tape.nodes.append(flow.rewired(node, {}, batch_axis=axis))
+        elif not shares:
+            tape.nodes.append(node)
         else:
             first = tape.op("Gather", node.input[2], tape.constant([0]))
             tape.nodes.append(flow.rewired(node, {2: tape.op("Mul", first, tape.constant([1, 0, 1, 1]))}))

@@ -1,7 +1,7 @@
 """The model under study: dropout switched on, functions inlined, and only the outputs that have statistics."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Final
 
 from onnx import ModelProto, NodeProto, TensorProto, helper
@@ -46,6 +46,7 @@ class PreparedModel:
         argmaxes: the tensors whose largest entry the model looks for, if only for an output that is left out, with
             the axis.
         whole_task: the task of the whole model, if one was asked for. `suggested_task` is one that it seems to need.
+        branch_nodes: they stand in for the graph's, where a call's inputs decide some If.
     """
 
     model: model_io.Model
@@ -60,6 +61,13 @@ class PreparedModel:
     whole_task: Task | None
     suggested_task: str | None
     notices: tuple[Notice, ...]
+    branch_nodes: flow.Nodes | None = None
+
+    def on_branches(self, nodes: flow.Nodes) -> "PreparedModel":
+        """With the nodes that `take_branches` gave."""
+        proto = self.model.proto
+        nodes = flow.needed(_shapes_before_dropout(nodes), [value.name for value in proto.graph.output])
+        return replace(self, branch_nodes=nodes, hidden_sites=_hides_sites(nodes, called_nodes(proto, nodes)))
 
     def about_lists(self) -> str:
         return (
@@ -70,8 +78,9 @@ class PreparedModel:
     def with_results(self) -> tuple[list[NodeProto], dict[str, str]]:
         """The nodes, and one more for each output, so that even one that no dropout feeds is sampled."""
         graph = self.model.proto.graph
-        tape = flow.Tape(self.model.proto, graph.node, "result")
-        tape.nodes.extend(graph.node)
+        nodes = self.branch_nodes or graph.node
+        tape = flow.Tape(self.model.proto, nodes, "result")
+        tape.nodes.extend(nodes)
         results = {}
         for value in graph.output:
             # onnxruntime cannot hand bfloat16 to NumPy.
@@ -135,9 +144,6 @@ def prepare(model: model_io.Source, settings: Settings, least_opset: int = 0) ->
     # An output that the caller names is taken to have slots that keep their meaning.
     if settings.outputs is None and (listed is None or listed.is_reduced):
         check_slots(nodes, chosen, suggested)
-    plain = sum(
-        node.domain == schema.DOMAIN and node.op_type in (schema.DROPOUT, schema.DROPOUT_GRAD) for node in nodes
-    )
     return PreparedModel(
         model=switched.with_proto(_rebuilt(proto, nodes, ends)),
         outputs=chosen,
@@ -145,7 +151,7 @@ def prepare(model: model_io.Source, settings: Settings, least_opset: int = 0) ->
         placed=settings.sites in (None, AUTO, [AUTO]) and {site.kind in KINDS for site in sites} == {True},
         noise=noise,
         ragged=frozenset(flow.downstream(nodes, sieved)).intersection(ends),
-        hidden_sites=plain < sum(node.domain == schema.DOMAIN and node.op_type != schema.SEED for node in everything),
+        hidden_sites=_hides_sites(nodes, called),
         couples_rows=any(node.op_type in DYNAMIC_QUANTISERS for node in everything),
         argmaxes=argmaxes,
         whole_task=listed.for_graph([*nodes, *called], chosen) if listed else None,
@@ -174,6 +180,12 @@ def _switched_off(model: model_io.Model, _: Settings) -> _Switched:
     for name, dtype, shape in ((schema.KEYS, TensorProto.INT64, [None, 4]), (schema.ACTIVE, TensorProto.BOOL, [])):
         plain.proto.graph.input.extend([helper.make_tensor_value_info(name, dtype, shape)] * (name not in known))
     return plain, (), Notices(Notice("stripped", text) for text in stripped.report.notices)
+
+
+def _hides_sites(nodes: flow.Nodes, called: flow.Nodes) -> bool:
+    plain = sum(flow.is_keyed(node) and node.op_type != schema.DROPOUT_MASK for node in nodes)
+    everything = (*flow.nested(nodes), *called)
+    return plain < sum(node.domain == schema.DOMAIN and node.op_type != schema.SEED for node in everything)
 
 
 def _draws(node: NodeProto) -> bool:

@@ -1,14 +1,15 @@
-"""Real runs of the whole model with dropout off, for what the graph does not prove."""
+"""Real runs of the whole model, for what the graph does not prove."""
 
 import contextlib
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Final
 
 import numpy as np
-from onnx import helper
+from onnx import NodeProto, helper
 
 from onnxdrop import schema
 from onnxdrop.engine.inputs import declared_inputs
+from onnxdrop.engine.plan import Plan
 from onnxdrop.engine.prepared import PreparedModel
 from onnxdrop.engine.sessions import Sessions
 from onnxdrop.errors import ModelError
@@ -36,10 +37,7 @@ class Probe:
     def __init__(self, prepared: PreparedModel, threads: int | None) -> None:
         self._prepared = prepared
         self._nodes, self._results = prepared.with_results()
-        self._nodes = [flow.rewired(node, {}) for node in self._nodes] if prepared.noise else self._nodes
-        # The model's own noise would look like the work of other rows.
-        for node in flow.nested(self._nodes) if prepared.noise else ():
-            node.CopyFrom(flow.rewired(node, {}, **_STILL.get(node.op_type.removesuffix("Like"), {})))
+        self._nodes = self._stilled(self._nodes)
         self._quantised = any("Quantize" in node.op_type for node in flow.nested(self._nodes))
         self._threads = threads
         self.close()
@@ -63,16 +61,56 @@ class Probe:
         self, specs: Sequence[InputSpec], feeds: Mapping[str, Array], rows: Sequence[int], names: Collection[str] = ()
     ) -> dict[str, Array]:
         """The outputs, or the tensors `names`, for these rows, which count round and round the given ones."""
+        ends = {name: self._results.get(name, name) for name in names or self._results}
+        return self._run(self._nodes, ends, specs, feeds, rows)
+
+    def keys_reach_rows(
+        self, specs: Sequence[InputSpec], feeds: Mapping[str, Array], plan: Plan, axes: Mapping[str, int]
+    ) -> bool:
+        """Whether a row of a batch gets the sample that it gets alone. `axes` gives each output's axis of rows."""
+        count, feeds = _varied(specs, feeds)
+        nodes = self._stilled(list({tuple(node.output): node for node in (*plan.prefix, *plan.suffix)}.values()))
+        try:
+            batch, alone = (
+                self._run(nodes, plan.results, specs, feeds, rows, active=True)
+                for rows in ([0, count - 2, count - 1], [count - 1])
+            )
+        except ModelError:
+            return False
+        for name, axis in axes.items():
+            last = batch[name].take([-1], axis).reshape(1, -1)
+            if last.size != alone[name].size or not self._close(last, alone[name].reshape(1, -1), [0], strict=True):
+                return False
+        return True
+
+    def _run(
+        self,
+        nodes: flow.Nodes,
+        ends: Mapping[str, str],
+        specs: Sequence[InputSpec],
+        feeds: Mapping[str, Array],
+        rows: Sequence[int],
+        active: bool = False,
+    ) -> dict[str, Array]:
         axes = row_axes(specs)
         count = next((feeds[name].shape[axis] for name, axis in axes.items() if name in feeds), 1)
         inputs = [helper.make_tensor_value_info(s.name, helper.np_dtype_to_tensor_dtype(s.dtype), None) for s in specs]
         inputs = [value for value, spec in zip(inputs, specs, strict=True) if spec.name in feeds or not spec.optional]
         inputs += self._sessions.opened(dict.fromkeys((schema.KEYS, schema.ACTIVE))).values()
         given = take_rows({name: np.asarray(value) for name, value in feeds.items()}, specs, np.array(rows) % count)
-        given |= {schema.KEYS: np.zeros((1, 4), np.int64), schema.ACTIVE: np.array(False)}
-        ends = {name: self._results.get(name, name) for name in names or self._results}
-        nodes = flow.needed(self._nodes, ends.values())
-        return dict(zip(ends, self._sessions.get(nodes, inputs, list(ends.values())).run(given).values(), strict=True))
+        keys = np.array([[0, row, 0, 0] for row in (rows if active else [0])], np.int64)
+        given |= {schema.KEYS: keys, schema.ACTIVE: np.array(active)}
+        session = self._sessions.get(flow.needed(nodes, ends.values()), inputs, list(ends.values()))
+        return dict(zip(ends, session.run(given).values(), strict=True))
+
+    def _stilled(self, nodes: list[NodeProto]) -> list[NodeProto]:
+        """The model's own noise would look like the work of other rows."""
+        if not self._prepared.noise:
+            return nodes
+        nodes = [flow.rewired(node, {}) for node in nodes]
+        for node in flow.nested(nodes):
+            node.CopyFrom(flow.rewired(node, {}, **_STILL.get(node.op_type.removesuffix("Like"), {})))
+        return nodes
 
     def output(self, name: str) -> Array | None:
         """One output for a made-up input, before it is known where the rows are. None if the model does not run."""
@@ -108,11 +146,11 @@ class Probe:
                     return True
         return False
 
-    def _close(self, found: Array, table: Array, rows: Sequence[int]) -> bool:
+    def _close(self, found: Array, table: Array, rows: Sequence[int], strict: bool = False) -> bool:
         """Each column has a limit of its own, so that a huge one, such as a masked class, hides no other."""
         sizes = np.where(np.isfinite(table), np.abs(table), 0).max(axis=0).astype(np.float64)
         usual = np.quantile(sizes[sizes > 0], 0.25, method="lower") if sizes.any() else 0
-        share = _ALONE if len(rows) == 1 else _ROUNDING[1 if self._quantised else table.itemsize]
+        share = _ALONE if len(rows) == 1 and not strict else _ROUNDING[1 if self._quantised else table.itemsize]
         limit = share * np.maximum(sizes, usual)
         return bool(np.isclose(found, table[rows], 0, limit, equal_nan=True).all())
 

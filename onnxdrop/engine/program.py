@@ -101,7 +101,7 @@ class Program:
         self.constants: list[NodeProto] = [node for node in plan.suffix if plan.sampled.isdisjoint(node.output)]
 
     def write_step(
-        self, tape: flow.Tape, ids: str, rows: str, samples: str, sums: Mapping[str, str]
+        self, tape: flow.Tape, ids: str, rows: str, samples: str, sums: Mapping[str, str], any_size: bool = False
     ) -> dict[str, Drawn]:
         """Draw some samples, and add them to the sums. It reads the frontier, `onnxdrop.seed` and `onnxdrop.active`.
 
@@ -109,6 +109,7 @@ class Program:
             ids: int64, for each row of the frontier.
             rows: int64, the places among those of the rows to reduce.
             samples: int64, the samples' numbers. Only a folded plan takes more than one.
+            any_size: a row may have other sizes than were traced, as in an export.
         """
         op, plan = tape.op, self.plan
         keyed = ids if plan.kind == BATCHED else op("Gather", ids, rows if plan.kind == FOLDED else tape.constant([0]))
@@ -117,22 +118,28 @@ class Program:
         by_sample = op("Mul", column, tape.constant([0, 0, 1, 0]))
         keys = op("Add", op("Add", by_row, op("Mul", schema.SEED_INPUT, tape.constant([1, 0, 0, 0]))), by_sample)
         op("Reshape", keys, tape.constant([-1, 4]), output=schema.KEYS)
-        folded = self._fold(tape, ids, rows, column) if plan.kind == FOLDED else {}
+        folded = self._fold(tape, ids, rows, column, any_size) if plan.kind == FOLDED else {}
         tape.nodes += [flow.renamed(node, folded) for node in plan.suffix if not plan.sampled.isdisjoint(node.output)]
         return {name: self._reduce(tape, name, ids, rows, samples, sums[name]) for name in self.outputs}
 
-    def _fold(self, tape: flow.Tape, ids: str, rows: str, samples: str) -> dict[str, str]:
+    def _fold(self, tape: flow.Tape, ids: str, rows: str, samples: str, any_size: bool) -> dict[str, str]:
         """The frontier for a batch that holds `rows` once for each of `samples`, which is [samples, 1, 1]."""
-        op, folded, places = tape.op, {}, {}
+        op, folded = tape.op, {}
+        places: dict[int, str] = {}
         pairs = op("Add", op("Mul", samples, tape.constant(0)), rows)
+
+        def entries(count: str, within_row: str) -> str:
+            return tape.reshape(op("Add", op("Mul", tape.reshape(pairs, -1, 1), count), within_row), -1)
+
         for name, fact in self.plan.frontier.items():
             if held := self.plan.rows.get(name):
-                if held.count not in places:
-                    entries = pairs
-                    if held.count != 1:
-                        firsts = op("Mul", tape.reshape(pairs, -1, 1), tape.constant(held.count))
-                        entries = op("Add", firsts, tape.constant(np.arange(held.count)))
-                    places[held.count] = tape.reshape(entries, -1)
+                if held.count != 1 and any_size:
+                    count = op("Div", tape.size(name, held.axis), op("Shape", ids))
+                    places[held.count] = entries(count, tape.count_to(count))
+                elif held.count != 1 and held.count not in places:
+                    places[held.count] = entries(tape.constant(held.count), tape.constant(np.arange(held.count)))
+                elif held.count not in places:
+                    places[1] = tape.reshape(pairs, -1)
                 folded[name] = op("Gather", name, places[held.count], axis=held.axis)
             elif name in self.plan.per_row:
                 dtype = helper.tensor_dtype_to_np_dtype(fact.dtype)

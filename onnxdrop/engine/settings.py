@@ -51,6 +51,11 @@ class Settings(Sampling):
         """The names under which the graph returns the taps."""
         return [f"{TAP}{at}" for at in range(len(self.taps))]
 
+    def plans_like(self, other: "Settings") -> bool:
+        """Whether `other` differs only in what neither the prepared model nor its plans depend on."""
+        unplanned = {name: getattr(other, name) for name in ("precision", "seed", "samples", "tolerance")}
+        return all(value == getattr(other, name) for name, value in (vars(self) | unplanned).items())
+
     def stages(self) -> Iterator[range]:
         """The samples between two looks at the error. The looks are fixed, so that no batching can change a result."""
         start, stop = 0, self.samples if self.tolerance is None else min(self.min_samples, self.samples)

@@ -22,6 +22,8 @@ Carried = dict[int, int] | None
 # The input that only says how large the output is.
 SHAPE_OPERAND: Final = {"ConstantOfShape": 0, "Expand": 1, "Reshape": 1, "Resize": 3, "Tile": 1}
 RESHAPES: Final = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
+# Exporters spell an open end of a slice as this, or as more.
+_NO_END: Final = 10**9
 
 
 class _UnknownError(Exception):
@@ -215,7 +217,7 @@ def _slice(q: _Query) -> Carried:
         return {0: q.axis}
     at = axes.index(q.axis)
     start, end = (q.operand("starts", 1) or [])[at], (q.operand("ends", 2) or [])[at]
-    return q.first_if(start == 0 and end >= 2**31 - 1 and (q.operand("steps", 4) or [1] * len(axes))[at] == 1)
+    return q.first_if(start == 0 and end >= _NO_END and (q.operand("steps", 4) or [1] * len(axes))[at] == 1)
 
 
 def _gather(q: _Query) -> Carried:
@@ -228,6 +230,31 @@ def _gather(q: _Query) -> Carried:
 def _gather_elements(q: _Query) -> Carried:
     matched = q.axis != q.own_axis(0) and q.shape(0)[q.axis] == q.out[q.axis]
     return {0: q.axis, 1: q.axis} if matched else None
+
+
+def _gather_nd(q: _Query) -> Carried:
+    if q.axis < q.get("batch_dims", 0):
+        return {0: q.axis, 1: q.axis}
+    return {1: q.axis} if q.axis < len(q.shape(1)) - 1 else {0: q.axis - len(q.out) + len(q.shape(0))}
+
+
+def _scatter_elements(q: _Query) -> Carried:
+    matched = q.axis != q.own_axis(0) and q.shape(1)[q.axis] == q.out[q.axis]
+    return dict.fromkeys(range(3), q.axis) if matched else None
+
+
+def _one_hot(q: _Query) -> Carried:
+    own = q.get("axis", -1) % len(q.out)
+    return None if q.axis == own else {0: q.axis - (q.axis > own)}
+
+
+def _reverse_sequence(q: _Query) -> Carried:
+    return {0: q.axis, 1: 0} if q.axis == q.get("batch_axis", 1) else None
+
+
+def _rotary(q: _Query) -> Carried:
+    """With positions, the tables are shared. Without them, each row has its own."""
+    return _rows_of(0, 3, most=4)(q) if 3 in q.given else _rows_of(0, 1, 2, most=3)(q)
 
 
 def _pad(q: _Query) -> Carried:
@@ -285,11 +312,12 @@ def _rows_of(*indices: int, most: int) -> Callable[[_Query], Carried]:
 
 
 _ELEMENTWISE = """Abs Acos Acosh Add And Asin Asinh Atan Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Cast
-Ceil Celu Clip Cos Cosh Div Elu Equal Erf Exp Floor Gelu Greater GreaterOrEqual HardSigmoid HardSwish Identity IsInf
-IsNaN LeakyRelu Less LessOrEqual Log Max Mean Min Mish Mod Mul Neg Not Or PRelu Pow Reciprocal Relu Round Selu Shrink
-Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Sub Sum Swish Tan Tanh ThresholdedRelu Where Xor"""
-_SPATIAL = """AveragePool Conv ConvInteger ConvTranspose DepthToSpace GlobalAveragePool GlobalLpPool GlobalMaxPool
-GroupNormalization InstanceNormalization LRN LpPool MaxPool QLinearConv SpaceToDepth"""
+Ceil Celu Clip Cos Cosh Div Elu Equal Erf Exp Expm1 Floor Gelu Greater GreaterOrEqual HardSigmoid HardSwish Identity
+IsInf IsNaN LeakyRelu Less LessOrEqual Log Log1p Max Mean Min Mish Mod Mul Neg Not Or PRelu Pow Reciprocal
+RegexFullMatch Relu Round Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt StringConcat Sub Sum Swish Tan Tanh
+ThresholdedRelu Where Xor"""
+_SPATIAL = """AveragePool Col2Im Conv ConvInteger ConvTranspose DepthToSpace GlobalAveragePool GlobalLpPool
+GlobalMaxPool GroupNormalization InstanceNormalization LRN LpPool MaxPool QLinearConv STFT SpaceToDepth"""
 _REDUCING = """ArgMax ArgMin ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd
 ReduceSum ReduceSumSquare"""
 _ESTIMATORS = """ArrayFeatureExtractor LinearClassifier LinearRegressor SVMClassifier SVMRegressor TreeEnsemble
@@ -303,7 +331,8 @@ _TABLE: list[tuple[str, str, Callable[[_Query], Carried]]] = [
     ("", "CastLike", _first),
     ("", "Concat", _concat),
     ("", "ConstantOfShape", lambda q: {}),
-    ("", "CumSum", _cumulative),
+    ("", "CumProd CumSum", _cumulative),
+    ("", "DeformConv", _rows_of(0, 2, 4, most=5)),
     ("", "DequantizeLinear QuantizeLinear", _quantize),
     ("", "Einsum", _einsum),
     ("", "Expand Tile", _repeat),
@@ -311,14 +340,21 @@ _TABLE: list[tuple[str, str, Callable[[_Query], Carried]]] = [
     ("", "GRU LSTM RNN", _recurrent),
     ("", "Gather", _gather),
     ("", "GatherElements", _gather_elements),
+    ("", "GatherND", _gather_nd),
     ("", "Gemm", _gemm),
+    ("", "GridSample", _rows_of(0, 1, most=2)),
     ("", "Hardmax LogSoftmax Softmax", _softmax),
     ("", "LayerNormalization RMSNormalization SimplifiedLayerNormalization", _layer_norm),
     ("", "LpNormalization Split TopK", _along_one),
     ("", "MatMul MatMulInteger QLinearMatMul", _matmul),
+    ("", "OneHot", _one_hot),
     ("", "Pad", _pad),
     ("", "Resize Upsample", _resize),
+    ("", "ReverseSequence", _reverse_sequence),
+    ("", "RotaryEmbedding", _rotary),
+    ("", "Scatter ScatterElements", _scatter_elements),
     ("", "Slice", _slice),
+    ("", "TfIdfVectorizer", _table),
     ("", "Transpose", _transpose),
     ("", "Trilu", lambda q: q.first_if(q.axis < len(q.out) - 2)),
     (ML, "Binarizer Imputer Normalizer OneHotEncoder Scaler", _all_but_last),

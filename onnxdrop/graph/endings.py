@@ -10,6 +10,7 @@ from onnxdrop.graph import flow
 from onnxdrop.graph.axes import RESHAPES
 from onnxdrop.graph.bounds import MOVES, SIGMOIDS, SOFTMAXES, bounded, chances
 from onnxdrop.graph.facts import UNKNOWN, Fact, attribute
+from onnxdrop.graph.protos import subgraphs
 
 LOGITS, LOG_PROBABILITIES, PROBABILITIES = "logits", "log_probabilities", "probabilities"
 _LAYERS: Final = (
@@ -41,9 +42,20 @@ class Endings:
 
     def tail(self, name: str) -> set[str]:
         """The operators that may make a distribution of `name`: those since the last layers, or just before them."""
-        found, wanted = set(), {name}
+        return self._tail({name})
+
+    def _tail(self, wanted: set[str]) -> set[str]:
+        """`wanted` gains the tensors that are passed on the way."""
+        found: set[str] = set()
         for node in reversed(self._nodes):
             if wanted.isdisjoint(node.output) or _is(node, "Shape", "Size"):
+                continue
+            if _is(node, "If"):
+                outer = flow.reads(node)
+                for _, branch in subgraphs(node.attribute):
+                    ends = {end.name for end, name in zip(branch.output, node.output, strict=False) if name in wanted}
+                    found |= Endings(flow.in_order(branch.node), {}, self._opset)._tail(ends)
+                    wanted |= ends.intersection(outer)
                 continue
             if node.op_type in _LAYERS:
                 # A product can merge classes. That of attention has no constant weights.

@@ -36,10 +36,15 @@ def describe(node: NodeProto) -> str:
     return f"{node.op_type} {node.name or next(filter(None, node.output), '')!r}"
 
 
-def reads(node: NodeProto, blind: Callable[[NodeProto], int | None] = lambda _: None) -> list[str]:
+def reads(node: NodeProto, blind: Callable[[NodeProto], int | None] | None = None) -> list[str]:
     """A node's inputs, and the outer tensors that its subgraphs use. `blind` names a node's input to leave out."""
-    skipped = blind(node)
-    names = [name for index, name in enumerate(node.input) if name and index != skipped]
+    names = node.input[:]
+    if blind and (skipped := blind(node)) is not None:
+        del names[skipped : skipped + 1]
+    if "" in names:
+        names = [name for name in names if name]
+    if not node.attribute:
+        return names
     for _, graph in subgraphs(node.attribute):
         own = {*defined(graph), *(name for inner in graph.node for name in inner.output)}
         used = [*(name for each in graph.node for name in reads(each, blind)), *(value.name for value in graph.output)]
@@ -80,7 +85,7 @@ def needed(nodes: Nodes, outputs: Iterable[str]) -> list[NodeProto]:
     """The nodes that `outputs` depend on."""
     wanted, kept = set(outputs), []
     for node in reversed(nodes):
-        if not wanted.isdisjoint(node.output):
+        if not wanted.isdisjoint(node.output[:]):
             wanted.update(reads(node))
             kept.append(node)
     return kept[::-1]

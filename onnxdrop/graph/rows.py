@@ -59,6 +59,12 @@ class RowAnalysis:
         self.inputs = tuple(shapes)
         self._nodes, self._row_axes = nodes, row_axes
         self._roles: dict[str, Role] = {}
+        self._walks: dict[tuple[str, ...], tuple[list[NodeProto], dict[str, int]]] = {}
+
+    @property
+    def first_rows(self) -> tuple[str, int]:
+        """An input that holds rows, and their axis."""
+        return next(iter(self._row_axes.items()))
 
     def role(self, name: str) -> Role:
         if name not in self._roles:
@@ -127,7 +133,7 @@ class RowAnalysis:
         """
         if not all(isinstance(role, Rows) and role.count == 1 for role in map(self.role, outputs)):
             return None
-        made = [name for node in self._obstacles(self._nodes, outputs) for name in node.output if name]
+        made = [name for node in self._walk(outputs)[0] for name in node.output if name]
         early = flow.needed(self._nodes, made)
         doubtful = flow.downstream(early, made, flow.is_measure)
         before = {name for node in early for name in node.output if name}
@@ -138,13 +144,29 @@ class RowAnalysis:
 
     def obstacle(self, nodes: flow.Nodes, outputs: Iterable[str]) -> NodeProto | None:
         """The first of these nodes that is not shown to treat each row alone, and alike at any batch size."""
-        return next(self._obstacles(nodes, outputs), None)
+        return next(self._obstacles(nodes, outputs, {}), None)
 
-    def _obstacles(self, nodes: flow.Nodes, outputs: Iterable[str]) -> Iterator[NodeProto]:
+    def separates(self, outputs: Sequence[str]) -> bool:
+        """Whether the whole graph has no obstacle."""
+        return not self._walk(outputs)[0]
+
+    def merged_sites(self, outputs: Sequence[str]) -> dict[str, int]:
+        """The dropouts' outputs whose axis runs through all the rows more than once, and how often."""
+        obstacles, rounds = self._walk(outputs)
+        sites = (node.output[0] for node in obstacles if flow.is_keyed(node))
+        return {name: rounds[name] for name in sites if rounds.get(name, 1) > 1}
+
+    def _walk(self, outputs: Sequence[str]) -> tuple[list[NodeProto], dict[str, int]]:
+        """The whole graph's obstacles, and each tensor's `_rounds`."""
+        if (key := tuple(outputs)) not in self._walks:
+            rounds: dict[str, int] = {}
+            self._walks[key] = list(self._obstacles(self._nodes, outputs, rounds)), rounds
+        return self._walks[key]
+
+    def _obstacles(self, nodes: flow.Nodes, outputs: Iterable[str], rounds: dict[str, int]) -> Iterator[NodeProto]:
         ends = set(outputs)
         used = ends | {name for node in nodes for name in flow.reads(node)}
         sized: set[str] = set()
-        rounds: dict[str, int] = {}
         for node in nodes:
             roles = {i: self.role(name) for i, name in enumerate(node.input) if name}
             if flow.is_keyed(node):
@@ -163,8 +185,10 @@ class RowAnalysis:
                 if isinstance(role, Rows):
                     rounds[name] = self._rounds(node, index, role, axes, rounds)
                     crossed = not rounds[name] or sizes - {SHAPE_OPERAND.get(node.op_type)}
-                    if crossed or (rounds[name] > 1 and (name in ends or flow.is_keyed(node))):
+                    if crossed or (rounds[name] > 1 and name in ends):
                         rounds[name] = 1
+                        yield node
+                    elif rounds[name] > 1 and flow.is_keyed(node):
                         yield node
                 elif role is None or flow.is_keyed(node) or (axes and not flow.is_measure(node)):
                     yield node

@@ -4,11 +4,12 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
 from onnxdrop.graph import flow
+from onnxdrop.graph.branches import switch_names, switch_values, take_branches
 from onnxdrop.graph.facts import named_batch_axis
 from onnxdrop.graph.rows import RowAnalysis
 from onnxdrop.graph.rows_fixed import loosened
 from onnxdrop.graph.trace import Tracer, example_shapes
-from onnxdrop.signature import InputSpec, fixed_batch, row_axes
+from onnxdrop.signature import Array, InputSpec, fixed_batch, row_axes
 
 
 def guesses(tracer: Tracer, specs: list[InputSpec], axis: int) -> Iterator[dict[str, int]]:
@@ -54,10 +55,15 @@ def _may_differ(tracer: Tracer, axes: Mapping[str, int], name: str, axis: int) -
     return all(facts[value.name].sizes is not None for value in tracer.model.graph.output)
 
 
-def unproved(tracer: Tracer, specs: Sequence[InputSpec]) -> dict[str, int] | None:
-    """`RowAnalysis.unproved`, for inputs of a likely shape."""
-    shapes, axes = example_shapes(tracer.model, rows=32), row_axes(specs)
-    nodes: flow.Nodes = tracer.model.graph.node
-    if batch := fixed_batch(specs):
-        nodes = loosened(tracer, nodes, shapes, axes, batch)
-    return RowAnalysis(tracer, nodes, shapes, axes).unproved([value.name for value in tracer.model.graph.output])
+def unproved(tracer: Tracer, specs: Sequence[InputSpec], feeds: Mapping[str, Array]) -> dict[str, int] | None:
+    """`RowAnalysis.unproved`, for inputs of a likely shape. A proof for the branches that `feeds` take is enough."""
+    shapes, axes, batch = example_shapes(tracer.model, rows=32), row_axes(specs), fixed_batch(specs)
+
+    def of(nodes: flow.Nodes) -> dict[str, int] | None:
+        nodes = loosened(tracer, nodes, shapes, axes, batch) if batch else nodes
+        return RowAnalysis(tracer, nodes, shapes, axes).unproved([value.name for value in tracer.model.graph.output])
+
+    nodes = tracer.model.graph.node[:]
+    switches = switch_values(switch_names(nodes, specs), feeds)
+    taken, laid_out = take_branches(tracer, nodes, specs, shapes, switches)
+    return {} if taken and of(laid_out) == {} else of(nodes)

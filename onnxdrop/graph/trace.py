@@ -15,6 +15,7 @@ import onnx
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from onnxdrop import schema
+from onnxdrop.graph import flow
 from onnxdrop.graph.facts import SMALL, UNKNOWN, Fact, attribute, declared_shape, named_batch_axis
 from onnxdrop.graph.trace_foreign import infer_foreign, standard_twin, twin_dtype
 
@@ -49,9 +50,9 @@ def example_shapes(model: ModelProto, extra: int = 0, rows: int = 1) -> dict[str
 
 
 class Tracer:
-    """Traces one model at many shapes. Equal nodes with equal inputs are worked out once."""
+    """Traces one model at many shapes. Equal nodes with equal inputs are worked out once, here or in `like`."""
 
-    def __init__(self, model: ModelProto) -> None:
+    def __init__(self, model: ModelProto, like: "Tracer | None" = None) -> None:
         self.model = model
         self.opsets = {_domain(entry.domain): entry.version for entry in model.opset_import}
         self._functions = {
@@ -63,7 +64,7 @@ class Tracer:
             self.opsets = {**{_domain(entry.domain): entry.version for entry in function.opset_import}, **self.opsets}
         self._stored = _stored(model.graph)
         self._declared = {value.name: value for value in model.graph.value_info}
-        self._memo: dict[object, list[Fact]] = {}
+        self._memo: dict[object, list[Fact]] = like._memo if like and like.opsets == self.opsets else {}
 
     def start(self, shapes: Shapes) -> dict[str, Fact]:
         """Facts of the inputs and initializers."""
@@ -96,26 +97,25 @@ class Tracer:
 
     def step(self, node: NodeProto, facts: MutableMapping[str, Fact], depth: int = 0) -> None:
         """Add the facts of one node's outputs."""
-        inputs = [facts.get(name, UNKNOWN) if name else None for name in node.input]
-        standard = node.domain in schema.STANDARD_DOMAINS
-        if standard and node.op_type == "If":
+        # A slice of a repeated field is a list, which is read several times as fast.
+        inputs = [facts.get(name, UNKNOWN) if name else None for name in node.input[:]]
+        domain, op_type, names = node.domain, node.op_type, node.output[:]
+        if op_type == "If" and domain in schema.STANDARD_DOMAINS:
             outputs = self._branches(node, facts, depth)
-        elif (node.domain, node.op_type, node.overload) in self._functions:
+        elif self._functions and (domain, op_type, node.overload) in self._functions:
             outputs = self._call(node, inputs, depth)
-        elif standard and node.op_type == "Constant" and node.attribute and node.attribute[0].name == "value":
-            outputs = [Fact.of_tensor(node.attribute[0].t)]
         else:
             key = (
-                node.domain,
-                node.op_type,
-                tuple(map(bool, node.output)),
-                tuple(each.SerializeToString() for each in node.attribute),
-                tuple(fact and fact.key for fact in inputs),
+                domain,
+                op_type,
+                *map(bool, names),
+                *[each.SerializeToString() for each in node.attribute[:]],
+                *[fact and fact.key for fact in inputs],
             )
-            if key not in self._memo:
-                self._memo[key] = self._infer(node, inputs)
-            outputs = self._memo[key]
-        for index, name in enumerate(node.output):
+            if (known := self._memo.get(key)) is None:
+                known = self._memo[key] = self._infer(node, inputs)
+            outputs = known
+        for index, name in enumerate(names):
             if name:
                 facts[name] = outputs[index] if index < len(outputs) else UNKNOWN
 
@@ -145,6 +145,8 @@ class Tracer:
         return [facts.get(name, UNKNOWN) for name in function.output]
 
     def _infer(self, node: NodeProto, inputs: list[Fact | None]) -> list[Fact]:
+        if flow.is_standard(node, "Constant") and node.attribute and node.attribute[0].name == "value":
+            return [Fact.of_tensor(node.attribute[0].t)]
         try:
             if (outputs := infer_foreign(node, inputs)) is not None:
                 return outputs

@@ -101,6 +101,9 @@ def infer_foreign(node: NodeProto, given: Sequence[Fact | None]) -> list[Fact] |
         return None
     if node.op_type in _SKIP_NORMS:
         return [like, UNKNOWN, UNKNOWN, like]
+    if node.op_type == "DynamicQuantizeLSTM":
+        state = (size_of(1, 0), shape[1], attribute(node, "hidden_size"))
+        return [Fact(like.dtype, (shape[0], *state)), Fact(like.dtype, state), Fact(like.dtype, state)]
     if node.op_type == "MatMulNBits":
         return with_last(attribute(node, "N"))
     if node.op_type in ("DynamicQuantizeMatMul", "MatMulIntegerToFloat") and len(inputs[1].shape or ()) == 2:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Final, Self
 
+import numpy as np
 from numpy.typing import NDArray
 from onnx import ModelProto, TensorProto, numpy_helper
 
@@ -91,13 +92,19 @@ class Model:
 
     def array(self, tensor: TensorProto) -> NDArray[Any]:
         """The values of one of the model's tensors, wherever they are."""
+        raw = None
         if tensor.data_location == TensorProto.EXTERNAL:
             stored, tensor = tensor, TensorProto()
             tensor.CopyFrom(stored)
             held = self.store.holds(stored)
-            tensor.raw_data = bytes(self.store.take(tensor)) if held else b"".join(self.locate(stored).chunks())
+            raw = bytes(self.store.take(tensor)) if held else b"".join(self.locate(stored).chunks())
             tensor.data_location = TensorProto.DEFAULT
         try:
+            # The way through a message copies large weights twice more.
+            if raw is not None and tensor.data_type == TensorProto.FLOAT:
+                return np.frombuffer(raw, "<f4").reshape(tensor.dims[:])
+            if raw is not None:
+                tensor.raw_data = raw
             return numpy_helper.to_array(tensor)
         except (ValueError, TypeError, KeyError) as error:
             raise ModelError(f"the tensor {tensor.name!r} is damaged ({error}). Export the model again.") from error

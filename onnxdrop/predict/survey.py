@@ -5,7 +5,9 @@ The rows that are sampled for that are handed back, so that the run need not sam
 
 import bisect
 import contextlib
+import hashlib
 import math
+import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Final
@@ -112,6 +114,9 @@ def with_precision_checked(predictor: Predictor, batches: Sequence[Batch], reque
         return predictor
     decided, notices = predictor.decided, Notices(predictor.decided.notices)
     rows = decided.precision_rows + _check_precision(predictor, batches, request, notices)
+    if rows >= CHECKED_ROWS:
+        # The engine in float32 is kept from call to call only until so many rows are checked.
+        predictor.engine.keep(None)
     return predictor.with_decided(replace(decided, precision_rows=rows, notices=tuple(notices)))
 
 
@@ -142,24 +147,32 @@ def _compare(predictor: Predictor, damage: Damage, feeds: Feeds, before: Estimat
 
 
 def _try(
-    predictor: Predictor, batches: Sequence[Batch], request: Request, **changes: Any
+    predictor: Predictor, batches: Sequence[Batch], request: Request, plains: dict[bytes, Estimates], **changes: Any
 ) -> tuple[str | None, list[Outcome]]:
-    """What dropout does to the answers under these other settings, and the rows' outcomes if a run would give them."""
+    """What dropout does to the answers under these other settings, and the rows' outcomes if a run would give them.
+
+    `plains` keeps the plain passes for the next try, by the digest of their inputs.
+    """
     base, task, damage = predictor.engine, predictor.whole_task, Damage()
     settings = replace(base.asked, **changes)
     if not base.prepared.noise:
         engine = base.with_settings(settings)
 
         def beside_plain(feeds: Feeds, ids: Array, keep_samples: bool) -> Estimates:
-            sampled, plain = engine.estimate_beside_plain(feeds, ids, task, keep_samples=keep_samples)
-            _compare(predictor, damage, feeds, plain, sampled)
+            if (key := _digest(feeds)) in plains:
+                sampled = engine.estimate(feeds, ids, task, keep_samples=keep_samples)
+            else:
+                sampled, plains[key] = engine.estimate_beside_plain(feeds, ids, task, keep_samples=keep_samples)
+            _compare(predictor, damage, feeds, plains[key], sampled)
             return sampled
 
         outcomes = _sample(predictor, batches, request, beside_plain)
         return damage.describe(), outcomes
 
     # Two new engines draw the same noise in the same runs, so that only dropout tells them apart.
-    on, off = (Engine(base.model, replace(settings, fixed_noise=True, sure=None, tolerance=None)) for _ in range(2))
+    on, off = (
+        Engine(base.model, replace(settings, fixed_noise=True, sure=None, tolerance=None), base) for _ in range(2)
+    )
 
     def under_the_same_noise(feeds: Feeds, ids: Array, keep_samples: bool) -> Estimates:
         sampled = on.estimate(feeds, ids, task, keep_samples=keep_samples)
@@ -168,6 +181,10 @@ def _try(
 
     _sample(predictor, batches, request, under_the_same_noise)
     return damage.describe(), []
+
+
+def _digest(feeds: Feeds) -> bytes:
+    return hashlib.sha256(pickle.dumps([np.asarray(values) for values in feeds.values()])).digest()
 
 
 def _checks_rate(predictor: Predictor) -> bool:
@@ -179,7 +196,8 @@ def _find_rate(
     predictor: Predictor, batches: Sequence[Batch], request: Request, notices: Notices
 ) -> tuple[float | None, list[Outcome]]:
     """The present rate if the answers stand, and else the largest of RATES at which they do."""
-    damage, outcomes = _try(predictor, batches, request)
+    plains: dict[bytes, Estimates] = {}
+    damage, outcomes = _try(predictor, batches, request, plains)
     if not damage:
         if predictor.options.sampling.rate == AUTO and predictor.decided.rate is None:
             notices.add("rate", "--rate auto keeps each site's usual rate: the answers stand.")
@@ -190,25 +208,34 @@ def _find_rate(
         notices.add("wrecked", f"at this --rate, {damage}. Without the option, one is chosen at which they stand.")
         return None, outcomes
 
-    sites, standing = predictor.engine.prepared.sites, {}
+    base, sites = predictor.engine, predictor.engine.prepared.sites
+    standing: list[tuple[Engine, list[Outcome]]] = []
     lower = [rate for rate in RATES if any(site.rate is None or rate < site.rate for site in sites)]
 
     def stands(rate: float) -> bool:
-        found, standing[rate] = _try(predictor, batches, request, rate=rate)
+        found, outcomes = _try(predictor, batches, request, plains, rate=rate)
+        if not found:
+            standing[:] = [(base.with_settings(replace(base.asked, rate=rate)), outcomes)]
         return not found
 
     # Less dropout is taken to do less harm.
     if (at := bisect.bisect_left(lower, True, key=stands)) == len(lower):
-        raise WreckedError(f"dropout wrecks the model's answers: {damage}. {_fewer_sites(predictor, batches, request)}")
+        way_out = _fewer_sites(predictor, batches, request, plains)
+        raise WreckedError(f"dropout wrecks the model's answers: {damage}. {way_out}")
     notices[:] = [each for each in notices if each.code != "rate"]
     notices.add("rate", f"chose {lower[at]:g} as the rate. At a higher one, {damage}. --rate sets another.")
-    return lower[at], standing[lower[at]]
+    # The last rate that stood is the highest.
+    [(engine, outcomes)] = standing
+    base.keep(engine)
+    return lower[at], outcomes
 
 
-def _fewer_sites(predictor: Predictor, batches: Sequence[Batch], request: Request) -> str:
+def _fewer_sites(
+    predictor: Predictor, batches: Sequence[Batch], request: Request, plains: dict[bytes, Estimates]
+) -> str:
     for fewer in ("head", "auto,last=1"):
         with contextlib.suppress(ModelError):
-            if not _try(predictor, batches, request, sites=fewer, rate=None)[0]:
+            if not _try(predictor, batches, request, plains, sites=fewer, rate=None)[0]:
                 return f"No usual rate saves them, but they stand with --sites {fewer}."
     return (
         "No usual rate saves them. Choose other --sites, which `onnxdrop inspect` lists, or do without dropout: "
@@ -226,7 +253,7 @@ def _checks_precision(predictor: Predictor) -> bool:
 def _check_precision(predictor: Predictor, batches: Sequence[Batch], request: Request, notices: Notices) -> int:
     """Sample a quarter of a survey in float32 too, under the same masks, and return the number of those rows."""
     engine, task = predictor.engine, predictor.whole_task
-    exact = Engine(engine.model, replace(engine.asked, precision=EXACT, sure=None, tolerance=None))
+    exact = engine.with_settings(replace(engine.asked, precision=EXACT, sure=None, tolerance=None))
     rounding, damage = Rounding(engine.device.precision), Damage()
 
     def beside_exact(feeds: Feeds, ids: Array, keep_samples: bool) -> Estimates:

@@ -188,8 +188,61 @@ _PLAIN = {
     "rows interleaved at the dropout": (
         """t = Transpose<perm=[1,0,2]>(x) m = Reshape(t, a) d = Dropout(m) r = Reshape(d, b)
         u = Transpose<perm=[1,0,2]>(r) y = Flatten(u)""",
-        "row by row",
+        "folded",
         {"a": ints(-1, 6), "b": ints(4, -1, 6)},
+    ),
+    "an operator without a rule, before the dropout": (
+        """m = MeanVarianceNormalization<axes=[1]>(x) d = Dropout(m) y = Flatten(d)""",
+        "batched",
+        {},
+    ),
+    "an operator without a rule, and the time first": (
+        """t = Transpose<perm=[1,0,2]>(x) m = com.microsoft.Trilu<upper=0>(t, far) d = Dropout(m)
+        u = Transpose<perm=[1,0,2]>(d) y = Flatten(u)""",
+        "batched",
+        {"far": np.int64(9)},
+    ),
+    "dropout in a scan over the time": (
+        """z = ReduceMax<keepdims=0>(x, a) y = Scan<num_scan_inputs=1, scan_input_axes=[1], body =
+        b (float[N,6] h, float[N,6] e) => (float[N,6] o) { s = Add(h, e) t = Tanh(s) o = Dropout(t) }>(z, x)""",
+        "batched",
+        {"a": ints(1)},
+    ),
+    "dropouts in a loop that have the rows on different axes": (
+        """l = Loop(n, "", x) <body = b (int64 i, bool c, float[N,4,6] h) => (bool k, float[N,4,6] o) {
+            k = Identity(c) d = Dropout(h) t = Transpose<perm=[1,0,2]>(d) e = Dropout(t)
+            o = Transpose<perm=[1,0,2]>(e) }>
+        y = Flatten(l)""",
+        "row by row",
+        {"n": np.int64(2)},
+    ),
+    "an open slice": (
+        """d = Dropout(x) s = Slice(d, a, b) y = Flatten(s)""",
+        "folded",
+        {"a": ints(0, 1), "b": ints(10**9, 10**9)},
+    ),
+    "a gather by several indices": (
+        """d = Dropout(x) k = Greater(x, w) c = Cast<to=7>(k) i = Slice(c, a, b, e) g = GatherND<batch_dims=1>(d, i)
+        y = Flatten(g)""",
+        "folded",
+        {"w": (6,), "a": ints(0), "b": ints(1), "e": ints(2)},
+    ),
+    "a scatter within each row": (
+        """d = Dropout(x) m = ArgMax<axis=2>(x) u = ReduceMean(d, a) s = ScatterElements<axis=2>(d, m, u)
+        y = Flatten(s)""",
+        "folded",
+        {"a": ints(2)},
+    ),
+    "a one-hot mask": (
+        """d = Dropout(x) s = Sign(d) c = Cast<to=7>(s) h = OneHot<axis=0>(c, n, v) m = Mul(h, d)
+        t = Transpose<perm=[1,0,2,3]>(m) y = Flatten(t)""",
+        "folded",
+        {"n": np.int64(3), "v": np.float32([0.5, 1])},
+    ),
+    "a warp": (
+        """d = Dropout(x) i = Reshape(d, a) g = Reshape(x, b) s = GridSample(i, g) y = Flatten(s)""",
+        "folded",
+        {"a": ints(-1, 1, 4, 6), "b": ints(-1, 4, 3, 2)},
     ),
     "rows reversed at the dropout": (
         """r = Slice(x, a, b, c, a) d = Dropout(r) u = Slice(d, a, b, c, a) y = Flatten(u)""",
@@ -200,13 +253,13 @@ _PLAIN = {
         """l = Loop(n, "", x) <body = b (int64 i, bool c, float[N,4,6] h) => (bool k, float[N,4,6] o) {
             k = Identity(c) t = Tanh(h) o = Dropout(t) }>
         y = Flatten(l)""",
-        "row by row",
+        "batched",
         {"n": np.int64(2)},
     ),
     "a sequence across the cut": (
         """q = SplitToSequence<axis=1>(x) a = SequenceAt(q, i) d = Dropout(a) r = SequenceInsert(q, d)
         c = ConcatFromSequence<axis=1>(r) y = Flatten(c)""",
-        "row by row",
+        "batched",
         {"i": np.int64(1)},
     ),
 }

@@ -185,3 +185,15 @@ def test_the_command(cli, tmp_path):
     np.testing.assert_allclose(actual, expected, atol=1e-5)
     refused = cli("mc-export", "models/digits.onnx", "-o", tmp_path / "no.onnx", "--samples", 1)
     assert (refused.status, list(tmp_path.iterdir())) == (2, [output])
+
+
+@pytest.mark.parametrize("length", [3, 32, 64])
+@pytest.mark.parametrize("perm", ["0,1,2", "1,0,2"], ids=["rows first", "tokens first"])
+def test_tokens_that_are_merged_with_the_rows_may_have_any_length(length, perm):
+    source = model(
+        f"""g (float[N,L,6] x) => (float[N,L,6] y) {{ t = Transpose<perm=[{perm}]>(x) s = Shape(t) m = Reshape(t, a)
+            d = Dropout(m) r = Reshape(d, s) y = Transpose<perm=[{perm}]>(r) }}""",
+        a=ints(-1, 6),
+    )
+    assert_matches(source, {"x": normal(2, length, 6)})
+    assert mc_export(source).report.plan == "folded"

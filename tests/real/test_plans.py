@@ -80,3 +80,15 @@ def test_dynamic_quantisation_is_never_folded():
     samples = mc.run(feeds, keep_samples=True)["last_hidden_state"].samples
     assert (mc.report.plan, mc.couples_rows) == ("batched", True)
     close(samples, row_by_row(path, feeds, SAMPLES)["last_hidden_state"])
+
+
+@pytest.mark.parametrize(("tokens", "past"), [(5, 0), (1, 4)])
+def test_either_branch_of_a_merged_decoder_is_folded(tokens, past):
+    path, feeds = real_models.whisper_decoder(), real_models.whisper_inputs(tokens, past)
+    mc = onnxdrop.MonteCarlo(path, 3, rate=0.02, outputs=["logits"], row_keys="position")
+    samples = mc.run(feeds, keep_samples=True)["logits"].samples
+    assert mc.report.plan == "folded", mc.report.reason
+    enabled = onnxdrop.enable(path, rate=0.02, inputs=["keys"]).model.SerializeToString()
+    [last] = onnxdrop.InferenceSession(enabled).run(["logits"], feeds | {"onnxdrop.keys": np.array([[0, 0, 2, 0]])})
+    np.testing.assert_allclose(samples[2], last, atol=5e-3)
+    assert np.abs(samples[1] - last).max() > 0.1

@@ -1,5 +1,7 @@
 """A matrix of weights in 8 bits, with a step for each column."""
 
+import os
+from concurrent.futures import ThreadPoolExecutor
 from typing import Final
 
 import numpy as np
@@ -13,6 +15,8 @@ _UNMIX: Final = mix(np.eye(PARTS, dtype=np.float32)) / np.float32(PARTS)
 _TOP_SUM: Final = np.float32(GROUP_BOUND - GROUPS[0].sum() / 2)
 # The columns that are worked on at a time. The copies then stay in the cache, and BLAS starts no threads.
 _WIDTH: Final = 128
+# More would mostly wait for the interpreter.
+_THREADS: Final = min(os.cpu_count() or 1, 4)
 
 
 def quantize_weights(values: Floats) -> tuple[NDArray[np.int8], Floats] | None:
@@ -23,7 +27,8 @@ def quantize_weights(values: Floats) -> tuple[NDArray[np.int8], Floats] | None:
     depth, columns = values.shape
     padded = depth + -depth % PARTS
     levels, steps = np.empty((padded, columns), np.int8), np.empty(columns, np.float32)
-    for first in range(0, columns, _WIDTH):
+
+    def fill(first: int) -> bool:
         chosen = slice(first, min(first + _WIDTH, columns))
         width = chosen.stop - first
         piece, mixed = np.zeros((2, padded, width), np.float32)
@@ -37,7 +42,10 @@ def quantize_weights(values: Floats) -> tuple[NDArray[np.int8], Floats] | None:
             # One weight fits a byte if it takes at most half of the bound.
             reach = np.maximum(sides.max(axis=(0, 1), initial=LEAST_REACH), 2 * np.abs(mixed).max(axis=0))
         if not np.isfinite(reach).all():
-            return None
+            return False
         mixed *= _TOP_SUM / reach
         levels[:, chosen], steps[chosen] = np.rint(mixed, out=mixed), reach / _TOP_SUM
-    return levels, steps
+        return True
+
+    with ThreadPoolExecutor(_THREADS) as pool:
+        return (levels, steps) if all(pool.map(fill, range(0, columns, _WIDTH))) else None
