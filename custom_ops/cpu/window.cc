@@ -17,11 +17,21 @@ constexpr int64_t kGrain = 1 << 16;
 constexpr int64_t kLeastInPart = 128, kMostInPart = 1024;
 // Splitting a window's columns any finer gives rows too short to stream.
 constexpr int64_t kLeastColumns = 128;
+// A narrower window spends its time on sums across lanes, which the transposed forward pass of AVX2 avoids.
+[[maybe_unused]] constexpr int64_t kLeastForWideDots = 96;
 constexpr int64_t kCopyBytes = 1 << 20;
 
+// The choice depends on no other size than the width, so that no example's result depends on the rest of its batch.
 template <class T>
-BandKernels<T> band_kernels() {
+BandKernels<T> band_kernels([[maybe_unused]] int64_t width) {
 #ifdef ONNXDROP_X86
+  if constexpr (!std::is_same_v<T, double>) {
+    if (instruction_set() == InstructionSet::kAvx512) {
+      BandKernels<T> kernels = avx512_band_kernels<T>();
+      if (width < kLeastForWideDots) kernels.forward = avx2_band_kernels<T>().forward;
+      return kernels;
+    }
+  }
   if (instruction_set() != InstructionSet::kPortable) return avx2_band_kernels<T>();
 #endif
   return portable_band_kernels<T>();
@@ -61,7 +71,7 @@ void forward(const WindowCall& call, const Executor& executor) {
                             static_cast<const T*>(call.w),
                             static_cast<const T*>(call.b),
                             static_cast<T*>(call.result)};
-  const BandKernels<T> kernels = band_kernels<T>();
+  const BandKernels<T> kernels = band_kernels<T>(windows.width);
   for_each_band(executor, windows, parts, [&](const Band& part) { kernels.forward(args, part); });
 }
 
@@ -77,7 +87,7 @@ void grad(const WindowCall& call, const Executor& executor) {
   constexpr bool kWidened = !std::is_same_v<T, Real<T>>;
   const std::unique_ptr<Real<T>[]> widened(kWidened ? new Real<T>[windows.batch * windows.width] : nullptr);
   Real<T>* sums = kWidened ? widened.get() : static_cast<Real<T>*>(call.result);
-  const BandKernels<T> kernels = band_kernels<T>();
+  const BandKernels<T> kernels = band_kernels<T>(windows.width);
   run_tasks(executor, groups * slices, [&](int64_t task) {
     const Span group = share(runs.size(), groups, task / slices), columns = share(windows.width, slices, task % slices);
     const int64_t size = columns.end - columns.begin;
@@ -171,7 +181,7 @@ void accumulate(const WindowCall& call, const Executor& executor) {
                                  0};
   copy_unless_same(call.w, call.result, windows.rows * windows.columns * sizeof(T), executor);
   copy_unless_same(call.b, call.new_b, windows.rows * sizeof(T), executor);
-  const BandKernels<T> kernels = band_kernels<T>();
+  const BandKernels<T> kernels = band_kernels<T>(windows.width);
   for_each_band(executor, windows, bands.all(), [&](const Band& band) {
     T *w = static_cast<T*>(call.result) + band.rows.begin * windows.columns,
       *b = static_cast<T*>(call.new_b) + band.rows.begin;

@@ -72,5 +72,8 @@ template <class T>
 BandKernels<T> portable_band_kernels();
 template <class T>
 BandKernels<T> avx2_band_kernels();
+// Only for float and Float16.
+template <class T>
+BandKernels<T> avx512_band_kernels();
 
 }  // namespace onnxdrop::cpu

@@ -2,7 +2,8 @@
 //
 // Lone examples take a band in strips of eight rows, each from left to right, so that overlapping windows find the
 // strip in the first-level cache. Eight rows stay there at any stride; whole windows of a matrix whose side is a power
-// of two evict themselves. Examples that have the same window take the band as a matrix product.
+// of two evict themselves. The rows of a window are too short for the hardware to learn to fetch them ahead, so each
+// piece fetches a later one as it goes. Examples that have the same window take the band as a matrix product.
 //
 // Everything here has internal linkage, so the linker cannot give one instruction set another's copy.
 #pragma once
@@ -14,9 +15,9 @@ namespace onnxdrop::cpu {
 namespace {
 
 // S provides Vector, kLanes, splat, load, store, add, multiply, multiply_add, totals, widen and prefetch. load and
-// store take a count when only the first lanes exist, and load then gives zeros in the others. Lane i of totals(v) is
-// the sum of the lanes of v[i], added in the same order for each i. kTransposes says whether S also has what
-// TransposedForward needs.
+// store take a count when only the first lanes exist, and load then gives zeros in the others. Lane i of totals(v), for
+// i below kStrip, is the sum of the lanes of v[i], added in the same order for each i. kTransposes says whether S also
+// has what TransposedForward needs.
 template <class S, class T>
 class WindowLoops {
  public:
@@ -29,6 +30,9 @@ class WindowLoops {
   static constexpr int kStrip = 8;
   // Runs that go down a band together. Their inputs stay in the second-level cache from one strip to the next.
   static constexpr int kGroup = 128;
+  static constexpr int kLead = 2;
+  // How many windows hold each weight of a crowded band, on average.
+  static constexpr int kCrowd = 4;
   // The columns that a matrix product takes at a time.
   static constexpr int kPanel = 2 * kLanes;
   using Factors = R[kTallestBand];
@@ -51,8 +55,26 @@ class WindowLoops {
     count >= kLanes ? S::store(to, values) : S::store(to, values, count);
   }
 
-  // Calls visit(run, row, count) for the `count` rows that each lone example has in each strip of the band. `weights`
-  // is the band's first row from `first_column` on, and serves only to fetch ahead.
+  // The rows of the piece whose turn is kLead pieces from now. With a stride of 0, only the first.
+  template <class E>
+  struct Ahead {
+    const E* corner;
+    int64_t stride;
+    bool is_wanted;
+
+    ONNXDROP_INLINE void fetch(int64_t column) const {
+      ONNXDROP_UNROLL
+      for (int r = 0; r < kStrip; ++r) S::prefetch(corner + r * stride + column);
+    }
+
+    // To be called for each vector of a sweep. Spread out like this, the fetches overlap with the arithmetic.
+    ONNXDROP_INLINE void keep_pace(int64_t column) const {
+      if (is_wanted && (kLanes >= kInLine<E> || column % kInLine<E> == 0)) fetch(column);
+    }
+  };
+
+  // Calls visit(run, row, count, ahead) for the `count` rows that each lone example has in each strip of the band.
+  // `weights` is the band's first row from `first_column` on, and serves only to fetch ahead.
   template <class E, class Visit>
   ONNXDROP_INLINE static void for_each_piece(const Band& band, const WindowShape& shape, const E* weights,
                                              int64_t first_column, Visit visit) {
@@ -78,21 +100,26 @@ class WindowLoops {
           total += begin < end;
         }
       }
+      // In a crowd, most of a piece has just been read for its neighbours.
+      const int64_t reach = runs[min(kGroup, band.count - first) - 1]->left + shape.width - runs[0]->left;
+      const bool is_crowded = total * kStrip * shape.width >= kCrowd * height * reach;
       for (int i = 0; i < total; ++i) {
-        // One line of each row starts its address translation and the hardware's own stream. More lines were slower.
-        const Piece ahead = pieces[min(i + 2, total - 1)], piece = pieces[i];
-        const E* corner = weights + (runs[ahead.run]->left - first_column);
-        ONNXDROP_UNROLL
-        for (int r = 0; r < kStrip; ++r) S::prefetch(corner + min(ahead.begin + r, ahead.end - 1) * shape.stride);
-        visit(*runs[piece.run], band.rows.begin + piece.begin, piece.end - piece.begin);
+        const Piece later = pieces[min(i + kLead, total - 1)], piece = pieces[i];
+        const int strip = later.begin / kStrip * kStrip;
+        const bool fills_strip = 2 * (later.end - later.begin) >= kStrip && strip + kStrip <= height;
+        const E* row = weights + (fills_strip ? strip : later.begin) * shape.stride;
+        const Ahead<E> ahead{row + (runs[later.run]->left - first_column), fills_strip ? shape.stride : 0, !is_crowded};
+        visit(*runs[piece.run], band.rows.begin + piece.begin, piece.end - piece.begin, ahead);
+        // A row that starts within a line reaches into one more.
+        if (shape.width > 0) ahead.fetch(shape.width - 1);
       }
     }
   }
 
   // Writes `count` outputs, at most kRows, for each of kExamples examples. `row` is a row of the weights.
-  template <int kRows, int kExamples>
+  template <int kRows, int kExamples, class Fetch>
   ONNXDROP_INLINE static void dots(const ForwardArgs<T>& args, const Run& run, int64_t first, int64_t row,
-                                   int64_t count) {
+                                   int64_t count, Fetch fetch) {
     const T *w[kRows], *x[kExamples];
     Vector sums[kExamples][kRows];
     ONNXDROP_UNROLL
@@ -103,6 +130,7 @@ class WindowLoops {
     }
     for (int e = 0; e < kExamples; ++e) x[e] = args.x + run.examples[first + e] * args.shape.width;
     sweep<S>(args.shape.width, [&](int64_t i, auto... lanes) ONNXDROP_INLINE {
+      fetch(i);
       Vector inputs[kExamples];
       for (int e = 0; e < kExamples; ++e) inputs[e] = S::load(x[e] + i, lanes...);
       ONNXDROP_UNROLL
@@ -117,9 +145,10 @@ class WindowLoops {
       ONNXDROP_UNROLL
       for (int r = 0; r < kRows; r += kLanes) {
         if (r >= count) break;
-        Vector terms[kLanes];
+        constexpr int kTerms = kLanes < kStrip ? kLanes : kStrip;
+        Vector terms[kTerms];
         ONNXDROP_UNROLL
-        for (int lane = 0; lane < kLanes; ++lane) terms[lane] = sums[e][(r + lane) % kRows];
+        for (int lane = 0; lane < kTerms; ++lane) terms[lane] = sums[e][(r + lane) % kRows];
         store_some(y + r, S::add(S::totals(terms), load_some(args.b + row + r, count - r)), count - r);
       }
     }
@@ -129,7 +158,8 @@ class WindowLoops {
     for (int64_t row = rows.begin; row < rows.end; row += 4) {
       const int64_t count = min(4, rows.end - row);
       // The last three examples may overlap the three before them.
-      for (int64_t e = 0; e < run.count; e += 3) dots<4, 3>(args, run, min(e, run.count - 3), row, count);
+      for (int64_t e = 0; e < run.count; e += 3)
+        dots<4, 3>(args, run, min(e, run.count - 3), row, count, [](int64_t) {});
     }
   }
 
@@ -144,9 +174,12 @@ class WindowLoops {
       if (TransposedForward<S, T>::pays(args.shape, band)) return TransposedForward<S, T>::forward(shared, band);
     }
     const T* weights = args.w + band.rows.begin * args.shape.stride;
-    for_each_piece(band, args.shape, weights, 0, [&](const Run& run, int64_t row, int64_t count) ONNXDROP_INLINE {
-      count == kStrip ? dots<kStrip, 1>(args, run, 0, row, kStrip) : dots<kStrip, 1>(args, run, 0, row, count);
-    });
+    const auto multiply = [&](const Run& run, int64_t row, int64_t count, const Ahead<T>& ahead) ONNXDROP_INLINE {
+      const auto fetch = [&](int64_t i) ONNXDROP_INLINE { ahead.keep_pace(i); };
+      count == kStrip ? dots<kStrip, 1>(args, run, 0, row, kStrip, fetch)
+                      : dots<kStrip, 1>(args, run, 0, row, count, fetch);
+    };
+    for_each_piece(band, args.shape, weights, 0, multiply);
   }
 
   // C[count, width] += A[count, depth] * B[depth, width], where the rows of B and of C lie anywhere.
@@ -198,7 +231,7 @@ class WindowLoops {
     }
     const int64_t stride = args.shape.stride, width = args.columns.end - args.columns.begin;
     const T* weights = args.w + band.rows.begin * stride + args.columns.begin;
-    for_each_piece(band, args.shape, weights, 0, [&](const Run& run, int64_t row, int64_t count) ONNXDROP_INLINE {
+    const auto add_terms = [&](const Run& run, int64_t row, int64_t count, const Ahead<T>& ahead) ONNXDROP_INLINE {
       R* dx = args.dx + *run.examples * args.shape.width + args.columns.begin;
       const T* dy = args.dy + *run.examples * args.shape.height + (row - run.top);
       in_powers_of_two<kStrip>(count, [&](int64_t first, auto size) ONNXDROP_INLINE {
@@ -208,13 +241,15 @@ class WindowLoops {
         ONNXDROP_UNROLL
         for (int r = 0; r < kRows; ++r) factors[r] = S::splat(S::widen(dy[first + r]));
         sweep<S>(width, [&](int64_t i, auto... lanes) ONNXDROP_INLINE {
+          if (first == 0) ahead.keep_pace(i);
           Vector sum = S::load(dx + i, lanes...);
           ONNXDROP_UNROLL
           for (int r = 0; r < kRows; ++r) sum = S::multiply_add(factors[r], S::load(w + r * stride + i, lanes...), sum);
           S::store(dx + i, sum, lanes...);
         });
       });
-    });
+    };
+    for_each_piece(band, {args.shape.height, width, stride}, weights, 0, add_terms);
   }
 
   // `w` is the first of the run's weights in `rows`.
@@ -251,7 +286,7 @@ class WindowLoops {
       }
       if (run.count > 1) accumulate_product(shared, run, rows, weights_at(run, rows.begin));
     }
-    const auto update = [&](const Run& run, int64_t row, int64_t count) ONNXDROP_INLINE {
+    const auto update = [&](const Run& run, int64_t row, int64_t count, const Ahead<R>& ahead) ONNXDROP_INLINE {
       const T *x = args.x + *run.examples * width, *dy = args.dy + *run.examples * height + (row - run.top);
       in_powers_of_two<4>(count, [&](int64_t first, auto size) ONNXDROP_INLINE {
         constexpr int kRows = decltype(size)::value;
@@ -260,6 +295,7 @@ class WindowLoops {
         ONNXDROP_UNROLL
         for (int r = 0; r < kRows; ++r) steps[r] = S::splat(args.scale * S::widen(dy[first + r]));
         sweep<S>(width, [&](int64_t i, auto... lanes) ONNXDROP_INLINE {
+          if (first == 0) ahead.keep_pace(i);
           // Loads first: where rows are a multiple of 4096 bytes apart, a load waits for the store to the row above.
           const Vector inputs = S::load(x + i, lanes...);
           Vector sums[kRows];

@@ -14,6 +14,10 @@
 namespace onnxdrop::cpu {
 namespace {
 
+// The elements in a cache line.
+template <class E>
+constexpr int kInLine = 64 / sizeof(E);
+
 inline int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
 inline int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
 

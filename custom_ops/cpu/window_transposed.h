@@ -67,7 +67,6 @@ class TransposedForward {
   static constexpr int kWidest = 128;
   // How often a copied weight must be used, on average.
   static constexpr int kLeastUses = 6;
-  static constexpr int kInLine = 64 / sizeof(T);
 
   struct alignas(sizeof(R) * kLanes) Column {
     R rows[kLanes];
@@ -80,8 +79,8 @@ class TransposedForward {
   ONNXDROP_INLINE static void prefetch(const ForwardArgs<T>& args, const Run& run, Span band) {
     const Span rows = overlap(run, args.shape.height, band);
     const T *x = args.x + *run.examples * args.shape.width, *y = args.y + *run.examples * args.shape.height;
-    for (int64_t i = 0; i < args.shape.width; i += kInLine) S::prefetch(x + i);
-    for (int64_t row = rows.begin; row < rows.end; row += kInLine) S::prefetch(y + (row - run.top));
+    for (int64_t i = 0; i < args.shape.width; i += kInLine<T>) S::prefetch(x + i);
+    for (int64_t row = rows.begin; row < rows.end; row += kInLine<T>) S::prefetch(y + (row - run.top));
   }
 
   // Copies `columns` of the band so that to[v * width + i] holds kLanes rows of column i, from row v * kLanes on.

@@ -36,6 +36,7 @@ def test_results_are_close_with_and_without_the_optional_inputs(backend, case, b
         pytest.param(110, (150, 40), (70, 19), "mixed", id="products among lone examples"),
         pytest.param(101, (10, 40), (10, 33), "same", id="dense layer"),
         pytest.param(20, (530, 300), (21, 17), "scattered", id="mostly unused matrix"),
+        pytest.param(60, (75, 400), (29, 131), "mixed", id="wide products among lone examples"),
         pytest.param(1, (520, 290), (513, 270), "edges", id="one large window"),
     ],
 )
@@ -49,6 +50,14 @@ def test_every_size_around_the_vector_widths(backend, dtype):
     for size in (*range(1, 10), 15, 16, 17, 31, 33):
         case = make_case(9, (size + 9, 36), (size, 34 - size), dtype, "mixed", seed=size, whole=True)
         assert_equal(case.run(backend), case.expected())
+
+
+@settings(max_examples=25)
+@given(st.integers(90, 165), st.integers(1, 20), st.sampled_from(DTYPES), st.sampled_from(PATTERNS))
+def test_wide_windows_of_any_size(backend, width, height, dtype, pattern):
+    """From a width of 96, AVX-512 has a forward pass of its own."""
+    case = make_case(9, (height + 11, width + 40), (height, width), dtype, pattern, seed=width, whole=True)
+    assert_equal(case.run(backend), case.expected())
 
 
 def test_each_vector_instruction_set_gets_the_vector_kernels(backend):
@@ -72,8 +81,9 @@ def test_the_thread_count_changes_no_bit(backend, dtype):
 
 
 @each_dtype
-def test_a_row_does_not_depend_on_the_rest_of_the_batch(backend, dtype):
-    case = make_case(30, (90, 60), (21, 43), dtype, "mixed")
+@pytest.mark.parametrize("width", [43, 107])
+def test_a_row_does_not_depend_on_the_rest_of_the_batch(backend, dtype, width):
+    case = make_case(30, (90, width + 17), (21, width), dtype, "mixed")
     y, dx, *_ = case.run(backend)
     for rows in ([0], [3], [29, 7, 8]):
         alone = case.take(rows).run(backend)
@@ -83,7 +93,8 @@ def test_a_row_does_not_depend_on_the_rest_of_the_batch(backend, dtype):
 
 @each_dtype
 @pytest.mark.parametrize(
-    ("rows", "width"), [*((75, width) for width in (3, 4, 8, 9, 11, 12, 13, 15, 16, 128, 129)), (129, 43), (577, 21)]
+    ("rows", "width"),
+    [*((75, width) for width in (3, 4, 8, 9, 11, 12, 13, 15, 16, 95, 128, 129)), (129, 43), (577, 21)],
 )
 def test_a_crowded_band_gives_the_bits_of_lone_examples(backend, dtype, rows, width):
     """The vector kernels transpose such a band. The NaNs are in the copy, and must stay out of other windows."""
