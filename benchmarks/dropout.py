@@ -19,7 +19,6 @@ from benchmarks.timing import REST, print_table, race
 from onnxdrop import ops
 from onnxdrop.reference import dropout as reference
 from onnxdrop.runtime.doctor import diagnose
-from onnxdrop.torch import Dropout
 
 RATIO = 0.1
 INPUTS = ("x", "ratio", "keys", "active")
@@ -147,39 +146,9 @@ def backward_operators() -> Iterator[Sequence[str]]:
         yield str(case), *map(microseconds, race(runners, rounds=15).values())
 
 
-def saved_bytes(function: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) -> int:
-    sizes = []
-
-    def count(tensor: torch.Tensor) -> torch.Tensor:
-        sizes.append(tensor.nbytes)
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
-        function(x)
-    return sum(sizes)
-
-
-def training_steps() -> Iterator[Sequence[str]]:
-    torch.set_num_threads(1)
-    functions: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
-        "`onnxdrop.torch.Dropout`": Dropout(RATIO),
-        "`torch.nn.Dropout`": torch.nn.Dropout(RATIO),
-        "`torch.native_dropout`": lambda x: torch.native_dropout(x, RATIO, True)[0],
-    }
-    inputs = [torch.randn(2**power, requires_grad=True) for power in (20, 16, 12)]
-
-    def step(function: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) -> object:
-        return torch.autograd.grad(function(x), x, x)
-
-    races = [race({name: functools.partial(step, each, x) for name, each in functions.items()}) for x in inputs]
-    for name, function in functions.items():
-        yield name, f"{saved_bytes(function, inputs[0]):,}", *(microseconds(seconds[name]) for seconds in races)
-
-
 def print_backward() -> None:
     names = ("Dropout", "DropoutGrad", "DropoutMask", "DropoutApply")
     print_table(("Tensor", *(f"{name} (µs)" for name in names)), backward_operators())
-    print_table(("Layer", "Bytes kept, 2^20", "Step, 2^20 (µs)", "2^16 (µs)", "2^12 (µs)"), training_steps())
 
 
 TABLES: dict[str, Callable[[], None]] = {

@@ -5,6 +5,7 @@
 Every runner reads the same float32 weights, and its result is checked against the reference before it is timed.
 """
 
+import argparse
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -26,9 +27,10 @@ Runners = dict[str, Callable[[], Any]]
 
 THREADS = 2
 # (batch, side of the matrix, side of a window)
-SHAPES = ((512, 4096, 32), (4096, 1024, 64), (512, 4096, 128), (128, 8192, 512))
+SHAPES = ((512, 4096, 32), (4096, 1024, 64), (512, 4096, 128), (256, 6144, 256), (128, 8192, 512))
 OURS, LOOP, SPLIT_LOOP = "onnxdrop", "NumPy loop", "NumPy loop, split"
 SCALE = np.array(-1e-3, np.float32)
+MEMORY_SHAPE = (THREADS, 4096, 8192)
 POOL = ThreadPoolExecutor(THREADS - 1)
 
 HEADER = '<ir_version: 8, opset_import: ["" : 18, "ai.onnxdrop.sparse" : 1]>'
@@ -101,18 +103,15 @@ class Problem:
         return int(np.count_nonzero(covered)) * self.w.itemsize
 
 
-def load(graph: str, constants: Mapping[str, Array] = {}) -> onnxdrop.InferenceSession:
+def load(graph: str) -> onnxdrop.InferenceSession:
     model = onnx.parser.parse_model(HEADER + graph)
-    for name, value in constants.items():
-        model.graph.initializer.append(onnx.numpy_helper.from_array(value, name))
-        model.graph.input.remove(next(info for info in model.graph.input if info.name == name))
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = THREADS
     return onnxdrop.InferenceSession(model.SerializeToString(), options)
 
 
-def runner(graph: str, tensors: Mapping[str, Array], constants: Mapping[str, Array] = {}) -> Callable[[], Array]:
-    session = load(graph, constants)
+def runner(graph: str, tensors: Mapping[str, Array]) -> Callable[[], Array]:
+    session = load(graph)
     feeds = {info.name: tensors[info.name] for info in session.get_inputs()}
     return lambda: session.run(None, feeds)[0]
 
@@ -177,7 +176,6 @@ def forward(p: Problem) -> tuple[Runners, Array]:
     tensors = {**vars(p), "blocks": p.w.reshape(-1, p.side)}
     runners = {
         OURS: runner(graph, tensors),
-        f"{OURS}, initializer": runner(graph, tensors, {"w": p.w}),
         **numpy_loops(p, left=False),
         "PyTorch gather": torch_gather(p, left=False),
         "ONNX gather": runner(GATHER.format(side=p.side, across=across, last=across - 2), tensors),
@@ -228,34 +226,45 @@ def checked(runners: Runners, expected: Array) -> Runners:
     return runners
 
 
-def read_bandwidth() -> float:
-    """Bytes a second from main memory: the better of a BLAS product and a maximum, over 256 MB."""
-    data = np.ones((THREADS, 4096, 8192), np.float32)
-    matrix = data.reshape(-1, 8192)
-    readers = {"product": lambda: matrix @ matrix[0], "maximum": lambda: on_both_threads(lambda half: data[half].max())}
-    return data.nbytes / min(race(readers, rounds=5, rest=REST).values())
+def memory_readers(data: Array) -> Runners:
+    """Two ways to stream all of `data`, which no cache holds."""
+    matrix = data.reshape(-1, data.shape[-1])
+    return {"product": lambda: matrix @ matrix[0], "maximum": lambda: on_both_threads(lambda half: data[half].max())}
+
+
+PASSES: dict[str, Callable[[Problem], Runners]] = {
+    "forward": lambda p: checked(*forward(p)),
+    "gradient": lambda p: checked(*grad(p)),
+    "update": update,
+}
+
+
+def measure(name: str, shape: tuple[int, int, int], data: Array) -> dict[str, str]:
+    """Memory's speed is measured in the same race, since it changes with the load on the machine's other cores."""
+    p, readers = Problem.draw(*shape), memory_readers(data)
+    # A turn is long, since two threads that have just woken may share a core at first.
+    seconds = race(PASSES[name](p) | readers, rounds=5, least=0.12, rest=REST)
+    limit = data.nbytes / min(seconds.pop(reader) for reader in readers)
+    best = min(value for runner, value in seconds.items() if runner != OURS)
+    return {
+        "batch, matrix, window": ", ".join(map(str, shape)),
+        **{runner: f"{value * 1e3:.3g}" for runner, value in seconds.items()},
+        "best peer / onnxdrop": f"{best / seconds[OURS]:.1f}",
+        "distinct weights, GB/s": f"{p.distinct_bytes() / seconds[OURS] / 1e9:.0f}",
+        "memory, GB/s": f"{limit / 1e9:.0f}",
+    }
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--table", action="append", choices=PASSES, help="print only this table; may be repeated")
+    tables = parser.parse_args().table or PASSES
     torch.set_num_threads(THREADS)
     threadpool_limits(THREADS)
-    print(f"Reading main memory: {read_bandwidth() / 1e9:.0f} GB/s\n")
-    tables: dict[str, list[dict[str, object]]] = {"Forward": [], "Gradient": [], "Update": []}
-    for shape in SHAPES:
-        p = Problem.draw(*shape)
-        sizes = {"windows": p.x.nbytes * p.side, "distinct": p.distinct_bytes()}
-        passes = (lambda p: checked(*forward(p)), lambda p: checked(*grad(p)), update)
-        for rows, make in zip(tables.values(), passes, strict=True):
-            seconds = race(make(p), rounds=9, rest=REST)
-            best = min(value for name, value in seconds.items() if not name.startswith(OURS))
-            rows.append(
-                {"batch, matrix, window": ", ".join(map(str, shape))}
-                | {name: f"{value * 1e3:.3g}" for name, value in seconds.items()}
-                | {"best peer / onnxdrop": f"{best / seconds[OURS]:.1f}"}
-                | {f"{name} GB/s": f"{size / seconds[OURS] / 1e9:.0f}" for name, size in sizes.items()}
-            )
-    for title, rows in tables.items():
-        print(f"{title}, in milliseconds:\n")
+    data = np.ones(MEMORY_SHAPE, np.float32)
+    for name in tables:
+        rows = [measure(name, shape, data) for shape in SHAPES]
+        print(f"The {name}, in milliseconds:\n")
         print_table(list(rows[0]), (list(row.values()) for row in rows))
 
 
