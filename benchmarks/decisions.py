@@ -1,6 +1,6 @@
 """Telling unknown rows from known ones, and how `calibrate` and `drift` scale.
 
-    python -m benchmarks.decisions [text] [images] [scale]
+    python -m benchmarks.decisions [text] [modules] [images] [scale]
 
 Needs the extras `test` and `real`.
 """
@@ -10,7 +10,8 @@ import ast
 import sysconfig
 import tempfile
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -24,14 +25,30 @@ from tests.calibration import examples
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 KNOWN = ("asyncio", "email", "logging", "tkinter", "unittest", "xml")
 UNKNOWN = ("importlib", "http", "multiprocessing", "urllib")
+STDLIB = Path(sysconfig.get_path("stdlib"))
 Feeds = dict[str, np.ndarray]
 
 
 def text() -> None:
     """Which package of Python's standard library a docstring's first line is from."""
+    packages = (_docstrings((STDLIB / package).rglob("*.py"))[:220] for package in (*KNOWN, *UNKNOWN))
+    _of_texts({line: label for label, lines in enumerate(packages) for line in lines}, len(KNOWN))
+
+
+def modules() -> None:
+    """Which of 100 of its modules the line is from, with at most 24 lines of each. The other modules are unknown."""
+    skipped = {"test", "tests", "idle_test", "site-packages", "lib2to3"}
+    found = [_docstrings([path]) for path in sorted(STDLIB.rglob("*.py")) if skipped.isdisjoint(path.parts)]
+    counts = Counter(line for lines in found for line in lines)
+    own = ([line for line in lines if counts[line] == 1] for lines in found)
+    large = [lines[:24] for lines in own if len(lines) >= 12]
+    order = np.random.default_rng(0).permutation(len(large))
+    _of_texts({line: label for label, at in enumerate(order) for line in large[at]}, 100)
+
+
+def _of_texts(lines: dict[str, int], known: int) -> None:
     import transformers
 
-    lines = {line: label for label, package in enumerate((*KNOWN, *UNKNOWN)) for line in _docstrings(package)[:220]}
     tokens = transformers.AutoTokenizer.from_pretrained(ENCODER)(
         list(lines), padding="max_length", truncation=True, max_length=16, return_tensors="np"
     )
@@ -41,7 +58,7 @@ def text() -> None:
     def features(net: Any, ids: Any, mask: Any) -> Any:
         return (net(ids, mask).last_hidden_state * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
 
-    _contest("MiniLM", encoder, features, feeds, np.array(list(lines.values())), len(KNOWN))
+    _contest("MiniLM", encoder, features, feeds, np.array(list(lines.values())), known)
 
 
 def images() -> None:
@@ -73,8 +90,8 @@ def scale() -> None:
     print_table(["rows", "calibrate (s)", "drift (s)"], lines)
 
 
-def _docstrings(package: str) -> list[str]:
-    trees = (ast.parse(path.read_bytes()) for path in sorted(Path(sysconfig.get_path("stdlib"), package).rglob("*.py")))
+def _docstrings(files: Iterable[Path]) -> list[str]:
+    trees = (ast.parse(path.read_bytes()) for path in sorted(files))
     nodes = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.FunctionDef | ast.ClassDef))
     lines = sorted({(ast.get_docstring(node) or "").partition("\n")[0] for node in nodes})
     return np.random.default_rng(0).permutation([line for line in lines if len(line.split()) >= 5]).tolist()
@@ -83,12 +100,13 @@ def _docstrings(package: str) -> list[str]:
 def _contest(
     name: str, encoder: Any, features: Callable[..., Any], feeds: Feeds, labels: np.ndarray, known: int
 ) -> None:
-    """The known rows are cut in three: to train a linear head, to calibrate, and to evaluate."""
+    """The rows of each known class are cut in three: to train a linear head, to calibrate, and to evaluate."""
     import torch
     from sklearn.linear_model import LogisticRegression
 
     order = np.random.default_rng(0).permutation(len(labels))
-    train, fit, test = np.array_split(order[labels[order] < known], 3)
+    by_class = order[np.argsort(labels[order], kind="stable")][: np.sum(labels < known)]
+    train, fit, test = (by_class[start::3] for start in range(3))
     unknown = order[labels[order] >= known][: len(test)]
 
     def rows(chosen: np.ndarray) -> Feeds:
@@ -146,7 +164,7 @@ def _fastest(call: Callable[[], Any]) -> tuple[float, Any]:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (text, images, scale)}
+    parts = {part.__name__: part for part in (text, modules, images, scale)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
     for chosen in parser.parse_args().parts or parts:

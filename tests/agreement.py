@@ -10,6 +10,7 @@ import onnx
 import pytest
 
 import onnxdrop
+from tests.calibration import splits
 from tests.calibration.examples import scenes, segmenter
 from tests.mc.graphs import model, normal
 from tests.mc.test_watching import deep
@@ -28,6 +29,7 @@ class Job:
     options: dict = field(default_factory=dict)
     labels: object = None
     labelled: tuple | None = None
+    fitting: dict = field(default_factory=dict)
     calibration: Path | None = None
 
     @property
@@ -88,6 +90,12 @@ def pixels(folder):
     return Job(folder / "m.onnx", {"x": x}, {}, masks, ({"x": other}, its_masks))
 
 
+def drawn(folder, proto, draw, rows, options=(), **fitting):
+    onnx.save(proto, folder / "m.onnx")
+    (x, labels), (other, its_labels) = draw(ROWS, 0), draw(rows, 1)
+    return Job(folder / "m.onnx", {"x": x}, dict(options), labels, ({"x": other}, its_labels), fitting)
+
+
 def tokens(folder):
     path, (ids, other) = tagger(folder), np.random.default_rng(0).integers(0, 64, (2, 30, 7))
     labels = [onnxdrop.MonteCarlo(path).run_plain({"input_ids": each})["logits"].argmax(2) for each in (ids, other)]
@@ -105,10 +113,12 @@ MAKERS = {
     "placed sites": lambda folder: with_labels(dense(folder, "Identity", "logits", dropout="d = Identity(h)")),
     "lowered rate": narrow_and_deep,
     "probabilities": lambda folder: with_labels(dense(folder, "Softmax", "y", task="probabilities")),
-    "multilabel": lambda folder: dense(folder, "Sigmoid", "y"),
+    "multilabel": lambda folder: drawn(folder, splits.MULTILABEL, splits.label_sets, 600, recall=0.8),
     "regression": lambda folder: with_labels(dense(folder, "Identity", "y", 2), classes=False),
     "embedding": lambda folder: dense(folder, "Identity", "embedding"),
     "segmentation": pixels,
+    "masks at a recall": lambda folder: drawn(folder, splits.SEGMENTER, splits.small_objects, 60, recall=0.9),
+    "depth": lambda folder: drawn(folder, splits.DEPTH, splits.depths, 40, {"task": "regression"}),
     "tokens": tokens,
     "boxes": lambda folder: Job(
         detectors.detector(folder, "yolo"), {"image": detectors.images(0.5, 0.4, 0.45)}, {"task": "boxes"}
@@ -116,7 +126,8 @@ MAKERS = {
     "entities": lambda folder: texts(folder, "entities"),
     "answers": lambda folder: texts(folder, "answers"),
 }
-LABELLED = ["classification", "placed sites", "probabilities", "regression", "segmentation", "tokens"]
+BY_ROW = ["classification", "placed sites", "probabilities", "regression", "multilabel"]
+LABELLED = [*BY_ROW, "segmentation", "masks at a recall", "depth", "tokens"]
 LISTS = ["boxes", "entities", "answers"]
 
 
@@ -138,7 +149,7 @@ def make(case, folder):
     job = MAKERS[name](folder)
     if calibrated:
         job.calibration = folder / "calibration.json"
-        onnxdrop.calibrate(job.model, *job.labelled, seed=7, **job.options).save(job.calibration)
+        onnxdrop.calibrate(job.model, *job.labelled, seed=7, **job.options, **job.fitting).save(job.calibration)
     return job
 
 

@@ -10,7 +10,7 @@ import onnxdrop
 from onnxdrop import tasks
 from onnxdrop.predict.ray import Sampler
 from tests import agreement
-from tests.agreement import LABELLED, LISTS, MAKERS, assert_same, cases, without_keys
+from tests.agreement import BY_ROW, LABELLED, LISTS, MAKERS, assert_same, cases, without_keys
 
 EXPORTED = [name for name in MAKERS if name not in LISTS]
 
@@ -85,14 +85,16 @@ def test_evaluate_scores_them(job, cli):
     found = onnxdrop.evaluate(job.model, job.columns, job.labels, **job.keywords)
     figures = {name: getattr(each, method) for name, each in found.metrics.items()}
     if found.task == "regression":
-        assert figures["rmse"].value == pytest.approx(np.sqrt(np.mean((column(rows, "mean") - job.labels) ** 2)), 1e-4)
+        errors = column(rows, "mean").reshape(job.labels.shape) - job.labels
+        assert figures["rmse"].value == pytest.approx(np.sqrt(np.mean(errors**2)), 1e-4)
         return
     probs = np.moveaxis(column(rows, "probs"), 1 if found.over == "pixels" else -1, -1)
+    probs = np.stack([1 - probs, probs], -1) if found.task == "multilabel" else probs
     losses = -np.log(np.take_along_axis(probs, job.labels[..., None], -1))
     assert figures["log_loss"].value == pytest.approx(losses.mean(), 1e-3, 1e-5)
 
 
-@over(LABELLED[:4], plain=False)
+@over(BY_ROW, plain=False)
 def test_drift_compares_them(job, cli):
     rows, found = job.command(cli), onnxdrop.drift(job.model, job.columns, job.calibration)
     assert not found.drifted

@@ -27,7 +27,8 @@ def command(
 ) -> None:
     """Fit the uncertainty to labelled rows, for `mc-infer --calibration`."""
     from onnxdrop.calibration.calibrate import calibrate
-    from onnxdrop.fits.dense import guarantee
+    from onnxdrop.fits.guarantees import guarantee
+    from onnxdrop.tasks.common.task import ROWS
 
     check_output(output)
     with progress_bar(100, "calibrating") as advance:
@@ -38,18 +39,16 @@ def command(
     for text in calibration.notices:
         notice(text)
     record = calibration.record
+    promised = guarantee(record.monte_carlo, record.over or ROWS, record.coverage)
     if json:
-        promised = {"guarantee": guarantee(record.over, record.coverage)} if record.over else {}
-        say_json({"file": str(output), **record.summary(), "notices": calibration.notices, **promised})
+        say_json({"file": str(output), **record.summary(), "notices": calibration.notices, "guarantee": promised})
     else:
-        _describe(record)
+        _describe(record, promised)
         say(f"wrote {output}")
 
 
-def _describe(record: "Record[Fit]") -> None:
-    from onnxdrop.fits.classifier import ClassifierFit
-    from onnxdrop.fits.dense import guarantee
-    from onnxdrop.fits.regressor import RegressorFit
+def _describe(record: "Record[Fit]", promised: str) -> None:
+    from onnxdrop.fits.guarantees import thresholds
     from onnxdrop.fits.risk import CONFIDENCE
 
     if record.search:
@@ -69,21 +68,12 @@ def _describe(record: "Record[Fit]") -> None:
     extras = "".join(f"; {name} {value}" for name in ("sure", "precision") if (value := sampling.get(name)))
     drawn = "one pass" if record.method else f"{sampling['samples']} samples; sites {sampling['sites']}{rate}"
     say(f"{record.output}: {drawn}{extras}")
-    if isinstance(fit, ClassifierFit):
-        fitted = f"temperature {fit.temperature:.3g}"
-    elif record.head:
-        fitted = f"a variance model for a head of {record.head}"
-    elif isinstance(fit, RegressorFit) and record.columns == 1:
-        fitted = f"variance = {fit.scale[0]:.4g} x sampled variance + {fit.noise[0]:.4g}"
-    else:
-        fitted = f"a variance scale and a noise term for each of {record.columns} targets"
-    say(f"{record.rows - fit.conformal.rows} tuning rows: {fitted}")
-    say(f"{fit.conformal.rows} held-out rows: conformal thresholds, for a coverage of {record.coverage:g} by default")
-    if record.over:
-        say(f"guarantee: {guarantee(record.over, record.coverage)}")
-    if bank := record.novelty:
-        held = f"{bank.rows} {'means over rows' if bank.pooled else 'rows'}"
-        say(f"novelty: a bank of {held} of {bank.tensor}, at a false-alarm rate of {bank.false_alarm:g}")
+    say(f"{record.rows // 2} tuning rows: {fit.describe()}")
+    held_out = f"{record.rows - record.rows // 2} held-out rows: {thresholds(fit, record.coverage, record.class_names)}"
+    say(f"{held_out}, for a coverage of {record.coverage:g} by default")
+    say(f"guarantee: {promised}")
+    if novelty := record.novelty:
+        say(f"novelty: statistics of {' and '.join(novelty.taps)}, at a false-alarm rate of {novelty.false_alarm:g}")
     if record.risk and fit.risk and (step := fit.risk.step(record.risk)) is not None:
         answered, wrong = fit.risk.answered[step], fit.risk.wrong[step]
         share = f"{answered / fit.risk.rows:.0%} of the held-out rows are answered, {wrong} of them wrongly"

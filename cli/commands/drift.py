@@ -1,7 +1,7 @@
 """onnxdrop drift"""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -10,6 +10,11 @@ from onnxdrop.options import FOR_DRIFT
 from .. import options
 from ..console import JsonFlag, notice, say, say_json, say_table
 from ..progress import progress_bar
+
+if TYPE_CHECKING:
+    from onnxdrop.evaluation.drift import Shift
+
+_LISTED = 20
 
 
 @options.with_flags(FOR_DRIFT)
@@ -33,10 +38,15 @@ def command(
         say_json(found.to_dict())
         return
     lines = [
-        (name, f"{test.before:.3g}", f"{test.now:.3g}", f"{test.p_value:.2g}", "yes" if test.drifted else "no")
+        (name if test.of is None else f"{name}: {test.of}", *_figures(test), "yes" if test.drifted else "no")
         for name, test in found.tests.items()
     ]
     say_table(("signal", "before", "now", "p-value", "drifted"), lines)
+    if moved := list(found.columns.items()):
+        say("\nThe columns that moved:")
+        say_table(("column", "before", "now", "p-value"), [(name, *_figures(test)) for name, test in moved[:_LISTED]])
+        if len(moved) > _LISTED:
+            say(f"and {len(moved) - _LISTED:,} more, which --json lists.")
     if found.unusual:
         names = [name for name, value in found.unusual[0].items() if value is not None]
         say("\nThe rows that differ most:")
@@ -48,3 +58,7 @@ def command(
     verdict = "drifted" if found.drifted else "no drift found"
     sizes = f"{found.rows:,} rows against {found.reference_rows:,} of the calibration's"
     say(f"\n{verdict}: {sizes}, at a false-alarm rate of {found.false_alarm:g}.")
+
+
+def _figures(test: "Shift") -> list[str]:
+    return [*("-" if value is None else f"{value:.3g}" for value in (test.before, test.now)), f"{test.p_value:.2g}"]

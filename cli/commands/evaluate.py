@@ -12,6 +12,8 @@ from .. import options
 from ..console import JsonFlag, notice, say, say_json, say_table
 from ..progress import progress_bar
 
+_MOST_CLASSES = 20
+
 Ood = Annotated[
     list[str] | None,
     typer.Option(
@@ -41,7 +43,6 @@ def command(
     from onnxdrop.evaluation.charts import require_matplotlib
     from onnxdrop.evaluation.evaluate import evaluate
     from onnxdrop.evaluation.evaluation import heading, tables
-    from onnxdrop.tasks.common.task import ROWS
 
     if report is not None:
         check_output(report)
@@ -66,11 +67,10 @@ def command(
         say_json(evaluation.to_dict())
     else:
         say(heading(evaluation))
-        for header, *lines in tables(evaluation):
+        for header, *lines in tables(evaluation, _MOST_CLASSES):
             say()
             say_table(header, lines)
-        if evaluation.over != ROWS:
-            say(f"\nguarantee: {evaluation.guarantee}")
+        say(f"\nguarantee: {evaluation.guarantee}")
         say(f"\nverdict: {evaluation.summary}")
     if report is not None:
         evaluation.save_report(report)

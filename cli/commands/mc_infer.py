@@ -36,7 +36,7 @@ TopBy = Annotated[
 ]
 Overlays = Annotated[
     Path | None,
-    typer.Option("--overlays", metavar="FOLDER", help="Draw masks and their doubt, or boxes, over the images, as PNG."),
+    typer.Option("--overlays", metavar="FOLDER", help="Draw maps and their doubt, or boxes, over the images, as PNG."),
 ]
 RandomInput = Annotated[bool, typer.Option("--random-input", help="Run on made-up rows, for a first look.")]
 Resume = Annotated[bool, typer.Option("--resume", help="Go on where the same command was stopped.")]

@@ -10,14 +10,15 @@ from onnxdrop import model_io
 from onnxdrop.calibration.choices import choose
 from onnxdrop.calibration.observing import Observed, observe, with_taps
 from onnxdrop.calibration.problem import STATISTICS, Problem, load_problem, with_output
-from onnxdrop.calibration.recipe import Features, check_recipe, fit_method, fit_novelty
+from onnxdrop.calibration.recipe import check_recipe, find_features, fit_method, fit_novelty
 from onnxdrop.data.opening import Inputs, PathLike
 from onnxdrop.data.remembering import how_read
 from onnxdrop.errors import OptionError
 from onnxdrop.fits import reference
+from onnxdrop.fits.columns import Histogram, columns_of
 from onnxdrop.fits.digest import InputDigest
-from onnxdrop.fits.features import find_inner, is_hidden
 from onnxdrop.fits.fit import Fit, Ints, check_rows, fewest_rows, split
+from onnxdrop.fits.guarantees import sharing
 from onnxdrop.fits.novelty import Novelty
 from onnxdrop.fits.stored import Record, Trial, stored_sampling
 from onnxdrop.notices import Notices
@@ -29,8 +30,9 @@ from onnxdrop.predict.calibration import Calibration
 from onnxdrop.predict.predictor import Predictor
 from onnxdrop.predict.survey import survey
 from onnxdrop.progress import Progress, no_progress
+from onnxdrop.signature import Array
 
-# A copy in the bank makes its row seem usual, so this share of repeated rows draws a notice.
+# A copy among the tuning rows makes its row seem usual, so this share of repeated rows draws a notice.
 _FEW_REPEATS: Final = 0.1
 
 
@@ -47,13 +49,14 @@ def calibrate(
     """Fit MC dropout's uncertainty to rows that the model was not trained on.
 
     A random half of the rows chooses the sites and the rate, where the model and the options leave them open, and
-    fits a temperature or a variance model. The other half sets the conformal thresholds. The seed splits them.
+    scales the probabilities or fits a variance model. The others set the conformal thresholds. The seed splits them.
 
     Args:
         inputs: as for `infer`.
         labels: an array, a file, or the name of a column of `inputs`. Classes are indices, or are in `class_names`.
             A model with a class for each pixel takes masks: a folder, or [rows, height, width]. One with a class for
-            each token takes a list for each row, by token or by word.
+            each token takes a list for each row, by token or by word. A multilabel output takes 0 or 1 for each label,
+            or a list of each row's labels. A map of values takes such maps, with NaN where there is none.
         output: the output that the labels belong to, if there are several.
         progress: gets the share of the work done since its last call.
     """
@@ -69,15 +72,15 @@ def calibrate(
     choices = choose(predictor, problem, halves[0], advance, of_the_fit)
     predictor.engine.release()
     predictor = predictor.with_options(choices.options)
-    features = _features(predictor, problem)
-    predictor = with_taps(predictor, problem, (features.tensor,) if features else ())
+    features = find_features(predictor, problem) if decision.novelty else None
+    predictor = with_taps(predictor, problem, features.taps if features else ())
 
     plain_too = not predictor.options.sampling.one_pass
     seen = observe(predictor, problem, lambda done: advance(done * choices.share_left), plain_too=plain_too)
     of_the_fit.merge(problem.check_agreement(seen.plain))
-    bank = fit_novelty(decision, seen, features, halves[0])
-    _tell_of_the_bank(decision, problem, bank, of_the_fit)
-    record = _fitted(predictor, problem, seen, bank, halves, choices.trials, of_the_fit)
+    novelty = fit_novelty(decision, seen, features, halves)
+    _tell_of_novelty(decision, problem, novelty, of_the_fit)
+    record = _fitted(predictor, problem, seen, novelty, halves, choices.trials, of_the_fit)
     return Calibration(record, Notices(of_the_files, problem.examples.source.notices))
 
 
@@ -99,14 +102,7 @@ def _for_one_output(predictor: Predictor, problem: Problem) -> Predictor:
     return predictor.with_options({"task": task, "outputs": [problem.output]})
 
 
-def _features(predictor: Predictor, problem: Problem) -> Features | None:
-    if not predictor.options.decision.novelty or problem.label_sample:
-        return None
-    tensor = find_inner(predictor.model, problem.output).features
-    return Features(tensor, is_hidden(predictor.model, tensor)) if tensor else None
-
-
-def _tell_of_the_bank(decision: Decision, problem: Problem, bank: Novelty | None, notices: Notices) -> None:
+def _tell_of_novelty(decision: Decision, problem: Problem, novelty: Novelty | None, notices: Notices) -> None:
     if not decision.novelty:
         if decision.false_alarm != DEFAULT_FALSE_ALARM:
             notices.add("no-effect", "--false-alarm has no effect with --no-novelty.")
@@ -114,16 +110,16 @@ def _tell_of_the_bank(decision: Decision, problem: Problem, bank: Novelty | None
         notices.add(
             "no-novelty", f"a calibration of {problem.over} has no novelty, and nothing for `drift` to compare with."
         )
-    elif not bank:
+    elif not novelty:
         notices.add(
             "no-novelty",
-            "rows get no novelty: the model has no last features of one size, or no hidden layer and under 40 rows.",
+            "rows get no novelty: the model has no last features of one size, or under 10 tuning rows differ in them.",
         )
-    elif bank.false_alarm > decision.false_alarm != DEFAULT_FALSE_ALARM:
+    elif novelty.false_alarm > decision.false_alarm != DEFAULT_FALSE_ALARM:
         notices.add(
             "false-alarm",
-            f"a bank of {bank.rows:,} rows cannot hold a false-alarm rate of {decision.false_alarm:g}, so the rate is "
-            f"{bank.false_alarm:g}.",
+            f"{len(problem.rows):,} rows cannot hold a false-alarm rate of {decision.false_alarm:g}, so the rate is "
+            f"{novelty.false_alarm:g}.",
         )
     hashes = problem.examples.hashes
     if (repeats := len(hashes) - len(np.unique(hashes))) > _FEW_REPEATS * len(hashes):
@@ -134,32 +130,48 @@ def _tell_of_the_bank(decision: Decision, problem: Problem, bank: Novelty | None
         )
 
 
+def _histograms(predictor: Predictor, problem: Problem, halves: tuple[Ints, Ints]) -> dict[str, Histogram]:
+    """Of a table's columns, from one more reading of its rows."""
+    source, specs = problem.examples.source, predictor.engine.inputs
+    names = source.opened.context.features
+    if not (titles := list(columns_of(problem.first, specs, names))) or problem.examples.largest:
+        return {}
+    wanted = [problem.positions[half[: reference.MOST_ROWS]] for half in halves]
+    found = [{title: list[Array]() for title in titles} for _ in wanted]
+    for batch in source:
+        columns = columns_of(batch, specs, names)
+        for parts, rows in zip(found, wanted, strict=True):
+            chosen = np.isin(batch.rows, rows)
+            for title in titles:
+                parts[title].append(columns[title][chosen])
+    return {title: Histogram.fit(*(np.concatenate(parts[title]) for parts in found)) for title in titles}
+
+
 def _fitted(
     predictor: Predictor,
     problem: Problem,
     seen: Observed,
-    bank: Novelty | None,
+    novelty: Novelty | None,
     halves: tuple[Ints, Ints],
     trials: list[Trial],
     notices: Notices,
 ) -> Record[Fit]:
     decision, settings, names = predictor.options.decision, predictor.engine.settings, predictor.card.class_names
     (tuning, held_out), label_sample = halves, problem.label_sample
-    measured = bank.measure(seen.features) if bank and seen.features is not None else {}
-    fit = fit_method(decision, problem, seen.sampled, seen.plain, halves, measured.get("novel"))
-    baseline = fit_method(decision, problem, seen.plain, seen.sampled, halves, measured.get("novel"))
+    measured = novelty.measure(seen.taps) if novelty else {}
+    baseline = fit = fit_method(decision, problem, seen, halves, measured.get("novel"), sampled=True)
+    if not settings.one_pass:
+        baseline = fit_method(decision, problem, seen, halves, measured.get("novel"), sampled=False)
+    fit.conformal.threshold(decision.coverage)
     if decision.risk and fit.risk:
         fit.risk.check(decision.risk)
     notices.merge(predictor.notices)
-    if label_sample:
-        signals = {}
-        notices.merge(label_sample.notices(fit, seen.sampled, held_out, decision.coverage, names))
-    else:
-        signals = reference.signals(fit, seen.sampled, measured.get("novelty"))
-        sampled = not settings.one_pass
-        notices.merge(
-            fit.notices(seen.sampled, problem.labels, tuning, decision.coverage, risk=decision.risk, sampled=sampled)
-        )
+    if not (label_sample and problem.classes):
+        notices.merge(fit.notices(seen.sampled, problem.labels, tuning, sampled=not settings.one_pass))
+    if rare := sharing(fit, decision.coverage, names):
+        notices.add("shared-threshold", rare)
+    signals = {} if label_sample else reference.signals(fit, seen.sampled, measured.get("novelty"))
+    of_held_out = {name: values[held_out] for name, values in signals.items()}
     is_scalar = sum(values.size for values in problem.first.inputs.values()) == len(problem.first.rows)
     return Record(
         model_hash=predictor.engine.model_hash,
@@ -180,9 +192,11 @@ def _fitted(
         method=ONE_PASS if settings.one_pass else None,
         head=decision.head,
         risk=decision.risk,
-        reference=reference.pack({name: values[held_out] for name, values in signals.items()}, blur=is_scalar) or None,
-        novelty=bank,
+        reference=reference.pack(of_held_out, has_classes=problem.classes, blur=is_scalar) or None,
+        histograms=None if label_sample else _histograms(predictor, problem, halves) or None,
+        novelty=novelty,
         over=problem.over if label_sample else None,
+        target_axis=problem.target_axis,
         ignore_index=decision.ignore_index,
         output_covers=decision.output_covers,
     )

@@ -49,12 +49,27 @@ def check_classes(plain: Raw, labels: Labels, unit: str) -> None:
         )
 
 
-def check_values(plain: Raw, labels: Labels) -> list[Notice]:
+def check_labels(plain: Raw, labels: Labels) -> None:
+    """For a multilabel output."""
     rows = _some_rows(len(labels))
     predicted, truth = _centred_ranks(plain.center[rows]), _centred_ranks(labels[rows])
-    if (best := np.square(truth).sum()) and not _may_know(
-        lambda order: (predicted * truth[order]).sum() / best, len(rows)
-    ):
+    advice = f"{_ADVICE} that their columns or names are in the model's: --class-names gives that order."
+    if not _ranks_agree(predicted, truth):
+        raise InputError(f"the model's scores rank the labels no better than chance. {advice}")
+    # In standard deviations, how well each output ranks each label. Two that were swapped fit each other's.
+    scales = np.outer(np.linalg.norm(truth, axis=0), np.linalg.norm(predicted, axis=0)) / np.sqrt(len(rows))
+    fits = truth.T @ predicted / np.where(scales > 0, scales, 1)
+    lost = np.flatnonzero((fits.max(axis=1) > 2 * _DEVIATIONS) & (fits.diagonal() < fits.max(axis=1) / 2))
+    if len(swapped := lost[np.isin(fits[lost].argmax(axis=1), lost)]) > 1:
+        raise InputError(
+            f"label {swapped[0]} goes with the model's output {fits[swapped[0]].argmax()} far better than with its "
+            f"own (both counting from 0). {advice}"
+        )
+
+
+def check_values(plain: Raw, labels: Labels) -> list[Notice]:
+    rows = _some_rows(len(labels))
+    if not _ranks_agree(_centred_ranks(plain.center[rows]), _centred_ranks(labels[rows])):
         raise InputError(
             f"the model's values rank the labels no better than chance. {_ADVICE} that their columns are in the "
             "order of the model's targets."
@@ -75,6 +90,11 @@ def _centred_ranks(table: Array) -> Array:
         ordered = np.sort(column)
         ranks[:, at] = np.searchsorted(ordered, column, "left") + np.searchsorted(ordered, column, "right")
     return ranks / (2 * len(table)) - 0.5
+
+
+def _ranks_agree(predicted: Array, truth: Array) -> bool:
+    best = np.square(truth).sum()
+    return not best or _may_know(lambda order: (predicted * truth[order]).sum() / best, len(truth))
 
 
 def _may_know(agreement: Callable[[Array], float], rows: int) -> bool:

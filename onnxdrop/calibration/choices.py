@@ -22,7 +22,7 @@ from onnxdrop.predict import survey
 from onnxdrop.predict.predictor import Predictor
 from onnxdrop.progress import Progress
 from onnxdrop.tasks.common.estimate import Floats
-from onnxdrop.tasks.common.task import PIXELS
+from onnxdrop.tasks.common.task import CLASSES, PIXELS
 
 # What one trial of the search moves the progress by, as a share of the work that is left.
 TRIAL_SHARE: Final = 0.08
@@ -54,7 +54,8 @@ def choose(predictor: Predictor, problem: Problem, tuning: Ints, progress: Progr
     rate = predictor.engine.settings.rate
     assert not isinstance(rate, str)
     # A classifier can meet any limit above one pass, by sampling fewer rows.
-    may_skip = problem.classes and not problem.label_sample and sampling.sure is None and (max_cost or 0) > 1
+    has_one_class = problem.fit.calibrator == CLASSES and not problem.label_sample
+    may_skip = has_one_class and sampling.sure is None and (max_cost or 0) > 1
     given = None if sampling.sites is None else str(sampling.sites)
     found = _open_choices(predictor.model, given, rate, sampling.samples, max_cost, may_skip, notices)
     choices = Choices({"sites": found.sites, "rate": rate}, [], 1)

@@ -11,7 +11,9 @@ from numpy.typing import ArrayLike, NDArray
 from onnxdrop.batch import Batch
 from onnxdrop.data import Source, read_labels
 from onnxdrop.data.formats import SUFFIXES, split_key
+from onnxdrop.data.labels import read_label_sets
 from onnxdrop.data.opening import Inputs, PathLike
+from onnxdrop.data.tables.feeding import label_list
 from onnxdrop.errors import InputError, OptionError
 from onnxdrop.notices import Notices
 from onnxdrop.origins import Frame, frame_of, images_in
@@ -31,6 +33,7 @@ class Examples:
         kept: the cells of the first of `keep_columns`, by its name.
         ids: by position, the path or id of the rows that have one.
         frames: by position, where the model's input lies in the rows that are images.
+        are_image_files: the frames can read their pictures again.
         largest: a batch whose rows are as large as any, if the rows differ in size.
     """
 
@@ -40,7 +43,7 @@ class Examples:
         self.ids: dict[int, str] = {}
         self.frames: dict[int, Frame] = {}
         self.largest: Batch | None = None
-        most = 0
+        self.are_image_files, most = False, 0
         positions, hashes, kept = [], [], dict[str, list[NDArray[Any]]]()
         for batch in self.source:
             positions.append(batch.rows)
@@ -50,6 +53,7 @@ class Examples:
             self.captions |= captions(batch)
             self.ids |= zip(batch.rows.tolist(), batch.ids or (), strict=False)
             self.frames |= zip(batch.rows.tolist(), _frames(batch, specs), strict=False)
+            self.are_image_files |= batch.origins is not None and isinstance(batch.origins[0], Frame)
             if (size := sum(values.size for values in batch.inputs.values()) // len(batch.rows)) > most:
                 self.largest, most = batch if most else None, size
         self.count = sum(map(len, positions))
@@ -123,6 +127,20 @@ def written_labels(
     if isinstance(labels, str | os.PathLike):
         return read_labels(labels, notices, rows=rows.count, classes=classes)
     return _array(labels)
+
+
+def written_label_sets(
+    rows: Examples, labels: ArrayLike | PathLike, column: str | None, names: Sequence[str], notices: Notices
+) -> NDArray[Any]:
+    """As `written_labels`, for rows that can have any number. Lists that differ in length are spelled as text."""
+    if column is not None:
+        return rows.source.labels()
+    if isinstance(labels, str | os.PathLike):
+        return read_label_sets(labels, rows.count, names, notices)
+    with contextlib.suppress(ValueError):
+        if (table := np.asarray(labels)).dtype != object or table.ndim != 1:
+            return table
+    return np.array([label_list(row) for row in labels])  # type: ignore[union-attr]
 
 
 def open_unlabelled(predictor: Predictor, inputs: Inputs, column: str | None, wider: Mapping[str, Any]) -> Examples:

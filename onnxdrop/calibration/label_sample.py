@@ -1,20 +1,20 @@
-"""Outputs with a class for each pixel or token. "Pixels" below stands for both.
+"""Outputs with a class or values for each pixel or token. "Pixels" below stands for both.
 
-A seeded sample of each row's labelled pixels stands for the row, so a classifier's fit serves, in bounded memory.
+A seeded sample of each row's labelled pixels stands for the row, so a fit for rows serves, in bounded memory.
 The pixels of one row are not independent. So rows are split, folded, resampled and counted, and pixels never are.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Final, Self
+from typing import Final, NamedTuple, Self
 
 import numpy as np
 
 from onnxdrop.errors import InputError
-from onnxdrop.fits.classifier import FEW_EMPTY, of_labels
-from onnxdrop.fits.fit import Fit, Ints, Raw
+from onnxdrop.fits.classifier import Cases
+from onnxdrop.fits.fit import Ints, Labels, Raw
 from onnxdrop.notices import Notices
 from onnxdrop.signature import Array
 from onnxdrop.tasks.common.estimate import Floats
@@ -24,22 +24,37 @@ from onnxdrop.tasks.common.task import PIXELS
 MOST_SAMPLED: Final = 1 << 17
 MOST_VALUES: Final = 1 << 21
 USUALLY_IGNORED: Final = 255
-# A class with so many pixels draws a notice if its own coverage is this far under the one asked for.
-_FEWEST_OF_A_CLASS, _SHORTFALL = 30, 0.15
 
 
 class Truth(ABC):
     """The labels of all the pixels of every row."""
 
     over: str
+    has_classes = True
 
     @abstractmethod
-    def classes(self, row: int) -> Array:
-        """A map of the row's classes, with -1 for what does not count."""
+    def labels(self, row: int) -> Array:
+        """A map of the row's classes, with -1 for what does not count. Or one of [..., targets] values, with NaN."""
 
     @abstractmethod
     def cells(self, row: int, grid: tuple[int, ...]) -> tuple[Array, ...]:
         """For each axis of that map, where its entries lie along that axis of an output of the shape `grid`."""
+
+
+class _Drawn(NamedTuple):
+    """One row's part of a sample."""
+
+    spots: Ints
+    labels: Labels
+    stands_for: Floats
+
+
+def _draw(labels: Labels, groups: Sequence[Ints], most: int, generator: np.random.Generator) -> _Drawn:
+    """Up to `most` of each group of spots."""
+    parts = [np.sort(generator.choice(each, most, replace=False)) if len(each) > most else each for each in groups]
+    shares = [len(group) / max(len(part), 1) for group, part in zip(groups, parts, strict=True)]
+    spots = np.concatenate(parts)
+    return _Drawn(spots, labels[spots], np.repeat(shares, list(map(len, parts))))
 
 
 @dataclass(frozen=True)
@@ -49,29 +64,35 @@ class LabelSample:
     Attributes:
         owner: each place's row.
         spots: where each lies in its row's map of classes, flattened.
-        labelled: the number of pixels that were sampled from.
+        stands_for: how many of its row's pixels each was drawn from among.
+        strata: a second sample, with equally many of each class in a row. The first can miss a small object.
     """
 
     truth: Truth
     owner: Ints
     spots: Ints
-    labels: Ints
-    labelled: int
+    labels: Labels
+    stands_for: Floats
+    strata: "LabelSample | None" = None
 
     @classmethod
     def sample(cls, truth: Truth, rows: int, classes: int, seed: int, left_out: range, notices: Notices) -> Self:
         most = max(min(MOST_SAMPLED, MOST_VALUES // classes) // rows, 1)
-        spots, labels, labelled = [], [], 0
+        evenly, by_class = [], []
         for row in range(rows):
-            found = truth.classes(row).ravel()
-            chosen = np.flatnonzero((found >= 0) & (row not in left_out))
-            labelled += len(chosen)
-            if len(chosen) > most:
-                chosen = np.sort(np.random.default_rng([seed % 2**64, row]).choice(chosen, most, replace=False))
-            spots.append(chosen)
-            labels.append(found[chosen].astype(np.int64))
-        sizes = np.array(list(map(len, spots)))
-        if not labelled:
+            found, generator = truth.labels(row), np.random.default_rng([seed % 2**64, row])
+            found = found.ravel().astype(np.int64) if truth.has_classes else found.reshape(-1, classes)
+            is_labelled = found >= 0 if truth.has_classes else np.isfinite(found).all(axis=1)
+            spots = np.flatnonzero(is_labelled & (row not in left_out))
+            evenly.append(_draw(found, [spots], most, generator))
+            if truth.has_classes and len(spots) > most:
+                counts = np.bincount(found[spots])
+                groups = np.split(spots[np.argsort(found[spots], kind="stable")], counts[counts > 0].cumsum()[:-1])
+                by_class.append(_draw(found, groups, max(most // len(groups), 1), generator))
+            elif truth.has_classes:
+                by_class.append(evenly[-1])
+        sizes = np.array([len(each.spots) for each in evenly])
+        if not sizes.any():
             raise InputError(f"all the labels of the {truth.over} are ignored. Check the labels and --ignore-index.")
         if len(empty := np.setdiff1d(np.flatnonzero(sizes == 0), left_out)):
             notices.add(
@@ -79,7 +100,18 @@ class LabelSample:
                 f"{len(empty):,} of the {rows:,} rows have no labelled {truth.over}, and are left out; the first is "
                 f"row {empty[0]}, counting from 0.",
             )
-        return cls(truth, np.repeat(np.arange(rows), sizes), np.concatenate(spots), np.concatenate(labels), labelled)
+        return replace(cls._joined(truth, evenly), strata=cls._joined(truth, by_class) if by_class else None)
+
+    @classmethod
+    def _joined(cls, truth: Truth, drawn: Sequence[_Drawn]) -> Self:
+        owner = np.repeat(np.arange(len(drawn)), [len(each.spots) for each in drawn])
+        spots, labels, stands_for = map(np.concatenate, zip(*drawn, strict=True))
+        return cls(truth, owner, spots, labels, stands_for)
+
+    @property
+    def labelled(self) -> int:
+        """The number of pixels that were sampled from."""
+        return round(float(self.stands_for.sum()))
 
     @cached_property
     def rows(self) -> Ints:
@@ -100,27 +132,10 @@ class LabelSample:
         _, owner = np.unique(self.owner[entries], return_inverse=True)
         return np.asarray(np.bincount(owner, values * self.weights[entries]))
 
-    def notices(
-        self, fit: Fit, raw: Raw, held_out: Ints, coverage: float, class_names: Sequence[str] | None
-    ) -> Notices:
-        """A large, easy background can meet the coverage by itself, and leave a small class with next to none."""
-        chosen, over, found = self.of(held_out), self.truth.over, Notices()
-        sets, labels = fit.apply(raw.take(chosen), coverage)["prediction_set"], self.labels[chosen]
-        if (empty := float(self.by_row(sets.sum(axis=1) == 0, chosen).mean())) >= FEW_EMPTY:
-            found.add(
-                "empty-sets",
-                f"at a coverage of {coverage:g}, {empty:.0%} of the {over} get an empty set, and abstain. Ask for a "
-                "coverage above the model's accuracy, or give --sets aps.",
-            )
-        sizes = np.bincount(labels)
-        shares = np.where(sizes >= _FEWEST_OF_A_CLASS, np.bincount(labels, of_labels(sets, labels)) / sizes.clip(1), 1)
-        if shares[worst := int(shares.argmin())] < coverage - _SHORTFALL:
-            found.add(
-                "class-coverage",
-                f"the coverage holds over all classes together: of the held-out {over} of class "
-                f"{class_names[worst] if class_names else worst}, only {shares[worst]:.0%} are covered.",
-            )
-        return found
+    def cases(self, raw: Raw, rows: Ints) -> Cases:
+        """Those of these rows, from the predictions for the whole sample."""
+        chosen = self.of(rows)
+        return Cases(raw.take(chosen), self.labels[chosen], self.owner[chosen], self.stands_for[chosen])
 
     def located(self, row: int, grid: tuple[int, ...]) -> tuple[slice, tuple[Array, ...]]:
         """A row's part of the sample, and an index of those pixels in an output of the shape `grid`."""

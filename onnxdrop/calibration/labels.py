@@ -18,6 +18,19 @@ def encode(
     labels: NDArray[Any], rows: int, classes: bool, columns: int, class_names: Sequence[str] | None, notices: Notices
 ) -> Labels:
     """Check the labels of `rows` rows against an output with `columns` `classes`, or else targets."""
+    table = as_table(labels, rows)
+    if not classes:
+        if class_names is not None:
+            notices.add("no-effect", "the class names have no effect on a regression.")
+        return _targets(table, columns)
+    check_count(class_names, columns)
+    if table.shape[1] != 1:
+        return _from_one_hot(table, columns)
+    return as_classes(table[:, 0], columns, class_names, notices, "the label of row {} (counting from 0)".format)
+
+
+def as_table(labels: NDArray[Any], rows: int) -> NDArray[Any]:
+    """[rows, cells], of numbers or of text."""
     labels = np.atleast_1d(labels)
     if len(labels) != rows:
         # The ends show a title or a total that was taken for a label.
@@ -30,15 +43,7 @@ def encode(
         labels = np.char.strip(
             np.char.decode(labels, errors="replace") if labels.dtype.kind == "S" else labels.astype(str)
         )
-    table = labels.reshape(rows, -1)
-    if not classes:
-        if class_names is not None:
-            notices.add("no-effect", "the class names have no effect on a regression.")
-        return _targets(table, columns)
-    check_count(class_names, columns)
-    if table.shape[1] != 1:
-        return _from_one_hot(table, columns)
-    return as_classes(table[:, 0], columns, class_names, notices, "the label of row {} (counting from 0)".format)
+    return labels.reshape(rows, -1)
 
 
 def check_count(class_names: Sequence[str] | None, columns: int) -> None:
@@ -83,7 +88,7 @@ def _from_one_hot(table: NDArray[Any], columns: int) -> Ints:
     if table.shape[1] != columns or not np.isin(values, (0, 1)).all() or (values.sum(axis=1) != 1).any():
         raise InputError(
             f"a row has {table.shape[1]} labels, but a classifier needs one class a row, or a one-hot row of "
-            f"{columns}. Give the column of classes alone."
+            f"{columns}. Give the column of classes alone, or --task multilabel if several can apply."
         )
     return np.asarray(values.argmax(axis=1), np.int64)
 

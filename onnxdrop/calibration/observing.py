@@ -1,8 +1,9 @@
 """Running the model over the rows, with dropout and without, and keeping what the fits and metrics need."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from onnxdrop.calibration.label_sample import LabelSample, Tally
 from onnxdrop.calibration.problem import Problem
 from onnxdrop.engine.layout import Layout
 from onnxdrop.errors import InputError, ModelError
-from onnxdrop.fits.classifier import of_labels, scores
+from onnxdrop.fits.classifier import ClassifierFit
 from onnxdrop.fits.dense import classes_last
 from onnxdrop.fits.features import MOST_FEATURES
 from onnxdrop.fits.fit import Ints, Raw
@@ -30,18 +31,23 @@ class Observed:
 
     Attributes:
         convergence: the uncalibrated log loss or RMSE, by the number of samples used. Empty unless asked for.
-        features: the mean of the first tap, if it has one of a fixed, bounded size.
+        taps: the mean of each, as far as they have a fixed, bounded size.
         energy: minus the log of the sum of the exponentials of a plain pass's logits, if those can be had.
         tallies: for pixels or tokens, the exact counts of the sampled and of the plain answers.
+        strata: the predictions for the strata of a sample of pixels or tokens.
     """
 
     sampled: Raw
     plain: Raw
     seconds: Floats
     convergence: dict[int, float]
-    features: Array | None
+    taps: tuple[Array, ...]
     energy: Floats | None
     tallies: tuple[Array, ...] = ()
+    strata: "Observed | None" = None
+
+    def of(self, *, sampled: bool) -> Raw:
+        return self.sampled if sampled else self.plain
 
     def before(self, other: "Observed") -> "Observed":
         """With the other's rows after these."""
@@ -51,8 +57,13 @@ class Observed:
 
         raws = Raw.join([self.sampled, other.sampled]), Raw.join([self.plain, other.plain])
         return Observed(
-            *raws, self.seconds, {}, joined(self.features, other.features), joined(self.energy, other.energy)
+            *raws, self.seconds, {}, _leading(map(joined, self.taps, other.taps)), joined(self.energy, other.energy)
         )
+
+
+def _leading(taps: Iterable[Array | None]) -> tuple[Array, ...]:
+    """Those before the first that is missing."""
+    return tuple(tap for tap in itertools.takewhile(lambda tap: tap is not None, taps) if tap is not None)
 
 
 def with_taps(predictor: Predictor, problem: Problem, taps: tuple[str, ...]) -> Predictor:
@@ -117,13 +128,13 @@ def _observe_rows(
 ) -> Observed:
     output, settings, task = problem.output, predictor.engine.settings, predictor.task_of(problem.output)
     counts = sorted({round(each) for each in np.geomspace(1, settings.samples, 16).tolist()}) if converge else []
-    positions, sampled, plain, features, energies = [], [], [], [], []
+    positions, sampled, plain, taps, energies = [], [], [], [], []
     totals, seconds = np.zeros(len(counts)), np.zeros(2)
     for outcome in outcomes:
         rows, estimate, passed = outcome.batch.rows, outcome.estimates[output], outcome.plain
         positions.append(rows)
         sampled.append(from_estimate(estimate, output, problem.fit.head))
-        features += [tap.astype(np.float32) for tap in estimate.taps[:1] if tap.shape[1] <= MOST_FEATURES]
+        taps.append([tap.astype(np.float32) if tap.shape[1] <= MOST_FEATURES else None for tap in estimate.taps])
         seconds += outcome.seconds
         if passed:
             axis, whole = estimate.row_axis, from_estimate(estimate, output)
@@ -145,10 +156,17 @@ def _observe_rows(
     order = np.argsort(rows)[is_wanted[np.sort(rows)]]
     joined = [_joined(parts, rows, output).take(order) for parts in (sampled, plain or sampled)]
     means = totals / len(order) if problem.classes else np.sqrt(totals / len(order))
-    table = np.concatenate(features) if len({each.shape[1] for each in features}) == 1 else None
-    table = table[order] if table is not None and len(table) == len(rows) and np.isfinite(table).all() else None
+    tables = _leading(_whole_tap(parts, len(rows), order) for parts in zip(*taps, strict=True))
     energy = np.concatenate(energies)[order] if energies else None
-    return Observed(joined[0], joined[1], seconds, dict(zip(counts, means.tolist(), strict=True)), table, energy)
+    return Observed(joined[0], joined[1], seconds, dict(zip(counts, means.tolist(), strict=True)), tables, energy)
+
+
+def _whole_tap(parts: Sequence[Array | None], rows: int, order: Ints) -> Array | None:
+    usable = [part for part in parts if part is not None]
+    if sum(map(len, usable)) != rows or len({part.shape[1] for part in usable}) != 1:
+        return None
+    table = np.concatenate(usable)
+    return table[order] if np.isfinite(table).all() else None
 
 
 def _observe_dense(
@@ -161,42 +179,48 @@ def _observe_dense(
     with_tallies: bool,
 ) -> Observed:
     output, task = problem.output, predictor.task_of(problem.output)
-    tallies = [Tally(label_sample, problem.columns) for _ in range(2)] if with_tallies else []
-    tables: list[Floats] = []
-    spread, seconds = np.zeros((len(label_sample.owner), 1)), np.zeros(2)
+    tallies = [Tally(label_sample, problem.columns) for _ in range(2)] if with_tallies and problem.classes else []
+    samples = [label_sample, *([label_sample.strata] if label_sample.strata and only is None else [])]
+    tables: list[list[Floats]] = []
+    seconds = np.zeros(2)
     for outcome in outcomes:
         rows, estimate = outcome.batch.rows, outcome.estimates[output]
-        fields, axis = rows_first(estimate), class_axis_of(estimate)
+        fields, axis = rows_first(estimate), problem.target_axis or class_axis_of(estimate)
         seconds += outcome.seconds
-        # Both are [rows, *grid, classes]: the mean probabilities, and what a plain pass gives.
-        found = [classes_last(fields["probs"], axis)]
+        # All are [rows, *grid, columns]: the two fields that the fit reads, and what a plain pass gives.
+        center, spread = (fields[name] for name in problem.fit.reads)
+        found = [classes_last(center, axis), classes_last(spread, None if problem.classes else axis)]
         if outcome.plain:
             values, rows_at = outcome.plain[output], estimate.row_axis
             found.append(classes_last(values[None] if rows_at is None else np.moveaxis(values, rows_at, 0), axis))
-        tables = tables or [np.zeros((len(spread), found[0].shape[-1])) for _ in found]
-        _check_places(found, tables[0].shape[1], rows, output)
+        tables = tables or [[np.zeros((len(each.owner), part.shape[-1])) for part in found] for each in samples]
+        _check_places(found[::2], tables[0][0].shape[1], rows, output, has_logits=problem.classes)
         for at, row in enumerate(rows.tolist()):
-            part, cells = label_sample.located(row, found[0].shape[1:-1])
-            spread[part, 0] = fields["mutual_information"][at][cells]
-            for table, values in zip(tables, found, strict=True):
-                table[part] = values[at][cells]
+            for sample, own in zip(samples, tables, strict=True):
+                part, cells = sample.located(row, found[0].shape[1:-1])
+                for table, values in zip(own, found, strict=True):
+                    table[part] = values[at][cells]
             if tallies and part.stop > part.start:
-                truth = label_sample.truth.classes(row)
+                truth = label_sample.truth.labels(row)
                 tallies[0].add(row, truth, _likeliest(found[0][at], None))
-                tallies[1].add(row, truth, _likeliest(found[1][at], task))
-    sampled = Raw(tables[0], spread)
-    differs = len(tables) > 1 and not predictor.engine.settings.one_pass
-    plain = Raw(centers(tables[1], task), 0 * spread) if differs else sampled
-    if only is not None:
-        sampled = plain = sampled.take(label_sample.of(only))
-    return Observed(sampled, plain, seconds, {}, None, None, tuple(each.counts for each in tallies))
+                tallies[1].add(row, truth, _likeliest(found[2][at], task))
+
+    def observed(center: Floats, spread: Floats, passed: Floats | None = None) -> Observed:
+        sampled = Raw(center, spread) if only is None else Raw(center, spread).take(label_sample.of(only))
+        if passed is None or predictor.engine.settings.one_pass:
+            return Observed(sampled, sampled, seconds, {}, (), None)
+        return Observed(sampled, Raw(centers(passed, task), 0 * spread), seconds, {}, (), None)
+
+    strata = observed(*tables[1]) if len(tables) > 1 else None
+    return replace(observed(*tables[0]), tallies=tuple(each.counts for each in tallies), strata=strata)
 
 
-def _check_places(found: Sequence[Array], columns: int, rows: Ints, output: str) -> None:
+def _check_places(found: Sequence[Array], columns: int, rows: Ints, output: str, *, has_logits: bool) -> None:
     if found[0].shape[-1] != columns:
         raise ModelError(f"the classes of output {output!r} differ between rows, so it cannot be calibrated.")
     # A logit of minus infinity is no fault.
-    sound = np.all([(values < np.inf).all(axis=tuple(range(1, values.ndim))) for values in found], axis=0)
+    flags = (values < np.inf if has_logits else np.isfinite(values) for values in found)
+    sound = np.all([each.all(axis=tuple(range(1, each.ndim))) for each in flags], axis=0)
     if not sound.all():
         raise InputError(
             f"output {output!r} is NaN or infinite on row {rows[~sound].min()} (counting from 0). Check its input, "
@@ -233,7 +257,9 @@ def _running_losses(estimate: Estimate, problem: Problem, task: Task, rows: Ints
     sums = centers(np.nan_to_num(kept.reshape(*kept.shape[:2], -1)), task).cumsum(axis=1)
     used, unsampled = np.maximum(estimate.samples_used, 1), (estimate.samples_used == 0)[:, None]
     center = from_estimate(estimate, problem.output).center
-    means = (np.where(unsampled, center, of_labels(sums, n - 1) / n[:, None]) for n in np.minimum.outer(counts, used))
-    if problem.classes:
-        return np.array([of_labels(scores(Raw(mean, mean)), labels).sum() for mean in means])
+    means = (
+        np.where(unsampled, center, sums[np.arange(len(n)), n - 1] / n[:, None]) for n in np.minimum.outer(counts, used)
+    )
+    if issubclass(problem.fit, ClassifierFit):
+        return np.array([problem.fit.unfitted().losses(Raw(mean, mean), labels).sum() for mean in means])
     return np.array([((problem.fit.read(mean, mean).center - labels) ** 2).mean(axis=1).sum() for mean in means])

@@ -10,26 +10,27 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from onnxdrop.batch import Batch
-from onnxdrop.calibration import chance
+from onnxdrop.calibration import chance, label_sets
 from onnxdrop.calibration import labels as label_forms
-from onnxdrop.calibration.examples import Examples, open_labelled, written_labels
-from onnxdrop.calibration.label_sample import LabelSample, Truth
-from onnxdrop.calibration.pixels import PixelTruth
+from onnxdrop.calibration.examples import Examples, open_labelled, written_label_sets, written_labels
+from onnxdrop.calibration.label_sample import USUALLY_IGNORED, LabelSample, Truth
+from onnxdrop.calibration.pixels import PixelTruth, ValueTruth
 from onnxdrop.calibration.tokens import TokenTruth
 from onnxdrop.data.labels import read_label_rows
-from onnxdrop.data.masks import open_masks, streamed
+from onnxdrop.data.masks import Masks, open_masks, streamed
 from onnxdrop.data.opening import Inputs, PathLike
 from onnxdrop.engine.layout import Layout
 from onnxdrop.errors import InputError, ModelError, OptionError
 from onnxdrop.fits.classifier import ClassifierFit
-from onnxdrop.fits.dense import grid_of
+from onnxdrop.fits.dense import column_axis, grid_of
 from onnxdrop.fits.digest import left_out_notice
 from onnxdrop.fits.fit import Fit, Ints, Labels, Raw
 from onnxdrop.fits.tables import check_row_axis, fit_for, from_estimate
 from onnxdrop.notices import Notice, Notices
 from onnxdrop.predict.loop import Loop, Stretch
 from onnxdrop.predict.predictor import Predictor, Request
-from onnxdrop.tasks.common.task import CLASSES, PIXELS, ROWS
+from onnxdrop.tasks.common.estimate import rows_first
+from onnxdrop.tasks.common.task import CLASSES, LABELS, PIXELS, ROWS, VALUES
 
 STATISTICS = Request(lists=False)
 
@@ -42,6 +43,7 @@ class Problem:
         positions: of the examples that count.
         first: the first rows, and the `layout` that they have.
         label_sample: a sample of the rows' pixels or tokens, if those are labelled. `labels` then holds theirs.
+        target_axis: where a map of values has its targets, with the rows first, if it has such an axis.
     """
 
     output: str
@@ -53,10 +55,12 @@ class Problem:
     first: Batch
     layout: Layout
     label_sample: LabelSample | None
+    target_axis: int | None
 
     @property
     def classes(self) -> bool:
-        return self.fit is ClassifierFit
+        """The output holds probabilities, of classes or of labels."""
+        return self.fit.calibrator != VALUES
 
     @property
     def over(self) -> str:
@@ -76,7 +80,10 @@ class Problem:
         """Refuse labels of which the model knows nothing, and return reasons to doubt others."""
         if not self.classes:
             return chance.check_values(plain, self.labels)
-        chance.check_classes(plain, self.labels, self.over)
+        if self.fit.calibrator == LABELS:
+            chance.check_labels(plain, self.labels)
+        else:
+            chance.check_classes(plain, self.labels, self.over)
         return []
 
 
@@ -95,11 +102,13 @@ def load_problem(
     output = _labelled_output(predictor)
     task = engine.tasks[output]
     fit = fit_for(task.name, output, decision.head)
+    if fit.calibrator == LABELS:
+        reading["label_set"] = tuple(names or ())
     examples, column = open_labelled(predictor, inputs, labels, masks=task.labelled_by == PIXELS, **reading)
     left_out = _seen_before(predictor, examples, notices)
     first = next(Loop(predictor, STATISTICS, notices=notices).outcomes(examples.source))
     estimate = first.estimates[output]
-    grid, label_sample = grid_of(estimate), None
+    grid, axis, label_sample = () if decision.head else grid_of(estimate), column_axis(estimate), None
     if grid and math.prod(grid) == 1 and examples.largest:
         # A first text of one token looks like a row with one class.
         Loop(predictor, STATISTICS).run(examples.largest, longest := Stretch())
@@ -107,18 +116,36 @@ def load_problem(
     positions = np.delete(np.arange(examples.count), left_out)
     if math.prod(grid) > 1:
         check_row_axis(estimate, output)
-        columns = max(1 if estimate.class_axis is None else estimate.mean.shape[estimate.class_axis], 2)
-        label_forms.check_count(names, columns)
-        truth = _truth(predictor, examples, labels, column, grid, columns, notices)
+        columns = 1 if axis is None else rows_first(estimate)["mean"].shape[axis]
+        columns = task.class_count(columns) or columns
+        if fit.calibrator == VALUES:
+            maps, ignored = _masks(examples, labels, column, notices), decision.ignore_index
+            truth: Truth = ValueTruth(
+                maps, examples, grid, columns, axis and axis - 1, ignored, predictor.output_covers, notices
+            )
+        else:
+            label_forms.check_count(names, columns)
+            truth = _truth(predictor, examples, labels, column, grid, columns, notices)
         label_sample = LabelSample.sample(truth, examples.count, columns, engine.settings.seed, left_out, notices)
         encoded = label_sample.labels
+        if task.assumed and np.isin(encoded, (0, 1, USUALLY_IGNORED)).all():
+            raise InputError(
+                f"the labels look like masks, but nothing says that {output!r} holds class scores. Give --task "
+                "segmentation if it does, and --task regression if it holds values."
+            )
     elif decision.ignore_index is not None:
         raise OptionError("--ignore-index is for pixels and tokens, but the model has one answer a row. Leave it out.")
     else:
         columns = from_estimate(estimate, output, decision.head).center.shape[1]
         columns = task.class_count(columns) or columns
-        written = written_labels(examples, labels, column, names or (), notices)
-        encoded = label_forms.encode(written, examples.count, fit is ClassifierFit, columns, names, notices)[positions]
+        if fit.calibrator == LABELS:
+            written = written_label_sets(examples, labels, column, names or (), notices)
+            encoded = label_sets.encode(written, examples.count, columns, names, notices)[positions]
+        else:
+            written = written_labels(examples, labels, column, names or (), notices)
+            encoded = label_forms.encode(written, examples.count, fit is ClassifierFit, columns, names, notices)[
+                positions
+            ]
     return Problem(
         output=output,
         fit=fit,
@@ -129,6 +156,7 @@ def load_problem(
         first=first.batch,
         layout=engine.layout(first.batch.inputs),
         label_sample=label_sample,
+        target_axis=axis if label_sample and fit.calibrator == VALUES else None,
     )
 
 
@@ -151,11 +179,18 @@ def _labelled_output(predictor: Predictor) -> str:
     tasks = predictor.engine.tasks
     classifiers = [name for name, task in tasks.items() if task.calibrator == CLASSES]
     names = [name for name in classifiers if not tasks[name].labelled_by] or classifiers
+    names = names or [name for name, task in tasks.items() if task.calibrator == LABELS]
     if len(tasks) == 1 or not any(task.calibrator for task in tasks.values()):
         return next(iter(tasks))
     if len(names) != 1:
         raise ModelError(f"the model has the outputs {list(tasks)}. Name the labelled one with --output-name.")
     return names[0]
+
+
+def _masks(examples: Examples, labels: Any, column: str | None, notices: Notices) -> Masks:
+    if column is None:
+        return open_masks(labels, examples.ids, examples.count, notices)
+    return streamed(examples.source.written_labels, repr(column))
 
 
 def _truth(
@@ -169,11 +204,7 @@ def _truth(
 ) -> Truth:
     source, count, decision = examples.source, examples.count, predictor.options.decision
     if len(grid) > 1:
-        masks = (
-            open_masks(labels, examples.ids, count, notices)
-            if column is None
-            else streamed(source.written_labels, repr(column))
-        )
+        masks = _masks(examples, labels, column, notices)
         return PixelTruth(masks, examples, grid, classes, decision.ignore_index, predictor.output_covers, notices)
     if column is not None:
         written = [row for part in source.written_labels() for row in part]

@@ -1,33 +1,35 @@
 """Fitting what the options ask for. `calibrate` and the cross-fitting of `evaluate` share this."""
 
 import math
-from typing import NamedTuple
 
 from onnxdrop.calibration.observing import Observed
 from onnxdrop.calibration.problem import Problem
 from onnxdrop.errors import InputError, OptionError
 from onnxdrop.fits import risk as risks
-from onnxdrop.fits.classifier import ClassifierFit
+from onnxdrop.fits.classifier import Cases, ClassifierFit
 from onnxdrop.fits.dense import no_risk
-from onnxdrop.fits.fit import Fit, Ints, Raw
+from onnxdrop.fits.features import Features, find_inner, is_hidden
+from onnxdrop.fits.fit import Fit, Ints
 from onnxdrop.fits.novelty import Novelty
-from onnxdrop.options.decision import ADAPTIVE_SETS, Decision
+from onnxdrop.graph.endings import LOGITS
+from onnxdrop.options.decision import ADAPTIVE_SETS, EACH_CLASS, Decision
+from onnxdrop.predict.predictor import Predictor
 from onnxdrop.signature import Array
-
-
-class Features(NamedTuple):
-    """The tensor in which novelty is measured, and whether it lies behind a hidden layer."""
-
-    tensor: str
-    is_hidden: bool
+from onnxdrop.tasks.common.task import CLASSES, LABELS, PIXELS
 
 
 def check_recipe(decision: Decision, problem: Problem, share: float = 1) -> None:
     """Before the sampling. `share` is the part of the rows that one fit gets."""
     if problem.classes and decision.max_error is not None:
         raise OptionError("--max-error is for a regressor: a classifier's answer is right or wrong. Leave it out.")
-    if not problem.classes and decision.sets == ADAPTIVE_SETS:
-        raise OptionError("--sets is for a classifier: a regressor gets intervals. Leave it out.")
+    if problem.fit.calibrator != CLASSES and decision.sets == ADAPTIVE_SETS:
+        raise OptionError("--sets is for a classifier whose classes exclude each other. Leave it out.")
+    if decision.recall and not (problem.fit.calibrator == LABELS or (problem.classes and problem.over == PIXELS)):
+        kind = f"one class for each of its {problem.over}" if problem.classes else "values"
+        raise OptionError(
+            f"--recall is for multilabel outputs and masks, but this output has {kind}. Give that share as "
+            "--coverage, or give --task multilabel if each score stands for a label of its own."
+        )
     if decision.risk is None:
         return
     if problem.label_sample:
@@ -41,22 +43,47 @@ def check_recipe(decision: Decision, problem: Problem, share: float = 1) -> None
         )
 
 
-def fit_novelty(decision: Decision, seen: Observed, features: Features | None, tuning: Ints) -> Novelty | None:
-    if features is None or seen.features is None:
+def find_features(predictor: Predictor, problem: Problem) -> Features | None:
+    """Logits count only where the classes exclude each other."""
+    if problem.label_sample:
         return None
-    fit = Novelty.fit if features.is_hidden else Novelty.fit_pooled
-    return fit(features.tensor, seen.features[tuning], decision.false_alarm)
+    inner = find_inner(predictor.model, problem.output)
+    logits = problem.output if predictor.task_of(problem.output).kind == LOGITS else inner.logits
+    if inner.features is None:
+        return None
+    is_exclusive = problem.fit.calibrator == CLASSES
+    return Features(inner.features, is_hidden(predictor.model, inner.features), logits if is_exclusive else None)
+
+
+def fit_novelty(
+    decision: Decision, seen: Observed, features: Features | None, halves: tuple[Ints, Ints]
+) -> Novelty | None:
+    if features is None or not seen.taps:
+        return None
+    return Novelty.fit(features, seen.taps[: len(features.taps)], halves, decision.false_alarm)
 
 
 def fit_method(
-    decision: Decision, problem: Problem, raw: Raw, rival: Raw, halves: tuple[Ints, Ints], novel: Array | None
+    decision: Decision,
+    problem: Problem,
+    seen: Observed,
+    halves: tuple[Ints, Ints],
+    novel: Array | None,
+    *,
+    sampled: bool,
 ) -> Fit:
-    """`halves` holds rows, also where the predictions are those of their pixels or tokens."""
-    labels, held_out, is_adaptive = problem.labels, problem.entries(halves[1]), decision.sets == ADAPTIVE_SETS
-    fit = problem.fit.fit(raw, labels, problem.entries(halves[0]), held_out, rival)
-    if isinstance(fit, ClassifierFit) and problem.label_sample:
-        with_sets = fit.with_adaptive_sets if is_adaptive else fit.with_sets_by_row
-        return with_sets(raw.take(held_out), labels[held_out], problem.label_sample.owner[held_out])
-    if isinstance(fit, ClassifierFit) and is_adaptive:
-        fit = fit.with_adaptive_sets(raw.take(held_out), labels[held_out])
-    return fit.with_risk(raw, labels, *halves, novel, decision.max_error)
+    """Of the samples, or else of the plain pass. `halves` holds rows, also where pixels or tokens are labelled."""
+    raw, labels, sample = seen.of(sampled=sampled), problem.labels, problem.label_sample
+    tuning, held_out = map(problem.entries, halves)
+    fit = problem.fit.fit(raw, labels, tuning, held_out, seen.of(sampled=not sampled), sample.owner if sample else None)
+    if isinstance(fit, ClassifierFit):
+        cases = of_classes = sample.cases(raw, halves[1]) if sample else Cases(raw.take(held_out), labels[held_out])
+        if sample and sample.strata and seen.strata:
+            of_classes = sample.strata.cases(seen.strata.of(sampled=sampled), halves[1])
+        if decision.sets == ADAPTIVE_SETS:
+            fit = fit.with_sets(cases, adaptive=True)
+        if decision.cover == EACH_CLASS:
+            fit = fit.with_class_sets(of_classes)
+        if decision.recall:
+            fit = fit.with_recall(decision.recall, of_classes, by_class=decision.cover == EACH_CLASS)
+    return fit if sample else fit.with_risk(raw, labels, *halves, novel, decision.max_error)

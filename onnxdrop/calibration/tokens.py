@@ -17,7 +17,7 @@ from onnxdrop.signature import Array
 from onnxdrop.tasks.common.task import TOKENS, WORDS
 
 # One label of a list that was saved as text: quoted as Python or JSON does it, or bare.
-_ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|([^\s,]+)""")
+LIST_ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|([^\s,]+)""")
 
 
 class TokenTruth(Truth):
@@ -43,7 +43,7 @@ class TokenTruth(Truth):
         if self.over == WORDS:
             notices.add("label-reading", "the labels are by word, so each word is judged by its first token.")
 
-    def classes(self, row: int) -> Array:
+    def labels(self, row: int) -> Array:
         return self._labels[row]
 
     def cells(self, row: int, grid: tuple[int, ...]) -> tuple[Array, ...]:
@@ -65,7 +65,7 @@ def _split(written: Any) -> Array:
     if isinstance(written, str):
         text = written.strip()
         listed = text.startswith("[") and text.endswith("]") and not re.match(r"\[\w+\]\s", text)
-        return np.array(["".join(item) for item in _ITEM.findall(text[1:-1])] if listed else text.split(), str)
+        return np.array(["".join(item) for item in LIST_ITEM.findall(text[1:-1])] if listed else text.split(), str)
     with contextlib.suppress(ValueError):
         if (values := np.asarray(written)).size == max(values.shape, default=1) or not values.size:
             return values.ravel() if values.dtype.kind in "iuf" else values.ravel().astype(str)

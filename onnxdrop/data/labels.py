@@ -19,7 +19,7 @@ from onnxdrop.data.decoding import inner_suffix, load_json, open_text
 from onnxdrop.data.feed import Context
 from onnxdrop.data.hub import find_file, is_repository
 from onnxdrop.data.tables.columns import LABEL_NAMES, holds_words, is_index
-from onnxdrop.data.tables.feeding import label_cells
+from onnxdrop.data.tables.feeding import label_cells, label_list
 from onnxdrop.data.tables.header import COUNTING_HEADER, FIRST_LINE
 from onnxdrop.data.tables.numbers import NumberReader, is_number
 from onnxdrop.data.tables.table import Table
@@ -54,6 +54,22 @@ def read_label_rows(path: str | os.PathLike[str], rows: int, notices: Notices) -
     return [row for part in _read_fitting(os.fspath(path), rows, notices, words, ()) for row in part]
 
 
+def read_label_sets(path: str | os.PathLike[str], rows: int, names: Sequence[str], notices: Notices) -> NDArray[Any]:
+    """For rows with any number of labels: a table with a column for each label, or each row's list as text."""
+    file, key = formats.split_key(os.fspath(path))
+    if key is None and inner_suffix(file) in (".txt", ""):
+        # An empty line is a row with no label, which the reader of tables would pass over.
+        context = Context(ReadOptions())
+        lines = [line.strip() for line in open_text(file, context).lines()]
+        notices.merge(context.notices)
+        return np.array(lines[:rows] if not any(lines[rows:]) else lines)
+    if key is None and inner_suffix(file) == ".json":
+        listed = load_json(open_text(file, Context(ReadOptions()), limits.JSON_BYTES))
+        if isinstance(listed, list) and not any(isinstance(each, dict) for each in listed):
+            return np.array([label_list(each) for each in listed])
+    return as_labels(_read_fitting(os.fspath(path), rows, notices, False, names, tuple(names)), str(file))
+
+
 def pick_array(file: Path, key: str | None, context: Context) -> Stored:
     """The array that `key` names in a file of arrays, or else its only one."""
     opened = formats.open_file(file, key, context, words=False)
@@ -65,12 +81,19 @@ def pick_array(file: Path, key: str | None, context: Context) -> Stored:
     return next(iter(opened.values()))()
 
 
-def _read_fitting(path: str, rows: int | None, notices: list[Any], words: bool, classes: Sequence[str]) -> list[Array]:
+def _read_fitting(
+    path: str,
+    rows: int | None,
+    notices: list[Any],
+    words: bool,
+    classes: Sequence[str],
+    label_set: tuple[str, ...] | None = None,
+) -> list[Array]:
     """Where the first line may be a header, it is taken so that there are as many labels as `rows`.
 
     A line that could be a label is never dropped: with one label too many, every row would get the next one's.
     """
-    parts, told = _read_parts(path, None, words)
+    parts, told = _read_parts(path, None, words, label_set)
     extra = 0 if rows is None else sum(map(len, parts)) - rows
     if extra == 1 and told.has(FIRST_LINE):
         if _could_be_labels(parts, classes):
@@ -79,10 +102,10 @@ def _read_fitting(path: str, rows: int | None, notices: list[Any], words: bool, 
                 f"{shorten(parts[0][0].tolist())}, which could be a label too. If it is the header, name the column, "
                 "as in --labels FILE:NAME. Otherwise give one label for each row."
             )
-        parts, told = _read_parts(path, True, words)
+        parts, told = _read_parts(path, True, words, label_set)
         told.add("label-header", f"{path}: its first line is taken as a header, which gives a label for each row.")
     elif extra == -1 and told.has(COUNTING_HEADER):
-        parts, told = _read_parts(path, False, words)
+        parts, told = _read_parts(path, False, words, label_set)
         told.add("label-header", f"{path}: its first line is taken as data, which gives a label for each row.")
     notices += [each for each in told if rows is None or each.code != FIRST_LINE]
     return parts
@@ -95,7 +118,9 @@ def _could_be_labels(parts: list[Array], classes: Sequence[str]) -> bool:
     return again or is_number(first) or first.casefold() in {name.casefold() for name in classes}
 
 
-def _read_parts(path: str, header: bool | None, words: bool) -> tuple[list[Array], Notices]:
+def _read_parts(
+    path: str, header: bool | None, words: bool, label_set: tuple[str, ...] | None
+) -> tuple[list[Array], Notices]:
     file, key = formats.split_key(path)
     context = Context(ReadOptions(header=header, label_column=key), widths=[1])
     opened = formats.open_file(file, None, context, words)
@@ -105,12 +130,12 @@ def _read_parts(path: str, header: bool | None, words: bool) -> tuple[list[Array
         # A number is no column's name unless it can be no position either, as the 0 that pandas writes.
         is_position = key.isdigit() and 1 <= int(key) <= len(opened.names)
         if not is_position:
-            return _read_parts(path, True, words)
+            return _read_parts(path, True, words, label_set)
     if isinstance(opened, Table):
         columns = opened.select(key) if key else _label_columns(opened, context)
         numbers = NumberReader(opened, columns)
         chunks = without_totals(opened, [] if 0 in columns else [0], context)
-        parts = [label_cells(opened, each.sound(slice(0, len(each))), columns, numbers) for each in chunks]
+        parts = [label_cells(opened, each.sound(slice(0, len(each))), columns, numbers, label_set) for each in chunks]
     else:
         stored = opened if isinstance(opened, Stored) and key is None else pick_array(file, key, context)
         parts = [np.atleast_1d(stored.whole())]

@@ -27,7 +27,7 @@ from onnxdrop.signature import Array, InputSpec, takes_text
 PathLike = str | os.PathLike[str]
 # In memory, the column that holds the paths of images.
 PATH: Final = "path"
-_ANYWHERE: Final = ("on_error", "remembered")
+_ANYWHERE: Final = ("on_error", "label_set", "remembered")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -55,12 +55,12 @@ class Amendment(NamedTuple):
         write: gives the fields that replace or join an output's statistics, from those, the means of the taps and how
             the output is reduced. All have their rows first.
         resized: the fields that have fewer values than the output.
-        by_place: each pixel or token has its own set.
+        places: how many of an output's axes run over pixels or tokens that each have their own decision.
     """
 
     write: Callable[[flow.Tape, Mapping[str, str], Sequence[str], Output], Mapping[str, str]]
     resized: tuple[str, ...]
-    by_place: bool
+    places: Callable[[Output], int]
 
 
 class Form(NamedTuple):
@@ -139,7 +139,9 @@ def build_export(
         ends += [_end(tape, declared[name], output, field, tensor, amend) for field, tensor in fields.items()]
         classes = None if output.axis is None else output.place.shape[output.axis - 1]
         decided = output.task.write_decode(tape, fields.get("probs", ""), output.axis, classes)
-        answers += [_end(tape, declared[name], output, field, tensor) for field, tensor in decided.items()]
+        answers += [
+            _end(tape, declared[name], output, field, decided[field]) for field in decided if field not in fields
+        ]
     ends += answers
     proto = _finished(prepared, flow.needed(tape.nodes, [value.name for value in ends]), ends)
     if not seed_input:
@@ -278,7 +280,7 @@ def _end(
     if field in BY_ROW:
         dtype = dtype if field == "novelty" else TensorProto.BOOL
         end = tape.op("Cast", tensor, output=name, to=dtype)
-        places = len(seen) - (output.axis is not None) if amend and amend.by_place else 0
+        places = amend.places(output) if amend else 0
         return helper.make_tensor_value_info(end, dtype, [None] * (1 + places + (field == "prediction_set")))
     # A declared size is kept only if the model is seen to have it.
     sizes = [size for at, size in enumerate(declared_shape(declared) or ()) if at != axis]

@@ -8,6 +8,7 @@ import numpy as np
 
 from onnxdrop.evaluation.metrics import Metric
 from onnxdrop.fits.fit import Ints
+from onnxdrop.options.decision import Decision
 from onnxdrop.tasks.common.estimate import Floats
 
 METHODS = {
@@ -22,6 +23,8 @@ BASELINE, CANDIDATE = "one_pass_calibrated", "monte_carlo_calibrated"
 TITLES = {
     "accuracy": ("accuracy", 1),
     "mean_iou": ("mean IoU", 1),
+    "recall": ("recall", 0),
+    "precision": ("precision", 1),
     "rmse": ("RMSE", -1),
     "log_loss": ("log loss", -1),
     "brier": ("Brier score", -1),
@@ -34,6 +37,7 @@ TITLES = {
     "set_size": ("set size", 0),
     "width": ("interval width", 0),
     "abstain_rate": ("abstain rate", 0),
+    "answered": ("share answered", 1),
     "answered_error": ("error if answered", 0),
     "ood_answered": ("OOD answered", 0),
 }
@@ -42,6 +46,8 @@ CONFIDENCE = 0.95
 MOST_RESAMPLES = 2000
 # Paired rows can prove a difference that is too small for anyone to care about. In nats, or points of AUROC.
 NEGLIGIBLE = 0.001
+# The same for a share of rows or of labels. It also moves by about that much from one fit to the next.
+NEGLIGIBLE_SHARE = 0.01
 
 
 @dataclass(frozen=True)
@@ -126,25 +132,32 @@ def _figure(values: Floats | None) -> Figure | None:
 def judge(name: str, comparison: Comparison | None) -> str:
     """Better, no different or worse, for calibrated MC against the calibrated one pass."""
     difference = comparison.difference if comparison else None
-    if difference is None or difference.low <= 0 <= difference.high or abs(difference.value) < NEGLIGIBLE:
+    least = NEGLIGIBLE_SHARE if name in ("answered", "precision") else NEGLIGIBLE
+    if difference is None or difference.low <= 0 <= difference.high or abs(difference.value) < least:
         return "no different"
     return "better" if difference.value * TITLES[name][1] > 0 else "worse"
 
 
-def verdict(classes: bool, comparisons: Mapping[str, Comparison], cost: float, head: bool = False) -> tuple[str, str]:
+def verdict(classes: bool, comparisons: Mapping[str, Comparison], cost: float, asked: Decision) -> tuple[str, str]:
     """The word, and a line that explains it.
 
-    Log loss alone decides. It is a proper score, and one test has the error rate that it claims, where the best of ten
-    would not.
+    One figure decides, since one test has the error rate that it claims, where the best of ten would not. It is what
+    the caller's goal leaves to gain: the share answered at a risk, or the precision at a recall. With neither it is
+    the log loss, which is a proper score.
     """
-    word, difference = judge("log_loss", comparisons["log_loss"]), comparisons["log_loss"].difference
+    name, goal = "log_loss", ""
+    if asked.risk:
+        name, goal = "answered", f" at a risk of {asked.risk:g}"
+    elif asked.recall and comparisons["precision"].difference:
+        name, goal = "precision", f" at a recall of {asked.recall:g}"
+    word, difference = judge(name, comparisons[name]), comparisons[name].difference
     assert difference is not None
-    rival = "temperature scaling" if classes else "its head's noise" if head else "a constant variance"
+    rival = "scaled probabilities" if classes else "its head's noise" if asked.head else "a constant variance"
     line = (
-        f"{word}. Against one pass with {rival}, calibrated MC changes the log loss by "
+        f"{word}. Against one pass with {rival}, calibrated MC changes the {TITLES[name][0]}{goal} by "
         f"{difference.text(signed=True)}, and takes {cost:.1f} times as long."
     )
-    for name in ("error_auroc", "ood_auroc"):
-        if (aside := judge(name, comparisons.get(name))) not in ("no different", word):
-            line += f" Its {TITLES[name][0]} is {aside}."
+    for other in ("log_loss", "error_auroc", "ood_auroc"):
+        if (aside := judge(other, comparisons.get(other))) not in ("no different", word):
+            line += f" Its {TITLES[other][0]} is {aside}."
     return word, line

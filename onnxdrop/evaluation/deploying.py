@@ -1,4 +1,4 @@
-"""The command that calibrates the winner of an evaluation."""
+"""The command that deploys the winner of an evaluation."""
 
 import dataclasses
 import os
@@ -6,9 +6,13 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from onnxdrop.calibration.examples import label_column
 from onnxdrop.data.labels import ClassNames
+from onnxdrop.data.opening import Inputs
 from onnxdrop.data.remembering import how_read
 from onnxdrop.data.source import Source
+from onnxdrop.fits.fit import Fit
+from onnxdrop.fits.stored import Record
 from onnxdrop.options import FLAGS, FOR_CALIBRATE
 from onnxdrop.options.decision import MC, ONE_PASS
 from onnxdrop.options.declaring import changed_in, flag_of
@@ -17,17 +21,24 @@ from onnxdrop.options.sampling import AUTO, FOR_ONE_PASS
 from onnxdrop.predict.predictor import Predictor
 
 
-def calibrate_command(
+def deploying_command(
     predictor: Predictor,
     source: Source,
     *,
     model: object,
-    inputs: object,
-    labels: object,
+    inputs: Inputs,
+    labels: Any,
     output: str | None,
     sampled: bool,
 ) -> str:
-    """With the options under which one of the two methods was measured. What came as arrays has a placeholder."""
+    """With the options under which one of the two methods was measured. What came as arrays has a placeholder.
+
+    Rows that tested a calibration must stay apart from the next one, so they have a placeholder too.
+    """
+    if record := predictor.calibration:
+        if sampled != predictor.engine.settings.one_pass:
+            return _infer_command(predictor, record, model)
+        inputs, labels = "CALIBRATION_ROWS", label_column(labels, inputs)
     paths = inputs if isinstance(inputs, list | tuple) else [inputs]
     words = ["onnxdrop", "calibrate", _path(model, "MODEL"), *(_path(each, "INPUT") for each in paths)]
     words += ["--labels", _path(labels, "LABELS"), *(["--output-name", output] if output else [])]
@@ -38,11 +49,20 @@ def calibrate_command(
     return shlex.join([*words, "-o", "calibration.json"])
 
 
+def _infer_command(predictor: Predictor, record: Record[Fit], model: object) -> str:
+    """For a calibration that is the winner's already."""
+    words = ["onnxdrop", "mc-infer", _path(model, "MODEL"), "INPUT", "--calibration", record.file or "CALIBRATION"]
+    for name in ("coverage", "risk"):
+        if (value := getattr(predictor.options.decision, name)) != getattr(record, name):
+            words += _flag(name, value)
+    return shlex.join(words)
+
+
 def _decision(predictor: Predictor) -> dict[str, Any]:
     names, record = predictor.card.class_names, predictor.calibration
     options = changed_in(dataclasses.replace(predictor.options.decision, class_names=None))
     options["class_names"] = names.source if isinstance(names, ClassNames) else names
-    # A user who kept the rows out of one file wants them out of the next. One with no reference had no such choice.
+    # A user who left novelty out of one file wants it out of the next. One with no reference had no such choice.
     if record and record.reference and record.novelty is None:
         options["novelty"] = False
     if record and record.novelty and record.novelty.false_alarm != predictor.options.decision.false_alarm:

@@ -11,23 +11,22 @@ from onnxdrop import model_io
 from onnxdrop.calibration.examples import Examples, label_column, open_unlabelled
 from onnxdrop.calibration.observing import Observed, observe, with_taps
 from onnxdrop.calibration.problem import STATISTICS, Problem, load_problem, with_output
-from onnxdrop.calibration.recipe import Features, check_recipe
+from onnxdrop.calibration.recipe import check_recipe, find_features
 from onnxdrop.data.opening import Inputs, PathLike
 from onnxdrop.errors import InputError, OptionError
 from onnxdrop.evaluation import dense
 from onnxdrop.evaluation.comparison import METHODS, MOST_RESAMPLES, compare, verdict
-from onnxdrop.evaluation.cross_fit import FOLDS, CrossFit
-from onnxdrop.evaluation.deploying import calibrate_command
+from onnxdrop.evaluation.cross_fit import FOLDS, CrossFit, Measured
+from onnxdrop.evaluation.deploying import deploying_command
 from onnxdrop.evaluation.evaluation import Evaluation
 from onnxdrop.evaluation.evidence import ChartData, list_doubtful
 from onnxdrop.evaluation.groups import check_groups, column_cells, groups
-from onnxdrop.evaluation.scoring import Scored
+from onnxdrop.evaluation.thumbnails import thumbnails
 from onnxdrop.evaluation.unknown import detections
-from onnxdrop.fits.classifier import FEW_ERRORS
-from onnxdrop.fits.dense import guarantee
-from onnxdrop.fits.features import find_inner, is_hidden
+from onnxdrop.fits.features import Features
 from onnxdrop.fits.fit import check_rows, fewest_rows
-from onnxdrop.graph.endings import LOGITS
+from onnxdrop.fits.guarantees import guarantee, sharing
+from onnxdrop.fits.scaling import FEW_ERRORS
 from onnxdrop.notices import Notices
 from onnxdrop.options import FOR_EVALUATE
 from onnxdrop.options.declaring import changed_in
@@ -46,7 +45,7 @@ FEWEST_ROWS: Final = 10
 BRIEF_SECONDS = 0.1
 
 
-class _Measured(NamedTuple):
+class _Run(NamedTuple):
     """`seen` holds the labelled rows, and `every` the out-of-distribution ones after them."""
 
     predictor: Predictor
@@ -96,23 +95,23 @@ def evaluate(
     count, ood_rows, label_sample = len(problem.positions), unknown.count if unknown else 0, problem.label_sample
     methods = [name for name in METHODS if name.startswith("one_pass") or not settings.one_pass]
     cross_fit = CrossFit(problem, every, record, decision, features, settings.seed)
-    scored, measures = {}, {}
-    for method in methods:
-        scored[method], measures[method] = cross_fit.measure(method, deployed=method == methods[-1])
-    resamples, lead = dense.RESAMPLES if label_sample else MOST_RESAMPLES, scored[methods[-1]]
+    measured = {method: cross_fit.measure(method, deployed=method == methods[-1]) for method in methods}
+    resamples, lead = dense.RESAMPLES if label_sample else MOST_RESAMPLES, measured[methods[-1]]
+    assert lead.fit is not None
+    measures = {method: each.metrics for method, each in measured.items()}
     comparisons = compare(measures, len(problem.rows), ood_rows, settings.seed, resamples)
     if settings.one_pass:
         word, summary = "one pass", "one pass. The calibration draws no samples: to compare with MC, leave it out."
     else:
-        word, summary = verdict(problem.classes, comparisons, seconds[0] / seconds[1], decision.head is not None)
+        word, summary = verdict(problem.classes, comparisons, seconds[0] / seconds[1], decision)
     source, sampled = problem.examples.source, word == "better"
-    command = calibrate_command(
+    command = deploying_command(
         predictor, source, model=model, inputs=inputs, labels=labels, output=output, sampled=sampled
     )
     notices = Notices(notices, source.notices, unknown.source.notices if unknown else (), predictor.notices)
     _tell_of_the_figures(predictor, problem, lead, notices)
 
-    tallies = dict(zip(("monte_carlo", "one_pass"), seen.tallies, strict=True)) if problem.over == PIXELS else {}
+    tallies = dict(zip(("monte_carlo", "one_pass"), seen.tallies, strict=False)) if problem.over == PIXELS else {}
     return Evaluation(
         verdict=word,
         summary=f"{summary} To deploy {'MC' if sampled else 'one pass'}: {command}",
@@ -129,13 +128,14 @@ def evaluate(
         notices=tuple(notices),
         risk=decision.risk,
         ood_scores=detections(cross_fit.ood_scores(methods), count, ood_rows, settings.seed) if ood_rows else {},
-        groups={} if cells is None else groups(cells, lead, label_sample),
+        groups={} if cells is None else groups(cells, lead.scored, label_sample),
         over=problem.over,
-        guarantee=guarantee(record.over or ROWS if record else problem.over, decision.coverage),
+        guarantee=guarantee(lead.fit, record.over or ROWS if record else problem.over, decision.coverage),
+        by_class=lead.judged.figures(predictor.card.class_names) if lead.judged else {},
         class_iou=dense.class_iou(
             {name: tallies[name] for name in methods if name in tallies}, predictor.card.class_names
         ),
-        evidence=_chart_data(predictor, problem, seen, scored, lead),
+        evidence=_chart_data(predictor, problem, seen, measured, lead),
     )
 
 
@@ -180,22 +180,14 @@ def _check(predictor: Predictor, problem: Problem, *, has_ood: bool) -> None:
         )
 
 
-def _measure(predictor: Predictor, problem: Problem, unknown: Examples | None, progress: Progress) -> _Measured:
-    """Features and logits are read only where a figure needs them."""
-    record, model, features, inner_logits = predictor.calibration, predictor.model, None, None
-    is_logits = predictor.task_of(problem.output).kind == LOGITS
-    if unknown or predictor.options.decision.risk or not problem.classes:
-        inner = find_inner(model, problem.output)
-        tensor = inner.features if record is None else record.novelty and record.novelty.tensor
-        features = Features(tensor, is_hidden(model, tensor)) if tensor else None
-        inner_logits = inner.logits if unknown and problem.classes and not is_logits else None
-    predictor = with_taps(predictor, problem, tuple(filter(None, (features and features.tensor, inner_logits))))
+def _measure(predictor: Predictor, problem: Problem, unknown: Examples | None, progress: Progress) -> _Run:
+    """The calibration's own taps come first. The logits give the energy of unknown rows."""
+    record, features = predictor.calibration, find_features(predictor, problem)
+    logits = features.logits if features and unknown else None
+    taps = (record.novelty.taps if record.novelty else ()) if record else (features.taps if features else ())
+    predictor = with_taps(predictor, problem, (*taps, logits) if logits and logits not in taps else taps)
     settings = predictor.engine.settings
-    logits = (
-        problem.output
-        if is_logits and unknown
-        else dict(zip(settings.taps, settings.tapped, strict=True)).get(inner_logits or "")
-    )
+    logits = dict(zip(settings.taps, settings.tapped, strict=True)).get(logits or "")
 
     share = problem.examples.count / (problem.examples.count + (unknown.count if unknown else 0))
     seen = every = observe(predictor, problem, lambda done: progress(done * share), converge=True, logits=logits)
@@ -206,11 +198,15 @@ def _measure(predictor: Predictor, problem: Problem, unknown: Examples | None, p
         every = seen.before(
             observe(predictor, problem, lambda done: progress(done * (1 - share)), others=unknown, logits=logits)
         )
-    return _Measured(predictor, seen, every, seconds, features)
+    return _Run(predictor, seen, every, seconds, features)
 
 
-def _tell_of_the_figures(predictor: Predictor, problem: Problem, lead: Scored, notices: Notices) -> None:
-    record, risk = predictor.calibration, predictor.options.decision.risk
+def _tell_of_the_figures(predictor: Predictor, problem: Problem, measured: Measured, notices: Notices) -> None:
+    record, risk, lead = predictor.calibration, predictor.options.decision.risk, measured.scored
+    if measured.fit and (
+        rare := sharing(measured.fit, predictor.options.decision.coverage, predictor.card.class_names)
+    ):
+        notices.add("shared-threshold", rare if record else f"in a fold's fit, {rare}")
     if risk and lead.abstain is not None and lead.abstain.all():
         notices.add("few-rows", f"these rows are too few to show a risk of {risk:g}, so all abstain. Give more rows.")
     if problem.classes and (errors := int(lead.risk.sum())) < FEW_ERRORS:
@@ -242,21 +238,23 @@ def _settings(predictor: Predictor) -> dict[str, Any]:
 
 
 def _chart_data(
-    predictor: Predictor, problem: Problem, seen: Observed, scored: Mapping[str, Scored], lead: Scored
+    predictor: Predictor, problem: Problem, seen: Observed, measured: Mapping[str, Measured], lead: Measured
 ) -> ChartData:
     captions, spread = problem.examples.captions, seen.sampled.spread.mean(axis=1)
     if problem.label_sample:
-        doubtful = dense.list_doubtful(lead, problem.label_sample, captions)
+        doubtful = dense.list_doubtful(lead.scored, problem.label_sample, captions)
     else:
         doubtful = list_doubtful(
-            seen.sampled, lead, problem.labels, problem.positions, captions, predictor.card.class_names
+            seen.sampled, lead.scored, problem.labels, problem.positions, captions, predictor.card.class_names
         )
     return ChartData(
         risk=predictor.options.decision.risk,
         classes=problem.classes,
-        scored=scored,
+        scored={method: each.scored for method, each in measured.items()},
         spread=spread if problem.classes else np.sqrt(spread),
         convergence=seen.convergence,
-        doubtful=doubtful,
+        doubtful=doubtful.lines,
+        thumbnails=thumbnails(problem.examples, predictor.engine.inputs, doubtful.rows),
+        confusion=lead.judged.confusion(predictor.card.class_names) if lead.judged else [],
         over=problem.over,
     )

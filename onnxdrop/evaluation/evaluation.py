@@ -5,6 +5,7 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
+from onnxdrop.evaluation.by_class import ClassFigures
 from onnxdrop.evaluation.comparison import CANDIDATE, METHODS, TITLES, Comparison
 from onnxdrop.evaluation.evidence import ChartData
 from onnxdrop.evaluation.groups import Group
@@ -18,8 +19,8 @@ class Evaluation:
     """Monte Carlo dropout beside one plain pass, each as it is and calibrated.
 
     Attributes:
-        verdict: "better", "no different" or "worse", by the log loss of the two calibrated methods. It is
-            "one pass" for a calibration of that method, which has no samples to judge.
+        verdict: "better", "no different" or "worse", for calibrated MC: by the share answered at a risk, by the
+            precision at a recall, or else by the log loss. It is "one pass" for a calibration of that method.
         summary: the verdict, its grounds and the command that deploys the winner, in one line.
         settings: the arguments of MonteCarlo that were used.
         cross_fitted: no calibration was given, so each row was scored by a fit on other rows.
@@ -30,6 +31,7 @@ class Evaluation:
         groups: for each value of `by`, how the calibration's method, or else calibrated MC, fares.
         over: what a label belongs to: "rows", "pixels", "tokens" or "words".
         guarantee: what the coverage promises, as a sentence.
+        by_class: for each class or label, how that same method fares.
         class_iou: for pixels, each class's intersection over union, under "one_pass" and "monte_carlo".
     """
 
@@ -51,13 +53,14 @@ class Evaluation:
     groups: dict[str, Group]
     over: str
     guarantee: str
+    by_class: dict[str, ClassFigures]
     class_iou: dict[str, dict[str, float | None]]
     evidence: ChartData = field(repr=False, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
         """The attributes, in types that JSON holds."""
         public = {each.name: getattr(self, each.name) for each in dataclasses.fields(self) if each.repr}
-        nested = ("metrics", "ood_scores", "groups")
+        nested = ("metrics", "ood_scores", "groups", "by_class")
         return public | {key: {name: dataclasses.asdict(each) for name, each in public[key].items()} for key in nested}
 
     def table(self) -> list[list[str]]:
@@ -79,8 +82,11 @@ class Evaluation:
         write_report(path, self.evidence, *texts, tables(self), self.warnings, self.notices)
 
 
-def tables(evaluation: Evaluation) -> list[list[list[str]]]:
-    """The main table, and those of the unknown rows and of the groups if there are any."""
+def tables(evaluation: Evaluation, most_classes: int | None = None) -> list[list[list[str]]]:
+    """The main table, and those of the unknown rows, the classes and the groups if there are any.
+
+    Of over `most_classes`, those with the least coverage are listed.
+    """
     scores = [["score", "OOD AUROC", f"OOD answered at {KNOWN_ANSWERED:.0%} of known rows"]]
     for name, each in evaluation.ood_scores.items():
         method, _, score = name.rpartition(".")
@@ -88,10 +94,19 @@ def tables(evaluation: Evaluation) -> list[list[list[str]]]:
         scores.append([title, each.auroc.text(), each.answered.text()])
     error = "error" if evaluation.evidence.classes else "RMSE"
     groups = [["group", "rows", "coverage", error, "answered", f"{error} if answered"]]
-    for name, group in evaluation.groups.items():
-        rows, *figures = dataclasses.astuple(group)
-        groups.append([name, str(rows), *("-" if value is None else f"{value:.3f}" for value in figures)])
-    return [table for table in (evaluation.table(), scores, groups) if len(table) > 1]
+    groups += [_line(name, group) for name, group in evaluation.groups.items()]
+    listed, title = list(evaluation.by_class.items()), "class"
+    if most_classes is not None and len(listed) > most_classes:
+        title = f"class (the {most_classes} least covered of {len(listed)})"
+        listed = sorted(listed, key=lambda pair: 2 if pair[1].coverage is None else pair[1].coverage)[:most_classes]
+    classes = [[title, "rows", "recall", "precision", "coverage", "set size", "answered"]]
+    classes += [_line(name, figures) for name, figures in listed]
+    return [table for table in (evaluation.table(), scores, classes, groups) if len(table) > 1]
+
+
+def _line(name: str, found: Group | ClassFigures) -> list[str]:
+    rows, *figures = dataclasses.astuple(found)
+    return [name, str(rows), *("-" if value is None else f"{value:.3f}" for value in figures)]
 
 
 def heading(evaluation: Evaluation) -> str:

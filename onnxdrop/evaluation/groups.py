@@ -16,10 +16,10 @@ MOST_GROUPS: Final = 1000
 
 @dataclass(frozen=True)
 class Group:
-    """The errors are error rates, or a regressor's RMSE. `answered_error` is None if no row is answered."""
+    """The errors are error rates, or a regressor's RMSE. A figure is None if it has no rows to go by."""
 
     rows: int
-    coverage: float
+    coverage: float | None
     error: float
     answered: float
     answered_error: float | None
@@ -49,12 +49,16 @@ def groups(cells: Array, scored: Scored, sample: LabelSample | None) -> dict[str
     assert scored.abstain is not None
     names, places = np.unique(cells[sample.rows] if sample else cells, return_inverse=True)
     answered, power = ~scored.abstain, 1 if scored.classes else 0.5
-    shares = (scored.covered, scored.risk, answered, scored.risk * answered)
+    shares = (np.nan_to_num(scored.covered), ~np.isnan(scored.covered), scored.risk, answered, scored.risk * answered)
     columns = (np.ones(len(places)), *(sample.by_row(each) if sample else each for each in shares))
     sums = zip(names, *(np.bincount(places, each).tolist() for each in columns), strict=True)
     return {
         name: Group(
-            int(rows), covered / rows, (risk / rows) ** power, kept / rows, (left / kept) ** power if kept else None
+            int(rows),
+            covered / known if known else None,
+            (risk / rows) ** power,
+            kept / rows,
+            (left / kept) ** power if kept else None,
         )
-        for name, rows, covered, risk, kept, left in sums
+        for name, rows, covered, known, risk, kept, left in sums
     }

@@ -25,13 +25,22 @@ def mean(values: NDArray[Any]) -> Metric:
 
 def mean_where(values: NDArray[Any], chosen: NDArray[np.bool_]) -> Metric:
     """NaN if no row is chosen."""
+    return ratio(values * chosen, chosen)
 
-    def measure(counts: Ints) -> Floats:
-        sizes = counts @ chosen.astype(np.float64)
-        result: Floats = counts @ (values * chosen).astype(np.float64) / np.where(sizes, sizes, np.nan)
-        return result
 
-    return measure
+def mean_of_known(values: NDArray[Any]) -> Metric:
+    """Of those that are not NaN."""
+    return mean_where(np.nan_to_num(values), ~np.isnan(values))
+
+
+def ratio(parts: NDArray[Any], wholes: NDArray[Any]) -> Metric:
+    """Of their sums over the rows."""
+    return lambda counts: shares(counts @ parts.astype(np.float64), counts @ wholes.astype(np.float64))
+
+
+def shares(parts: NDArray[Any], wholes: NDArray[Any]) -> Floats:
+    """NaN where the whole is 0."""
+    return np.asarray(parts / np.where(wholes, wholes, np.nan))
 
 
 def passing(scores: Floats, positive: NDArray[np.bool_], share: float) -> Metric:

@@ -9,10 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnxdrop.evaluation import metrics
-from onnxdrop.fits.classifier import of_labels, scores
+from onnxdrop.fits.classifier import ClassifierFit
 from onnxdrop.fits.fit import Fit, Ints, Labels, Raw
 from onnxdrop.fits.regressor import LEAST_VARIANCE, gaussian_losses
+from onnxdrop.fits.scaling import of_labels
 from onnxdrop.tasks.common.estimate import Floats
+from onnxdrop.tasks.common.task import LABELS
 
 # A regressor's answer counts as wrong when its error is among this share of the largest.
 WORST_SHARE = 0.1
@@ -23,11 +25,13 @@ class Scored:
     """Arrays with one entry a row. A field that the method or the task lacks is None.
 
     Attributes:
-        predicted: the class, or the targets.
-        risk: 1 for a wrong class and 0 for a right one, or the mean squared error.
-        uncertainty: the probability of the other classes, or the mean variance.
+        predicted: the class, 0 or 1 for each label, or the targets.
+        risk: 1 for a wrong class or any wrong label and else 0, or the mean squared error.
+        uncertainty: the probability of any other answer, or the mean variance.
         ranking: orders the rows as `uncertainty` does, and can be compared between fits.
         within: see `metrics.within_levels`.
+        covered: whether the set or interval holds the truth. Of labels, the share of the true ones, or NaN for none.
+        sets: for labels, which of them each set holds.
         size: of the prediction set, or the mean width of the intervals.
         mistaken: wrong, in the sense of a risk.
     """
@@ -39,7 +43,8 @@ class Scored:
     loss: Floats | None = None
     brier: Floats | None = None
     within: Floats | None = None
-    covered: NDArray[np.bool_] | None = None
+    covered: NDArray[Any] | None = None
+    sets: NDArray[np.bool_] | None = None
     size: NDArray[Any] | None = None
     abstain: NDArray[np.bool_] | None = None
     mistaken: NDArray[np.bool_] | None = None
@@ -53,25 +58,27 @@ class Scored:
 
 
 def score(
-    classes: bool, raw: Raw, labels: Labels, fit: Fit | None, coverage: float, *, sampled: bool,
+    kind: type[Fit], raw: Raw, labels: Labels, fit: Fit | None, coverage: float, *, sampled: bool,
     risk: float | None = None, novel: NDArray[np.bool_] | None = None,
 ) -> Scored:  # fmt: skip
     """`fit` is None for an uncalibrated method, and `sampled` is False for one plain pass."""
-    found, doubt = fit.apply(raw, coverage, risk, novel) if fit else {}, uncertainty(classes, raw, fit, coverage)
+    found, doubt = fit.apply(raw, coverage, risk, novel) if fit else {}, uncertainty(kind, raw, fit, coverage)
     mistaken = fit.wrong(raw, labels, fit.risk.max_error) if fit and fit.risk else None
-    if classes:
-        table, sets = found["scores"] if fit else scores(raw), found.get("prediction_set")
-        losses, predicted = of_labels(table, labels), table.argmin(axis=1)
-        brier = np.exp(-2 * table).sum(axis=1) - 2 * np.exp(-losses) + 1
+    if issubclass(kind, ClassifierFit):
+        scaled = fit if isinstance(fit, ClassifierFit) else kind.unfitted()
+        table, predicted, sets = scaled.scores(raw), scaled.predicted(raw), found.get("prediction_set")
+        losses = of_labels(table, labels)
+        brier = np.exp(-2 * table).sum(axis=-1) - 2 * np.exp(-losses) + 1
         return Scored(
             predicted=predicted,
-            risk=(predicted != labels).astype(np.float64),
+            risk=np.asarray(_by_row(predicted != labels).any(axis=1), np.float64),
             uncertainty=doubt,
             ranking=doubt,
-            loss=losses,
+            loss=_by_row(losses).mean(axis=1),
             # By custom the score of two classes runs from 0 to 1, and that of more from 0 to 2.
-            brier=brier / 2 if table.shape[1] == 2 else brier,
-            covered=None if sets is None else sets[np.arange(len(labels)), labels],
+            brier=_by_row(brier / 2 if table.shape[-1] == 2 else brier).mean(axis=1),
+            covered=None if sets is None else _covered(sets, labels),
+            sets=sets if kind.calibrator == LABELS else None,
             size=None if sets is None else sets.sum(axis=1),
             abstain=found.get("abstain"),
             mistaken=mistaken,
@@ -94,15 +101,25 @@ def score(
     )
 
 
-def uncertainty(classes: bool, raw: Raw, fit: Fit | None, coverage: float) -> Floats:
-    if classes:
-        others: Floats = -np.expm1(-(fit.apply(raw, coverage)["scores"] if fit else scores(raw)).min(axis=1))
+def _by_row(values: NDArray[Any]) -> NDArray[Any]:
+    return values.reshape(len(values), -1)
+
+
+def _covered(sets: NDArray[Any], labels: Labels) -> NDArray[Any]:
+    if labels.ndim == 1:
+        return of_labels(sets, labels)
+    return metrics.shares((sets * labels).sum(axis=1), labels.sum(axis=1))
+
+
+def uncertainty(kind: type[Fit], raw: Raw, fit: Fit | None, coverage: float) -> Floats:
+    if issubclass(kind, ClassifierFit):
+        others: Floats = -np.expm1(-(fit or kind.unfitted()).doubt(raw))
         return others
     variance: Floats = (fit.apply(raw, coverage)["predictive_std"] ** 2 if fit else raw.spread).mean(axis=1)
     return variance
 
 
-def ranks(classes: bool, raw: Raw, fitted: Sequence[Fit | None], fit_of_row: Ints, coverage: float) -> Floats:
+def ranks(kind: type[Fit], raw: Raw, fitted: Sequence[Fit | None], fit_of_row: Ints, coverage: float) -> Floats:
     """Each row's rank in uncertainty among all the rows, under its own fit.
 
     Uncertainties from different fits cannot be pooled: a fold with many errors leaves the others with few, and so gets
@@ -110,7 +127,7 @@ def ranks(classes: bool, raw: Raw, fitted: Sequence[Fit | None], fit_of_row: Int
     """
     result = np.empty(len(fit_of_row))
     for index, fit in enumerate(fitted):
-        doubt = uncertainty(classes, raw, fit, coverage)
+        doubt = uncertainty(kind, raw, fit, coverage)
         ordered, own = np.sort(doubt), fit_of_row == index
         result[own] = (np.searchsorted(ordered, doubt[own], "left") + np.searchsorted(ordered, doubt[own], "right")) / 2
     return result
@@ -139,10 +156,11 @@ def metrics_of(scored: Scored) -> dict[str, metrics.Metric]:
         found["calibration_error"] = metrics.interval_calibration_error(scored.within)
     if scored.abstain is not None and scored.mistaken is not None:
         found["answered_error"] = metrics.mean_where(scored.mistaken, ~scored.abstain)
+    if scored.covered is not None:
+        found["coverage"] = metrics.mean_of_known(scored.covered)
     means = {
         "log_loss": scored.loss,
         "brier": scored.brier,
-        "coverage": scored.covered,
         "set_size" if scored.classes else "width": scored.size,
         "abstain_rate": scored.abstain,
     }

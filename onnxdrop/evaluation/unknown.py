@@ -8,8 +8,8 @@ import numpy as np
 
 from onnxdrop.evaluation import metrics
 from onnxdrop.evaluation.comparison import Figure, figures
-from onnxdrop.fits.classifier import scores
-from onnxdrop.fits.fit import Raw
+from onnxdrop.fits.classifier import ClassifierFit
+from onnxdrop.fits.fit import Fit, Raw
 from onnxdrop.tasks.common.estimate import Floats
 
 KNOWN_ANSWERED: Final = 0.95
@@ -23,14 +23,14 @@ class Detection:
     answered: Figure
 
 
-def scores_of(classes: bool, raw: Raw, method: str) -> dict[str, Floats]:
+def scores_of(kind: type[Fit], raw: Raw, method: str) -> dict[str, Floats]:
     """Uncalibrated, and higher for rows that seem less known."""
     found = {}
-    if classes:
-        table = scores(raw)
-        found = {"confidence": table.min(axis=1), "entropy": (np.exp(-table) * table).sum(axis=1)}
+    if issubclass(kind, ClassifierFit):
+        fields = kind.unfitted().apply(raw, 0.5)
+        found = {"confidence": fields["doubt"], "entropy": fields["entropy"].reshape(len(raw.center), -1).sum(axis=1)}
     if method == "monte_carlo":
-        found["mutual_information" if classes else "std"] = raw.spread.mean(axis=1)
+        found["mutual_information" if found else "std"] = raw.spread.mean(axis=1)
     return {f"{method}.{name}": values for name, values in found.items()}
 
 

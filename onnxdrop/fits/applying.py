@@ -19,11 +19,13 @@ from onnxdrop.graph.flow import Tape
 from onnxdrop.signature import Array
 from onnxdrop.tasks import task_named
 from onnxdrop.tasks.common.choosing import plainest_task
-from onnxdrop.tasks.common.estimate import BY_ROW, Estimate, Floats, placed, rows_first
+from onnxdrop.tasks.common.estimate import BY_ROW, Estimate, Floats, class_axis_of, placed, rows_first
 from onnxdrop.tasks.common.task import PIXELS, VALUES
 
 # The sampled field whose shape each calibrated one has.
-_LIKE = {"probs": "mean", "entropy": "entropy", "predictive_std": "mean", "lower": "mean", "upper": "mean"}
+_LIKE = dict.fromkeys(("probs", "predictive_std", "lower", "upper"), "mean") | dict.fromkeys(
+    ("entropy", "prediction", "confidence"), "entropy"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,14 +35,14 @@ class CalibratedEstimate(Estimate):
     Attributes:
         coverage: the share of rows whose set or interval should hold the truth. For pixels or tokens, it is the share
             of a row's, on average over rows.
-        prediction_set: for classifiers, bool [rows, classes]; [rows, 2] for a one-logit head. A set can be empty.
-            For pixels or tokens it is [rows, *grid, classes], and `abstain` is [rows, *grid].
+        prediction_set: for classifiers, bool [rows, classes]; [rows, 2] for a one-logit head. It holds the
+            prediction. For pixels or tokens it is [rows, *grid, classes], and `abstain` is [rows, *grid].
         predictive_std: for regressors, the calibrated standard deviation of the truth around `mean`.
         lower: with `upper`, the conformal interval, shaped as `mean`. It holds for all of a row's targets at once.
-        abstain: bool [rows]. The set does not hold exactly one class, or the interval is unusually wide.
-            With a `risk`: the row is too doubtful for it, or is novel.
-        novelty: [rows], the distance from the calibration's rows. `novel` says whether that is unusual. Both are None
-            without a bank, and for an estimate of any sampler but the calibration's own.
+        abstain: bool [rows]. The row is novel, its set holds more than the prediction, or its interval is unusually
+            wide. With a `risk`: the row is novel, or too doubtful for that risk.
+        novelty: [rows], how unlike the calibration's rows each is. `novel` says whether that is unusual. Both are None
+            without novelty, and for an estimate of any sampler but the calibration's own.
     """
 
     coverage: float
@@ -52,6 +54,18 @@ class CalibratedEstimate(Estimate):
     risk: float | None = None
     novelty: Floats | None = None
     novel: NDArray[np.bool_] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecidedEstimate(CalibratedEstimate):
+    """One whose calibration gives the answers too, since under a recall they are not always the likeliest."""
+
+    prediction: NDArray[Any] | None = None
+    confidence: Floats | None = None
+
+    def fields(self) -> dict[str, NDArray[Any]]:
+        answers = {"prediction": self.prediction, "confidence": self.confidence}
+        return super().fields() | {name: values for name, values in answers.items() if values is not None}
 
 
 def check_model(record: Record[Fit], model_hash: str) -> None:
@@ -79,9 +93,10 @@ def apply(record: Record[Fit], estimate: Estimate, coverage: float, risk: float 
     """For a goal that `check_goal` has passed."""
     fit, novelty = record.monte_carlo, record.novelty
     if record.over:
-        _check_places(record, estimate)
+        axis = record.target_axis or class_axis_of(estimate)
+        _check_places(record, estimate, axis)
         _check_samples(record, estimate)
-        return _calibrated(estimate, dense.apply(fit, estimate, coverage), coverage, None)
+        return _calibrated(estimate, dense.apply(fit, estimate, coverage, axis), coverage, None)
     raw = from_estimate(estimate, record.output, record.head)
     columns = task_named(estimate.task).class_count(raw.center.shape[1]) or raw.center.shape[1]
     if (fit_for(estimate.task, record.output).calibrator, columns) != (fit.calibrator, record.columns):
@@ -90,7 +105,7 @@ def apply(record: Record[Fit], estimate: Estimate, coverage: float, risk: float 
             f"estimate is for {estimate.task} with {columns}. Give the estimate of output {record.output!r}."
         )
     _check_samples(record, estimate)
-    measured = novelty.measure(estimate.taps[0]) if novelty and estimate.taps else {}
+    measured = novelty.measure(estimate.taps) if novelty and estimate.taps else {}
     if novelty and risk and not measured:
         raise InputError(
             "under a risk, novel rows abstain, but this estimate does not carry the features that tell. "
@@ -114,14 +129,14 @@ def amendment(record: Record[Fit], coverage: float, risk: float | None) -> Amend
     def amend(tape: Tape, fields: Mapping[str, str], taps: Sequence[str], output: Output) -> dict[str, str]:
         shape = output.place.shape
         if record.over:
-            return dense.write(tape, fit, coverage, fields, shape, output.axis, record.columns)
+            return dense.write(tape, fit, coverage, fields, shape, record.target_axis or output.axis, record.columns)
         single, columns = set(shape) <= {1}, math.prod(filter(None, shape)) if fit.head else record.columns
         # 0 keeps the number of rows, so that a row of any other length is an error.
         center = tape.reshape(fields[fit.reads[0]], 0, 1 if single else columns)
         spread = tape.reshape(fields[fit.reads[1]], 0, -1)
         given = fit.write_read(tape, {"center": center, "spread": spread}, columns)
         given |= {name: tape.constant(value, np.float64) for name, value in fit.goal(coverage, risk).items()}
-        measured = novelty.write(tape, taps[0]) if novelty else {}
+        measured = novelty.write(tape, taps) if novelty else {}
         given |= {"novel": measured["novel"]} if measured and fit.heeds_novelty(risk) else {}
         found = {name: table for name, table in fit.decide(tape, given, single).items() if name in (*_LIKE, *BY_ROW)}
         for name in filter(_LIKE.__contains__, found):
@@ -131,16 +146,23 @@ def amendment(record: Record[Fit], coverage: float, risk: float | None) -> Amend
             )
         return found | measured
 
-    return Amendment(amend, fit.resized, bool(record.over))
+    def places(output: Output) -> int:
+        return len(output.place.shape) - bool(record.target_axis or output.axis) if record.over else 0
+
+    return Amendment(amend, fit.resized, places)
 
 
-def _check_places(record: Record[Fit], estimate: Estimate) -> None:
-    task, rank, axis = task_named(estimate.task), len(dense.grid_of(estimate)), estimate.class_axis
-    columns = task.class_count(1 if axis is None else estimate.mean.shape[axis])
-    is_alike = task.calibrator == record.monte_carlo.calibrator and columns == record.columns
+def _check_places(record: Record[Fit], estimate: Estimate, axis: int | None) -> None:
+    task, shape, calibrator = (
+        task_named(estimate.task),
+        rows_first(estimate)["mean"].shape,
+        record.monte_carlo.calibrator,
+    )
+    rank, size = len(shape) - 1 - bool(axis), math.prod(shape[axis:][:1]) if axis else 1
+    is_alike = task.calibrator == calibrator and (task.class_count(size) or size) == record.columns
     if not is_alike or min(rank, 2) != 1 + (record.over == PIXELS):
         raise InputError(
-            f"the calibration is for {record.over} of {record.columns} classes, but the estimate is for "
+            f"the calibration is for {record.over} of {record.columns} {calibrator}, but the estimate is for "
             f"{estimate.task}, with the shape {list(estimate.mean.shape)}. Give the estimate of output "
             f"{record.output!r}."
         )
@@ -165,7 +187,7 @@ def _calibrated(
 ) -> CalibratedEstimate:
     """The fields in `found` have their rows first."""
     fields: dict[str, Any] = {**vars(estimate), "probs_stderr": None, "coverage": coverage, "risk": risk, **found}
-    return placed(CalibratedEstimate(**fields), found)
+    return placed((DecidedEstimate if "prediction" in found else CalibratedEstimate)(**fields), found)
 
 
 def _resized(shape: Sequence[int | None]) -> list[int]:

@@ -1,4 +1,4 @@
-"""Applying a classifier's fit to each pixel or token of an output."""
+"""Applying a fit to each pixel or token of an output."""
 
 from collections.abc import Mapping, Sequence
 from typing import Final
@@ -9,23 +9,17 @@ from onnxdrop.errors import OptionError
 from onnxdrop.fits.fit import Fit, Raw
 from onnxdrop.graph.flow import Tape
 from onnxdrop.signature import Array
+from onnxdrop.tasks import task_named
 from onnxdrop.tasks.common.estimate import Estimate, class_axis_of, rows_first
-from onnxdrop.tasks.common.task import PIXELS, ROWS
+from onnxdrop.tasks.common.task import CLASSES, VALUES
 
 # A calibration's graph holds some twenty tables of this many doubles.
 _CHUNK_VALUES: Final = 1 << 16
-
-
-def guarantee(over: str, coverage: float) -> str:
-    """What a coverage promises, as a sentence."""
-    share = f"{100 * coverage:g}%"
-    if over == ROWS:
-        return f"a new row's set or interval holds the truth with a chance of at least {share}, on average over rows."
-    row = "image" if over == PIXELS else "text"
-    return (
-        f"on average over new {row}s, at least {share} of the labelled {over} of one have the truth in their set. "
-        f"One {row} or one class can get less, since the {over} of one {row} are not independent."
-    )
+# The calibrated fields that are shaped as the output, and those that have one value for each pixel or token.
+_BY_COLUMN: Final = ("probs", "predictive_std", "lower", "upper")
+_BY_PLACE: Final = ("entropy", "prediction", "confidence", "abstain")
+# A longer axis of a map of values is one of space.
+_MOST_TARGETS: Final = 4
 
 
 def no_risk(over: str) -> OptionError:
@@ -39,26 +33,46 @@ def classes_last(values: Array, axis: int | None) -> Array:
     return values[..., None] if axis is None else np.moveaxis(values, axis, -1)
 
 
+def column_axis(estimate: Estimate) -> int | None:
+    """With the rows first: the axis of the classes, or that of the channels of a map of values."""
+    if task_named(estimate.task).calibrator != VALUES:
+        return class_axis_of(estimate)
+    return target_axis(rows_first(estimate)["mean"].shape)
+
+
+def target_axis(shape: tuple[int, ...]) -> int | None:
+    """For maps of values with the rows first: a short axis at either end of a row."""
+    short = (axis for axis in (1, len(shape) - 1) if len(shape) > 3 and shape[axis] <= _MOST_TARGETS)
+    return min(short, key=shape.__getitem__, default=None)
+
+
 def grid_of(estimate: Estimate) -> tuple[int, ...]:
-    """The shape of a row's pixels or tokens. It is empty for anything but a classifier."""
-    return rows_first(estimate)["entropy"].shape[1:] if estimate.entropy is not None else ()
+    """The shape of a row's pixels or tokens. It is empty for a list of labels or of values."""
+    shape, calibrator = rows_first(estimate)["mean"].shape, task_named(estimate.task).calibrator
+    is_map = calibrator == VALUES and sum(size != 1 for size in shape[1:]) > 1
+    without = (0, column_axis(estimate))
+    return (
+        tuple(size for axis, size in enumerate(shape) if axis not in without) if is_map or calibrator == CLASSES else ()
+    )
 
 
-def apply(fit: Fit, estimate: Estimate, coverage: float) -> dict[str, Array]:
+def apply(fit: Fit, estimate: Estimate, coverage: float, axis: int | None) -> dict[str, Array]:
     """The calibrated fields, with the rows first. `prediction_set` has its classes last."""
-    axis, probs = class_axis_of(estimate), rows_first(estimate)["probs"]
-    moved = classes_last(probs, axis)
-    table, step = moved.reshape(-1, moved.shape[-1]), _CHUNK_VALUES // moved.shape[-1] + 1
+    fields = rows_first(estimate)
+    moved = classes_last(fields[fit.reads[0]], axis)
+    center, step = moved.reshape(-1, moved.shape[-1]), _CHUNK_VALUES // moved.shape[-1] + 1
+    spread = classes_last(fields[fit.reads[1]], axis).reshape(center.shape) if fit.calibrator == VALUES else center
     found: dict[str, Array] = {}
-    for start in range(0, max(len(table), 1), step):
-        center = table[start : start + step]
-        part = fit.apply(Raw(center, np.zeros((len(center), 1))), coverage)
-        for name in ("probs", "entropy", "prediction_set", "abstain"):
+    for start in range(0, max(len(center), 1), step):
+        part = fit.apply(Raw(center[start : start + step], spread[start : start + step]), coverage)
+        for name in filter(part.__contains__, (*_BY_COLUMN, *_BY_PLACE, "prediction_set")):
             if name not in found:
-                found[name] = np.empty((len(table), *part[name].shape[1:]), part[name].dtype)
+                found[name] = np.empty((len(center), *part[name].shape[1:]), part[name].dtype)
             found[name][start : start + step] = part[name]
     found = {name: values.reshape(*moved.shape[:-1], *values.shape[1:]) for name, values in found.items()}
-    return found | {"probs": found["probs"][..., 0] if axis is None else np.moveaxis(found["probs"], -1, axis)}
+    for name in filter(found.__contains__, _BY_COLUMN):
+        found[name] = found[name][..., 0] if axis is None else np.moveaxis(found[name], -1, axis)
+    return found
 
 
 def write(
@@ -68,13 +82,17 @@ def write(
     """`apply` for an export. `shape` is that of a row of the output."""
     op, rank = tape.op, len(shape) + 1
     single = axis is None or shape[axis - 1] == 1
-    moved = fields["probs"] if axis is None else tape.moveaxis(fields["probs"], rank, axis, rank - 1)
+    read = dict(zip(("center", "spread"), fit.reads if fit.calibrator == VALUES else fit.reads[:1], strict=False))
+    moved = {name: tape.moveaxis(fields[field], rank, axis or rank - 1, rank - 1) for name, field in read.items()}
     given = {name: tape.constant(value, np.float64) for name, value in fit.goal(coverage, None).items()}
-    found = fit.decide(tape, given | {"center": tape.reshape(moved, -1, 1 if single else columns)}, single)
-    grid, probs = op("Shape", fields["entropy"]), op("Reshape", found["probs"], op("Shape", moved))
-    return {
-        "probs": probs if axis is None else tape.moveaxis(probs, rank, rank - 1, axis),
-        "entropy": op("Reshape", found["entropy"], grid),
-        "prediction_set": tape.reshape(found["prediction_set"], grid, columns),
-        "abstain": op("Reshape", found["abstain"], grid),
+    given |= {name: tape.reshape(tensor, -1, 1 if single else columns) for name, tensor in moved.items()}
+    found, whole = fit.decide(tape, given, single), op("Shape", moved["center"])
+    grid = op("Gather", whole, tape.constant(np.arange(rank - (axis is not None))))
+    written: dict[str, str] = {
+        name: tape.moveaxis(op("Reshape", found[name], whole), rank, rank - 1, axis or rank - 1)
+        for name in _BY_COLUMN
+        if name in found
     }
+    if "prediction_set" in found:
+        written["prediction_set"] = tape.reshape(found["prediction_set"], grid, columns)
+    return written | {name: op("Reshape", found[name], grid) for name in _BY_PLACE if name in found}

@@ -25,6 +25,18 @@ class Inner(NamedTuple):
     logits: str | None
 
 
+class Features(NamedTuple):
+    """The tensors in which novelty is measured, and whether the first lies behind a hidden layer."""
+
+    tensor: str
+    is_hidden: bool
+    logits: str | None
+
+    @property
+    def taps(self) -> tuple[str, ...]:
+        return (self.tensor, self.logits) if self.logits else (self.tensor,)
+
+
 def find_inner(model: model_io.Model, output: str) -> Inner:
     """The model is read without its dropout, so these are tensors from before any."""
     proto = strip(model, force=True).loaded.proto

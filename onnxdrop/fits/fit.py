@@ -20,7 +20,7 @@ from onnxdrop.signature import Array
 from onnxdrop.tasks.common.estimate import Floats
 
 Ints = NDArray[np.int64]
-# Class indices [rows], or target values [rows, targets].
+# Class indices [rows], 0 or 1 for each of [rows, labels], or target values [rows, targets].
 Labels = NDArray[Any]
 
 FEWEST_TUNING_ROWS = 10
@@ -46,7 +46,11 @@ class Raw(NamedTuple):
 
 @dataclass(frozen=True)
 class Fit(ABC):
-    """A calibration of classes or of values, with one label a row. Runs and exports all apply it by `write`."""
+    """A calibration of classes, labels or values. Runs and exports all apply it by `write`.
+
+    Attributes:
+        lenient: it is from before version 3, when a set could be empty, and a novel row was usually answered.
+    """
 
     calibrator: ClassVar[str]
     reads: ClassVar[tuple[str, str]]
@@ -55,6 +59,7 @@ class Fit(ABC):
     resized: ClassVar[tuple[str, ...]] = ()
     conformal: Conformal
     risk: RiskTable | None = field(default=None, kw_only=True)
+    lenient: bool = field(default=False, kw_only=True)
 
     @property
     def ignores_mc_variance(self) -> bool:
@@ -77,8 +82,10 @@ class Fit(ABC):
 
     @classmethod
     @abstractmethod
-    def fit(cls, raw: Raw, labels: Labels, tuning: Ints, held_out: Ints, rival: Raw | None = None) -> Self:
-        """`rival` is the method that `raw` is compared with."""
+    def fit(
+        cls, raw: Raw, labels: Labels, tuning: Ints, held_out: Ints, rival: Raw | None = None, owner: Ints | None = None
+    ) -> Self:
+        """`rival` is the method that `raw` is compared with. `owner` gives the row of each pixel or token."""
 
     @classmethod
     @abstractmethod
@@ -86,9 +93,11 @@ class Fit(ABC):
         """Each row's log loss, under the fit that suits these same rows best."""
 
     @abstractmethod
-    def notices(
-        self, raw: Raw, labels: Labels, tuning: Ints, coverage: float, *, risk: float | None, sampled: bool
-    ) -> list[Notice]: ...
+    def notices(self, raw: Raw, labels: Labels, tuning: Ints, *, sampled: bool) -> list[Notice]: ...
+
+    @abstractmethod
+    def describe(self) -> str:
+        """What was fitted, for the summary."""
 
     @abstractmethod
     def parameters(self, coverage: float) -> dict[str, ArrayLike]: ...
@@ -117,7 +126,7 @@ class Fit(ABC):
         return self.parameters(coverage) | ({"most_doubt": self.risk.limit(risk)} if risk and self.risk else {})
 
     def heeds_novelty(self, risk: float | None) -> bool:
-        return risk is not None or self.ignores_mc_variance
+        return not self.lenient or risk is not None or self.ignores_mc_variance
 
     @classmethod
     def decide(cls, tape: Tape, given: Mapping[str, str], single: bool) -> dict[str, str]:

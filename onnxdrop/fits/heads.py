@@ -9,9 +9,9 @@ from msgspec import Meta
 from numpy.typing import ArrayLike
 
 from onnxdrop.errors import ModelError
-from onnxdrop.fits.conformal import Amount
+from onnxdrop.fits.conformal import UNSET, Amount
 from onnxdrop.fits.fit import Ints, Labels, Raw, run_live
-from onnxdrop.fits.regressor import UNSET, RegressorFit, fit_variance, gaussian_losses
+from onnxdrop.fits.regressor import RegressorFit, fit_variance, gaussian_losses
 from onnxdrop.graph.flow import Tape
 from onnxdrop.notices import Notice
 from onnxdrop.tasks.common.estimate import Floats
@@ -68,9 +68,10 @@ class MeanVarianceFit(RegressorFit):
             fits.append(cls(UNSET, scales, noises, ones, weights, link))
         return min(fits, key=lambda fit: gaussian_losses(errors, fit.std(raw)).mean())
 
-    def notices(
-        self, raw: Raw, labels: Labels, tuning: Ints, coverage: float, *, risk: float | None, sampled: bool
-    ) -> list[Notice]:
+    def describe(self) -> str:
+        return f"a variance model for a head of {self.head}"
+
+    def notices(self, raw: Raw, labels: Labels, tuning: Ints, *, sampled: bool) -> list[Notice]:
         read = f"the head's noise explains the errors best as a {self.link.replace('_', ' ')}, and is read so."
         if not any(self.weight):
             return [

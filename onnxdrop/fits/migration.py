@@ -24,6 +24,8 @@ def migrated(document: dict[str, Any], version: int) -> dict[str, Any]:
     if sampling.get("precision") == "int8":
         sampling["rounds_input"] = True
     changed: dict[str, Any] = {"sampling": sampling, "input_digest": _digest(document)}
+    for fit in ("monte_carlo", "one_pass"):
+        changed[fit] = msgspec.convert(document.get(fit), dict[str, Any]) | {"lenient": True}
     if isinstance(document.get("reading"), dict):
         changed["reading"] = document["reading"] | {"assumes_scale": True}
     return document | changed

@@ -10,7 +10,7 @@ import numpy as np
 from msgspec import Meta
 from numpy.typing import ArrayLike
 
-from onnxdrop.fits.conformal import ROUNDING, Amount, Conformal
+from onnxdrop.fits.conformal import ROUNDING, UNSET, Amount, Conformal
 from onnxdrop.fits.fit import Fit, Ints, Labels, Raw, count_true
 from onnxdrop.graph.flow import Tape
 from onnxdrop.notices import Notice
@@ -21,7 +21,6 @@ from onnxdrop.tasks.common.task import VALUES
 LEAST_VARIANCE = 1e-30
 # A regressor abstains where its interval is wider than this share of the held-out rows' intervals.
 USUAL_SHARE = 0.95
-UNSET = Conformal(1, (0.0,))
 
 
 @dataclass(frozen=True)
@@ -43,13 +42,15 @@ class RegressorFit(Fit):
         return not any(self.scale)
 
     @classmethod
-    def fit(cls, raw: Raw, labels: Labels, tuning: Ints, held_out: Ints, rival: Raw | None = None) -> Self:
+    def fit(
+        cls, raw: Raw, labels: Labels, tuning: Ints, held_out: Ints, rival: Raw | None = None, owner: Ints | None = None
+    ) -> Self:
         tuned, raw = cls.tune(raw.take(tuning), labels[tuning]), raw.take(held_out)
         std = tuned.std(raw)
         # One limit for the row: with one for each target, nearly every row of many targets would pass some limit.
         typical = np.median(std, axis=0)
         usual = typical * np.quantile((std / typical).max(axis=1), USUAL_SHARE, method="higher")
-        conformal = Conformal.fit(tuned.scores(raw, labels[held_out]))
+        conformal = Conformal.fit(tuned.scores(raw, labels[held_out]), None if owner is None else owner[held_out])
         return replace(tuned, conformal=conformal, usual_std=tuple(usual.tolist()))
 
     @classmethod
@@ -71,9 +72,12 @@ class RegressorFit(Fit):
     def tuned_losses(cls, raw: Raw, labels: Labels) -> Floats:
         return gaussian_losses(labels - raw.center, cls.tune(raw, labels).std(raw))
 
-    def notices(
-        self, raw: Raw, labels: Labels, tuning: Ints, coverage: float, *, risk: float | None, sampled: bool
-    ) -> list[Notice]:
+    def describe(self) -> str:
+        if len(self.scale) > 1:
+            return f"a variance scale and a noise term for each of {len(self.scale)} targets"
+        return f"variance = {self.scale[0]:.4g} x sampled variance + {self.noise[0]:.4g}"
+
+    def notices(self, raw: Raw, labels: Labels, tuning: Ints, *, sampled: bool) -> list[Notice]:
         constant = "the samples' spread does not predict the errors, so all rows get intervals of one width."
         return [Notice("constant-width", constant)] if sampled and self.ignores_mc_variance else []
 

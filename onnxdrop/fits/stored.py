@@ -13,6 +13,8 @@ import msgspec
 
 from onnxdrop.atomic import destination, note_read, replacing
 from onnxdrop.errors import InputError, OptionError
+from onnxdrop.fits.classifier import ClassifierFit
+from onnxdrop.fits.columns import Histogram
 from onnxdrop.fits.conformal import Amount, Count
 from onnxdrop.fits.digest import InputDigest
 from onnxdrop.fits.fit import Fit
@@ -23,6 +25,7 @@ from onnxdrop.fits.tables import FITS, HEADS
 from onnxdrop.options.reading import PATH_OPTIONS, ReadOptions, Remembered
 from onnxdrop.options.sampling import Sampling
 from onnxdrop.tasks import NAMES, task_named
+from onnxdrop.tasks.common.task import LABELS
 
 FORMAT = "onnxdrop-calibration"
 VERSION = 3
@@ -70,7 +73,9 @@ class Record(Generic[_F]):
         method: with "one-pass", both fits are of a plain pass.
         risk: the default of `Calibration.apply`, as `coverage` is.
         reference: the signals of some held-out rows, for `drift`.
+        histograms: of a table's columns by name, for `drift` too.
         over: what a label belongs to, if not to a row. The coverage is then the mean over rows of a share of those.
+        target_axis: where a map of values has its targets, with the rows first, if it has such an axis.
         file: the file that it was loaded from. It is not stored.
     """
 
@@ -93,8 +98,10 @@ class Record(Generic[_F]):
     head: str | None = None
     risk: Annotated[float, msgspec.Meta(gt=0, lt=1)] | None = None
     reference: dict[str, bytes] | None = None
+    histograms: dict[str, Histogram] | None = None
     novelty: Novelty | None = None
     over: Annotated[str, msgspec.Meta(pattern="^(pixels|tokens|words)$")] | None = None
+    target_axis: Annotated[int, msgspec.Meta(ge=1, le=8)] | None = None
     ignore_index: int | None = None
     output_covers: Annotated[str, msgspec.Meta(pattern="^(image|centre)$")] | None = None
     file: str | None = dataclasses.field(default=None, compare=False)
@@ -105,8 +112,11 @@ class Record(Generic[_F]):
             msgspec.convert(self.reading.options if self.reading else {}, ReadOptions)
         except (msgspec.ValidationError, OptionError) as error:
             raise ValueError(f"an option is wrong: {error}") from None
-        if any(bool(fit.conformal.places) != bool(self.over) for fit in (self.monte_carlo, self.one_pass)):
-            raise ValueError("over and places should come together")
+        for fit in (self.monte_carlo, self.one_pass):
+            if bool(fit.conformal.places) != (bool(self.over) or fit.calibrator == LABELS):
+                raise ValueError("over and places should come together")
+            if isinstance(fit, ClassifierFit) and fit.by_class and len(fit.by_class.classes) != self.columns:
+                raise ValueError(f"by_class should hold {self.columns} classes")
         if any(not values or len(values) % SIGNAL.itemsize for values in (self.reference or {}).values()):
             raise ValueError("reference is cut short")
         if (
@@ -135,10 +145,10 @@ class Record(Generic[_F]):
         return known | {"outputs": [self.output]}
 
     def members(self) -> dict[str, Any]:
-        """As the file holds them: a fit's long list of scores comes last."""
+        """As the file holds them: a fit's long lists of scores come last."""
 
         def written(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-            pairs.sort(key=lambda pair: pair[0] == "conformal")
+            pairs.sort(key=lambda pair: pair[0] in ("conformal", "by_class"))
             return {key: value for key, value in pairs if key in _ALWAYS or not (value is None or value is False)}
 
         plain = dataclasses.replace(self, file=None, notices=tuple(map(str, self.notices)))
@@ -151,8 +161,12 @@ class Record(Generic[_F]):
         for fit in ("monte_carlo", "one_pass"):
             del members[fit]["conformal"]["scores"]
             members[fit].pop("risk", None)
-        members.pop("reference", None)
-        members.get("novelty", {}).pop("bank", None)
+            if by_class := members[fit].get("by_class"):
+                members[fit]["by_class"] = {"rows": [each["rows"] if each else 0 for each in by_class["classes"]]}
+        for name in ("reference", "histograms"):
+            members.pop(name, None)
+        for name in ("statistics", "bank"):
+            members.get("novelty", {}).pop(name, None)
         return members
 
 

@@ -13,6 +13,7 @@ from onnxdrop.errors import ModelError
 from onnxdrop.fits.classifier import ClassifierFit
 from onnxdrop.fits.fit import Fit, Raw
 from onnxdrop.fits.heads import MeanVarianceFit, QuantileFit
+from onnxdrop.fits.multilabel import MultilabelFit
 from onnxdrop.fits.regressor import RegressorFit
 from onnxdrop.graph.flow import Tape
 from onnxdrop.schema import Reading
@@ -21,15 +22,16 @@ from onnxdrop.tasks import task_named
 from onnxdrop.tasks.common.estimate import Estimate, Floats, rows_first
 from onnxdrop.tasks.common.task import Task
 
-FITS: Final[dict[str | None, type[Fit]]] = {fit.calibrator: fit for fit in (ClassifierFit, RegressorFit)}
+FITS: Final[dict[str | None, type[Fit]]] = {fit.calibrator: fit for fit in (ClassifierFit, MultilabelFit, RegressorFit)}
 HEADS: Final[dict[str | None, type[Fit]]] = {fit.head: fit for fit in (MeanVarianceFit, QuantileFit)}
 
 
 def fit_for(task: str, output: str, head: str | None = None) -> type[Fit]:
     if (fit := FITS.get(task_named(task).calibrator)) is None:
         raise ModelError(
-            f"the task of output {output!r} is {task}, but only classification and regression can be calibrated or "
-            "evaluated; segmentation and entities count as the first. If the task is wrong, set it with --task."
+            f"the task of output {output!r} is {task}, but only classification, multilabel and regression can be "
+            "calibrated or evaluated; segmentation and entities count as the first. If the task is wrong, set it "
+            "with --task."
         )
     if head is not None and fit is not RegressorFit:
         raise ModelError(
@@ -45,7 +47,7 @@ def from_estimate(estimate: Estimate, output: str, head: str | None = None) -> R
     if sum(size != 1 for size in center.shape[1:]) > 1 or (fit is ClassifierFit and spread.size != len(center)):
         raise ModelError(
             f"output {output!r} holds {list(center.shape[1:])} values for each row, but this calibration needs one "
-            "list of classes or targets a row. Only classes can be calibrated by token or by pixel, on such labels."
+            "list of classes or targets a row. By pixel, only classes and values with no --head can be calibrated."
         )
     return fit.read(center.reshape(len(center), -1), spread.reshape(len(center), -1))
 

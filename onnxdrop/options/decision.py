@@ -12,7 +12,9 @@ DEFAULT_COVERAGE: Final = 0.9
 DEFAULT_FALSE_ALARM: Final = 0.05
 MC, ONE_PASS = "mc", "one-pass"
 SMALLEST_SETS, ADAPTIVE_SETS = "lac", "aps"
+EACH_CLASS, OVER_ROWS = "classes", "rows"
 _CHOICES: Final = {
+    "cover": (EACH_CLASS, OVER_ROWS),
     "method": (MC, ONE_PASS),
     "sets": (SMALLEST_SETS, ADAPTIVE_SETS),
     "head": (None, "mean-variance", "quantiles"),
@@ -51,12 +53,22 @@ class Decision:
         DEFAULT_COVERAGE, float, "P", "The share of rows whose set or interval should hold the truth."
     )
     risk: float | None = option(None, float, "R", "Abstain so that the error among answered rows is at most R.")
+    cover: str = option(
+        EACH_CLASS, str, "classes|rows", "Hold the coverage in each class, or only over all rows, with smaller sets."
+    )
+    recall: float | None = option(
+        None, float, "R", "For multilabel outputs and masks: find at least this share of the true labels or pixels."
+    )
     method: str = option(MC, str, "mc|one-pass", "Sample, or run the model once.", section=_FITTING)
     max_error: float | None = option(
         None, float, "E", "For a risk: a regressor's answer is wrong if it is off by more.", section=_FITTING
     )
     sets: str = option(
-        SMALLEST_SETS, str, "lac|aps", "The smallest sets of classes, or ones that are never empty.", section=_FITTING
+        SMALLEST_SETS,
+        str,
+        "lac|aps",
+        "The smallest sets of classes, or ones that adapt to a row's doubt.",
+        section=_FITTING,
     )
     head: str | None = option(
         None, str, "mean-variance|quantiles", "How a regressor's output tells of its own noise.", section=_FITTING
@@ -65,7 +77,7 @@ class Decision:
         True,
         bool,
         None,
-        "Store a bank of the rows' features, to find unusual rows.",
+        "Keep statistics of the rows' features, to find unusual rows.",
         spelled="--novelty/--no-novelty",
         section=_FITTING,
     )
@@ -77,13 +89,15 @@ class Decision:
         None,
         int,
         "N",
-        "Skip pixels or tokens with this label, and negative ones. By default 255, if that is no class.",
+        "Skip pixels or tokens with this label. Negative classes are skipped too, and by default 255 if it is none.",
         section=_FITTING,
     )
 
     def __post_init__(self) -> None:
         store(self, "coverage", check_coverage(self.coverage))
         store(self, "risk", check_risk(self.risk))
+        if self.recall is not None:
+            store(self, "recall", check_share(self.recall, "recall", 0.95))
         store(self, "false_alarm", check_share(self.false_alarm, "false-alarm rate", DEFAULT_FALSE_ALARM))
         for name, known in _CHOICES.items():
             if (value := getattr(self, name)) not in known:

@@ -64,6 +64,7 @@ class ReadOptions:
 
     Attributes:
         label_column: --labels, the true answers. Never a feature. For images, "folder" means each file's folder.
+        label_set: if a row can have any number of labels, their names as far as they are known.
         remembered: set by `Calibration.read_options`. Its columns are found by name, and its options fill in for these.
     """
 
@@ -121,6 +122,7 @@ class ReadOptions:
         "stop", str, "stop|skip", "With skip, go on past a row that is unreadable or gives NaN, and say why."
     )
     label_column: str | None = None
+    label_set: tuple[str, ...] | None = None
     remembered: Remembered | None = None
 
     def __post_init__(self) -> None:

@@ -32,9 +32,9 @@ def ranks(method: str, scores: Array, rows: Array, seed: int) -> Array:
     """The highest are picked. Gumbel noise on the logarithm draws rows in proportion to their scores.
 
     A row's noise follows from its number, so that no batching changes it (Kirsch et al., 2023, "Stochastic batch
-    acquisition").
+    acquisition"). BatchBALD chooses among rows that are drawn so, as the very highest can all be near copies.
     """
-    if method != POWER:
+    if method not in (POWER, BATCH_BALD):
         return scores
     high, low, _, _ = philox((rows, rows >> 32, 0, 0), (seed & 0xFFFFFFFF, seed >> 32 & 0xFFFFFFFF))
     uniform = (high.astype(np.float64) * 2**20 + (low >> np.uint64(12)) + 0.5) / 2**52
@@ -54,22 +54,29 @@ def distributions(values: Array, kind: str) -> Array:
 def batch_bald(probs: Array, count: int, seed: int) -> list[int]:
     """Of [rows, samples, classes] under shared masks, the rows that tell most together (Kirsch et al., 2019).
 
-    Each pick is the row whose label adds most to what those of the earlier picks will say about the masks.
+    Each pick is the row whose label adds most to what those of the earlier picks will say about the masks. So few
+    samples soon have no more to tell, and a new set then begins. What lasts is the correlation of a row's samples
+    with each pick's: only the share of its variation that the closest pick leaves unexplained counts towards its gain.
     """
     generator, samples = np.random.default_rng(seed % 2**64), probs.shape[1]
     own, picks = entropy(probs).mean(1), list[int]()
     # For each outcome of the labels so far: its chance, and the weight that it leaves to each sample.
     chances, weights = fresh = np.ones(1), np.full((1, samples), 1 / samples)
     alone = disagreement(probs.swapaxes(0, 1))
+    swings = (probs - probs.mean(1, keepdims=True)).reshape(len(probs), -1)
+    swings /= np.maximum(np.linalg.norm(swings, axis=1, keepdims=True), np.finfo(np.float64).tiny)
+    unexplained = np.ones(len(probs))
     for _ in range(min(count, len(probs))):
         # Another pick can only lower a row's gain, so the rows that tell little even alone need no look.
-        order, gains = np.argsort(-alone, kind="stable"), np.full(len(probs), -np.inf)
+        most = alone * unexplained
+        order, gains = np.argsort(-most, kind="stable"), np.full(len(probs), -np.inf)
         order = order[~np.isin(order, picks)]
         step = min(max(_PIECE_VALUES // (len(chances) * probs.shape[2]), 1), 64)
         for part in (order[start : start + step] for start in range(0, len(order), step)):
-            if alone[part[0]] > gains.max():
-                gains[part] = entropy(weights @ probs[part]) @ chances - own[part]
+            if most[part[0]] > gains.max():
+                gains[part] = (entropy(weights @ probs[part]) @ chances - own[part]) * unexplained[part]
         picks.append(int(gains.argmax()))
+        unexplained = np.minimum(unexplained, np.maximum(1 - np.square(swings @ swings[picks[-1]]), 0))
         joint = (weights[:, None] * probs[picks[-1]].T).reshape(-1, samples)
         likelihoods = joint.sum(1)
         chances = np.repeat(chances, probs.shape[2]) * likelihoods

@@ -76,7 +76,7 @@ def export(model: model_io.Model, asked: Asked, record: Record[Fit] | None, form
 
 def _without_rows(model: model_io.Model, record: Record[Fit], risk: float | None, notices: Notices) -> Record[Fit]:
     """The bank of a calibration 2 can hold the rows themselves, which must not travel with a model."""
-    if record.novelty is None or record.novelty.pooled or is_hidden(model, record.novelty.tensor):
+    if record.novelty is None or record.novelty.bank is None or is_hidden(model, record.novelty.tensor):
         return record
     problem = "the model has no hidden layer, so this older calibration's bank for novelty holds its rows"
     if record.monte_carlo.heeds_novelty(risk):

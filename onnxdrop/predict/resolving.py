@@ -9,12 +9,13 @@ from onnxdrop import model_io
 from onnxdrop.errors import ModelError, OptionError
 from onnxdrop.fits import stored
 from onnxdrop.fits.applying import check_goal
+from onnxdrop.fits.classifier import ClassifierFit
 from onnxdrop.fits.fit import Fit
 from onnxdrop.fits.stored import FIXED, Record
 from onnxdrop.graph.protos import subgraphs
 from onnxdrop.notices import Notices
 from onnxdrop.options import FIELDS, Options
-from onnxdrop.options.decision import ONE_PASS, SMALLEST_SETS
+from onnxdrop.options.decision import EACH_CLASS, ONE_PASS, OVER_ROWS, SMALLEST_SETS
 from onnxdrop.options.declaring import flag_of, names_in
 from onnxdrop.options.sampling import AUTO, FOR_ONE_PASS, Sampling
 from onnxdrop.passes.find import has_dropout
@@ -81,7 +82,7 @@ def resolve(model: model_io.Model, asked: Asked, calibration: Record[Fit] | None
 def calibrated_sampling(record: Record[Fit]) -> dict[str, Any]:
     """All the sampling options under which a calibration gives its results."""
     keys = {"row_keys": record.row_keys} if record.row_keys else {}
-    taps = {"taps": (record.novelty.tensor,)} if record.novelty else {}
+    taps = {"taps": record.novelty.taps} if record.novelty else {}
     return record.fixed | {"seed": record.seed, "calibrated": True} | keys | taps
 
 
@@ -100,6 +101,8 @@ def _completed(model: model_io.Model, asked: Asked, record: Record[Fit]) -> dict
     fixed = {name: FIELDS[name].default for name in FIXED} | record.fixed
     fixed |= {
         "sets": getattr(fit, "sets", None) or SMALLEST_SETS,
+        "cover": OVER_ROWS if isinstance(fit, ClassifierFit) and not fit.by_class else EACH_CLASS,
+        "recall": getattr(fit, "recall", None),
         "head": record.head,
         "max_error": fit.risk and fit.risk.max_error,
     }
@@ -137,6 +140,8 @@ def _agrees(name: str, asked: Any, fixed: Mapping[str, Any], record: Record[Fit]
         return True
     if name == "precision":
         return asked == FAST and fixed[name] in (INT8, FLOAT16)
+    if name == "cover":
+        return not isinstance(record.monte_carlo, ClassifierFit)
     return name == "shared_masks" and asked is False
 
 

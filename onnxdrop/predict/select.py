@@ -36,7 +36,7 @@ from onnxdrop.signature import Array
 from onnxdrop.writers.results import write_results
 from onnxdrop.writers.text import records
 
-# BatchBALD chooses among the rows with the most information: this many for each pick, and at least so many in all.
+# BatchBALD chooses among rows drawn by their information: this many for each pick, and at least so many in all.
 _CHOICE, _LEAST_CHOICE = 4, 1024
 _SCORE: Final = "score"
 

@@ -90,6 +90,8 @@ class Summary:
                 reduce(field)
         elif "prediction_set" in fields:
             flat["prediction_set"] = _members(fields["prediction_set"], names)
+        elif "abstain" in fields and fields["abstain"].ndim > 1:
+            reduce("abstain")
         flat |= {
             name: fields[name] for name in ("abstain", "novelty", "novel") if name in fields and fields[name].ndim == 1
         }

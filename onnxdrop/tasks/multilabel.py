@@ -8,7 +8,7 @@ from onnxdrop.schema import Reading
 from onnxdrop.signature import Array
 from onnxdrop.tasks.common.damage import Evidence, compare_classes
 from onnxdrop.tasks.common.estimate import Estimate, rows_first
-from onnxdrop.tasks.common.task import Task
+from onnxdrop.tasks.common.task import LABELS, Task
 
 INDEPENDENT = {
     LOGITS: Reading.INDEPENDENT_LOGITS,
@@ -21,6 +21,7 @@ class Multilabel(Task):
     name = "multilabel"
     is_classifier = has_axis = True
     exclusive = False
+    calibrator = LABELS
 
     def reading(self, classes: int | None) -> Reading:
         return INDEPENDENT[self.kind]

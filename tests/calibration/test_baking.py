@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -8,6 +9,7 @@ from onnx.reference import ReferenceEvaluator
 
 import onnxdrop
 from onnxdrop.engine.plan import Plan
+from onnxdrop.fits.tables import from_estimate
 from tests.mc.graphs import ints, model, normal
 
 ROWS = 120
@@ -101,7 +103,10 @@ def test_a_threshold_far_under_the_precision_of_one_is_kept():
     source, _ = net("e = Identity(z)", "[N,3]", 3, gain=200)
     labels = onnxdrop.MonteCarlo(source, 4, rate=0.1, task="classification").run({"x": X})["y"].probs.argmax(axis=1)
     _, result = assert_baked(source, labels, "classification", coverage=0.3)
-    assert result.probs.max(axis=1)[result.abstain].max() == 1
+    fitted = onnxdrop.calibrate(source, {"x": X}, labels, task="classification", samples=4, rate=0.1, cover="rows")
+    fit, estimate = fitted.record.monte_carlo, fitted.monte_carlo(source).run({"x": X})["y"]
+    within = replace(fit, lenient=True).apply(from_estimate(estimate, "y"), 0.3)["prediction_set"].any(axis=1)
+    assert result.probs.max(axis=1)[~within].max() == 1
 
 
 @pytest.mark.parametrize("task", ["classification", "regression"])

@@ -46,7 +46,8 @@ def test_mean_coverage_over_repeated_splits_is_within_two_points(name, request):
     settings = {"samples": 8} | ({"sites": "hidden", "rate": 0.1} if name == "diabetes" else {})
     asked = [0.8, 0.9, 0.95]
     shares = [coverages(data, asked, seed, **settings) for seed in range(30)]
-    assert np.mean(shares, axis=0) == pytest.approx(asked, abs=0.02)
+    # A set holds the prediction, and the digits' are right more often than any of these ask.
+    assert np.mean(shares, axis=0) == pytest.approx([0.975] * 3 if name == "digits" else asked, abs=0.02)
 
 
 @pytest.mark.parametrize(
@@ -62,7 +63,9 @@ def test_mean_coverage_over_repeated_splits_is_within_two_points(name, request):
 )
 def test_an_overconfident_classifier_is_cooled_whatever_its_head(net, tmp_path, columns, last, shape):
     model, inputs, labels = net(columns, last, shape, rows=1000)
-    calibration = onnxdrop.calibrate(model, inputs, labels, task="classification", sites="head", rate=0.02, samples=4)
+    calibration = onnxdrop.calibrate(
+        model, inputs, labels, task="classification", sites="head", rate=0.02, samples=4, cover="rows"
+    )
     document = stored(calibration, tmp_path)
     assert document["one_pass"]["temperature"] == pytest.approx(3, rel=0.2)
 
@@ -75,7 +78,7 @@ def test_an_overconfident_classifier_is_cooled_whatever_its_head(net, tmp_path, 
     assert result.probs == pytest.approx(expected[:, -columns:].reshape(estimate.mean.shape))
     assert result.entropy == pytest.approx(stats.entropy(expected, axis=1))
     assert result.prediction_set[np.arange(1000), labels].mean() == pytest.approx(0.9, abs=0.03)
-    assert (result.abstain == (result.prediction_set.sum(axis=1) != 1)).all()
+    assert (result.abstain == (result.prediction_set.sum(axis=1) != 1) | result.novel).all()
     assert 0 < result.abstain.mean() < 1
     assert all(field.shape[result.row_axis_of(name)] == 1000 for name, field in result.fields().items())
 
@@ -96,7 +99,7 @@ def test_the_example_in_the_manual_runs(monkeypatch, capsys):
     root = Path(__file__).parents[2]
     monkeypatch.chdir(root)
     exec((root / "docs" / "calibration.md").read_text().split("```python\n")[1].partition("```")[0], {})
-    assert capsys.readouterr().out.partition(". ")[2].startswith("Against one pass with temperature scaling")
+    assert capsys.readouterr().out.partition(". ")[2].startswith("Against one pass with scaled probabilities")
 
 
 def test_intervals_widen_with_the_spread_and_hold_for_all_targets_at_once(net):
@@ -109,7 +112,7 @@ def test_intervals_widen_with_the_spread_and_hold_for_all_targets_at_once(net):
     inside = (result.lower <= truth[1000:]) & (truth[1000:] <= result.upper)
     assert inside.all(axis=1).mean() == pytest.approx(0.8, abs=0.04)
     assert stats.spearmanr((result.upper - result.lower)[:, 0], result.std[:, 0]).statistic == pytest.approx(1)
-    assert 0.02 < result.abstain.mean() < 0.08
+    assert 0.02 < result.abstain[~result.novel].mean() < 0.08
     assert result.predictive_std[result.abstain].mean() > 1.3 * result.predictive_std[~result.abstain].mean()
 
 
@@ -187,15 +190,14 @@ def test_one_of_several_outputs_is_chosen_by_name():
         onnxdrop.calibrate(model, {"x": x}, x @ [1, 2], output="b")
 
 
-@pytest.mark.parametrize("task", ["multilabel", "embedding"])
-def test_other_tasks_are_refused(digits, task):
-    with pytest.raises(ModelError, match=f"is {task}, but only classification and regression"):
-        onnxdrop.calibrate(digits.model, {"x": digits.x}, digits.y, task=task)
+def test_an_embedding_is_refused(digits):
+    with pytest.raises(ModelError, match="is embedding, but only classification, multilabel and regression"):
+        onnxdrop.calibrate(digits.model, {"x": digits.x}, digits.y, task="embedding")
 
 
-def test_a_regression_by_token_is_refused():
+def test_a_map_of_values_needs_such_labels():
     model = build("net (float[batch, 5, 3] x) => (float[batch, 5, 3] y) { y = Dropout(x, ratio) }", ratio=0.1)
-    with pytest.raises(ModelError, match=r"holds \[5, 3\] values for each row"):
+    with pytest.raises(InputError, match=r"gives 1 value for each of \[5, 3\] pixels"):
         onnxdrop.calibrate(model, {"x": np.ones((30, 5, 3), np.float32)}, np.zeros(30), task="regression")
 
 
@@ -233,10 +235,11 @@ def test_thresholds_match_mapie(rows):
     from mapie.regression import SplitConformalRegressor
     from sklearn.linear_model import LinearRegression, LogisticRegression
 
-    from onnxdrop.fits.classifier import ClassifierFit, of_labels, scores
+    from onnxdrop.fits.classifier import ClassifierFit, scores
     from onnxdrop.fits.conformal import Conformal
     from onnxdrop.fits.fit import Raw
     from onnxdrop.fits.regressor import RegressorFit
+    from onnxdrop.fits.scaling import of_labels
     from tests.calibration.examples import one_pass
 
     rng = np.random.default_rng(rows)
@@ -247,7 +250,7 @@ def test_thresholds_match_mapie(rows):
 
     classifier = LogisticRegression().fit(x[train], classes[train])
     raw = one_pass(classifier.decision_function(x))
-    fit = ClassifierFit(Conformal.fit(of_labels(scores(raw)[held], classes[held])), 1.0)
+    fit = ClassifierFit(Conformal.fit(of_labels(scores(raw)[held], classes[held])), 1.0, lenient=True)
     peer = SplitConformalClassifier(classifier, levels, "lac").conformalize(x[held], classes[held])
     sets = np.stack([fit.apply(raw.take(new), level)["prediction_set"] for level in levels], axis=-1)
     assert (sets == peer.predict_set(x[new])[1]).all()

@@ -32,9 +32,10 @@ def test_labels_as_a_file_of_numbers_or_a_column_of_names_give_one_calibration(c
     second = cli("calibrate", digits.model, table, *naming, "-o", tmp_path / "b.json", "--json")
     onnxdrop.calibrate(digits.model, {"x": digits.x}, digits.y).save(tmp_path / "c.json")
     files = [json.loads((tmp_path / f"{name}.json").read_text()) | {"reading": 0, "class_names": 0} for name in "abc"]
+    files = [each | {"histograms": list(each["histograms"].values()), "notices": 0} for each in files]
     assert files[0] == files[1] == files[2]
-    assert f"180 tuning rows: temperature {json.loads(second.out)['monte_carlo']['temperature']:.3g}\n" in first.out
-    assert re.search(r"coverage of 0\.9, \d+% of the rows get an empty set", first.err)
+    assert "180 tuning rows: " in first.out
+    assert json.loads(second.out)["monte_carlo"]["temperature"] == files[0]["monte_carlo"]["temperature"]
 
 
 @pytest.mark.parametrize("arguments", [("both.npz", "--labels", "y"), ("both.npz:x", "--labels", "both.npz:y")])
@@ -79,7 +80,7 @@ def test_out_of_distribution_rows_may_have_the_column_of_labels(cli, digits, tmp
         (("--coverage", 90), 2, "For 90%, give 0.9"),
         (("--coverage", 0.999), 1, "360 labelled rows are too few"),
         (("--class-names", "a,b"), 1, "10 classes, but 2 class names"),
-        (("--task", "multilabel"), 1, "only classification and regression"),
+        (("--task", "embedding"), 1, "only classification, multilabel and regression"),
         (("--output-name", "scores"), 2, "scores"),
     ],
 )

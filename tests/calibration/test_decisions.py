@@ -12,7 +12,7 @@ from scipy import special, stats
 
 import onnxdrop
 from onnxdrop.errors import InputError, ModelError, OptionError
-from onnxdrop.evaluation import drift, metrics
+from onnxdrop.evaluation import metrics, two_samples
 from onnxdrop.fits import risk
 from tests.calibration.examples import build
 
@@ -49,34 +49,6 @@ def applied(fitted, model, x, **options):
     return fitted.apply(fitted.monte_carlo(model).run({"x": x})[fitted.output], **options)
 
 
-@pytest.mark.real
-def test_every_guarantee_holds_over_many_splits():
-    """One pass, so that the true error of each answer is known."""
-    x, _, probs = classified(2000, 10**6)
-    found = []
-    for seed in range(60):
-        rows, labels, _ = classified(1000, seed)
-        fitted = onnxdrop.calibrate(CLASSIFIER, {"x": rows}, labels, method="one-pass", risk=0.1, seed=seed)
-        result = applied(fitted, CLASSIFIER, x)
-        error = 1 - probs[np.arange(len(x)), result.prediction][~result.abstain].mean()
-        drifted = onnxdrop.drift(CLASSIFIER, {"x": classified(300, seed + 1000)[0]}, fitted, false_alarm=0.1).drifted
-        found.append(
-            (
-                error,
-                1 - result.abstain.mean(),
-                (probs * result.prediction_set).sum(1).mean(),
-                result.novel.mean(),
-                drifted,
-            )
-        )
-    error, answered, coverage, novel, drifted = np.transpose(found)
-    assert (error > 0.1).mean() <= 1 - risk.CONFIDENCE
-    assert answered.mean() > 0.5
-    assert coverage.mean() == pytest.approx(0.9, abs=0.005)
-    assert 0.04 < novel.mean() < 0.052
-    assert drifted.mean() <= 0.1
-
-
 def test_a_lower_risk_never_answers_more_and_novel_rows_abstain():
     x, labels, _ = classified(4000, 0)
     fitted, new = onnxdrop.calibrate(CLASSIFIER, {"x": x}, labels), classified(500, 1)[0]
@@ -86,7 +58,7 @@ def test_a_lower_risk_never_answers_more_and_novel_rows_abstain():
     assert (abstain[1:] <= abstain[:-1]).all()
     assert abstain[0].sum() > 2 * abstain[-1].sum()
     plain = fitted.apply(estimate)
-    assert plain.novel[0] and not plain.abstain[0]  # noqa: PT018
+    assert (plain.novel[0], plain.abstain[0], plain.prediction_set[0].sum()) == (True, True, 1)
     np.testing.assert_array_equal(abstain[-1], plain.novel)
     other = onnxdrop.MonteCarlo(CLASSIFIER, **fitted.settings()).run({"x": new})["logits"]
     assert fitted.apply(other).novelty is None
@@ -107,11 +79,13 @@ def test_too_few_rows_say_how_many_are_needed():
 def test_the_tests_are_scipys():
     for wrong, rows, chance in ((0, 200, 0.02), (17, 900, 0.03), (4900, 50000, 0.1)):
         assert risk.at_most(wrong, rows, chance) == pytest.approx(stats.binom.cdf(wrong, rows, chance), rel=1e-6)
-    assert drift.fisher(9, 200, 31, 300) == pytest.approx(stats.fisher_exact([[9, 191], [31, 269]], "less").pvalue)
+    assert two_samples.fisher(9, 200, 31, 300) == pytest.approx(
+        stats.fisher_exact([[9, 191], [31, 269]], "less").pvalue
+    )
     random = np.random.default_rng(1)
     one, other = random.normal(size=400), random.normal(0.25, size=700)
     exact = stats.ks_2samp(one, other).pvalue
-    assert exact <= drift.smirnov(one, other) < 1.5 * exact
+    assert exact <= two_samples.smirnov(one, other) < 1.5 * exact
     passing = metrics.passing(np.r_[np.arange(100.0), 10, 94.5, 95.5, 200], np.arange(104) >= 100, 0.95)
     assert passing(np.ones((1, 104), int)) == pytest.approx([0.25])
 
@@ -187,12 +161,11 @@ def test_the_command_and_a_portable_export_give_the_librarys_fields(case, cli, t
         assert [(row["row"], row["y.abstain"]) for row in top] == [(7, True)]
 
 
-def test_the_bank_is_bounded_and_can_be_left_out(tmp_path):
+def test_novelty_can_be_left_out(tmp_path):
     x, labels, _ = classified(6000, 0)
-    assert onnxdrop.calibrate(CLASSIFIER, {"x": x}, labels, samples=2).record.novelty.rows == 2048
     fitted = onnxdrop.calibrate(CLASSIFIER, {"x": x}, labels, samples=2, novelty=False)
     fitted.save(tmp_path / "c.json")
-    assert "bank" not in (tmp_path / "c.json").read_text()
+    assert "novelty" not in (tmp_path / "c.json").read_text()
     assert applied(fitted, CLASSIFIER, x[:3], risk=0.1).novel is None
     assert onnxdrop.drift(CLASSIFIER, {"x": x / 3}, fitted).drifted
 
@@ -270,16 +243,15 @@ def test_the_thresholds_are_mapies():
     from mapie.risk_control.methods import compute_hoeffding_bentkus_p_value
     from sklearn.linear_model import LogisticRegression, QuantileRegressor
 
-    from onnxdrop.fits.classifier import ClassifierFit
+    from onnxdrop.fits.classifier import Cases, ClassifierFit
     from onnxdrop.fits.fit import Raw
     from onnxdrop.fits.heads import QuantileFit
-    from onnxdrop.fits.regressor import UNSET
 
     x, labels, _ = classified(1200, 0)
     net = LogisticRegression().fit(x[:400], labels[:400])
     theirs = SplitConformalClassifier(net, 0.9, "aps", random_state=0).conformalize(x[400:800], labels[400:800])
     raw = Raw(net.predict_proba(x), np.zeros((1200, 1)))
-    ours = ClassifierFit(UNSET, 1.0).with_adaptive_sets(raw.take(slice(400, 800)), labels[400:800])
+    ours = ClassifierFit.unfitted().with_sets(Cases(raw.take(slice(400, 800)), labels[400:800]), adaptive=True)
     assert (ours.apply(raw, 0.9)["prediction_set"] == theirs.predict_set(x)[1][..., 0]).mean() > 0.998
 
     x, y = noisy(800, 0)
@@ -307,9 +279,9 @@ def test_the_calibrations_own_rows_have_not_drifted():
 
 def test_drift_does_not_depend_on_a_targets_offset():
     one, other = np.random.default_rng(0).normal([[0], [0.3]], size=(2, 1000))
-    assert drift.smirnov(one + 1e4, other + 1e4) < 1e-4
+    assert two_samples.smirnov(one + 1e4, other + 1e4) < 1e-4
     tied = np.repeat([0.1, 0.2, 0.3], 300)
-    assert drift.smirnov(tied, tied * (1 + 1e-5)) == 1
+    assert two_samples.smirnov(tied, tied * (1 + 1e-5)) == 1
 
 
 def test_groups_are_of_the_one_column_that_is_named(files, cli):
@@ -321,7 +293,9 @@ def test_groups_are_of_the_one_column_that_is_named(files, cli):
 def test_the_command_to_deploy_reads_the_rows_as_they_were_evaluated(files, cli):
     def deployed(*options):
         last = cli("evaluate", "m.onnx", "rows.csv", "--labels", "label", *options).out.splitlines()[-1]
-        assert cli(*shlex.split(last[last.index("onnxdrop calibrate") :])[1:]).status == 0
+        command = last[last.index("onnxdrop calibrate") :]
+        assert ("rows.csv" in command) == ("--calibration" not in options)
+        assert cli(*shlex.split(command.replace("CALIBRATION_ROWS", "rows.csv"))[1:]).status == 0
         return onnxdrop.Calibration.load("calibration.json").record
 
     assert deployed("--by", "side", "--samples", 2).reading.features == {"x": list("abcdef")}

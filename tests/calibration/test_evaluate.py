@@ -1,16 +1,22 @@
+import base64
+import io
 import json
+import re
 
 import numpy as np
 import pytest
 from scipy import special
 from sklearn import metrics as sk
+from sklearn.metrics import confusion_matrix, precision_recall_fscore_support
 
 import onnxdrop
 from onnxdrop.errors import InputError, OptionError
+from onnxdrop.evaluation import by_class
 from onnxdrop.fits.digest import InputDigest
 from onnxdrop.predict.hashes import row_hashes
 from onnxdrop.signature import InputSpec
 from tests.calibration.examples import build
+from tests.calibration.splits import applied
 
 
 @pytest.fixture(scope="module")
@@ -165,3 +171,72 @@ def test_mc_is_not_called_better_than_a_pass_that_is_always_right(cross_fitted):
     y, options = (x @ w).argmax(axis=1), {"samples": 8, "rate": 0.1}
     calibration = None if cross_fitted else onnxdrop.calibrate(model, {"x": x[:200]}, y[:200], **options)
     assert onnxdrop.evaluate(model, {"x": x[200:]}, y[200:], calibration=calibration, **options).verdict == "worse"
+
+
+def test_at_a_risk_the_share_answered_decides():
+    """MC knows which rows are noise, by a pair of features that cancel in one pass."""
+    random = np.random.default_rng(0)
+    y, is_noise = random.integers(0, 2, 3000), random.random(3000) < 0.4
+    x = np.float32(np.c_[np.where(is_noise, random.choice([-1, 1], 3000), 2 * y - 1), 9 * is_noise, -9 * is_noise])
+    model = build(
+        "g (float[N,3] x) => (float[N,1] logit) { d = Dropout(x, p) logit = MatMul(d, w) }", w=[[3]] * 3, p=0.3
+    )
+    x[:, 0] += random.normal(0, 0.01, 3000)
+    found = onnxdrop.evaluate(model, {"x": x}, y, risk=0.05, samples=100)
+    answered = found.metrics["answered"]
+    assert (answered.one_pass_calibrated.value, found.verdict) == (0, "better")
+    assert answered.monte_carlo_calibrated.value > 0.4
+    assert "the share answered at a risk of 0.05" in found.summary
+    assert "--method mc" in found.summary
+
+
+def test_rows_that_tested_a_calibration_are_not_offered_for_the_next(digits, tmp_path):
+    np.save(tmp_path / "test.npy", digits.x[180:])
+    np.save(tmp_path / "truth.npy", digits.y[180:])
+    for options, command in (
+        ({"rate": 0.8}, "CALIBRATION_ROWS --labels LABELS"),
+        ({"method": "one-pass"}, "INPUT --cal"),
+    ):
+        onnxdrop.calibrate(digits.model, {"x": digits.x[:180]}, digits.y[:180], **options).save(tmp_path / "c.json")
+        given = (digits.model, tmp_path / "test.npy", tmp_path / "truth.npy")
+        summary = onnxdrop.evaluate(*given, calibration=tmp_path / "c.json").summary
+        assert command in summary
+        assert ".npy" not in summary
+
+
+def test_the_figures_by_class_and_the_confusion_are_scikit_learns(digits, monkeypatch):
+    fitted = onnxdrop.calibrate(digits.model, {"x": digits.x[:180]}, digits.y[:180])
+    x, y = digits.x[180:], digits.y[180:]
+    found, result = onnxdrop.evaluate(digits.model, {"x": x}, y, calibration=fitted), applied(fitted, digits.model, x)
+    precision, recall, _, rows = precision_recall_fscore_support(y, result.prediction)
+    coverage = [result.prediction_set[y == at, at].mean() for at in range(10)]
+    figures = [(each.precision, each.recall, each.rows, each.coverage) for each in found.by_class.values()]
+    assert np.transpose(figures) == pytest.approx(np.stack([precision, recall, rows, coverage]))
+    assert (np.array(found.evidence.confusion)[1:, 1:].astype(int) == confusion_matrix(y, result.prediction)).all()
+    monkeypatch.setattr(by_class, "MOST_CONFUSED", 3)
+    joined = np.array(onnxdrop.evaluate(digits.model, {"x": x}, y, calibration=fitted).evidence.confusion)
+    assert (joined.shape, joined[-1, 0], joined[1:, 1:].astype(int).sum()) == ((5, 5), "(others)", 180)
+
+
+@pytest.mark.real
+def test_the_report_shows_the_uncertain_images_and_names_stay_text(tmp_path):
+    from PIL import Image
+
+    model = build(
+        """g (float[N,3,200,8] x) => (float[N,3] logits)
+            { d = Dropout(x, p) logits = ReduceMean<axes=[2,3], keepdims=0>(d) }""",
+        p=0.1,
+    )
+    colours = np.random.default_rng(0).normal(size=(60, 3)).astype(np.float32)
+    x, names = np.tile(colours[..., None, None], (200, 8)), ["<script>a", "b", "c"]
+    found = onnxdrop.evaluate(model, {"x": x}, colours.argmax(1), class_names=names, samples=2)
+    found.save_report(tmp_path / "r.html")
+    page = (tmp_path / "r.html").read_text()
+    assert "<script>" not in page
+    assert "Confusion matrix" in page
+    pictures = [
+        Image.open(io.BytesIO(base64.b64decode(each))) for each in re.findall(r'image/png;base64,([^"]+)', page)
+    ]
+    rows = [int(line[0]) for line in found.evidence.doubtful[1:]]
+    assert [np.argmax(each.getpixel((0, 0))) for each in pictures] == colours[rows].argmax(1).tolist()
+    assert max(pictures[0].size) <= 96

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from scipy import optimize, special, stats
 
 from onnxdrop.errors import InputError, OptionError
-from onnxdrop.fits import classifier, regressor
+from onnxdrop.fits import regressor, scaling
 from onnxdrop.fits.classifier import ClassifierFit, scores
 from onnxdrop.fits.conformal import MOST_SCORES, Conformal, rows_needed
 from onnxdrop.fits.fit import Raw, split
@@ -28,17 +28,15 @@ def test_the_temperature_matches_scipy(seed, classes, temperature):
         bounds=np.log([0.01, 100]),
         options={"xatol": 1e-8},
     )
-    assert classifier.fit_temperature(logits, labels) == pytest.approx(np.exp(best.x), rel=1e-5)
+    assert scaling.fit_temperature(logits, labels) == pytest.approx(np.exp(best.x), rel=1e-5)
 
 
 def test_rows_without_an_error_do_not_sharpen_the_probabilities():
-    assert classifier.fit_temperature(np.array([[2.0, 0], [0, 1]]), np.array([0, 1])) == 1
+    assert scaling.fit_temperature(np.array([[2.0, 0], [0, 1]]), np.array([0, 1])) == 1
 
 
 def test_a_model_that_is_always_wrong_gets_the_highest_temperature():
-    assert classifier.fit_temperature(np.array([[2.0, 0], [0, 1]]), np.array([1, 0])) == pytest.approx(
-        classifier.HOTTEST
-    )
+    assert scaling.fit_temperature(np.array([[2.0, 0], [0, 1]]), np.array([1, 0])) == pytest.approx(scaling.HOTTEST)
 
 
 @pytest.mark.parametrize(("scale", "noise"), [(4, 1), (0, 9), (3e6, 2e5)])
@@ -111,7 +109,10 @@ def test_a_sure_one_logit_head_scores_alike_in_one_pass_and_in_a_mean_of_probabi
 def test_rows_that_tie_at_a_limit_stay_inside_it_after_rounding():
     tied = Conformal.fit(np.full(20, 0.3))
     probs = np.exp(-np.array([[0.3 + 1e-12], [0.3001]]))
-    assert ClassifierFit(tied, 1).apply(Raw(probs, probs), 0.9)["prediction_set"][:, 1].tolist() == [True, False]
+    assert ClassifierFit(tied, 1, lenient=True).apply(Raw(probs, probs), 0.9)["prediction_set"][:, 1].tolist() == [
+        True,
+        False,
+    ]
     sure = Raw(np.array([[1.0, 0]]), np.zeros((1, 1)))
     assert ClassifierFit(Conformal.fit(np.zeros(20)), 0.01).apply(sure, 0.9)["prediction_set"][0, 0]
     variance = np.array([[2 + 1e-12], [2.001]]) ** 2

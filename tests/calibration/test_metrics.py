@@ -14,6 +14,7 @@ from onnxdrop.fits.classifier import ClassifierFit
 from onnxdrop.fits.conformal import Conformal
 from onnxdrop.fits.fit import Raw
 from onnxdrop.fits.regressor import RegressorFit
+from onnxdrop.options.decision import Decision
 from tests.calibration.examples import one_pass
 
 seeds = st.integers(0, 2**32 - 1)
@@ -30,8 +31,8 @@ def test_a_resample_of_a_classifier_matches_scikit_learn(seed, classes):
     rng = np.random.default_rng(seed)
     labels = rng.integers(0, classes, 300)
     logits = rng.normal(0, 2, (300, classes)) + 2 * np.eye(classes)[labels]
-    fit = ClassifierFit(Conformal.fit(rng.exponential(size=50)), 1.7)
-    scored = scoring.score(True, one_pass(logits), labels, fit, 0.8, sampled=False)
+    fit = ClassifierFit(Conformal.fit(rng.exponential(size=50)), 1.7, lenient=True)
+    scored = scoring.score(ClassifierFit, one_pass(logits), labels, fit, 0.8, sampled=False)
     drawn, counts = resample(rng, 300)
     found = {name: metric(counts)[0] for name, metric in scoring.metrics_of(scored).items()}
 
@@ -61,7 +62,7 @@ def test_a_regressor_matches_scikit_learn_and_scipy():
     raw = Raw(rng.normal(size=(200, 2)), rng.exponential(size=(200, 2)))
     labels = raw.center + rng.normal(size=(200, 2)) * np.sqrt(raw.spread)
     fit = RegressorFit(Conformal.fit(np.linspace(0.1, 1.9, 19)), (2.0, 0.5), (0.1, 0.3), (2.0, 1.5))
-    scored = scoring.score(False, raw, labels, fit, 0.9, sampled=True)
+    scored = scoring.score(RegressorFit, raw, labels, fit, 0.9, sampled=True)
     found = {name: metric(np.ones((1, 200), int))[0] for name, metric in scoring.metrics_of(scored).items()}
 
     law = stats.norm(raw.center, np.sqrt(raw.spread * [2.0, 0.5] + [0.1, 0.3]))
@@ -109,7 +110,7 @@ def test_the_risk_coverage_area_averages_over_the_orders_of_tied_rows(seed):
 
 def test_confident_rows_keep_their_order():
     raw = one_pass(np.array([[0.0, 40.0], [0.0, 50.0]]))
-    assert scoring.uncertainty(True, raw, None, 0.9) == pytest.approx(np.exp([-40, -50]), abs=0)
+    assert scoring.uncertainty(ClassifierFit, raw, None, 0.9) == pytest.approx(np.exp([-40, -50]), abs=0)
 
 
 def compare_losses(baseline, candidate):
@@ -141,7 +142,7 @@ def test_the_paired_interval_matches_scipy():
 def test_the_verdict_needs_a_difference_that_is_clear_and_not_negligible(shift, noise, word):
     baseline = np.linspace(0, 1, 200)
     comparisons = compare_losses(baseline, baseline + shift + noise * (-1) ** np.arange(200))
-    assert verdict(True, comparisons, 3.0)[0] == word
+    assert verdict(True, comparisons, 3.0, Decision())[0] == word
 
 
 def test_the_verdict_mentions_a_ranking_that_disagrees_with_it():
@@ -149,6 +150,6 @@ def test_the_verdict_mentions_a_ranking_that_disagrees_with_it():
     unused = dict.fromkeys(("one_pass", "one_pass_calibrated", "monte_carlo", "monte_carlo_calibrated"))
     comparisons["ood_auroc"] = Comparison(**unused, difference=Figure(0.1, 0.05, 0.15))
     comparisons["error_auroc"] = Comparison(**unused, difference=Figure(-0.1, -0.15, -0.05))
-    word, line = verdict(True, comparisons, 3.0)
+    word, line = verdict(True, comparisons, 3.0, Decision())
     assert word == "no different"
     assert line.endswith("3.0 times as long. Its error AUROC is worse. Its OOD AUROC is better.")

@@ -44,7 +44,7 @@ TAGGER = build(
 
 @pytest.fixture(scope="module")
 def calibration():
-    return onnxdrop.calibrate(ENDINGS["plain"], {"x": X}, MASKS, **QUICK)
+    return onnxdrop.calibrate(ENDINGS["plain"], {"x": X}, MASKS, cover="rows", **QUICK)
 
 
 def fitted(calibration):
@@ -102,7 +102,10 @@ def test_accuracy_and_iou_count_every_pixel_though_the_sample_is_small(ending, m
         assert figures["accuracy"].value == pytest.approx(accuracy_score(*pair))
         assert figures["mean_iou"].value == pytest.approx(jaccard_score(*pair, average="macro"))
         assert list(result.class_iou[method].values()) == pytest.approx(jaccard_score(*pair, average=None))
-    assert f"count all {counted.sum():,} labelled pixels, and the other figures a random 145" in result.notices[-1]
+    assert (
+        f"a random 145 of the {counted.sum():,} labelled pixels; accuracy and mean IoU count them all"
+        in result.notices[-1]
+    )
     assert "1 of the 30 rows have no labelled pixels" in result.notices[0]
 
 
@@ -141,8 +144,9 @@ def test_an_export_agrees_with_apply_in_chunks(ending, sets, tmp_path, monkeypat
     live, grid = calibration.apply(estimate), (2, 4, 2) if ending == "quarter" else (2, 16, 8)
     assert (live.prediction_set.shape, live.abstain.shape) == ((*grid, classes), grid)
     probs = np.concatenate([1 - estimate.probs, estimate.probs], 1) if classes == 2 else estimate.probs
-    scaled = probs ** (1 / fitted(calibration).temperature)
-    scaled /= scaled.sum(estimate.class_axis, keepdims=True)
+    moved = np.moveaxis(probs, estimate.class_axis, -1)
+    scaled = np.exp(fitted(calibration).scaling.log_probs(moved.reshape(-1, 1, classes)))
+    scaled = np.moveaxis(scaled.reshape(moved.shape), -1, estimate.class_axis)
     np.testing.assert_allclose(live.probs, scaled[:, 1:] if classes == 2 else scaled, atol=1e-9)
     exported = calibration.mc_export(model).model
     onnx.checker.check_model(exported, full_check=True)
@@ -172,7 +176,7 @@ def test_the_commands_say_what_the_guarantee_is_over_and_remember_the_ignored_in
     np.save("x.npy", X)
     np.save("masks.npy", np.where(X[:, 0] > 2, 9, MASKS))
     given = ("net.onnx", "x.npy", "--labels", "masks.npy")
-    promise = "guarantee: on average over new images, at least 90% of the labelled pixels"
+    promise = "guarantee: for each class, on average over new images that hold it, at least 90% of its pixels"
     assert promise in cli("calibrate", *given, "--ignore-index", 9, "--samples", 3, "-o", "c.json").out
     np.save("x.npy", X + 0.01)
     judged = cli("evaluate", *given, "--calibration", "c.json").out

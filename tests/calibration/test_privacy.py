@@ -1,5 +1,7 @@
 """A calibration and its exports travel. They hold no row, no hash of one, and no folder of the machine."""
 
+import base64
+import contextlib
 import json
 import shutil
 from pathlib import Path
@@ -9,7 +11,9 @@ import onnx
 import pytest
 
 import onnxdrop
+from onnxdrop import model_io
 from onnxdrop.errors import InputError
+from onnxdrop.fits.features import is_hidden
 from tests.calibration.examples import build
 from tests.tasks.test_texts import TOKENS, save
 
@@ -28,25 +32,80 @@ def tables_in(model, width):
     return [each for array in arrays for each in (array, array.T) if each.shape[1] == width]
 
 
-def closest(tables, rows):
-    """The best correlation of any row with any line of the tables, once each column is standardised."""
+def runs_in(document):
+    """Every list of numbers in a calibration's file, with each binary array read as both kinds of float."""
+    if isinstance(document, dict):
+        return [run for value in document.values() for run in runs_in(value)]
+    if isinstance(document, list):
+        is_numbers = all(isinstance(each, int | float) for each in document)
+        return [np.array(document, float)] if is_numbers else [run for each in document for run in runs_in(each)]
+    with contextlib.suppress(ValueError, TypeError):
+        data = base64.b64decode(document, validate=True)
+        return [np.nan_to_num(np.frombuffer(data, kind)).astype(float) for kind in ("<f2", "<f4")]
+    return []
 
-    def standard(table):
-        table = (table - table.mean(axis=0)) / (table.std(axis=0) + 1e-12)
-        return table / (np.linalg.norm(table, axis=1, keepdims=True) + 1e-12)
 
-    return np.median(np.max([(standard(rows) @ standard(table).T).max(axis=1) for table in tables], axis=0))
+def likeness(runs, row):
+    """The best correlation of the row with any stretch of the runs."""
+    windows = np.concatenate(
+        [np.lib.stride_tricks.sliding_window_view(run, len(row)) for run in runs if len(run) >= len(row)]
+    )
+    windows = windows[np.isfinite(windows).all(axis=1)]
+    windows, row = windows - windows.mean(axis=1, keepdims=True), row - row.mean()
+    return np.abs(windows @ row / (np.linalg.norm(windows, axis=1) * np.linalg.norm(row) + 1e-300)).max()
+
+
+def stored_runs(calibration, model, folder):
+    """Those of its file, and the constants that its export adds to the model."""
+    calibration.save(folder / "c.json")
+    nodes = calibration.mc_export(model).model.graph.node
+    constants = [onnx.numpy_helper.to_array(each.t) for node in nodes for each in node.attribute if each.t.dims]
+    document = json.loads((folder / "c.json").read_text())
+    columns = [[each["edges"][0], each["edges"][-1], each["mean"]] for each in document["histograms"].values()]
+    return [*runs_in(document), *np.transpose(columns), *(each.ravel().astype(float) for each in constants)]
+
+
+@pytest.mark.parametrize("hidden", ["Identity", "Relu"])
+@pytest.mark.parametrize("rows", [60, 600])
+def test_no_row_can_be_found_in_a_calibration_or_its_export(hidden, rows, tmp_path):
+    random = np.random.default_rng(0)
+    w, x = random.normal(size=(96, 3)), random.normal(size=(rows, 96)).astype(np.float32)
+    body = f"a = MatMul(x, u) h = {hidden}(a) d = Dropout(h, p) logits = MatMul(d, w)"
+    model = build(f"g (float[n, 96] x) => (float[n, 3] logits) {{ {body} }}", u=np.eye(96), w=w, p=0.1)
+    # The rows that statistics give away most easily: one far out, one with columns of its own, and one in many copies.
+    first, second, *copies = np.random.default_rng(0).permutation(rows)[rows // 2 - 12 : rows // 2]
+    x[first] *= 1000
+    own = 9 * np.abs(x[second, 64:])
+    x[:, 64:] = 0
+    x[second, 64:], x[copies[:6]] = own, x[copies[0]]
+    features = np.maximum(x, 0) if hidden == "Relu" else x
+    calibration = onnxdrop.calibrate(model, {"x": x}, (features @ w).argmax(axis=1), samples=4)
+    assert calibration.record.novelty
+    runs = stored_runs(calibration, model, tmp_path)
+    sought = [*features[[first, *copies[:1], *range(20)], :64], features[second, 64:]]
+    assert max(likeness(runs, row) for row in sought) < 0.9
+    assert likeness([*runs, features.ravel() / 7], sought[0]) > 0.999
+
+
+def test_that_search_finds_the_rows_in_an_older_bank():
+    runs = runs_in(json.loads((RELEASE / "calibrations/linear.json").read_text()))
+    assert np.median([likeness(runs, row) for row in np.load(RELEASE / "labelled.npy")]) > 0.99
 
 
 @pytest.mark.parametrize("method", ["mc", "one-pass"])
-def test_a_model_with_no_hidden_layer_gets_novelty_without_its_rows(method):
-    x = np.random.default_rng(1).normal(size=(400, 8)).astype(np.float32)
-    calibration = onnxdrop.calibrate(LINEAR, {"x": x}, (x @ W).argmax(axis=1), method=method)
-    assert calibration.record.novelty.rows <= 20
-    assert closest([x[:200]], x[:200]) > 0.999
-    assert closest(tables_in(calibration.mc_export(LINEAR).model, 8), x) < 0.8
-    novel = [row["logits.novel"] for row in onnxdrop.infer(LINEAR, {"x": x[:50] * 9}, calibration=calibration).rows]
-    assert np.mean(novel) > 0.95
+def test_a_model_with_no_hidden_layer_finds_a_column_on_the_wrong_scale(method):
+    units = 10.0 ** np.arange(-3, 5)
+    model = build(
+        "g (float[n, 8] x) => (float[n, 3] logits) { d = Dropout(x, p) logits = MatMul(d, w) }",
+        w=W / units[:, None],
+        p=0.1,
+    )
+    x = np.float32(np.random.default_rng(1).normal(5, 1, size=(400, 8)) * units)
+    calibration = onnxdrop.calibrate(model, {"x": x}, (x / units @ W).argmax(axis=1), method=method)
+    x[:, 1] *= 12
+    assert (
+        np.mean([row["logits.abstain"] for row in onnxdrop.infer(model, {"x": x}, calibration=calibration).rows]) > 0.95
+    )
 
 
 def test_the_rows_in_an_older_calibration_stay_out_of_its_export():
@@ -55,15 +114,22 @@ def test_the_rows_in_an_older_calibration_stay_out_of_its_export():
     assert "bank-left-out" in {each.code for each in exported.report.notices}
     assert not any("novel" in each.name for each in exported.model.graph.output)
     width = np.load(RELEASE / "labelled.npy").shape[1]
-    assert max(map(len, tables_in(exported.model, width))) < calibration.record.novelty.rows
+    assert max(map(len, tables_in(exported.model, width))) < len(calibration.record.novelty.bank) // (2 * width + 2)
 
 
-def test_a_calibration_grows_with_no_hash_of_each_row(tmp_path):
-    x = np.random.default_rng(1).normal(size=(400, 8)).astype(np.float32)
-    onnxdrop.calibrate(LINEAR, {"x": x}, (x @ W).argmax(axis=1)).save(tmp_path / "c.json")
-    document = json.loads((tmp_path / "c.json").read_text())
-    assert "fingerprints" not in document
-    assert len(json.dumps(document["input_digest"])) < 80
+def test_only_the_sorted_scores_grow_with_the_rows(tmp_path):
+    def numbers(rows):
+        x = np.random.default_rng(1).normal(size=(rows, 8)).astype(np.float32)
+        onnxdrop.calibrate(LINEAR, {"x": x}, (x @ W).argmax(axis=1), samples=2).save(tmp_path / "c.json")
+        document = json.loads((tmp_path / "c.json").read_text())
+        del document["reference"]
+        for fit in ("monte_carlo", "one_pass"):
+            document[fit] = {
+                name: document[fit][name] for name in document[fit].keys() - {"conformal", "by_class", "bias"}
+            }
+        return sum(map(len, runs_in(document)))
+
+    assert numbers(500) == numbers(5000)
 
 
 @pytest.mark.real
@@ -85,19 +151,13 @@ def test_a_tokenizer_is_found_from_the_calibrations_folder_and_no_other_is_taken
 
 
 @pytest.mark.parametrize(
-    ("joined", "pooled"),
-    [("Concat<axis=1>(s, h)", True), ("Concat<axis=1>(h, h)", None), ("Concat<axis=1>(t, t)", None)],
+    ("joined", "hidden"),
+    [("Concat<axis=1>(s, h)", False), ("Concat<axis=1>(h, h)", True), ("Concat<axis=1>(t, t)", True)],
 )
-def test_features_that_hold_the_input_beside_hidden_ones_are_pooled(joined, pooled):
-    body = f"s = Neg(x) a = MatMul(s, u) h = Relu(a) t = Add(s, h) f = {joined} d = Dropout(f, p) logits = MatMul(d, v)"
-    random = np.random.default_rng(0)
-    weights = {"u": random.normal(size=(8, 8)), "v": random.normal(size=(16, 3)), "p": 0.1}
-    source, x = (
-        build(f"g (float[n, 8] x) => (float[n, 3] logits) {{ {body} }}", **weights),
-        random.normal(size=(200, 8)),
-    )
-    labels = onnxdrop.MonteCarlo(source).run_plain({"x": x})["logits"].argmax(1)
-    assert onnxdrop.calibrate(source, {"x": x}, labels).record.novelty.pooled is pooled
+def test_features_that_hold_the_input_beside_hidden_ones_are_not_hidden(joined, hidden):
+    body = f"s = Neg(x) a = MatMul(s, u) h = Relu(a) t = Add(s, h) f = {joined} logits = MatMul(f, v)"
+    source = build(f"g (float[n, 8] x) => (float[n, 3] logits) {{ {body} }}", u=np.eye(8), v=np.ones((16, 3)))
+    assert is_hidden(model_io.load(source), "f") is hidden
 
 
 def test_rows_of_one_number_cannot_be_read_from_the_reference_of_drift():

@@ -37,6 +37,7 @@ def test_a_version_1_file_is_written_back_whole_but_for_the_hashes_of_its_rows(p
     onnxdrop.Calibration.load(path).save(tmp_path / "again.json")
     new, old = (json.loads(each.read_text()) for each in (tmp_path / "again.json", path))
     assert old.keys() - new.keys() == {"fingerprints"}
+    assert all(new[fit].pop("lenient") for fit in ("monte_carlo", "one_pass"))
     assert {name for name in old if name in new and new[name] != old[name]} == {"version", "sampling"}
     assert stored.load(tmp_path / "again.json") == stored.load(path)
 

@@ -116,6 +116,10 @@ def assert_holds(new, old, place=""):
         assert (new, isinstance(new, bool)) == (old, isinstance(old, bool)), place
 
 
+def is_same_scaling(new, old):
+    return new["temperature"] != 1 and not new.keys() & {"bias", "offset"} and old["temperature"] != 1
+
+
 def open_session(model):
     """A portable file must need no library."""
     if "portable" in model.name:
@@ -156,7 +160,7 @@ def test_a_stored_model_without_keys_draws_new_masks(kind):
     assert not np.array_equal(session.run(None, feeds)[0], session.run(None, feeds)[0])
 
 
-@pytest.mark.parametrize("name", written("results", "evaluations", "picks"))
+@pytest.mark.parametrize("name", written("results", "picks"))
 def test_a_command_gives_what_it_gave(name, repeat):
     new, old = read(repeat(name)), read(HERE / name)
     if name in COARSE:
@@ -165,16 +169,26 @@ def test_a_command_gives_what_it_gave(name, repeat):
         assert_holds(new, old)
 
 
+@pytest.mark.parametrize("name", written("evaluations"))
+def test_an_evaluation_gives_its_figures_but_for_those_of_its_new_fits(name, repeat):
+    new, old = read(repeat(name)), read(HERE / name)
+    refitted = old["metrics"].keys() if old["task"] == "classification" else ["abstain_rate"]
+    for metric in refitted:
+        assert new["metrics"][metric].keys() == old["metrics"][metric].keys()
+        old["metrics"][metric] = {method: old["metrics"][metric][method] for method in ("one_pass", "monte_carlo")}
+    assert old.keys() <= new.keys()
+    assert_holds(new, {key: value for key, value in old.items() if key not in ("verdict", "guarantee")})
+
+
 @pytest.mark.parametrize("name", written("calibrations"))
 def test_a_calibration_by_position_fits_what_it_fitted(name, repeat):
     new, old = read(repeat(name, "--row-keys", "position")), read(HERE / name)
-    # The linear model's bank held its rows, and decided which of them its risk counts.
-    changed = {
-        "version",
-        "fingerprints",
-        "row_keys",
-        *["novelty", "reference", "one_pass", "monte_carlo"] * ("linear" in name),
-    }
+    # Novelty is another score now, and it decides which rows a risk counts. A classifier's fit has more forms.
+    changed = {"version", "fingerprints", "row_keys", "novelty", "reference"}
+    for fit in ("one_pass", "monte_carlo"):
+        old[fit].pop("risk", None)
+        if "temperature" in old[fit] and not is_same_scaling(new[fit], old[fit]):
+            old[fit] = {"conformal": {"rows": old[fit]["conformal"]["rows"]}}
     assert_holds(new, {key: value for key, value in old.items() if key not in changed})
 
 

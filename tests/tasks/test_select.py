@@ -57,19 +57,31 @@ def test_power_sampling_draws_in_proportion_to_the_scores():
 def test_batchbald_follows_the_joint_information():
     probs = softmax(np.random.default_rng(0).normal(0, 1.5, (12, 200, 3)), -1)
 
+    def unexplained(row, picks):
+        swings = (probs - probs.mean(1, keepdims=True)).reshape(12, -1)
+        return 1 - max(np.corrcoef(swings)[row, picks] ** 2, default=0)
+
     def information(rows):
         joint = [np.prod(probs[rows, :, labels], 0).mean() for labels in itertools.product(range(3), repeat=len(rows))]
         return entropy(joint) - entropy(probs[rows], axis=-1).mean(1).sum()
 
     wanted = []
     for _ in range(4):
-        wanted.append(max(set(range(12)) - set(wanted), key=lambda row: information([*wanted, row])))
+        known = information(wanted) if wanted else 0
+        gains = {row: (information([*wanted, row]) - known) * unexplained(row, wanted) for row in range(12)}
+        wanted.append(max(gains.keys() - wanted, key=gains.get))
     assert batch_bald(probs, 4, 0) == wanted
 
 
 def test_batchbald_passes_over_a_row_that_tells_what_a_pick_does():
     halves = np.eye(2)[np.arange(32) % 2], np.eye(2)[np.arange(32) // 16] * 0.8 + 0.1
     assert batch_bald(np.stack([halves[0], halves[0] * 0.98 + 0.01, halves[1]]), 2, 0) == [0, 2]
+
+
+@pytest.mark.parametrize("frames", [10, 200])
+def test_batchbald_takes_each_scene_of_a_video_once(frames, sampler):
+    video = X[:100].repeat(frames, 0) + np.random.default_rng(0).normal(0, 1e-3, (100 * frames, 64)).astype("f")
+    assert len({row // frames for row in picked(sampler, {"x": video}, 30, method="batchbald")}) >= 26
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -1,5 +1,6 @@
 """Turning a table's cells into a model's inputs."""
 
+import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +13,7 @@ from onnxdrop.data.arrays import from_json
 from onnxdrop.data.feed import Chunk, Context, Feed, Part, Role, stack
 from onnxdrop.data.tables.columns import TEXTS, choose_columns, holds_lists, holds_words
 from onnxdrop.data.tables.numbers import NumberReader
-from onnxdrop.data.tables.table import Cells, Table, as_text
+from onnxdrop.data.tables.table import Cells, Table, as_text, fold
 from onnxdrop.data.tables.totals import without_totals
 from onnxdrop.data.text import Encoder
 from onnxdrop.errors import InputError, RowError
@@ -36,7 +37,9 @@ def table_feed(table: Table, specs: Sequence[InputSpec], context: Context, encod
         chunk = {key: values for each in converters if with_inputs for key, values in each(cells, numbers).items()}
         if encoder and Role.TRUNCATED in chunk:
             cut.add(cells.first + np.flatnonzero(chunk[Role.TRUNCATED]), encoder.length)
-        return chunk | ({Role.LABEL: label_cells(table, cells, chosen.labels, numbers)} if chosen.labels else {})
+        if chosen.labels:
+            chunk[Role.LABEL] = label_cells(table, cells, chosen.labels, numbers, context.options.label_set)
+        return chunk
 
     def keys(cells: Cells) -> Chunk:
         found: Chunk = {}
@@ -79,8 +82,18 @@ class _CutTexts:
             )
 
 
-def label_cells(table: Table, cells: Cells, columns: list[int], numbers: NumberReader) -> Array:
-    """Strings, [rows] or [rows, columns], with numbers spelled so that `float` reads them."""
+def label_cells(
+    table: Table, cells: Cells, columns: list[int], numbers: NumberReader, label_set: Sequence[str] | None
+) -> Array:
+    """Strings, [rows] or [rows, columns], with numbers spelled so that `float` reads them.
+
+    With a `label_set`, a cell may be empty, a single column holds lists, and columns of those names take that order.
+    """
+    if label_set is not None and len(columns) == 1:
+        return np.array([label_list(cell) for cell in cells.values[:, columns[0]]])
+    by_name = {fold(table.names[column]): column for column in columns}
+    if label_set and len(label_set) == len(columns) and sorted(by_name) == sorted(map(fold, label_set)):
+        columns = [by_name[fold(name)] for name in label_set]
     block = cells.values[:, columns]
     if len(columns) == 1 and isinstance(block[0, 0], list):
         # Labels by token differ in number from row to row.
@@ -90,10 +103,19 @@ def label_cells(table: Table, cells: Cells, columns: list[int], numbers: NumberR
     spelled = []
     for (row, at), cell in np.ndenumerate(block):
         text = as_text(cell).strip()
-        if not text:
+        if not text and label_set is None:
             raise InputError(f"{table.place(cells, row, columns[at])} is empty, where a label is expected.")
         spelled.append((isinstance(cell, str) and not text.isalpha() and numbers.spell(text)) or text)
     return np.array(spelled).reshape(block.shape if len(columns) > 1 else -1)
+
+
+def label_list(cell: object) -> str:
+    """A row's labels as text. Those that come as a list are spelled in JSON."""
+    if isinstance(cell, np.ndarray):
+        cell = cell.tolist()
+    if isinstance(cell, list | tuple | set | frozenset):
+        return json.dumps([as_text(each) for each in cell], ensure_ascii=False)
+    return as_text(cell).strip()
 
 
 def _converter(table: Table, columns: list[int], spec: InputSpec) -> Converter:

@@ -17,7 +17,7 @@ from onnxdrop.signature import Array
 from onnxdrop.tasks import NAMES, task_named
 from onnxdrop.tasks.classification import Classification
 from onnxdrop.tasks.common.distributions import EXACTLY, ROUGHLY, distribution
-from onnxdrop.tasks.common.task import CLASSES, PIXELS, Task
+from onnxdrop.tasks.common.task import CLASSES, LABELS, PIXELS, Task
 from onnxdrop.tasks.embedding import Embedding
 from onnxdrop.tasks.multilabel import Multilabel
 from onnxdrop.tasks.regression import Regression
@@ -146,7 +146,7 @@ def tasks_taking(option: str) -> list[str]:
 
 
 def plainest_task(calibrator: str, over: str | None = None) -> str:
-    """The one that adds nothing to such classes or values."""
+    """The one that adds nothing to such classes, labels or values."""
     if calibrator != CLASSES:
-        return Regression.name
+        return Multilabel.name if calibrator == LABELS else Regression.name
     return Segmentation.name if over == PIXELS else Classification.name

@@ -16,7 +16,7 @@ from onnxdrop.tasks.common.estimate import Estimate, rows_first
 from onnxdrop.tasks.common.findings import RowList
 
 # What a calibration can be fitted to, and what a label can belong to.
-CLASSES, VALUES = "classes", "values"
+CLASSES, LABELS, VALUES = "classes", "labels", "values"
 ROWS, PIXELS, TOKENS, WORDS = "rows", "pixels", "tokens", "words"
 # The options that only some tasks take. Each is a field of those.
 OWN_OPTIONS: Final = ("min_score", "box_format")
@@ -35,7 +35,7 @@ class Task:
         has_axis: one axis of the output holds classes or features.
         exclusive: the classes exclude each other, so a measure such as entropy is one number for all of them.
         holds_probabilities: asking for this task says that the output has had its softmax.
-        calibrator: CLASSES or VALUES, if it can be calibrated. `labelled_by` says what a label must belong to.
+        calibrator: CLASSES, LABELS or VALUES, if it can be calibrated. `labelled_by` says what a label must belong to.
         listing: the result column, if the answer is a list of records for each row. A terminal shows `shown` of them.
         is_ranking: the list holds rivals for one answer, so those that are not shown do not matter.
         texts: how many texts a row must hold, if the answer is told in the words of the last.
