@@ -25,8 +25,12 @@ constexpr int64_t kLongestRound = 16;
 // With fewer groups than this, threads share the samples and classes of each.
 constexpr int64_t kManyGroups = 16;
 
-const TileKernels& tile_kernels() {
-  return instruction_set() == InstructionSet::kPortable ? portable_tile_kernels() : avx2_tile_kernels();
+const TileKernels& tile_kernels(const Reduction& r) {
+  const InstructionSet set = instruction_set();
+  if (set == InstructionSet::kPortable) return portable_tile_kernels();
+  // Rows that short would leave most of a wider vector empty.
+  const bool is_short = (r.places == 1 ? r.classes : r.places) < kPadding;
+  return set == InstructionSet::kAvx2 || is_short ? avx2_tile_kernels() : avx512_tile_kernels();
 }
 
 // Doubles with no value yet, which start at a cache line.
@@ -86,7 +90,7 @@ void add_separately(const AccumulateCall& call, const Executor& executor) {
   // Moments alone are much cheaper than logarithms.
   const double values = cost(r, call.samples * r.groups) / (r.is_independent() ? 1 : 4);
   for_each_share(executor, tiles.count(), values, [&](Span mine) {
-    for (int64_t i = mine.begin; i < mine.end; ++i) tile_kernels().add_separately(call, tiles[i]);
+    for (int64_t i = mine.begin; i < mine.end; ++i) tile_kernels(r).add_separately(call, tiles[i]);
   });
 }
 
@@ -95,16 +99,16 @@ void add_places(const AccumulateCall& call, const Executor& executor) {
   const int64_t longest = std::clamp<int64_t>(kTileMemory / tile_memory(1, r.classes, 1), 1, kLongestRound);
   const int64_t round = ceil_div(call.samples, ceil_div(call.samples, longest));
   int64_t width = kWidestTile;
-  while (width > kPadding && tile_memory(round, r.classes, width) > kTileMemory) width /= 2;
+  while (width > 2 * kPadding && tile_memory(round, r.classes, width) > kTileMemory) width /= 2;
   // A small map with many samples must still give each thread a tile.
   const double values = cost(r, call.samples * r.groups);
   const int64_t wanted = task_count(values / kGrain, 2);
-  while (width > kPadding && r.groups * ceil_div(r.places, width) < wanted) width /= 2;
+  while (width > 2 * kPadding && r.groups * ceil_div(r.places, width) < wanted) width /= 2;
 
   const Tiling tiles(r, r.classes, width);
   for_each_share(executor, tiles.count(), values, [&](Span mine) {
     Memory memory(tile_memory(round, r.classes, std::min(width, r.places)));
-    for (int64_t i = mine.begin; i < mine.end; ++i) tile_kernels().add_jointly(call, tiles[i], round, memory.data());
+    for (int64_t i = mine.begin; i < mine.end; ++i) tile_kernels(r).add_jointly(call, tiles[i], round, memory.data());
   });
 }
 
@@ -131,7 +135,7 @@ class RowMemory {
 // One place, and a thread for each group.
 void add_groups(const AccumulateCall& call, const Executor& executor) {
   const Reduction& r = call.reduction;
-  const TileKernels& kernels = tile_kernels();
+  const TileKernels& kernels = tile_kernels(r);
   const int64_t round = std::min(call.samples, std::max<int64_t>(kSmallMemory / RowMemory::row_size(r), 4));
   for_each_share(executor, r.groups, cost(r, call.samples * r.groups), [&](Span mine) {
     RowMemory memory(r, 1, round);
@@ -149,7 +153,7 @@ void add_groups(const AccumulateCall& call, const Executor& executor) {
 // One place, and few groups. Threads share the rows to read them, and then the classes to add them.
 void add_shared_groups(const AccumulateCall& call, const Executor& executor) {
   const Reduction& r = call.reduction;
-  const TileKernels& kernels = tile_kernels();
+  const TileKernels& kernels = tile_kernels(r);
   add_separately(call, executor);
   const int64_t rows_held = std::max<int64_t>(kSharedMemory / RowMemory::row_size(r), kManyGroups / 2);
   const int64_t round = std::clamp<int64_t>(rows_held / r.groups, 1, call.samples);
@@ -210,7 +214,7 @@ void accumulate(const AccumulateCall& call, const Executor& executor) {
 
 void statistics(const StatisticsCall& call, const Executor& executor) {
   const Reduction& r = call.reduction;
-  const TileKernels& kernels = tile_kernels();
+  const TileKernels& kernels = tile_kernels(r);
   const Tiling tiles = r.is_joint() && r.places > 1 ? Tiling(r, r.classes, kWidestTile) : Tiling(r);
   const bool in_parts = r.is_joint() && r.places == 1 && tiles.in_group() > 1;
   std::vector<ClassTotals> parts(in_parts ? tiles.count() : 0);

@@ -216,7 +216,7 @@ class ReducerLoops {
   template <Reading kReading, class R>
   static void add_places(const AccumulateCall& call, const Tile& tile, int64_t round, double* memory) {
     const Reduction& r = call.reduction;
-    const int64_t group = tile.group, place = tile.places.begin, size = tile.places.size(), width = padded(size);
+    const int64_t group = tile.group, place = tile.places.begin, size = tile.places.size(), width = padded_places(size);
     const Block<double> scales{memory, round, width};
     const Block<R> values{reinterpret_cast<R*>(scales[round]), round, r.classes * width + 2 * kPadding};
     alignas(64) double scores[kWidestTile];

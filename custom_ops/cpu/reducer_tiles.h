@@ -15,6 +15,8 @@ struct Tile {
 // Rows of working memory are padded to a multiple of this many elements, so that they hold whole vectors.
 constexpr int64_t kPadding = 16;
 inline int64_t padded(int64_t size) { return ceil_div(size, kPadding) * kPadding; }
+// Rows of places may hold floats, of which a vector has twice as many.
+inline int64_t padded_places(int64_t size) { return ceil_div(size, 2 * kPadding) * 2 * kPadding; }
 
 // Some samples of a group that has one place, between reading them and adding them.
 struct Rows {
@@ -52,10 +54,11 @@ constexpr int64_t kWidestTile = 512;
 // For `round` samples at a time: each has a row for every class, and one of scales. A cache line between the samples
 // keeps them from competing for one set of the cache.
 inline int64_t tile_memory(int64_t round, int64_t classes, int64_t places) {
-  return round * ((classes + 1) * padded(places) + 2 * kPadding);
+  return round * ((classes + 1) * padded_places(places) + 2 * kPadding);
 }
 
 const TileKernels& portable_tile_kernels();
 const TileKernels& avx2_tile_kernels();
+const TileKernels& avx512_tile_kernels();
 
 }  // namespace onnxdrop::cpu

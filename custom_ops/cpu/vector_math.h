@@ -52,7 +52,7 @@ struct VectorMath : Paired<S> {
   }
   // The first `count` lanes of `a`, and the rest of `b`.
   static Vector splice(int64_t count, const Vector& a, const Vector& b) {
-    static constexpr Real kIndices[] = {0, 1, 2, 3, 4, 5, 6, 7};
+    static constexpr Real kIndices[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     return select(P::load(kIndices) < splat(static_cast<double>(count)), a, b);
   }
 

@@ -15,6 +15,7 @@ import numpy as np
 from onnx import TensorProto
 
 from onnxdrop.engine.buckets import alike, padded_texts, trial_texts
+from onnxdrop.engine.buffered import BufferedExecutor, Scratch, has_large_outputs
 from onnxdrop.engine.drawing import DrawingRun
 from onnxdrop.engine.executor import Executor, MistracedError
 from onnxdrop.engine.layout import TOGETHER, Layout
@@ -60,6 +61,7 @@ class Executors:
         self._sessions = Sessions(prepared.model, device, settings.threads, self._spared)
         self._executors: dict[object, Executor] = {}
         self._planners: dict[object, Planner] = {}
+        self._scratch = Scratch()
         # After a GPU ran out of memory: the largest tensor that the prefix and the step may make.
         self._most_bytes = (sys.maxsize, sys.maxsize)
         self._table_sizes = table_sizes(prepared.model.proto.graph) if device.name == "cuda" else {}
@@ -119,6 +121,7 @@ class Executors:
         self._sessions.slots.clear()
         self._sessions = Sessions(self._prepared.model, self._device, self._settings.threads, self._spared)
         self._executors.clear()
+        self._scratch = Scratch()
 
     def _fitting(self, attempt: Callable[[], _T], rows: int) -> _T:
         """On a GPU that runs out of memory, start again with half the batch."""
@@ -202,7 +205,11 @@ class Executors:
                 numeric = kinds.isdisjoint((TensorProto.UNDEFINED, TensorProto.STRING)) and not any(
                     map(takes_text, self.inputs)
                 )
-                kind = ResidentExecutor if numeric and program.outputs and self._device.name == "cuda" else Executor
+                kind: Callable[..., Executor] = Executor
+                if numeric and program.outputs and self._device.name == "cuda":
+                    kind = ResidentExecutor
+                elif numeric and self._device.name == "cpu" and has_large_outputs(program):
+                    kind = partial(BufferedExecutor, scratch=self._scratch)
                 self._executors[key] = kind(program, self._sessions, {name: axes.get(name) for name in shapes})
                 if self._device.name == "cuda":
                     self._executors[key].limit(*self._most_bytes)

@@ -22,8 +22,8 @@ from onnxdrop.signature import MASK, Array, InputSpec, takes_text
 _PRIMES: Final = np.array([1291, 1289, 1283])
 _UNITS: Final = np.array([1289 * 1283, 1283, 1])
 _SALT: Final = 613
-# The sum over so many values stays under 2^63.
-_MOST_VALUES: Final = 1 << 19
+# Up to so many values a row, one product with a table of their weights is the fastest way to the sums.
+_FEW_VALUES: Final = 1 << 14
 _LEAST_EXPONENT: Final = -126
 _TOKEN_IDS: Final = "input_ids"
 _INFINITY, _ZERO = np.float32(np.inf), np.float32(0)
@@ -112,19 +112,24 @@ def _weights(prime: int) -> Array:
 
 
 @functools.lru_cache(64)
-def _weight_table(start: int, count: int) -> Array:
+def _weight_table(count: int) -> Array:
     """[count, primes], with each prime's weights side by side in memory."""
-    return np.stack([_weights(prime)[np.arange(start, start + count) % prime] for prime in _PRIMES.tolist()]).T
+    return np.stack([_weights(prime)[np.arange(count) % prime] for prime in _PRIMES.tolist()]).T
 
 
 def _weighted_sums(bits: Array) -> Array:
     """[rows, primes]. A zero adds nothing, so padding at the end of a row changes no id."""
-    if bits.shape[1] <= _MOST_VALUES:
-        return np.asarray(bits @ _weight_table(0, bits.shape[1]))
-    starts = range(0, bits.shape[1], _MOST_VALUES)
-    parts = ((start, bits[:, start : start + _MOST_VALUES]) for start in starts)
-    sums = [part @ _weight_table(start, part.shape[1]) % _PRIMES for start, part in parts]
-    return np.asarray(np.sum(sums, axis=0))
+    rows, count = bits.shape
+    if count <= _FEW_VALUES:
+        return np.asarray(bits @ _weight_table(count))
+    sums = []
+    for prime in _PRIMES.tolist():
+        # Values that lie `prime` apart have one weight.
+        rest = count % prime
+        by_weight = bits[:, : count - rest].reshape(rows, -1, prime).sum(axis=1, dtype=np.int64)
+        by_weight[:, :rest] += bits[:, count - rest :]
+        sums.append(by_weight % prime @ _weights(prime))
+    return np.stack(sums, axis=1)
 
 
 def _bits(table: Array, spec: InputSpec) -> list[Array]:

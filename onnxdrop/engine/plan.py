@@ -27,7 +27,8 @@ ROWWISE: Final = "row by row"
 # The size of the largest tensor in one run. On the CPU, a batch that outgrows the cache is slower than two that do not,
 # while each run has to read all the weights again: so the more weights, the larger the batch.
 _CPU_BYTES: Final = (1 << 21, 1 << 24)
-_SUMS_SHARE: Final = 10
+# Each run of the reducer reads and writes the sums, which are eight times as large as a sample. So it takes this many.
+SUMS_SHARE: Final = 10
 _CUDA_BYTES: Final = 1 << 28
 
 
@@ -86,15 +87,18 @@ class Plan:
                 node.CopyFrom(flow.rewired(node, {}, batch_axis=axis))
         return replace(self, kind=BATCHED, suffix=suffix, is_tried=True)
 
+    @property
+    def cached_pairs(self) -> int:
+        """How many (row, sample) pairs the network is best given at a time, on the CPU."""
+        return max(min(max(self.weight_bytes // 8, _CPU_BYTES[0]), _CPU_BYTES[1]) // self.row_bytes, 1)
+
     def capacity(self, free_bytes: int | None = None) -> int:
         """How many (row, sample) pairs to work on at a time: on the CPU, or on a GPU with so much free memory."""
         if free_bytes is not None:
             # A run holds a few tensors of the largest size at once, and the sums.
             return min(max(min(_CUDA_BYTES, free_bytes // 16) // self.row_bytes, 1), MOST_ROWS)
-        budget = min(max(self.weight_bytes // 8, _CPU_BYTES[0]), _CPU_BYTES[1])
-        # Each run also reads and writes the sums, which are eight times as large as a sample.
-        for_sums = min(_SUMS_SHARE * self.result_bytes, _CPU_BYTES[1]) // self.row_bytes
-        return min(max(budget // self.row_bytes, for_sums, 1), MOST_ROWS)
+        for_sums = min(SUMS_SHARE * self.result_bytes, _CPU_BYTES[1]) // self.row_bytes
+        return min(max(self.cached_pairs, for_sums), MOST_ROWS)
 
 
 def make_plan(

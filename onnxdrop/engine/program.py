@@ -111,6 +111,13 @@ class Program:
             samples: int64, the samples' numbers. Only a folded plan takes more than one.
             any_size: a row may have other sizes than were traced, as in an export.
         """
+        self.write_samples(tape, ids, rows, samples, tiled=self.plan.kind == FOLDED, any_size=any_size)
+        return {name: self.write_sums(tape, name, ids, rows, samples, sums[name]) for name in self.outputs}
+
+    def write_samples(
+        self, tape: flow.Tape, ids: str, rows: str, samples: str, *, tiled: bool, any_size: bool = False
+    ) -> None:
+        """The step up to the plan's results. Unless it is `tiled`, it takes the frontier as it is."""
         op, plan = tape.op, self.plan
         keyed = ids if plan.kind == BATCHED else op("Gather", ids, rows if plan.kind == FOLDED else tape.constant([0]))
         by_row = op("Mul", tape.reshape(keyed, -1, 1), tape.constant([0, not self.settings.shared_masks, 0, 0]))
@@ -118,9 +125,8 @@ class Program:
         by_sample = op("Mul", column, tape.constant([0, 0, 1, 0]))
         keys = op("Add", op("Add", by_row, op("Mul", schema.SEED_INPUT, tape.constant([1, 0, 0, 0]))), by_sample)
         op("Reshape", keys, tape.constant([-1, 4]), output=schema.KEYS)
-        folded = self._fold(tape, ids, rows, column, any_size) if plan.kind == FOLDED else {}
+        folded = self._fold(tape, ids, rows, column, any_size) if tiled else {}
         tape.nodes += [flow.renamed(node, folded) for node in plan.suffix if not plan.sampled.isdisjoint(node.output)]
-        return {name: self._reduce(tape, name, ids, rows, samples, sums[name]) for name in self.outputs}
 
     def _fold(self, tape: flow.Tape, ids: str, rows: str, samples: str, any_size: bool) -> dict[str, str]:
         """The frontier for a batch that holds `rows` once for each of `samples`, which is [samples, 1, 1]."""
@@ -149,7 +155,8 @@ class Program:
                 folded[name] = op("Add", name, op("Mul", per_row, op("Sub", after, before)))
         return folded
 
-    def _reduce(self, tape: flow.Tape, name: str, ids: str, rows: str, samples: str, sums: str) -> Drawn:
+    def write_sums(self, tape: flow.Tape, name: str, ids: str, rows: str, samples: str, sums: str) -> Drawn:
+        """The rest of the step, for one output."""
         op, output, value = tape.op, self.outputs[name], self.plan.results[name]
         axis, rank = output.place.axis, len(output.place.shape) + 1
 

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import onnxruntime
+from numpy.typing import NDArray
 from onnx import TensorProto, TypeProto, helper
 
 from onnxdrop import model_io
@@ -69,6 +70,16 @@ class Runner:
         except Exception as error:
             raise _failure(error) from error
         return dict(zip(outputs, values, strict=True))
+
+    def run_into(self, feeds: Mapping[str, Any], outputs: Mapping[str, NDArray[Any]]) -> None:
+        """On the CPU, with contiguous arrays of numbers. The outputs have their shapes, and may be inputs too."""
+        with plain_errors():
+            binding = self._session.io_binding()
+            for name in self.inputs:
+                binding.bind_cpu_input(name, feeds[name])
+            for name, values in outputs.items():
+                binding.bind_output(name, "cpu", 0, values.dtype, values.shape, values.ctypes.data)
+            self._session.run_with_iobinding(binding)
 
     def bind(
         self,

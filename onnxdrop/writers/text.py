@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import numpy as np
 
 from onnxdrop.errors import OutputError
 from onnxdrop.signature import Array
+from onnxdrop.writers.digits import spelled
 from onnxdrop.writers.records import flatten, is_records
 
 Columns = Mapping[str, Array]
@@ -23,6 +24,7 @@ _NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]+)?")
 # Python's own objects take several times an array's memory, so only this many values exist as objects at a time.
 _PIECE_VALUES = 1 << 16
 _encode = json.JSONEncoder(allow_nan=False).encode
+_ENCODER = msgspec.json.Encoder()
 
 
 def inert(text: str) -> str:
@@ -33,8 +35,7 @@ def inert(text: str) -> str:
 def records(columns: Columns) -> Iterator[dict[str, Any]]:
     """Each row as plain Python values, with None for what JSON cannot spell."""
     for piece in _pieces(columns):
-        for row in zip(*map(plain, piece.values()), strict=True):
-            yield dict(zip(piece, row, strict=True))
+        yield from _by_row(piece, map(plain, piece.values()))
 
 
 def plain(values: Array) -> list[Any]:
@@ -57,21 +58,26 @@ def delimited_writer(path: Path, metadata: Mapping[str, object], delimiter: str)
 
     def write(columns: Columns) -> None:
         nonlocal last_cell
+        names = [
+            name + "".join(f".{at}" for at in index)
+            for name, values in columns.items()
+            for index in np.ndindex(values.shape[1:])
+        ]
+        if not header:
+            header.extend(names)
+            titles = (name if re.fullmatch(r"[\w.]+", name) else _quote(name) for name in [*header, "metadata"])
+            file.write(delimiter.join(titles) + "\n")
+        if names != header:
+            raise OutputError("the rows differ in their columns, which CSV cannot hold. Use .jsonl or .parquet.")
         for piece in _pieces(columns):
-            flat = {
-                name + "".join(f".{at}" for at in index): values[(slice(None), *index)]
-                for name, values in piece.items()
-                for index in np.ndindex(values.shape[1:])
-            }
-            if not header:
-                header.extend(flat)
-                names = (name if re.fullmatch(r"[\w.]+", name) else _quote(name) for name in [*header, "metadata"])
-                file.write(delimiter.join(names) + "\n")
-            if list(flat) != header:
-                raise OutputError("the rows differ in their columns, which CSV cannot hold. Use .jsonl or .parquet.")
-            # Nine digits tell any two float32 apart.
-            line = "".join(("%.9g" if values.dtype.kind == "f" else "%s") + delimiter for values in flat.values())
-            lines = [line % row for row in zip(*map(_cells, flat.values()), strict=True)]
+            tables = (values.reshape(len(values), -1) for values in piece.values() if values.size)
+            parts: list[list[str]] = []
+            for is_float, alike in itertools.groupby(tables, lambda table: table.dtype.kind == "f"):
+                if is_float:
+                    parts.append(spelled(np.hstack(list(alike), dtype=np.float64), delimiter))
+                else:
+                    parts += [_cells(column) for table in alike for column in table.T]
+            lines = list(map(delimiter.join, zip(*parts, itertools.repeat(""))))
             lines[0] += last_cell
             last_cell = ""
             file.write("\n".join(lines) + "\n")
@@ -86,9 +92,10 @@ def json_lines_writer(path: Path, metadata: Mapping[str, object]) -> Iterator[Wr
     pending = {"metadata": msgspec.Raw(_encode(metadata))}
 
     def write(columns: Columns) -> None:
-        for record in _encodable(columns):
-            file.write(msgspec.json.encode(record | pending) + b"\n")
+        for rows in _encodable(columns):
+            rows[0] |= pending
             pending.clear()
+            file.write(_ENCODER.encode_lines(rows))
 
     with path.open("wb") as file:
         yield write
@@ -101,8 +108,8 @@ def json_writer(path: Path, metadata: Mapping[str, object]) -> Iterator[Write]:
 
     def write(columns: Columns) -> None:
         nonlocal separator
-        for record in _encodable(columns):
-            file.write(separator + msgspec.json.encode(record))
+        for rows in _encodable(columns):
+            file.write(separator + b",\n".join(map(_ENCODER.encode, rows)))
             separator = b",\n"
 
     with path.open("wb") as file:
@@ -111,11 +118,18 @@ def json_writer(path: Path, metadata: Mapping[str, object]) -> Iterator[Write]:
         file.write(b"\n]}\n")
 
 
-def _encodable(columns: Columns) -> Iterator[dict[str, Any]]:
-    """`records`, for msgspec, which spells numbers several times as fast as `json`. That still escapes the texts."""
-    texts = [name for name, values in columns.items() if values.dtype.kind not in "biuf"]
-    for record in records(columns):
-        yield record | {name: msgspec.Raw(_encode(record[name])) for name in texts}
+def _encodable(columns: Columns) -> Iterator[list[dict[str, Any]]]:
+    """Some `records` at a time, for msgspec, which spells numbers faster than `json`. That still escapes the texts."""
+    for piece in _pieces(columns):
+        cells = (
+            plain(values) if values.dtype.kind in "biuf" else [msgspec.Raw(_encode(cell)) for cell in plain(values)]
+            for values in piece.values()
+        )
+        yield _by_row(piece, cells)
+
+
+def _by_row(names: Iterable[str], cells: Iterable[list[Any]]) -> list[dict[str, Any]]:
+    return list(map(dict, map(zip, itertools.repeat(tuple(names)), zip(*cells, strict=True))))
 
 
 def _pieces(columns: Columns) -> Iterator[Columns]:
@@ -125,13 +139,13 @@ def _pieces(columns: Columns) -> Iterator[Columns]:
         yield {name: values[start : start + step] for name, values in columns.items()}
 
 
-def _cells(values: Array) -> list[Any]:
+def _cells(values: Array) -> list[str]:
     if is_records(values):
         return [_quote(json.dumps(cell, ensure_ascii=False)) for cell in plain(values)]
     if values.dtype.kind == "b":
         return ["true" if value else "false" for value in values.tolist()]
-    cells: list[Any] = values.tolist()
-    return cells if values.dtype.kind in "fiu" else [_quote(str(cell)) for cell in cells]
+    cells = map(str, values.tolist())
+    return list(cells if values.dtype.kind in "iu" else map(_quote, cells))
 
 
 def _quote(text: str) -> str:

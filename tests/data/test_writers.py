@@ -3,10 +3,14 @@ import json
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes, arrays
 
 from onnxdrop.cells import objects
 from onnxdrop.data import write_results
 from onnxdrop.errors import OnnxdropError, OptionError, OutputError
+from onnxdrop.writers.digits import spelled
 from tests.predict.models import read_rows
 
 METADATA = {"format": "onnxdrop.results", "version": 1, "seed": 7}
@@ -144,3 +148,17 @@ def test_columns_that_would_make_a_misleading_file(tmp_path, blocks, message):
 def test_metadata_that_cannot_be_stored(tmp_path, metadata):
     with pytest.raises(OptionError, match="metadata"), write_results(tmp_path / "a.json", metadata):
         pass
+
+
+@given(arrays(np.float64, array_shapes(min_dims=2, max_dims=2), elements=st.floats() | st.floats(-10, 10, width=32)))
+def test_floats_are_spelled_with_nine_digits(table):
+    cells = [line.split("\t") for line in spelled(table, "\t")]
+    np.testing.assert_allclose(np.array(cells, float), np.char.mod("%.9g", table).astype(float), rtol=1.1e-8)
+    for cell in (cell for row in cells for cell in row):
+        assert len(cell.partition("e")[0].replace(".", "").strip("-0")) <= 9
+        assert not cell.endswith(".0")
+
+
+def test_every_float32_comes_back_from_its_digits():
+    values = np.random.default_rng(0).integers(0, 0x7F800000, (400, 50), np.uint32).view(np.float32)
+    np.testing.assert_array_equal(np.loadtxt(spelled(np.float64(values), ","), np.float32, delimiter=","), values)
