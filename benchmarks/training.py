@@ -52,7 +52,7 @@ def layer_rows() -> Iterator[Sequence[str]]:
     def step(layer: Layer, x: Tensor) -> object:
         return torch.autograd.grad(layer(x), x, x)
 
-    # The first call loads libraries, and would pass for a slow one.
+    # The first call loads the library, and would pass for a slow one.
     ours(torch.ones(1))
     for name, make in TENSORS.items():
         x, cells = make().requires_grad_(), [name]
@@ -112,8 +112,10 @@ class Transformer:
 
 
 TRANSFORMERS = {
-    "PyTorch's, small": Transformer(False, layers=2, width=64, heads=4, batch=4, length=16),
-    "BERT, small": Transformer(True, layers=2, width=64, heads=4, batch=4, length=16),
+    "PyTorch's, tiny": Transformer(False, layers=2, width=64, heads=4, batch=4, length=16),
+    "BERT, tiny": Transformer(True, layers=2, width=64, heads=4, batch=4, length=16),
+    "PyTorch's, small": Transformer(False, layers=2, width=128, heads=2, batch=8, length=32),
+    "BERT, small": Transformer(True, layers=2, width=128, heads=2, batch=8, length=32),
     "PyTorch's, large": Transformer(False, layers=6, width=768, heads=12, batch=4, length=256),
     "BERT, large": Transformer(True, layers=6, width=768, heads=12, batch=4, length=256),
 }
@@ -122,7 +124,7 @@ TRANSFORMERS = {
 def transformer_rows() -> Iterator[Sequence[str]]:
     torch.set_num_threads(THREADS)
     for name, model in TRANSFORMERS.items():
-        rounds = 7 if model.width > 64 else 41
+        rounds = 7 if model.layers > 2 else 61
         seconds = race({OURS: model.trainer(True), "PyTorch": model.trainer(False)}, rounds=rounds)
         command = [sys.executable, "-m", "benchmarks.training", "--train", name]
         peaks = [run_measured(command + flags)[1] for flags in (["--swapped"], [])]

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from onnxdrop.errors import InputError
 from onnxdrop.torch._dropout import Replacement, drop
+from onnxdrop.torch._export import is_exporting
 
 
 class MultiheadAttention(Replacement, nn.MultiheadAttention):
@@ -34,7 +35,7 @@ class MultiheadAttention(Replacement, nn.MultiheadAttention):
             results = self._as_leaf(query, *arguments)
             return results
         trains_on_cpu = self.training and query.is_cpu and not query.is_nested
-        if not self.dropout or not (trains_on_cpu or torch.onnx.is_in_onnx_export()):
+        if not self.dropout or not (trains_on_cpu or is_exporting()):
             return super().forward(query, *arguments)
         if is_causal and attn_mask is None:
             raise InputError("is_causal only says that attn_mask is causal. Give that mask too.")

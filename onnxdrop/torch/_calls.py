@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from onnxdrop.torch._attention import scaled_dot_product_attention
 from onnxdrop.torch._dropout import channel_axes, drop
+from onnxdrop.torch._export import is_exporting
 
 # Each function's variant, and the axes that share a draw.
 _FORMS: Final[dict[Any, tuple[str, Callable[[Tensor], Any]]]] = {
@@ -44,14 +45,14 @@ def divert_in_exports(module: nn.Module, only_dropout_reads_mode: bool) -> None:
 
 
 def _begin(module: nn.Module, arguments: Any) -> None:
-    if torch.onnx.is_in_onnx_export():
+    if is_exporting():
         _open.append(_Diversion(module))
         _open[-1].__enter__()  # type: ignore[no-untyped-call]
         module.training = module.training or getattr(module, _MARK)
 
 
 def _end(module: nn.Module, arguments: Any, output: Any) -> None:
-    if torch.onnx.is_in_onnx_export() and _open and _open[-1].module is module:
+    if _open and _open[-1].module is module:
         diversion = _open.pop()
         module.training = diversion.was_training
         diversion.__exit__(None, None, None)  # type: ignore[no-untyped-call]

@@ -22,7 +22,9 @@ _CALLED: Final = {function.__name__ for function in DIVERTED}
 # Keywords by which transformers and others hand a rate to their attention functions.
 _RATE_KEYWORDS: Final = {"dropout", "dropout_p"}
 _NOT_DIVERTED: Final = (functional.multi_head_attention_forward, torch.native_dropout, torch.dropout_)
-_DRAWING: Final = {"rand", "rand_like", "bernoulli", "bernoulli_", "uniform_"}
+_ATTENTION: Final = functional.scaled_dot_product_attention.__name__
+_DRAWING_FUNCTIONS: Final = (torch.rand, torch.rand_like)
+_DRAWING_METHODS: Final = {"bernoulli", "bernoulli_", "uniform_"}
 
 
 @dataclass(frozen=True)
@@ -47,16 +49,18 @@ def read_class(kind: type) -> Findings:
     functions = _functions(kind)
     names = {name for function in functions for name in _names(function)}
     named = [each for function in functions for each in _named_functions(function)]
-    calls, reads_mode = any(each in DIVERTED for each in named), "training" in names
+    attends = _ATTENTION in names or functional.scaled_dot_product_attention in named
+    calls, reads_mode = attends or any(each in DIVERTED for each in named), "training" in names
     only_dropout = skips = False
     if calls and reads_mode:
         try:
             only_dropout, skips = _uses_of_mode([ast.parse(textwrap.dedent(inspect.getsource(f))) for f in functions])
         except (OSError, SyntaxError):
             # There is no source. Attention has no switch but its rate, so that is the likely use.
-            skips = functional.scaled_dot_product_attention in named
+            skips = attends
     hides = (skips and not only_dropout) or any(each in _NOT_DIVERTED for each in named)
-    return Findings(calls, only_dropout, hides, reads_mode and not names.isdisjoint(_DRAWING))
+    draws = any(each in _DRAWING_FUNCTIONS for each in named) or not names.isdisjoint(_DRAWING_METHODS)
+    return Findings(calls, only_dropout, hides, draws and reads_mode)
 
 
 def _functions(kind: type) -> list[FunctionType]:
@@ -120,31 +124,26 @@ def _named_functions(function: FunctionType) -> Iterator[Any]:
 
 def _uses_of_mode(trees: list[ast.Module]) -> tuple[bool, bool]:
     """Whether `training` switches every dropout and nothing else, and whether it ever does so by more than a flag."""
-    only_dropout, skips = True, False
-    for tree in trees:
-        calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call) and _settings(node)]
-        guards = [node for node in ast.walk(tree) if isinstance(node, ast.If | ast.IfExp) and _reads(node.test)]
-        explained: set[ast.AST] = set()
-        for call in calls:
-            settings = [each for setting in _settings(call) for each in _with_assignments(setting, tree)]
-            around = [guard for guard in guards if call in ast.walk(guard)]
-            explained |= {read for setting in settings for read in _reads(setting)}
-            explained |= {read for guard in around if _only_drops(guard) for read in _reads(guard.test)}
-            skips |= bool(around) or any(guard in ast.walk(setting) for guard in guards for setting in settings)
-            # A dropout that is always on must stay so, and could not be told from the others.
-            is_dropout = _name(call) in _CALLED - {"scaled_dot_product_attention"}
-            only_dropout &= not is_dropout or bool(around) or any(map(_reads, settings))
-        for guard in guards:
-            assigned = {
-                node.id for node in ast.walk(guard) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
-            }
-            rates = {each.id for call in calls for each in _settings(call) if isinstance(each, ast.Name)}
-            if assigned & rates:
-                skips = True
-                if assigned <= rates and all(isinstance(each, ast.Assign) for each in _branches(guard)):
-                    explained |= set(_reads(guard.test))
-        only_dropout &= explained.issuperset(_reads(tree))
-    return only_dropout, skips
+    uses = [_uses_in(tree) for tree in trees]
+    return all(only_dropout for only_dropout, _ in uses), any(skips for _, skips in uses)
+
+
+def _uses_in(tree: ast.Module) -> tuple[bool, bool]:
+    calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call) and _settings(node)]
+    guards = [node for node in ast.walk(tree) if isinstance(node, ast.If | ast.IfExp) and _reads(node.test)]
+    settings = [each for call in calls for setting in _settings(call) for each in _with_assignments(setting, tree)]
+    rates = {each.id for each in settings if isinstance(each, ast.Name)}
+    guarded = {node for guard in guards for node in ast.walk(guard) if isinstance(node, ast.expr)}
+
+    harmless = [guard.test for guard in guards if _only_drops(guard) or _only_sets(guard, rates)]
+    explained = {read for each in (*settings, *harmless) for read in _reads(each)}
+    # A dropout that can be on in eval mode must stay so, and could not be told from the others.
+    is_ever_on = any(
+        _name(call) in _CALLED - {_ATTENTION} and call not in guarded and not any(map(_reads, _settings(call)))
+        for call in calls
+    ) or any(isinstance(node, ast.BoolOp) and isinstance(node.op, ast.Or) and _reads(node) for node in ast.walk(tree))
+    skips = not guarded.isdisjoint([*calls, *(node for setting in settings for node in ast.walk(setting))])
+    return explained.issuperset(_reads(tree)) and not is_ever_on, skips
 
 
 def _name(call: ast.Call) -> str:
@@ -156,7 +155,7 @@ def _name(call: ast.Call) -> str:
 def _settings(call: ast.Call) -> list[ast.expr]:
     """The arguments that give a dropout's rate and switch it."""
     keywords = [each.value for each in call.keywords if each.arg in _RATE_KEYWORDS]
-    if _name(call) == "scaled_dot_product_attention":
+    if _name(call) == _ATTENTION:
         return [*call.args[4:5], *keywords]
     if _name(call) in _CALLED:
         return [*call.args[1:], *(each.value for each in call.keywords if each.arg != "input")]
@@ -169,8 +168,14 @@ def _with_assignments(setting: ast.expr, tree: ast.Module) -> list[ast.expr]:
     return [setting, *(each.value for each in assignments if ast.unparse(each.targets[0]) == ast.unparse(setting))]
 
 
-def _branches(guard: ast.If | ast.IfExp) -> list[ast.AST]:
-    return [*guard.body, *guard.orelse] if isinstance(guard, ast.If) else [guard.body, guard.orelse]
+def _only_sets(guard: ast.If | ast.IfExp, rates: set[str]) -> bool:
+    """Whether it assigns nothing but `rates`, and `requires_grad`, which changes no value."""
+    if not isinstance(guard, ast.If):
+        return False
+    targets = [
+        ast.unparse(each.targets[0]) if isinstance(each, ast.Assign) else "" for each in guard.body + guard.orelse
+    ]
+    return all(target in rates or target.endswith(".requires_grad") for target in targets)
 
 
 def _only_drops(guard: ast.If | ast.IfExp) -> bool:

@@ -3,7 +3,6 @@
 Each is a subclass of the layer that it replaces, so code that looks for PyTorch's layers finds the same ones.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any, Final, NoReturn
 
@@ -15,7 +14,7 @@ from torch.fx import Proxy
 from onnxdrop import ops, schema
 from onnxdrop.errors import InputError, ModelError, OptionError
 from onnxdrop.torch._dropout_op import dropout
-from onnxdrop.torch._export import export_dropout
+from onnxdrop.torch._export import export_dropout, is_exporting
 
 # From here on a rate is 1 as a float32, which the operator does not take.
 _DROPS_ALL: Final = 1 - 2**-25
@@ -50,7 +49,8 @@ class _Layer(Replacement):
             raise InputError(f"keys must be int64, but is {keys.dtype}.")
         if not _has_kernels(input):
             return self._by_pytorch(input, keys)
-        y = drop(input, self.p, self.training, self.variant, self.axes_shared_in(input), keys)
+        shared_axes = self.axes_shared_in(input) if self.training or is_exporting() else ()
+        y = drop(input, self.p, self.training, self.variant, shared_axes, keys)
         return input.copy_(y) if self.overwrites_input() and y is not input else y
 
     def axes_shared_in(self, x: Tensor) -> Sequence[int]:
@@ -147,7 +147,7 @@ def drop(
     keys: Tensor | None = None,
 ) -> Tensor:
     """Dropout as a function. It returns `x` itself where nothing would change, and then draws no key."""
-    p, is_exported = _checked_rate(p), torch.onnx.is_in_onnx_export()
+    p, is_exported = _checked_rate(p), is_exporting()
     changes_x = p > 0 and (training or variant == "classic")
     if p >= _DROPS_ALL:
         if is_exported and not changes_x:
@@ -197,7 +197,6 @@ def _no_kernel(option: str, x: Tensor) -> str:
 
 
 def _checked_rate(p: Any) -> float:
-    is_number = isinstance(p, float | int) or hasattr(p, "__float__")
-    if not 0 <= (float(p) if is_number else math.nan) <= 1:
+    if not (isinstance(p, (float, int)) or hasattr(p, "__float__")) or not 0 <= p <= 1:
         raise OptionError(f"p must be from 0 to 1, but is {p!r}.")
     return float(p)

@@ -8,6 +8,12 @@ import torch
 from onnxdrop import schema
 
 
+def is_exporting() -> bool:
+    """PyTorch's own test is slow beside a small kernel, so it is asked only while something traces."""
+    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    return is_traced and torch.onnx.is_in_onnx_export()
+
+
 def export_dropout(
     x: torch.Tensor, keys: torch.Tensor | None, p: float, active: bool, variant: str, shared_axes: Sequence[int]
 ) -> torch.Tensor:

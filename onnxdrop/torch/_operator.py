@@ -97,7 +97,7 @@ class Operator:
 def _are_plain(tensors: Sequence[Tensor]) -> bool:
     if _dispatch_tls_local_include_set().raw_repr() != _PLAIN_THREAD or has_torch_function(tensors):
         return False
-    return all(_dispatch_keys(tensor).raw_repr() in _PLAIN_TENSORS for tensor in tensors)
+    return _PLAIN_TENSORS.issuperset(map(DispatchKeySet.raw_repr, map(_dispatch_keys, tensors)))
 
 
 def _autograd_function(

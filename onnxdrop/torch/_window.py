@@ -10,6 +10,7 @@ from onnxdrop import schema
 from onnxdrop.errors import InputError, ModelError, OptionError
 from onnxdrop.ops._dropout import _integer
 from onnxdrop.torch import _kernels, _window_ops
+from onnxdrop.torch._export import is_exporting
 
 _OPERATOR = f"{schema.SPARSE_DOMAIN}::{schema.WINDOW_SPARSE}"
 
@@ -61,7 +62,7 @@ class WindowSparse(torch.nn.Module):
         if output_start is None:
             output_start = torch.zeros_like(input_start)
         bias = weight.new_zeros(self.output_size) if self.bias is None else self.bias
-        layer = _export if torch.onnx.is_in_onnx_export() else _window_ops.forward
+        layer = _export if is_exporting() else _window_ops.forward
         return layer(x, weight, input_start, output_start, bias, self.output_window), output_start
 
     def extra_repr(self) -> str:

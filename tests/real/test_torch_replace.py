@@ -51,6 +51,7 @@ def test_a_swapped_layer_drops_what_pytorchs_drops(kind, rank, inplace):
     except RuntimeError:
         with pytest.raises(InputError, match="dropout of channels expects"):
             ours(x)
+        assert ours.eval()(x) is x
         return
     y = ours(x)
     torch.testing.assert_close(y.unique(), expected.unique())
@@ -194,7 +195,8 @@ class FromTransformers(nn.Module):
         sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 16}
         config = transformers.AutoConfig.for_model(family, vocab_size=9, initializer_range=0.3, **sizes, **rates)
         config.use_cache = False
-        self.model = transformers.AutoModel.from_config(config, attn_implementation=attention)
+        model = transformers.AutoModel.from_config(config, attn_implementation=attention)
+        self.model = model.get_encoder() if config.is_encoder_decoder else model
 
     def forward(self, x):
         return self.model(inputs_embeds=x, attention_mask=x[:, :, 0] < 1.5).last_hidden_state
@@ -218,6 +220,8 @@ MODELS = {
     "layers": lambda: nn.Sequential(nn.Dropout1d(0.2), nn.Linear(16, 16), nn.AlphaDropout(0.1), Subclass(0.3)),
     "bert, eager": lambda: FromTransformers("bert", "eager", **BERT),
     "bert, sdpa": lambda: FromTransformers("bert", "sdpa", **BERT),
+    "gpt2": lambda: FromTransformers("gpt2", "sdpa", attn_pdrop=0.3, resid_pdrop=0.01, embd_pdrop=0.01),
+    "t5": lambda: FromTransformers("t5", "eager", dropout_rate=0.2, d_kv=8, d_ff=16),
     "llama": lambda: FromTransformers("llama", "sdpa", attention_dropout=0.3, num_key_value_heads=1),
 }
 
@@ -255,15 +259,23 @@ def test_an_export_has_pytorchs_answer_and_once_enabled_its_spread(name, dynamo)
         np.testing.assert_allclose(spread, expected, rtol=0.25, atol=0.1 * expected.mean())
 
 
+class OnByChoice(Written):
+    sampling = True
+
+    def forward(self, x):
+        return functional.dropout(x, 0.5, self.training or self.sampling), functional.dropout(x, 0.5, self.training)
+
+
 class AlwaysOn(Written):
     def forward(self, x):
         return functional.dropout(x, 0.5), functional.dropout(x, 0.5, self.training)
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_a_call_that_is_always_on_stays_on():
+@pytest.mark.parametrize("kind", [AlwaysOn, OnByChoice])
+def test_a_call_that_is_on_in_eval_mode_stays_on(kind):
     x = torch.ones(2, 100)
-    exported = export(quietly_swapped(AlwaysOn().eval()), x, dynamo=False)
+    exported = export(quietly_swapped(kind().eval()), x, dynamo=False)
     assert [node.domain for node in exported.graph.node if node.op_type == "Dropout"] == [schema.DOMAIN] * 2
     outputs = onnxdrop.InferenceSession(exported.SerializeToString()).run(None, {"x": x.numpy()})
     assert [np.unique(output).tolist() for output in outputs] == [[0, 2], [1]]
@@ -332,8 +344,13 @@ def test_it_names_what_it_cannot_reach(make, reason):
     assert type(model["fine"]) is Dropout
 
 
+class Augments(nn.Module):
+    def forward(self, x):
+        return x.roll(int(np.random.default_rng().random() * 2), 0) + torch.randn_like(x) if self.training else x
+
+
 def test_it_is_silent_where_nothing_is_dropped():
-    quietly_swapped(nn.ModuleList([nn.GRU(2, 2, 2), DropPath(0.0), OwnAttention(2, 1), nn.BatchNorm1d(2)]))
+    quietly_swapped(nn.ModuleList([nn.GRU(2, 2, 2), DropPath(0.0), OwnAttention(2, 1), nn.BatchNorm1d(2), Augments()]))
 
 
 class Attending(nn.Module):
