@@ -42,6 +42,14 @@ QUANTIZE_ROWS: Final = "QuantizeRows"
 RESCALE: Final = "Rescale"
 MULTIPLY_LEVELS: Final = "MultiplyLevels"
 
+CONVOLVE: Final = "Convolve"
+CONVOLVE_LEVELS: Final = "ConvolveLevels"
+CONVOLVE_CHANNELS: Final = "ConvolveChannels"
+POOL_MAXIMUM: Final = "PoolMaximum"
+RESAMPLE: Final = "Resample"
+CHANNELS_LAST: Final = "ChannelsLast"
+CHANNELS_FIRST: Final = "ChannelsFirst"
+
 
 class Reading(enum.IntEnum):
     """The reducer's attribute `reading`: what the samples hold along the axis of the classes."""

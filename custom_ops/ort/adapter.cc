@@ -61,6 +61,12 @@ Shape Attributes::integers(const char* name) const {
   return values;
 }
 
+size_t Context::input_count() const {
+  size_t count = 0;
+  check(api_, api_.KernelContext_GetInputCount(context_, &count));
+  return count;
+}
+
 Input Context::input(size_t index) const {
   const OrtValue* value = nullptr;
   check(api_, api_.KernelContext_GetInput(context_, index, &value));

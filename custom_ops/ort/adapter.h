@@ -51,12 +51,20 @@ class Context {
       : api_(api), context_(context), device_(device) {}
 
   bool on_host() const { return device_.on_host; }
+  size_t input_count() const;
   Input input(size_t index) const;
   // The data of an input that must hold exactly one value.
   template <class T>
   const T* scalar(size_t index, const char* name) const {
     const Input tensor = input(index);
     if (element_count(tensor.shape) != 1) reject(name, " must be a scalar, but has the shape ", tensor.shape, ".");
+    return tensor.as<T>();
+  }
+  // The data of an input that must have this shape.
+  template <class T>
+  const T* shaped(size_t index, const char* name, const Shape& shape) const {
+    const Input tensor = input(index);
+    if (tensor.shape != shape) reject(name, " must have the shape ", shape, ", but has ", tensor.shape, ".");
     return tensor.as<T>();
   }
   // Allocates an output. The runtime may hand back the memory of an input that the operator offers for reuse.

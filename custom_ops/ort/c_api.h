@@ -25,6 +25,7 @@ constexpr uint32_t kApiVersion = 18;
 constexpr int kFail = 1;
 constexpr int kInvalidArgument = 2;
 constexpr int kRequired = 0;
+constexpr int kVariadic = 2;
 constexpr int kDefaultMemory = 0;
 
 struct Api;
@@ -78,6 +79,7 @@ struct CustomOp {
   F(85, KernelInfoGetAttribute_float, OrtStatus*, const OrtKernelInfo*, const char*, float*)                      \
   F(86, KernelInfoGetAttribute_int64, OrtStatus*, const OrtKernelInfo*, const char*, int64_t*)                    \
   F(87, KernelInfoGetAttribute_string, OrtStatus*, const OrtKernelInfo*, const char*, char*, size_t*)             \
+  F(88, KernelContext_GetInputCount, OrtStatus*, const OrtKernelContext*, size_t*)                                \
   F(90, KernelContext_GetInput, OrtStatus*, const OrtKernelContext*, size_t, const OrtValue**)                    \
   F(91, KernelContext_GetOutput, OrtStatus*, OrtKernelContext*, size_t, const int64_t*, size_t, OrtValue**)       \
   F(93, ReleaseStatus, void, OrtStatus*)                                                                          \

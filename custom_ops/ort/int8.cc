@@ -20,13 +20,6 @@ Shape with_last(Shape shape, int64_t size) {
   return shape;
 }
 
-template <class T = float>
-const T* read_shaped(const Context& context, size_t index, const char* name, const Shape& shape) {
-  const Input input = context.input(index);
-  if (input.shape != shape) reject(name, " must have the shape ", shape, ", but has ", input.shape, ".");
-  return input.as<T>();
-}
-
 class QuantizeKernel final : public Kernel {
  public:
   explicit QuantizeKernel(const Int8Kernels& kernels) : kernels_(kernels) {}
@@ -52,9 +45,9 @@ class RescaleKernel final : public Kernel {
     const Input sums = read_rows(context, "sums");
     const int64_t columns = sums.shape.back();
     const Shape rows = with_last(sums.shape, 1);
-    const float* row_steps = read_shaped(context, 1, "row_steps", rows);
-    const float* column_steps = read_shaped(context, 2, "column_steps", {columns});
-    const float* bias = read_shaped(context, 3, "bias", {columns});
+    const float* row_steps = context.shaped<float>(1, "row_steps", rows);
+    const float* column_steps = context.shaped<float>(2, "column_steps", {columns});
+    const float* bias = context.shaped<float>(3, "bias", {columns});
     auto* y = static_cast<float*>(context.output(0, sums.shape));
     kernels_.rescale({element_count(rows), columns, sums.as<int32_t>(), row_steps, column_steps, bias, y},
                      context.executor());
@@ -80,11 +73,11 @@ class MultiplyKernel final : public Kernel {
                             depth,
                             columns,
                             levels.as<uint8_t>(),
-                            read_shaped<int8_t>(context, 1, "panels", panels),
-                            read_shaped<int32_t>(context, 2, "column_sums", {columns}),
-                            read_shaped(context, 3, "row_steps", rows),
-                            read_shaped(context, 4, "column_steps", {columns}),
-                            read_shaped(context, 5, "bias", {columns}),
+                            context.shaped<int8_t>(1, "panels", panels),
+                            context.shaped<int32_t>(2, "column_sums", {columns}),
+                            context.shaped<float>(3, "row_steps", rows),
+                            context.shaped<float>(4, "column_steps", {columns}),
+                            context.shaped<float>(5, "bias", {columns}),
                             static_cast<float*>(context.output(0, with_last(levels.shape, columns)))};
     kernels_.multiply(call, context.executor());
   }

@@ -4,11 +4,13 @@
 #include <cstdio>
 #include <mutex>
 
+#include "cpu/conv.h"
 #include "cpu/dropout.h"
 #include "cpu/instruction_set.h"
 #include "cpu/int8.h"
 #include "cpu/reducer.h"
 #include "cpu/window.h"
+#include "ort/conv.h"
 #include "ort/dropout.h"
 #include "ort/int8.h"
 #include "ort/reducer.h"
@@ -40,6 +42,7 @@ void add_operators(Registry& registry) {
   add_window_operators(registry, host, cpu::window_kernels());
   add_reducer_operators(registry, host, cpu::reducer_kernels());
   add_int8_operators(registry, host, cpu::int8_kernels());
+  add_conv_operators(registry, host, cpu::conv_kernels());
 #endif
 #ifdef ONNXDROP_HAS_CUDA_KERNELS
   add_dropout_operators(registry, gpu, cuda::dropout_kernels());

@@ -37,7 +37,10 @@ struct Registry::Entry : CustomOp {
     GetOutputTypeCount = [](const CustomOp* op) { return of(op).outputs.size(); };
     GetInputType = [](const CustomOp* op, size_t index) { return static_cast<int>(of(op).inputs[index]); };
     GetOutputType = [](const CustomOp* op, size_t index) { return static_cast<int>(of(op).outputs[index]); };
-    GetInputCharacteristic = GetOutputCharacteristic = [](const CustomOp*, size_t) { return kRequired; };
+    GetInputCharacteristic = [](const CustomOp* op, size_t index) {
+      return of(op).variadic && index + 1 == of(op).inputs.size() ? kVariadic : kRequired;
+    };
+    GetOutputCharacteristic = [](const CustomOp*, size_t) { return kRequired; };
     // Even scalars stay on the device: a replayed CUDA graph never calls the host to read them.
     GetInputMemoryType = [](const CustomOp*, size_t) { return kDefaultMemory; };
     GetVariadicInputMinArity = GetVariadicOutputMinArity = [](const CustomOp*) { return 1; };

@@ -22,6 +22,8 @@ struct Operator {
   // Output i may reuse the memory of input i, for each i below this: 0, 1 or 2.
   int in_place;
   std::function<std::unique_ptr<Kernel>(const Attributes&)> make_kernel;
+  // The last input may be given several times.
+  bool variadic = false;
 };
 
 // Owns what the runtime only borrows, so it must outlive every session that it was added to.

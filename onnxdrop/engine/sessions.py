@@ -14,8 +14,8 @@ from onnxdrop.graph.facts import declared_shape
 from onnxdrop.graph.value_info import declare_dropouts
 from onnxdrop.notices import Notice
 from onnxdrop.passes.cuda_opset import with_cuda_opset
-from onnxdrop.passes.precision import with_precision
-from onnxdrop.passes.precision.raw import weights_on_raw_input
+from onnxdrop.passes.precision import with_fused_layers, with_precision
+from onnxdrop.passes.precision.raw import convolution_weights, weights_on_raw_input
 from onnxdrop.runtime.providers import FLOAT16, INT8, Device
 from onnxdrop.runtime.runner import Runner
 
@@ -70,7 +70,10 @@ class Sessions:
         declare_dropouts(proto)
         model, reduced = in_precision(self.model.with_proto(proto), self.device.precision, self._spared)
         self.reduced += reduced
-        model = with_cuda_opset(model) if self.device.name == "cuda" else model
+        if self.device.name == "cuda":
+            model = with_cuda_opset(model)
+        elif not reduced:
+            model = with_fused_layers(model)
         return Runner(model, replace(self.device, replay=replay), 1 if alone else self.threads)
 
     def opened(self, axes: Mapping[str, int | None]) -> dict[str, ValueInfoProto]:
@@ -93,8 +96,9 @@ def in_precision(
 
 def spared_weights(model: model_io.Model, settings: Settings) -> frozenset[str]:
     """Found in the whole model, since a part of it cannot tell its inputs from the model's."""
-    is_spared = settings.precision == INT8 and not settings.rounds_input
-    return weights_on_raw_input(model.proto) if is_spared else frozenset()
+    if settings.precision != INT8:
+        return frozenset()
+    return (convolution_weights if settings.rounds_input else weights_on_raw_input)(model.proto)
 
 
 def nothing_reduced(precision: str) -> Notice:

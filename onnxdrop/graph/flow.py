@@ -200,10 +200,11 @@ class Tape:
         order.insert(target, source)
         return tensor if source == target else self.op("Transpose", tensor, perm=order)
 
-    def reduce(self, op_type: str, tensor: str, axis: int, keep: bool = False) -> str:
+    def reduce(self, op_type: str, tensor: str, axis: int | Sequence[int], keep: bool = False) -> str:
+        axes = [axis] if isinstance(axis, int) else list(axis)
         if self._opset >= (13 if op_type == "ReduceSum" else 18):
-            return self.op(op_type, tensor, self.constant([axis]), keepdims=int(keep))
-        return self.op(op_type, tensor, axes=[axis], keepdims=int(keep))
+            return self.op(op_type, tensor, self.constant(axes), keepdims=int(keep))
+        return self.op(op_type, tensor, axes=axes, keepdims=int(keep))
 
     def unsqueeze(self, tensor: str) -> str:
         """With a first axis of 1."""

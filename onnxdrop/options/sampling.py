@@ -43,7 +43,7 @@ class Sampling:
         taps: further tensors to read. Each estimate carries their means, and they are no outputs.
         coarse_keys: content ids are those of calibrations 2, which drop the small digits of a value.
         keep_clipped: a site stays even if a quantiser clips what it keeps, as in calibrations 1 and 2.
-        rounds_input: int8 takes the products that read the raw input too, as in calibrations 2.
+        rounds_input: int8 takes the products that read the raw input too, and no convolution, as in calibrations 2.
     """
 
     samples: int = option(30, int, "N", "The number of samples for each row, at least 2.")

@@ -7,7 +7,7 @@ from typing import Any
 from onnx.reference.op_run import OpRun
 
 from onnxdrop import schema
-from onnxdrop.reference import dropout, int8, reducer, window
+from onnxdrop.reference import conv, dropout, int8, reducer, window
 from onnxdrop.reference.philox import seed_value
 
 
@@ -45,4 +45,11 @@ OPERATORS: list[type[OpRun]] = [
     plug_in(schema.MC_DOMAIN, schema.QUANTIZE_ROWS, int8.quantize_rows),
     plug_in(schema.MC_DOMAIN, schema.RESCALE, int8.rescale),
     plug_in(schema.MC_DOMAIN, schema.MULTIPLY_LEVELS, int8.multiply_levels),
+    plug_in(schema.MC_DOMAIN, schema.CONVOLVE, conv.convolve),
+    plug_in(schema.MC_DOMAIN, schema.CONVOLVE_LEVELS, conv.convolve_levels),
+    plug_in(schema.MC_DOMAIN, schema.CONVOLVE_CHANNELS, conv.convolve_channels),
+    plug_in(schema.MC_DOMAIN, schema.POOL_MAXIMUM, conv.pool_maximum),
+    plug_in(schema.MC_DOMAIN, schema.RESAMPLE, conv.resample),
+    plug_in(schema.MC_DOMAIN, schema.CHANNELS_LAST, conv.channels_last),
+    plug_in(schema.MC_DOMAIN, schema.CHANNELS_FIRST, conv.channels_first),
 ]

@@ -1,6 +1,5 @@
 """Checks of the installation. Whatever they examine may be broken, so they import it late."""
 
-import ctypes
 import importlib
 import os
 import platform
@@ -84,23 +83,22 @@ def _libraries() -> Iterator[Check]:
             yield Check(name, "problem" if device == "cpu" else "note", "not built", fix)
             continue
         try:
-            instruction_set = ctypes.CDLL(str(path)).OnnxdropInstructionSet
+            instruction_set = library.instruction_set(path)
         except (OSError, AttributeError) as error:
             yield Check(name, "problem", f"cannot be loaded: {error}", fix)
             continue
         yield Check(name, "ok", str(path))
         if device == "cpu":
-            instruction_set.restype = ctypes.c_char_p
-            yield _instruction_set(instruction_set())
+            yield _instruction_set(instruction_set)
 
 
-def _instruction_set(chosen: bytes | None) -> Check:
+def _instruction_set(chosen: str | None) -> Check:
     name, asked = "instruction set", os.environ.get("ONNXDROP_ISA")
     if chosen is None:
         return Check(name, "problem", f"ONNXDROP_ISA is {asked!r}, which this processor cannot run", "Unset it.")
     if asked:
-        return Check(name, "note", f"{chosen.decode()}, forced by ONNXDROP_ISA", "Unset it to use the best.")
-    return Check(name, "ok", chosen.decode())
+        return Check(name, "note", f"{chosen}, forced by ONNXDROP_ISA", "Unset it to use the best.")
+    return Check(name, "ok", chosen)
 
 
 def _devices(device: str) -> Iterator[Check]:

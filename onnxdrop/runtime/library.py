@@ -1,7 +1,9 @@
 """Finding the operator library, and registering it with onnxruntime."""
 
+import ctypes
 import re
 import sys
+from functools import cache
 from pathlib import Path
 from typing import Any, Final
 
@@ -44,6 +46,23 @@ def find_library(device: str) -> Path | None:
     # An editable install has two folders: the sources, and what was built.
     candidates = (Path(folder, "lib", name) for folder in onnxdrop.__path__)
     return next((path for path in candidates if path.is_file()), None)
+
+
+def instruction_set(path: Path | str) -> str | None:
+    """What a library's CPU kernels use. None if ONNXDROP_ISA names a set that this processor lacks."""
+    chosen = ctypes.CDLL(str(path)).OnnxdropInstructionSet
+    chosen.restype = ctypes.c_char_p
+    name: bytes | None = chosen()
+    return name.decode() if name else None
+
+
+@cache
+def has_vector_kernels() -> bool:
+    try:
+        return instruction_set(get_library_path()) != "portable"
+    except OSError:
+        # Registering the library explains this.
+        return False
 
 
 def register(options: Any, device: str | None = None) -> None:

@@ -84,12 +84,12 @@ def assert_same_bits(actual, expected):
     np.testing.assert_array_equal(np.where(both_nan, 0, actual.view(bits)), np.where(both_nan, 0, expected.view(bits)))
 
 
-def library_for(instruction_set, folder):
+def library_for(instruction_set, folder, **variables):
     """A copy of the CPU library that is fixed to one instruction set, or None when this processor lacks it."""
     path = shutil.copy(get_library_path("cpu"), folder)
     chosen = ctypes.CDLL(path).OnnxdropInstructionSet
     chosen.restype = ctypes.c_char_p
-    with mock.patch.dict(os.environ, ONNXDROP_ISA=instruction_set):
+    with mock.patch.dict(os.environ, ONNXDROP_ISA=instruction_set, **variables):
         name = chosen()
     assert name in (None, instruction_set.encode())
     return path if name else None

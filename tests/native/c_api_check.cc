@@ -72,6 +72,7 @@ static_assert(ours::kApiVersion <= ORT_API_VERSION);
 static_assert(ours::kFail == ORT_FAIL);
 static_assert(ours::kInvalidArgument == ORT_INVALID_ARGUMENT);
 static_assert(ours::kRequired == INPUT_OUTPUT_REQUIRED);
+static_assert(ours::kVariadic == INPUT_OUTPUT_VARIADIC);
 static_assert(ours::kDefaultMemory == OrtMemTypeDefault);
 
 #define CHECK_DTYPE(name, official) \

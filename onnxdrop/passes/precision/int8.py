@@ -19,6 +19,7 @@ from onnxdrop.graph.facts import attribute
 from onnxdrop.graph.protos import standard_opset
 from onnxdrop.graph.view import View
 from onnxdrop.passes.portable.opset import raise_opset
+from onnxdrop.passes.precision.conv import convolution_pass
 from onnxdrop.passes.precision.rewrite import Rewrite, Weight, Weights, count_readers
 from onnxdrop.passes.precision.weights import quantize_weights
 from onnxdrop.reference.int8 import ZERO_LEVEL, Floats, as_panels
@@ -33,14 +34,12 @@ _LEAST_OPSET: Final = 10
 
 def to_int8(rewrite: Rewrite, portable: bool, spared: Collection[str]) -> int:
     products = _Products(rewrite, spared, own=not portable and _own_product_is_faster())
+    convolutions = convolution_pass(rewrite, portable, lambda name: name not in spared)
     rewrite.infer_shapes()
-    rewrite.each_graph(products.convert)
-    if products.count:
-        if all(each.domain != schema.MC_DOMAIN for each in rewrite.proto.opset_import):
-            rewrite.proto.opset_import.add(domain=schema.MC_DOMAIN, version=schema.DOMAIN_VERSION)
-        if standard_opset(rewrite.proto) < _LEAST_OPSET:
-            raise_opset(View(rewrite.proto), _LEAST_OPSET)
-    return products.count
+    rewrite.each_graph(*[convolutions.convert] if convolutions else [], products.convert)
+    if products.count and standard_opset(rewrite.proto) < _LEAST_OPSET:
+        raise_opset(View(rewrite.proto), _LEAST_OPSET)
+    return products.count + (convolutions.count if convolutions else 0)
 
 
 @cache

@@ -5,11 +5,12 @@ from onnx import ModelProto, NodeProto
 from onnxdrop import schema
 from onnxdrop.graph import flow
 from onnxdrop.graph.trace import example_shapes
+from onnxdrop.passes.precision.conv.kernels import CONVOLUTIONS
 from onnxdrop.passes.sites import operators
 
 
 def weights_on_raw_input(model: ModelProto) -> frozenset[str]:
-    """The second factors of the products before which no layer lies. Looked-up vectors are no raw input."""
+    """The weights of the products and convolutions before which no layer lies. Looked-up vectors are no raw input."""
     nodes, inputs = flow.in_order(model.graph.node), set(example_shapes(model)) - {schema.KEYS, schema.ACTIVE}
 
     def is_layer(node: NodeProto) -> bool:
@@ -18,5 +19,11 @@ def weights_on_raw_input(model: ModelProto) -> frozenset[str]:
     live = flow.downstream(nodes, inputs, flow.is_measure)
     raw = flow.showing(nodes, inputs, is_layer)
     return frozenset(
-        node.input[1] for node in nodes if flow.is_standard(node, "MatMul", "Gemm") and node.input[0] in raw
+        node.input[1]
+        for node in nodes
+        if flow.is_standard(node, "MatMul", "Gemm", *CONVOLUTIONS) and node.input[0] in raw
     )
+
+
+def convolution_weights(model: ModelProto) -> frozenset[str]:
+    return frozenset(node.input[1] for node in flow.nested(model.graph.node) if flow.is_standard(node, *CONVOLUTIONS))

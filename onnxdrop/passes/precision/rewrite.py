@@ -12,14 +12,14 @@ from onnx import GraphProto, NodeProto, TensorProto, checker, helper, numpy_help
 
 from onnxdrop import model_io, schema
 from onnxdrop.graph import flow
-from onnxdrop.graph.facts import attribute
+from onnxdrop.graph.facts import Fact, attribute
 from onnxdrop.graph.names import Names
 from onnxdrop.graph.protos import subgraphs
 from onnxdrop.graph.value_info import declare_dropouts
 
 # The first in which a weight need not be an input too.
 _UNLISTED_WEIGHTS_IR: Final = 4
-_UNINFERRED: Final = (schema.RESCALE, schema.MULTIPLY_LEVELS)
+_UNINFERRED: Final = (schema.RESCALE, schema.MULTIPLY_LEVELS, schema.CHANNELS_FIRST)
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,11 @@ Weights = Mapping[str, Weight | None]
 
 
 class Rewrite:
-    """A copy of a model, whose graphs get new lists of nodes."""
+    """A copy of a model, whose graphs get new lists of nodes.
+
+    Attributes:
+        facts: what `infer_shapes` and the constants tell of the tensors in the graph that is being changed.
+    """
 
     def __init__(self, model: model_io.Model, precision: str) -> None:
         self.model = model.copy()
@@ -61,6 +65,8 @@ class Rewrite:
         self._before = _read(self.proto.graph)
         self._stored = 0
         self._inferred = model.proto.graph
+        self.facts: ChainMap[str, Fact] = ChainMap()
+        self.tape = flow.Tape(model.proto, model.proto.graph.node, f"{precision}.map")
 
     def infer_shapes(self) -> None:
         """Have `each_graph` declare the shapes of what custom operators now make. A runtime's fusions need them."""
@@ -85,8 +91,8 @@ class Rewrite:
         assert weight is not None
         return weight
 
-    def each_graph(self, change: Callable[[GraphProto, list[NodeProto], Weights], list[NodeProto]]) -> None:
-        """Give each graph the nodes that `change` makes of its own, which it gets in order. Inner graphs go first."""
+    def each_graph(self, *changes: Callable[[GraphProto, list[NodeProto], Weights], list[NodeProto]]) -> None:
+        """Give each graph the nodes that `changes` make of its own, which they get in order. Inner graphs go first."""
 
         def visit(graph: GraphProto, inferred: GraphProto, outer: ChainMap[str, Weight | None]) -> None:
             nodes = flow.in_order(graph.node)
@@ -94,10 +100,14 @@ class Rewrite:
             weights.update({tensor.name: self._weight(tensor) for tensor in graph.initializer})
             for node in nodes:
                 weights.update(dict.fromkeys(node.output, self._passed_on(node, weights)))
+            self.facts = self.facts.new_child(_facts(inferred))
             for node, twin in zip(graph.node, inferred.node, strict=True):
                 for (_, inner), (_, source) in zip(subgraphs(node.attribute), subgraphs(twin.attribute), strict=True):
                     visit(inner, source, weights)
-            changed = change(graph, nodes, weights)
+            changed = nodes
+            for change in changes:
+                changed = change(graph, changed, weights)
+            self.facts = self.facts.parents
             del graph.node[:]
             graph.node.extend(changed)
             hidden = {node.output[0] for node in changed if node.op_type in _UNINFERRED}
@@ -108,6 +118,9 @@ class Rewrite:
 
     def finished(self) -> model_io.Model:
         _drop_unread(self.proto.graph, self._before)
+        is_imported = any(each.domain == schema.MC_DOMAIN for each in self.proto.opset_import)
+        if not is_imported and any(node.domain == schema.MC_DOMAIN for node in flow.nested(self.proto.graph.node)):
+            self.proto.opset_import.add(domain=schema.MC_DOMAIN, version=schema.DOMAIN_VERSION)
         self.proto.ir_version = max(self.proto.ir_version, _UNLISTED_WEIGHTS_IR)
         return self.model
 
@@ -130,6 +143,14 @@ class Rewrite:
 def count_readers(graph: GraphProto, nodes: flow.Nodes) -> Counter[str]:
     """How often each tensor is read. Being an output counts."""
     return Counter([*(name for node in nodes for name in flow.reads(node)), *(value.name for value in graph.output)])
+
+
+def _facts(graph: GraphProto) -> dict[str, Fact]:
+    facts = {value.name: Fact.of_type(value.type) for value in (*graph.value_info, *graph.output)}
+    facts |= {tensor.name: Fact.of_tensor(tensor) for tensor in graph.initializer}
+    facts |= {value.name: Fact.of_type(value.type) for value in graph.input}
+    constants = {node.output[0]: attribute(node, "value") for node in graph.node if flow.is_standard(node, "Constant")}
+    return facts | {name: Fact.of_tensor(tensor) for name, tensor in constants.items() if tensor is not None}
 
 
 def _names(graph: GraphProto) -> Iterator[str]:

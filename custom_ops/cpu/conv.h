@@ -1,0 +1,9 @@
+#pragma once
+
+#include "core/conv.h"
+
+namespace onnxdrop::cpu {
+
+const ConvKernels& conv_kernels();
+
+}  // namespace onnxdrop::cpu

@@ -1,0 +1,41 @@
+"""The convolutions after a dropout, on onnxdrop's own CPU kernels.
+
+onnxruntime leaves its blocked layout at each dropout, and has no 8-bit convolution with a scale for each sample. Here
+the maps keep their channels last from layer to layer, and a layer applies its activation and its mask as it stores.
+
+- `kernels.py` reads a node's window, and arranges and rounds its weights.
+- `layer.py` is one fused operator, and `endings.py` finds what it can take in.
+- `maps.py` knows which tensors have their channels last, and `layout.py` has a rule for each operator on them.
+- `standard.py` writes the 8-bit arithmetic in standard operators, for portable exports.
+"""
+
+from collections.abc import Callable
+from typing import Final
+
+from onnx import ModelProto
+
+from onnxdrop.graph.protos import standard_opset
+from onnxdrop.passes.precision.conv.kernels import has_sampled_convolutions
+from onnxdrop.passes.precision.conv.layout import FusedLayers
+from onnxdrop.passes.precision.conv.standard import RoundedConvolutions
+from onnxdrop.passes.precision.rewrite import Rewrite
+from onnxdrop.runtime.library import has_vector_kernels
+
+__all__ = ["FusedLayers", "can_fuse", "convolution_pass"]
+
+# The first with Expand.
+_LEAST_OPSET: Final = 8
+
+
+def can_fuse(model: ModelProto) -> bool:
+    """Without vector kernels, onnxruntime's own convolutions are faster."""
+    return standard_opset(model) >= _LEAST_OPSET and has_sampled_convolutions(model.graph) and has_vector_kernels()
+
+
+def convolution_pass(
+    rewrite: Rewrite, portable: bool, rounds: Callable[[str], bool]
+) -> FusedLayers | RoundedConvolutions | None:
+    """`rounds` says, by the name of its weights, whether a convolution may run in 8 bits."""
+    if portable:
+        return RoundedConvolutions(rewrite, rounds)
+    return FusedLayers(rewrite, rounds) if can_fuse(rewrite.proto) else None
