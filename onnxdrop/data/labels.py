@@ -22,7 +22,7 @@ from onnxdrop.data.tables.columns import LABEL_NAMES, holds_words, is_index
 from onnxdrop.data.tables.feeding import label_cells, label_list
 from onnxdrop.data.tables.header import COUNTING_HEADER, FIRST_LINE
 from onnxdrop.data.tables.numbers import NumberReader, is_number
-from onnxdrop.data.tables.table import Table
+from onnxdrop.data.tables.table import Table, fold
 from onnxdrop.data.tables.totals import without_totals
 from onnxdrop.errors import InputError, OptionError
 from onnxdrop.notices import Notices
@@ -122,7 +122,7 @@ def _read_parts(
     path: str, header: bool | None, words: bool, label_set: tuple[str, ...] | None
 ) -> tuple[list[Array], Notices]:
     file, key = formats.split_key(path)
-    context = Context(ReadOptions(header=header, label_column=key), widths=[1])
+    context = Context(ReadOptions(header=header, label_column=key, label_set=label_set), widths=[1])
     opened = formats.open_file(file, None, context, words)
     if isinstance(opened, Table) and opened.delimiter == " " and opened.head.values[0, 0].isalpha():
         opened = formats.open_file(file, None, context, words=True)  # class names with spaces in them
@@ -146,7 +146,10 @@ def _label_columns(table: Table, context: Context) -> list[int]:
     every = list(range(len(table.names)))
     columns = [at for at in every if not is_index(table, at)] or every[-1:]
     named = [at for at in columns if LABEL_NAMES.fullmatch(table.names[at])]
-    if len(named) == 1 and any(holds_words(table, at) for at in columns):
+    label_set = set(map(fold, context.options.label_set or ()))
+    if label_set and label_set <= set(map(fold, table.names)):
+        columns = [at for at in every if fold(table.names[at]) in label_set]
+    elif len(named) == 1 and any(holds_words(table, at) for at in columns):
         columns = named
     if left := [at for at in every if at not in columns]:
         context.notices.add(

@@ -61,7 +61,7 @@ def columns_of(batch: Batch, specs: Sequence[InputSpec], names: Mapping[str, Seq
     `names` holds each input's columns, if a header gave them. Others are called as they are indexed: x[3].
     """
     found: dict[str, Array] = {}
-    if batch.texts is not None or batch.token_mask is not None or batch.origins is not None:
+    if batch.token_mask is not None or batch.origins is not None:
         return found
     for spec in specs:
         if spec.name not in batch.inputs or spec.row_axis is None:

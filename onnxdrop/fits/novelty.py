@@ -27,8 +27,11 @@ _CHUNK: Final = 512
 _STORED: Final = np.dtype("<f4")
 # A spread under this share of the values' size is rounding.
 _LEAST_SPREAD: Final = 1e-4
-# The order of `Statistics.usual` and `Statistics.spread`. Without logits there is only the first.
-_SCORES: Final = ("distance", "cosine", "energy", "entropy")
+# The order of `Statistics.usual` and `Statistics.spread`. Without logits there is only the first two.
+_SCORES: Final = ("distance", "size", "cosine", "energy", "entropy")
+_WITHOUT_LOGITS: Final = 2
+# The size counts only from so many standard deviations on, and then steeply, since the distance dilutes it.
+_FAR_SIZE, _SIZE_UNIT = 3.0, 0.5
 _Positive = Annotated[float, Meta(gt=0, le=1e300)]
 _T = TypeVar("_T")
 
@@ -41,7 +44,7 @@ class Statistics:
         centre: the mean point, and `axes` [axes, width + 1] the directions in which a gap from it counts less.
         features: [2, width], their mean and their unit. That is 1, unless they are the input's own columns.
         logits: [2, classes], the mean and the standard deviation of each, once a row's own mean is taken off.
-        usual: the mean of each score, and `spread` its standard deviation.
+        usual: what is taken off each score, and `spread` what it is then divided by.
     """
 
     centre: bytes
@@ -57,8 +60,8 @@ class Novelty:
     """Features f, of length r, are the point [f / (r + floor), log(1 + r / floor)]: a direction and a size.
 
     The direction alone would miss a row that is far out of range. Novelty is the sum of the softplus of some
-    standardised scores. One is the point's Mahalanobis distance. A classifier adds its logits' energy and entropy,
-    and how little the features' departure from their mean speaks for any class.
+    standardised scores. Two are the point's Mahalanobis distance, and how far off its size is. A classifier adds its
+    logits' energy and entropy, and how little the features' departure from their mean speaks for any class.
 
     Attributes:
         tensor: where the model has the features, and `logits` where it has those.
@@ -78,7 +81,7 @@ class Novelty:
 
     def __post_init__(self) -> None:
         kept = self.statistics
-        scores = len(_SCORES) if self.logits else 1
+        scores = len(_SCORES) if self.logits else _WITHOUT_LOGITS
         if (kept is None) == (self.bank is None) or bool(self.logits) != bool(kept and kept.logits):
             raise ValueError("novelty should have either statistics, with those of its logits, or a bank")
         try:
@@ -97,10 +100,9 @@ class Novelty:
         tuning = tuning[np.sort(np.unique(taps[0][tuning], axis=0, return_index=True)[1])]
         if len(tuning) < POOLED_ROWS:
             return None
-        # Rows lie closer to a summary that they are part of, so others give the scores' usual values if they can.
+        # Rows lie closer to a summary that they are part of, so spare ones give the usual distance if they can.
         spare = len(tuning) // 4 if len(tuning) >= 4 * POOLED_ROWS else 0
-        summed, others = tuning[spare:], tuning[: spare or None]
-        features = taps[0][summed].astype(np.float64)
+        features = taps[0][tuning[spare:]].astype(np.float64)
         mean = clipped(features).mean(axis=0)
         unit = np.ones(width) if where.is_hidden else _spread(clipped(features))
         features = features if where.is_hidden else (features - mean) / unit
@@ -110,13 +112,16 @@ class Novelty:
         if len(taps) > 1:
             centred = clipped(run_live(_write_logits, {"logits": taps[1][tuning]}, taps[1].shape[1] == 1)["centred"])
             logits = _packed([centred.mean(axis=0), _spread(centred)])
-        scores = len(_SCORES) if logits else 1
+        scores = len(_SCORES) if logits else _WITHOUT_LOGITS
         centre, axes = _packed(points.mean(axis=0)), _packed(main_axes(points))
         kept = Statistics(centre, axes, _packed([mean, unit]), (0.0,) * scores, (1.0,) * scores, logits)
         novelty = cls(where.tensor, width, floor, false_alarm, 0, where.logits if logits else None, kept)
 
-        found = novelty._run([tap[others] for tap in taps])["scores"]
-        kept = replace(kept, usual=tuple(found.mean(axis=0).tolist()), spread=tuple(_spread(found).tolist()))
+        found = novelty._run([tap[tuning] for tap in taps])["scores"]
+        usual, spread = found.mean(axis=0), _spread(found)
+        usual[0], spread[0] = found[: spare or None, 0].mean(), _spread(found[: spare or None])[0]
+        usual[1], spread[1] = np.multiply([_FAR_SIZE, _SIZE_UNIT], math.hypot(usual[1], spread[1]))
+        kept = replace(kept, usual=tuple(usual.tolist()), spread=tuple(spread.tolist()))
         novelty = replace(novelty, statistics=kept)
         false_alarm = max(false_alarm, math.ceil(1e4 / (len(held_out) + 1)) / 1e4)
         ordinary = Conformal.fit(novelty.measure([tap[held_out] for tap in taps])["novelty"])
@@ -231,16 +236,18 @@ def _write_scores(tape: Tape, given: Mapping[str, str], single: bool) -> list[st
         nearest = op("Gather", nearest, op("ArgMax", closeness, axis=1, keepdims=0))
     gap = op("Sub", points, nearest)
     squared = _squared_length(tape, gap)
-    if "axes" in given:
-        squared = op("Abs", op("Sub", squared, _squared_length(tape, op("Gemm", gap, given["axes"], transB=1))))
-    if "logits" not in given:
+    if "axes" not in given:
         return [op("Sqrt", squared)]
+    squared = op("Abs", op("Sub", squared, _squared_length(tape, op("Gemm", gap, given["axes"], transB=1))))
+    found = [op("Sqrt", squared), op("Abs", op("Gather", gap, tape.size(features, 1), axis=1))]
+    if "logits" not in given:
+        return found
     read = _write_logits(tape, given, single)
     leads = op("Div", op("Sub", read["centred"], given["logit_mean"]), given["logit_spread"])
     lead = op("Abs", leads) if single else tape.reduce("ReduceMax", leads, 1, keep=True)
     # Up to a factor, the cosine between the departure and the last layer's weights for the class that it favours.
     cosine = op("Div", lead, op("Add", _length(tape, departure), op("Mul", given["floor"], tape.constant(0.01, float))))
-    return [op("Sqrt", squared), op("Neg", cosine), read["energy"], read["entropy"]]
+    return [*found, op("Neg", cosine), read["energy"], read["entropy"]]
 
 
 def _write(tape: Tape, given: Mapping[str, str], single: bool) -> dict[str, str]:

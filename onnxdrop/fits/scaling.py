@@ -30,6 +30,8 @@ _FOLDS: Final = 4
 _COMPARED_VALUES, _FITTED_VALUES, _FEWEST_COMPARED = 1 << 16, 1 << 20, 400
 # The standard deviation of the prior on a bias, which holds that of a class with few rows near 0.
 _BIAS_PRIOR: Final = 2.0
+# On average over the classes. With fewer, biases are mostly noise, and slow to try.
+_ROWS_FOR_A_BIAS: Final = 5
 _FIRST_SHARE: Final = 0.01
 # The limits of log(1 / temperature), log(offset) and logit(blend).
 _LOWEST, _HIGHEST = np.array([-math.log(HOTTEST), -20, -20]), np.array([-math.log(COLDEST), 0, 0])
@@ -101,13 +103,15 @@ def choose_scaling(probs: Floats, labels: Ints, owner: Ints) -> Scaling:
     to replace another fit.
     """
     order = np.random.default_rng(0).permutation(len(labels))
-    some = order[: max(_COMPARED_VALUES // probs[0].size, _FEWEST_COMPARED)]
+    for_bias = _ROWS_FOR_A_BIAS * probs.shape[2]
+    is_affordable = for_bias <= min(len(labels), _FITTED_VALUES // probs[0].size)
+    some = order[: max(_COMPARED_VALUES // probs[0].size, _FEWEST_COMPARED, for_bias if is_affordable else 0)]
     rows = np.unique(owner[some], return_inverse=True)[1]
     losses = partial(_cross_validated, probs=probs[some], labels=labels[some], rows=rows)
     best: _Form = _no_fit
     plain = least = losses(best)
     has_errors = np.count_nonzero(probs[some].argmax(axis=2) != labels[some]) >= FEW_ERRORS
-    forms = (*_FORMS, *_FORMS_WITH_BIAS) if has_errors else _FORMS
+    forms = (*_FORMS, *_FORMS_WITH_BIAS) if has_errors and is_affordable else _FORMS
     for form in forms if rows.max() + 1 >= _FOLDS else ():
         found = losses(form)
         gains = (least - found).mean(axis=1)

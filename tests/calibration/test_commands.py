@@ -161,8 +161,8 @@ def test_the_report_is_self_contained_and_hostile_text_stays_text(cli, digits, t
     assert "script" not in page.tags
     assert "onerror" not in dict(page.attributes)
     shown = HOSTILE.replace("\u202e", "\\u202e").replace("\x1b", "\\x1b")
-    # The heading, and the id, label and prediction of 20 rows.
-    assert sum(shown in text for text in page.texts) == 61
+    # The heading, and the id, label and prediction of 20 rows. Each class has a line of figures, and two in the matrix.
+    assert sum(shown in text for text in page.texts) == 61 + 3 * 10
     least_sure = onnxdrop.MonteCarlo(digits.model).run({"x": digits.x})["logits"].probs.max(axis=1).argmin()
     assert f"{least_sure} {shown}" in page.texts
 

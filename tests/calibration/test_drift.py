@@ -64,6 +64,27 @@ def test_a_code_that_vanishes_is_found_where_the_mean_stays():
     assert list(onnxdrop.drift(model, {"x": new}, fitted).columns) == ["x[1]"]
 
 
+def test_a_column_of_texts_is_named_and_none_of_them_is_stored(tmp_path):
+    model = build(
+        """g (float[n, 1] age, string[n, 1] town) => (float[n, 1] y) {
+            known = ai.onnx.ml.LabelEncoder<keys_strings = ["Oslo"], values_floats = [1.0], default_float = 0.0>(town)
+            y = Add(age, known) }"""
+    )
+    model.opset_import.append(onnx.helper.make_opsetid("ai.onnx.ml", 2))
+    random = np.random.default_rng(0)
+
+    def table(name, towns):
+        cells = zip(random.normal(size=600), random.choice(towns, 600), random.normal(size=600), strict=True)
+        (tmp_path / name).write_text("age,town,y\n" + "".join(f"{a},{town},{a + e}\n" for a, town, e in cells))
+        return tmp_path / name
+
+    fitted = onnxdrop.calibrate(model, table("c.csv", ["Oslo", "Turku", "Lund"]), "y", **ONCE)
+    found = onnxdrop.drift(model, table("new.csv", ["Oslo", "Turku", "Turku"]), fitted).columns
+    assert (list(found), found["town"].before) == (["town"], None)
+    fitted.save(tmp_path / "c.json")
+    assert "Turku" not in (tmp_path / "c.json").read_text()
+
+
 def test_the_tests_are_scipys_where_those_hold():
     old, new = np.array([120, 200, 80, 300]), np.array([110, 130, 70, 190])
     assert two_samples.mix(old, new, 0.01) == pytest.approx(stats.chi2_contingency([old, new]).pvalue, rel=0.5)

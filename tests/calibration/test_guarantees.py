@@ -107,6 +107,12 @@ def test_a_small_object_is_covered_though_an_even_sample_would_miss_it(monkeypat
     assert accuracy == pytest.approx(np.mean(result.prediction == truth), abs=0.03)
 
 
+@pytest.mark.parametrize(("factor", "least"), [(1 / 16, 0.99), (3, 0.7), (16, 0.99)])
+def test_rows_on_the_wrong_scale_abstain(digits, factor, least):
+    calibration = onnxdrop.calibrate(digits.model, {"x": digits.x}, digits.y, samples=4)
+    assert applied(calibration, digits.model, digits.x * np.float32(factor)).abstain.mean() > least
+
+
 def test_a_recall_that_cannot_be_had_is_refused():
     x, labels = classes(100, 0)
     with pytest.raises(OptionError, match="Give that share as --coverage"):
@@ -131,7 +137,7 @@ def test_each_class_has_mapies_threshold_for_its_own_rows():
         peer = SplitConformalClassifier(net, [0.8, 0.9], "lac").conformalize(x[labels == at], labels[labels == at])
         peer.predict_set(x[:1])
         ours = [-np.expm1(-fit.by_class.thresholds(level, fit.conformal)[at]) for level in (0.8, 0.9)]
-        assert ours == pytest.approx(peer._mapie_classifier.quantiles_, abs=1e-3 if at == 0 else 1e-9)
+        assert ours == pytest.approx(peer._mapie_classifier.quantiles_, abs=1e-6)
 
 
 @pytest.mark.real

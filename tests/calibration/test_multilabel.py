@@ -52,6 +52,7 @@ FEATURES = [",".join(map(repr, row)) for row in X.tolist()]
 FILES = {
     "marks.csv": lines("", (",".join(map(str, row)) for row in Y)),
     "named in another order.csv": lines("eel,Sea Lion,dog,cat", (",".join(map(str, row[::-1])) for row in Y)),
+    "among others.csv": lines("by,cat,dog,sea lion,eel", ("Ann," + ",".join(map(str, row)) for row in Y)),
     "lists.txt": lines("", map(",".join, LISTS)),
     "lists.json": json.dumps(LISTS),
     "lists.jsonl": lines("", (json.dumps({"labels": row}) for row in LISTS)),
