@@ -19,6 +19,7 @@ constexpr int64_t kLeastInPart = 128, kMostInPart = 1024;
 constexpr int64_t kLeastColumns = 128;
 // A narrower window spends its time on sums across lanes, which the transposed forward pass of AVX2 avoids.
 [[maybe_unused]] constexpr int64_t kLeastForWideDots = 96;
+constexpr int64_t kLargestSmall = 48;
 constexpr int64_t kCopyBytes = 1 << 20;
 
 // The choice depends on no other size than the width, so that no example's result depends on the rest of its batch.
@@ -75,11 +76,26 @@ void forward(const WindowCall& call, const Executor& executor) {
   for_each_band(executor, windows, parts, [&](const Band& part) { kernels.forward(args, part); });
 }
 
+// Small windows that seldom overlap have no reads to share, so sorting them into bands would only cost time.
+bool are_small_and_apart(const Windows& windows) {
+  const double covered = static_cast<double>(windows.batch) * windows.height * windows.width;
+  return windows.width <= kLargestSmall && windows.height <= kLargestSmall &&
+         4 * covered <= static_cast<double>(windows.rows) * windows.columns;
+}
+
+template <class T>
+void grad_in_turn(const WindowCall& call, const Executor& executor) {
+  const int64_t batch = call.windows.batch, tasks = std::min(batch, task_count(grains(call.windows), 2));
+  const BandKernels<T> kernels = band_kernels<T>(call.windows.width);
+  executor.parallel_for(tasks, [&](int64_t task) { kernels.grad_in_turn(call, share(batch, tasks, task)); });
+}
+
 // An example's dX sums over every band that it reaches. So a task takes examples that lie side by side, and goes down
 // the matrix with them. With too few examples, it takes only some of their columns.
 template <class T>
 void grad(const WindowCall& call, const Executor& executor) {
   const Windows& windows = call.windows;
+  if (are_small_and_apart(windows)) return grad_in_turn<T>(call, executor);
   const Runs runs(windows);
   const int64_t tasks = task_count(grains(windows), 2), groups = std::min(tasks, runs.size());
   const int64_t slices = std::clamp<int64_t>(windows.width / kLeastColumns, 1, tasks / groups);

@@ -1,7 +1,7 @@
 // What each instruction set provides for WindowSparse: single-threaded work on one band of the weights' rows.
 #pragma once
 
-#include "core/dtype.h"
+#include "core/window.h"
 #include "cpu/span.h"
 
 namespace onnxdrop::cpu {
@@ -62,6 +62,8 @@ struct BandKernels {
   void (*forward)(const ForwardArgs<T>& args, const Band& band);
   // Adds the terms of the band's rows to dX.
   void (*grad)(const GradArgs<T>& args, const Band& band);
+  // Writes all of dX for some examples, one after another, with no bands.
+  void (*grad_in_turn)(const WindowCall& call, Span examples);
   void (*accumulate)(const AccumulateArgs<T>& args, const Band& band);
   void (*widen)(const T* from, Real<T>* to, int64_t count);
   void (*narrow)(const Real<T>* from, T* to, int64_t count);

@@ -21,7 +21,9 @@ namespace {
 template <class S, class T>
 class WindowLoops {
  public:
-  static BandKernels<T> table() { return {forward, grad, accumulate, convert<S, T, R>, convert<S, R, T>}; }
+  static BandKernels<T> table() {
+    return {forward, grad, grad_in_turn, accumulate, convert<S, T, R>, convert<S, R, T>};
+  }
 
  private:
   using R = Real<T>;
@@ -250,6 +252,34 @@ class WindowLoops {
       });
     };
     for_each_piece(band, {args.shape.height, width, stride}, weights, 0, add_terms);
+  }
+
+  static void grad_in_turn(const WindowCall& call, Span examples) {
+    const Windows windows = call.windows;
+    const auto corner = [&](int64_t n) {
+      return static_cast<const T*>(call.w) + windows.top[n] * windows.columns + windows.left[n];
+    };
+    for (int64_t n = examples.begin; n < examples.end; ++n) {
+      const T *w = corner(n), *next = corner(min(n + 1, examples.end - 1));
+      const T* dy = static_cast<const T*>(call.dy) + n * windows.height;
+      T* dx = static_cast<T*>(call.result) + n * windows.width;
+      for (int64_t column = 0; column < windows.width; column += kPanel) {
+        const int64_t part = min(kPanel, windows.width - column);
+        Vector sums[2] = {S::splat(0), S::splat(0)};
+        for (int64_t row = 0; row < windows.height; ++row) {
+          const int64_t offset = row * windows.columns + column;
+          S::prefetch(next + offset);
+          if (kPanel > kInLine<T>) S::prefetch(next + offset + part / 2);
+          S::prefetch(next + offset + part - 1);
+          Vector weights[2];
+          load_pair(w + offset, part, weights);
+          const Vector factor = S::splat(S::widen(dy[row]));
+          for (int v = 0; v < 2; ++v) sums[v] = S::multiply_add(factor, weights[v], sums[v]);
+        }
+        store_some(dx + column, sums[0], part);
+        if (part > kLanes) store_some(dx + column + kLanes, sums[1], part - kLanes);
+      }
+    }
   }
 
   // `w` is the first of the run's weights in `rows`.

@@ -60,6 +60,17 @@ def test_wide_windows_of_any_size(backend, width, height, dtype, pattern):
     assert_equal(case.run(backend), case.expected())
 
 
+@each_dtype
+@pytest.mark.parametrize("width", [1, 7, 16, 17, 33, 48])
+def test_small_windows_far_apart_give_the_bits_of_a_crowd(backend, dtype, width):
+    """Three of them are taken one by one, and sixty in bands."""
+    case = make_case(60, (40, 3 * width + 5), (9, width), dtype, "mixed", seed=width)
+    few = case.take([0, 31, 59])
+    results = few.run(backend)
+    assert_close(results, few.expected())
+    assert_same_bits(results[1], case.run(backend)[1][[0, 31, 59]])
+
+
 def test_each_vector_instruction_set_gets_the_vector_kernels(backend):
     """They fuse a product with its sum, which keeps a bit that the portable kernels round away."""
     if backend.name not in ("portable", "avx2", "avx512"):
