@@ -74,18 +74,18 @@ class Source:
             yield from window
 
     def windows(
-        self, size: int | None, extra_bytes: Callable[[int], int] = int, *, skips_errors: bool = False
+        self, size: int | None, extra_bytes: Callable[[int], int] = int, *, skips_errors: bool = False, first: int = 1
     ) -> Iterator[list[Batch]]:
         """Runs of consecutive rows, each split into batches of one shape.
 
-        Without `size` they grow from one row to a few megabytes. `extra_bytes(rows)` is asked after each, and tells
-        what else the caller held for it.
+        Without `size` they grow from `first` rows to a few megabytes. `extra_bytes(rows)` is asked after each, and
+        tells what else the caller held for it.
         """
         if size is not None and size < 1:
             raise OptionError(f"the batch size must be at least 1, but is {size}.")
         feeds, skips_errors = self.opened.feeds, skips_errors or self.opened.context.options.on_error == "skip"
         streams = [Regrouper(feed.chunks(skips_errors=skips_errors)) for feed in feeds]
-        done, wanted = 0, size or 1
+        done, wanted = 0, size or first
         while True:
             chunks = [stream.take(1 if self.opened.is_unbatched else wanted) for stream in streams]
             counts = list(map(count, chunks))

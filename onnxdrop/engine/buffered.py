@@ -10,14 +10,14 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Final
 
 import numpy as np
-from onnx import helper
 
 from onnxdrop import schema
 from onnxdrop.cells import split
-from onnxdrop.engine.executor import Executor, Indices, Stepped
+from onnxdrop.engine.executor import Indices, Stepped
 from onnxdrop.engine.plan import FOLDED, SUMS_SHARE
-from onnxdrop.engine.program import NO_SUMS, Program
+from onnxdrop.engine.program import Program
 from onnxdrop.engine.sessions import Sessions
+from onnxdrop.engine.split import SplitExecutor
 from onnxdrop.graph import flow
 from onnxdrop.runtime.runner import Runner
 from onnxdrop.signature import Array
@@ -59,13 +59,12 @@ class Scratch:
         self._free.append(held)
 
 
-class BufferedExecutor(Executor):
+class BufferedExecutor(SplitExecutor):
     def __init__(self, program: Program, sessions: Sessions, fed: Mapping[str, int | None], scratch: Scratch) -> None:
         super().__init__(program, sessions, fed)
         self._scratch = scratch
         self.capacity = min(max(_CACHE_BYTES // program.plan.result_bytes, SUMS_SHARE), 3 * SUMS_SHARE)
         self.use_single_row_session = False
-        self._reducers: dict[bool, tuple[Runner, dict[str, str]]] = {}
         self._likes: _Likes = {}
 
     def steps(
@@ -87,11 +86,7 @@ class BufferedExecutor(Executor):
                     network.run_into(piece, {name: values[at] for name, values in buffers.items()})
                 drawn = {name: values[: len(rows) * len(samples)] for name, values in buffers.items()}
                 sums = self._add(drawn, rows, samples, sums, how["alone"])
-                stepped: Stepped = {}
-                for name, result in self.program.plan.results.items():
-                    kept = [drawn[result].copy()] if how["keep"] else []
-                    stepped[name] = [sums[name], np.array([len(rows), *drawn[result].shape[1:]]), *kept]
-                yield stepped
+                yield self._stepped(drawn, rows, sums, how["keep"])
 
     def _pieces(self, feeds: dict[str, Any], rows: Indices, samples: range) -> Iterator[tuple[slice, dict[str, Any]]]:
         """What each run of the network is fed, and where its results go among the [samples * rows]."""
@@ -112,30 +107,6 @@ class BufferedExecutor(Executor):
             for place, sample in enumerate(samples):
                 start = place * len(rows) + at
                 yield slice(start, start + 1), alone | {numbers: np.array([sample])}
-
-    def _add(
-        self, drawn: dict[str, Array], rows: Indices, samples: range, sums: Mapping[str, Array] | None, alone: bool
-    ) -> Mapping[str, Array]:
-        """Sums that are given are changed in place."""
-        if alone not in self._reducers:
-            self._reducers[alone] = self._load_reducer(alone)
-        reducer, ends = self._reducers[alone]
-        feeds = {**drawn, self._choices[1]: rows, self._choices[2]: np.arange(samples.start, samples.stop)}
-        feeds |= {end: NO_SUMS if sums is None else sums[name] for name, end in self._sums.items()}
-        if sums is None:
-            return dict(zip(ends, reducer.run(feeds).values(), strict=True))
-        reducer.run_into(feeds, {ends[name]: values for name, values in sums.items()})
-        return sums
-
-    def _load_reducer(self, alone: bool) -> tuple[Runner, dict[str, str]]:
-        """With the name of each output's new sums."""
-        tape = flow.Tape(self._sessions.model.proto, self._step_nodes, "reduce")
-        ends = {name: self.program.write_sums(tape, name, *self._choices, old).sums for name, old in self._sums.items()}
-        inputs = [value for value in self._step_inputs if value.name in (*self._choices[1:], *self._sums.values())]
-        for name, (shape, dtype) in self._likes.items():
-            open_sizes = [None] * (1 + len(shape))
-            inputs.append(helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), open_sizes))
-        return self._sessions.get(flow.needed(tape.nodes, ends.values()), inputs, list(ends.values()), alone), ends
 
     def _load_step(self, alone: bool = False) -> Runner:
         """Only the network. One that takes a single pair needs no copy of the frontier."""

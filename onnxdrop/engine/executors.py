@@ -26,6 +26,7 @@ from onnxdrop.engine.resident import ResidentExecutor
 from onnxdrop.engine.sampling import Run
 from onnxdrop.engine.sessions import Sessions, nothing_reduced, spared_weights
 from onnxdrop.engine.settings import Settings
+from onnxdrop.engine.stacked import StackedExecutor, takes_single_samples
 from onnxdrop.errors import GpuMemoryError, ModelError, RunError
 from onnxdrop.graph.branches import switch_values
 from onnxdrop.graph.rows import with_rows
@@ -210,6 +211,8 @@ class Executors:
                     kind = ResidentExecutor
                 elif numeric and self._device.name == "cpu" and has_large_outputs(program):
                     kind = partial(BufferedExecutor, scratch=self._scratch)
+                elif self._device.name == "cpu" and takes_single_samples(program):
+                    kind = StackedExecutor
                 self._executors[key] = kind(program, self._sessions, {name: axes.get(name) for name in shapes})
                 if self._device.name == "cuda":
                     self._executors[key].limit(*self._most_bytes)

@@ -112,12 +112,22 @@ class Program:
             any_size: a row may have other sizes than were traced, as in an export.
         """
         self.write_samples(tape, ids, rows, samples, tiled=self.plan.kind == FOLDED, any_size=any_size)
-        return {name: self.write_sums(tape, name, ids, rows, samples, sums[name]) for name in self.outputs}
+        return {
+            name: self.write_sums(tape, name, self._rows_first(tape, name, ids, rows), rows, samples, sums[name])
+            for name in self.outputs
+        }
 
     def write_samples(
         self, tape: flow.Tape, ids: str, rows: str, samples: str, *, tiled: bool, any_size: bool = False
     ) -> None:
         """The step up to the plan's results. Unless it is `tiled`, it takes the frontier as it is."""
+        column = self.write_keys(tape, ids, rows, samples)
+        folded = self._fold(tape, ids, rows, column, any_size) if tiled else {}
+        sampled = (node for node in self.plan.suffix if not self.plan.sampled.isdisjoint(node.output))
+        tape.nodes += [flow.renamed(node, folded) for node in sampled]
+
+    def write_keys(self, tape: flow.Tape, ids: str, rows: str, samples: str) -> str:
+        """Write `onnxdrop.keys`, for one sample after another. Return the samples' numbers as [samples, 1, 1]."""
         op, plan = tape.op, self.plan
         keyed = ids if plan.kind == BATCHED else op("Gather", ids, rows if plan.kind == FOLDED else tape.constant([0]))
         by_row = op("Mul", tape.reshape(keyed, -1, 1), tape.constant([0, not self.settings.shared_masks, 0, 0]))
@@ -125,8 +135,7 @@ class Program:
         by_sample = op("Mul", column, tape.constant([0, 0, 1, 0]))
         keys = op("Add", op("Add", by_row, op("Mul", schema.SEED_INPUT, tape.constant([1, 0, 0, 0]))), by_sample)
         op("Reshape", keys, tape.constant([-1, 4]), output=schema.KEYS)
-        folded = self._fold(tape, ids, rows, column, any_size) if tiled else {}
-        tape.nodes += [flow.renamed(node, folded) for node in plan.suffix if not plan.sampled.isdisjoint(node.output)]
+        return column
 
     def _fold(self, tape: flow.Tape, ids: str, rows: str, samples: str, any_size: bool) -> dict[str, str]:
         """The frontier for a batch that holds `rows` once for each of `samples`, which is [samples, 1, 1]."""
@@ -155,31 +164,37 @@ class Program:
                 folded[name] = op("Add", name, op("Mul", per_row, op("Sub", after, before)))
         return folded
 
-    def write_sums(self, tape: flow.Tape, name: str, ids: str, rows: str, samples: str, sums: str) -> Drawn:
-        """The rest of the step, for one output."""
-        op, output, value = tape.op, self.outputs[name], self.plan.results[name]
-        axis, rank = output.place.axis, len(output.place.shape) + 1
-
-        def sizes(tensor: str, start: int, stop: int) -> list[str]:
-            return [op("Gather", op("Shape", tensor), tape.constant(range(start, stop)))] * (stop > start)
-
-        if axis is None or output.place.added:
+    def _rows_first(self, tape: flow.Tape, name: str, ids: str, rows: str) -> str:
+        """An output's samples as [samples * rows, ...]."""
+        place, value = self.outputs[name].place, self.plan.results[name]
+        axis, rank = place.axis, len(place.shape) + 1
+        if axis is None or place.added:
             value = tape.unsqueeze(value)
-        elif output.place.squeezed:
-            value = tape.reshape(value, *sizes(value, 0, axis), -1, *sizes(value, axis + 1 - rank, 0))
+        elif place.squeezed:
+            value = tape.reshape(value, *_sizes(tape, value, 0, axis), -1, *_sizes(tape, value, axis + 1 - rank, 0))
         value = tape.moveaxis(value, rank, axis or 0, 0)
-        if axis is not None and self.plan.kind != FOLDED and not output.place.added:
+        if axis is not None and self.plan.kind != FOLDED and not place.added:
             # An error, and not a silent cut, if the axis does not hold the rows after all. 0 keeps a size.
-            value = tape.reshape(value, op("Shape", ids), *[0] * (rank - 1))
-            value = op("Gather", value, rows)
-        count = tape.constant([1]) if axis is None else op("Shape", rows)
+            value = tape.reshape(value, tape.op("Shape", ids), *[0] * (rank - 1))
+            value = tape.op("Gather", value, rows)
+        return value
+
+    def write_sums(self, tape: flow.Tape, name: str, value: str, rows: str, samples: str, sums: str) -> Drawn:
+        """Add `value`, an output's samples as [samples * rows, ...], to its sums."""
+        op, output = tape.op, self.outputs[name]
+        rank = len(output.place.shape) + 1
+        count = tape.constant([1]) if output.place.axis is None else op("Shape", rows)
         form: list[str | int] = [count, -1, 1]
         if output.reducer.reading != Reading.VALUES and not output.reducer.reading.is_independent:
             assert output.axis is not None
-            after = [op("ReduceProd", each) for each in sizes(value, output.axis + 1, rank)]
-            form = [-1, *sizes(value, output.axis, output.axis + 1), *(after or [tape.constant([1])])]
+            after = [op("ReduceProd", each) for each in _sizes(tape, value, output.axis + 1, rank)]
+            form = [-1, *_sizes(tape, value, output.axis, output.axis + 1), *(after or [tape.constant([1])])]
         sums = output.reducer.write_sums(tape, tape.reshape(value, op("Shape", samples), *form), sums)
-        return Drawn(sums, op("Concat", count, *sizes(value, 1, rank), axis=0), value)
+        return Drawn(sums, op("Concat", count, *_sizes(tape, value, 1, rank), axis=0), value)
+
+
+def _sizes(tape: flow.Tape, tensor: str, start: int, stop: int) -> list[str]:
+    return [tape.op("Gather", tape.op("Shape", tensor), tape.constant(range(start, stop)))] * (stop > start)
 
 
 def _output(task: Task, place: Place, settings: Settings) -> Output:

@@ -1,5 +1,6 @@
 """Which rows the model sees at once, so that each gets the result that it has in the whole input."""
 
+import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Final, TypeVar
@@ -16,6 +17,7 @@ from onnxdrop.notices import Notices
 
 MOST_BYTES_TOGETHER: Final = 1 << 28
 _GROUPS_BYTES: Final = 1 << 20
+_MOST_FIRST_ROWS: Final = 256
 _T = TypeVar("_T")
 
 
@@ -53,7 +55,8 @@ def windows(
         size = MOST_BYTES_TOGETHER // _row_bytes(first) + 1
     elif group > 1:
         size = group * (1 if layout.whole else max((size or _GROUPS_BYTES // _row_bytes(first)) // group, 1))
-    for window in overlapped(source.windows(size, held), engine):
+    at_first = _first_window(engine, layout, _row_bytes(first) + held(1))
+    for window in overlapped(source.windows(size, held, first=at_first), engine):
         if not together:
             yield [part for batch in window for part in cut(engine, batch, notices)]
         elif errors := [batch.errors[0] for batch in window if batch.errors]:
@@ -92,6 +95,17 @@ def _tell_of_whole(layout: Layout, what: str, notices: Notices) -> None:
         notices.add(
             "no-row-axis", f"output {layout.whole[0]!r} has no axis of rows, so it {what}. --outputs can omit it."
         )
+
+
+def _first_window(engine: Engine, layout: Layout, row_bytes: int) -> int:
+    """One row, unless the model fixes the size of all, and of their results. A short input then takes one window."""
+    given = (size for s in engine.inputs for axis, size in enumerate(s.shape or [None]) if axis != s.row_axis)
+    if engine.prepared.whole_task or layout.whole or not all(isinstance(size, int) for size in given):
+        return 1
+    values = sum(math.prod(size or 1 for size in place.shape) for place in layout.outputs.values())
+    # In float64: about eight statistics of each value, and perhaps its samples.
+    result_bytes = 8 * values * (8 + engine.settings.samples)
+    return min(max(_GROUPS_BYTES // (row_bytes + result_bytes), 1), _MOST_FIRST_ROWS)
 
 
 def _first_sound(source: Source) -> Batch:

@@ -11,6 +11,7 @@ import numpy as np
 
 from onnxdrop import model_io
 from onnxdrop.batch import Batch
+from onnxdrop.data.hub import is_repository
 from onnxdrop.data.opening import Inputs
 from onnxdrop.data.source import Source
 from onnxdrop.data.tokenizer import Tokenizer
@@ -137,6 +138,7 @@ class Predictor:
         self.engine = like.with_settings(settings) if like else Engine(self.model, settings)
         self.whole_task = self.decided.whole_task or self._configured(self.engine.prepared.whole_task)
         self._tokenizers: dict[str, Tokenizer] = {}
+        self._cards: dict[str, ModelCard] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_tokenizers": {}}
@@ -150,10 +152,18 @@ class Predictor:
         decided = replace(self.decided, whole_task=None, is_final=False) if is_same_dropout else None
         if decided and not changes:
             return self.with_decided(replace(decided, whole_task=self._configured(self.engine.prepared.whole_task)))
-        card = self.card if calibration is self.calibration and changes.keys().isdisjoint(CARD_OPTIONS) else None
+        # A series of calls with the same options asks Hugging Face once. A file of names is read each time.
+        key = tuple((name, changes[name]) for name in CARD_OPTIONS if name in changes)
+        is_lasting = calibration is self.calibration and all(
+            name == "task" or (name != "class_names" and is_repository(str(value))) for name, value in key
+        )
+        card = (self._cards.get(str(key)) if key else self.card) if is_lasting else None
         found = Predictor(
             self.model, self.asked | dict(changes), calibration, decided=decided, like=self.engine, card=card
         )
+        if is_lasting:
+            self._cards[str(key)] = found.card
+        found._tokenizers = self._tokenizers
         found.drew_seed |= self.drew_seed and "seed" not in changes
         return found
 

@@ -57,13 +57,14 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         given = {str(name): each for name, each in zip(providers or (), provider_options or (), strict=False)}
         given |= dict(entry if isinstance(entry, tuple) else (entry, given.get(entry, {})) for entry in providers or ())
         on_cuda, index = CUDA in given, int(given.get(CUDA, {}).get("device_id", 0))
+        proto = _graph_of(path_or_bytes)
         if on_cuda:
             require_cuda_provider(index=index)
             kwargs.setdefault("enable_fallback", False)
-            for domain in _domains_in(path_or_bytes):
+            for domain in _domains_in(path_or_bytes, proto):
                 check_kernels(domain, index)
         library.register(options, "cuda" if on_cuda else None)
-        if _may_drop(path_or_bytes):
+        if proto is not None and _may_drop(proto):
             _keep_dropout(options, kwargs.pop("disabled_optimizers", None) or ())
         turn_off_telemetry()
         with without_warnings(list(given.items())):
@@ -74,25 +75,26 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
             require_cuda_provider(self.get_providers(), index)
 
 
-def _domains_in(model: str | bytes | os.PathLike[str]) -> list[str]:
+def _graph_of(model: str | bytes | os.PathLike[str]) -> ModelProto | None:
+    """None if it cannot be read, or if its bytes show that it has no Dropout."""
+    if isinstance(model, bytes) and schema.DROPOUT.encode() not in model:
+        return None
+    try:
+        return ModelProto.FromString(model) if isinstance(model, bytes) else model_io.load(model).proto
+    except (ModelError, DecodeError):
+        # onnxruntime reads formats of its own too, and has its own words for a damaged file.
+        return None
+
+
+def _domains_in(model: str | bytes | os.PathLike[str], proto: ModelProto | None) -> list[str]:
     """Those of onnxdrop's that the model may use."""
     if isinstance(model, bytes):
         return [domain for domain in DOMAINS if domain.encode() in model]
-    try:
-        return [each.domain for each in model_io.load(model).proto.opset_import if each.domain in DOMAINS]
-    except ModelError:
-        return list(DOMAINS)
+    return list(DOMAINS) if proto is None else [each.domain for each in proto.opset_import if each.domain in DOMAINS]
 
 
-def _may_drop(model: str | bytes | os.PathLike[str]) -> bool:
+def _may_drop(proto: ModelProto) -> bool:
     """Whether a standard Dropout has a `training_mode`. The others are best deleted, as they prevent fusions."""
-    if isinstance(model, bytes) and schema.DROPOUT.encode() not in model:
-        return False
-    try:
-        proto = ModelProto.FromString(model) if isinstance(model, bytes) else model_io.load(model).proto
-    except (ModelError, DecodeError):
-        # onnxruntime reads formats of its own too, and has its own words for a damaged file.
-        return False
     dropouts = (node for node in node_protos(proto) if node.op_type == schema.DROPOUT)
     return any(node.domain in schema.STANDARD_DOMAINS and any(node.input[2:]) for node in dropouts)
 
