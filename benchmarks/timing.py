@@ -20,15 +20,19 @@ sys.exit(status)
 
 
 def race(
-    runners: Mapping[str, Callable[[], object]], rounds: int = 7, least: float = 0.02, rest: float = 0.0
+    runners: Mapping[str, Callable[[], object]],
+    rounds: int = 7,
+    least: float = 0.02,
+    rest: float = 0.0,
+    warm: bool = True,
 ) -> dict[str, float]:
     """Median seconds a call. The runners take turns, so that a noisy machine slows all of them alike.
 
     Each is warmed up, then repeated until a turn lasts `least` seconds. `rest` seconds pass before each turn, in which
-    the previous runner's spinning threads can go to sleep.
+    the previous runner's spinning threads can go to sleep. Without `warm`, a turn is one call, and the first counts.
     """
-    repeats = {}
-    for name, run in runners.items():
+    repeats = dict.fromkeys(runners, 1)
+    for name, run in runners.items() if warm else ():
         seconds = _time(run, 1)
         repeats[name] = 1 if seconds > 10 * least else max(1, round(least / max(_time(run, 1), 1e-7)))
     times: dict[str, list[float]] = {name: [] for name in runners}

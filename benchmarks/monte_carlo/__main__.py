@@ -7,7 +7,7 @@ python -m benchmarks.monte_carlo digits memory         # some cases
 import argparse
 from pathlib import Path
 
-from benchmarks.monte_carlo import adaptive, memory, shortcuts, speed
+from benchmarks.monte_carlo import adaptive, corners, memory, shortcuts, speed
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 cases = {
@@ -16,6 +16,9 @@ cases = {
     "distilbert": speed.distilbert,
     "digits": speed.digits,
     "segmentation": speed.segmentation,
+    "fallbacks": corners.fallbacks,
+    "decoder": corners.merged_decoder,
+    "starting": corners.starting,
     "memory": memory.memory,
     "adaptive": lambda: adaptive.sst2(given.sst2, given.rows),
     "int8": lambda: shortcuts.int8(given.sst2),

@@ -1,7 +1,5 @@
 import json
 import os
-import select
-import socket
 
 import numpy as np
 import pytest
@@ -14,6 +12,7 @@ from onnxdrop.runtime.providers import cuda_problem
 from tests import agreement, manual
 from tests.calibration.examples import scenes, segmenter
 from tests.predict.models import DIGIT_ROWS, DIGITS
+from tests.ray_cluster import local_cluster
 from tests.tasks.test_texts import save
 
 X = np.loadtxt(DIGIT_ROWS, np.float32, delimiter=",")
@@ -21,40 +20,8 @@ X = np.loadtxt(DIGIT_ROWS, np.float32, delimiter=",")
 
 @pytest.fixture(scope="module")
 def ray(tmp_path_factory):
-    """A cluster of this machine alone, on loopback, that reports to nobody."""
-    # Even with usage statistics off, Ray asks the clouds' metadata services where it runs, unless this file says so.
-    home = tmp_path_factory.mktemp("home")
-    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-    with pytest.MonkeyPatch.context() as patch, socket.create_server(("127.0.0.1", 0)) as proxy:
-        patch.setenv("HOME", str(home))
-        patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
-        # onnxruntime, in each worker, would otherwise upload events to its makers.
-        patch.setenv("ORT_DISABLE_TELEMETRY", "1")
-        # A request to another host would end at this socket, which answers nothing.
-        for name in ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"):
-            patch.setenv(name, f"http://127.0.0.1:{proxy.getsockname()[1]}")
-        for name in ("no_proxy", "NO_PROXY"):
-            patch.setenv(name, "127.0.0.1,localhost")
-        import ray
-
-        assert not ray._private.ray_constants.ENABLE_RAY_CLUSTER, "the cluster would listen beyond loopback"
-        ray.init(
-            address="local",
-            num_cpus=3,
-            include_dashboard=False,
-            object_store_memory=100 << 20,
-            log_to_driver=False,
-            _node_ip_address="127.0.0.1",
-        )
-        try:
-            assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"]
-            yield ray
-        finally:
-            ray.shutdown()
-        if select.select([proxy], [], [], 0)[0]:
-            with proxy.accept()[0] as connection:
-                connection.settimeout(5)
-                pytest.fail(f"the cluster tried to reach another host: {connection.recv(200)!r}")
+    with local_cluster(tmp_path_factory.mktemp("home")) as ray:
+        yield ray
 
 
 def test_two_workers_give_the_single_process_result(ray):

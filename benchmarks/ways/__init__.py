@@ -1,0 +1,1 @@
+"""Every task through every way in, beside the code that a user would write by hand."""
