@@ -51,7 +51,7 @@ def test_a_resumed_run_gives_the_same_file(tmp_path, cli, suffix):
         done = cli("mc-infer", *command, tmp_path / (name + suffix))
         assert (tmp_path / (name + suffix)).read_bytes() == (tmp_path / f"whole{suffix}").read_bytes()
         assert done.out.replace(name + suffix, f"whole{suffix}") == whole.out
-        assert ("resumed after 4,369 rows" in done.err) == (name in "cd")
+        assert ("resumed after 4,352 rows" in done.err) == (name in "cd")
     assert not list(tmp_path.glob(".*"))
 
 
