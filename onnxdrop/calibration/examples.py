@@ -96,6 +96,13 @@ def _array(labels: ArrayLike) -> NDArray[Any]:
         raise InputError(f"the labels cannot be made an array ({error}). Give each row as many.") from error
 
 
+def _array_of_sets(labels: Any) -> NDArray[Any]:
+    with contextlib.suppress(ValueError):
+        if (table := np.asarray(labels)).dtype != object or table.ndim != 1:
+            return table
+    return np.array([label_list(row) for row in labels])
+
+
 def label_column(labels: ArrayLike | PathLike, inputs: Inputs) -> str | None:
     """The column that `labels` names, or None if it is a file or an array."""
     if not isinstance(labels, str) or isinstance(inputs, Mapping) or os.path.isfile(labels):
@@ -121,26 +128,15 @@ def open_labelled(
 def written_labels(
     rows: Examples, labels: ArrayLike | PathLike, column: str | None, classes: Sequence[str], notices: Notices
 ) -> NDArray[Any]:
-    """One for each row, as they were written."""
+    """One entry for each row, as it was written. Where a row can have any number, lists are spelled as text."""
+    are_sets = rows.source.opened.context.options.label_set is not None
     if column is not None:
         return rows.source.labels()
     if isinstance(labels, str | os.PathLike):
+        if are_sets:
+            return read_label_sets(labels, rows.count, classes, notices)
         return read_labels(labels, notices, rows=rows.count, classes=classes)
-    return _array(labels)
-
-
-def written_label_sets(
-    rows: Examples, labels: ArrayLike | PathLike, column: str | None, names: Sequence[str], notices: Notices
-) -> NDArray[Any]:
-    """As `written_labels`, for rows that can have any number. Lists that differ in length are spelled as text."""
-    if column is not None:
-        return rows.source.labels()
-    if isinstance(labels, str | os.PathLike):
-        return read_label_sets(labels, rows.count, names, notices)
-    with contextlib.suppress(ValueError):
-        if (table := np.asarray(labels)).dtype != object or table.ndim != 1:
-            return table
-    return np.array([label_list(row) for row in labels])  # type: ignore[union-attr]
+    return _array_of_sets(labels) if are_sets else _array(labels)
 
 
 def open_unlabelled(predictor: Predictor, inputs: Inputs, column: str | None, wider: Mapping[str, Any]) -> Examples:

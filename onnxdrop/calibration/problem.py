@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from onnxdrop.batch import Batch
 from onnxdrop.calibration import chance, label_sets
 from onnxdrop.calibration import labels as label_forms
-from onnxdrop.calibration.examples import Examples, open_labelled, written_label_sets, written_labels
+from onnxdrop.calibration.examples import Examples, open_labelled, written_labels
 from onnxdrop.calibration.label_sample import USUALLY_IGNORED, LabelSample, Truth
 from onnxdrop.calibration.pixels import PixelTruth, ValueTruth
 from onnxdrop.calibration.tokens import TokenTruth
@@ -138,14 +138,12 @@ def load_problem(
     else:
         columns = from_estimate(estimate, output, decision.head).center.shape[1]
         columns = task.class_count(columns) or columns
+        written = written_labels(examples, labels, column, names or (), notices)
         if fit.calibrator == LABELS:
-            written = written_label_sets(examples, labels, column, names or (), notices)
-            encoded = label_sets.encode(written, examples.count, columns, names, notices)[positions]
+            encoded = label_sets.encode(written, examples.count, columns, names, notices)
         else:
-            written = written_labels(examples, labels, column, names or (), notices)
-            encoded = label_forms.encode(written, examples.count, fit is ClassifierFit, columns, names, notices)[
-                positions
-            ]
+            encoded = label_forms.encode(written, examples.count, fit is ClassifierFit, columns, names, notices)
+        encoded = encoded[positions]
     return Problem(
         output=output,
         fit=fit,
