@@ -85,14 +85,16 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--sst2", type=Path, metavar="TSV")
     parser.add_argument("--rows", type=int, help="use only this many of SST-2's rows")
-    parser.add_argument("--splits", type=int, default=200)
+    parser.add_argument("--splits", type=int, help="by default 100, and 200 for the guarantees")
     parser.add_argument("words", nargs="*", metavar="WHAT")
     chosen = parser.parse_args()
     if chosen.sst2:
         sst2(chosen.sst2, chosen.rows)
     elif chosen.words[:1] == ["guarantees"]:
-        guarantees(chosen.words[1:], chosen.splits)
+        guarantees(chosen.words[1:], chosen.splits or 200)
     elif chosen.words == ["forest"]:
         forest()
+    elif chosen.words:
+        parser.error("WHAT is guarantees, perhaps with some of classes, labels, masks and depths; or forest")
     else:
-        repeated_splits(chosen.splits)
+        repeated_splits(chosen.splits or 100)
