@@ -52,8 +52,8 @@ def layer_rows() -> Iterator[Sequence[str]]:
     def step(layer: Layer, x: Tensor) -> object:
         return torch.autograd.grad(layer(x), x, x)
 
-    # The first call loads the library, and would pass for a slow one.
-    ours(torch.ones(1))
+    # The first step loads libraries, and would pass for a slow one.
+    step(ours, torch.ones(1, requires_grad=True))
     for name, make in TENSORS.items():
         x, cells = make().requires_grad_(), [name]
         for threads in (1, THREADS):
@@ -121,10 +121,12 @@ TRANSFORMERS = {
 }
 
 
-def transformer_rows() -> Iterator[Sequence[str]]:
+def transformer_rows(large: bool) -> Iterator[Sequence[str]]:
     torch.set_num_threads(THREADS)
     for name, model in TRANSFORMERS.items():
-        rounds = 7 if model.layers > 2 else 61
+        if name.endswith("large") != large:
+            continue
+        rounds = 5 if large else 61
         seconds = race({OURS: model.trainer(True), "PyTorch": model.trainer(False)}, rounds=rounds)
         command = [sys.executable, "-m", "benchmarks.training", "--train", name]
         peaks = [run_measured(command + flags)[1] for flags in (["--swapped"], [])]
@@ -132,12 +134,16 @@ def transformer_rows() -> Iterator[Sequence[str]]:
         yield name, *times, f"{seconds['PyTorch'] / seconds[OURS]:.2f}x", *(f"{peak / 1e6:,.0f}" for peak in peaks)
 
 
-def print_transformers() -> None:
+def print_transformers(large: bool) -> None:
     header = ("Model", "Step (ms)", "PyTorch's", "Faster", "Peak memory (MB)", "PyTorch's")
-    print_table(header, transformer_rows())
+    print_table(header, transformer_rows(large))
 
 
-TABLES = {"layers": print_layers, "transformers": print_transformers}
+TABLES: dict[str, Callable[[], None]] = {
+    "layers": print_layers,
+    "small": functools.partial(print_transformers, large=False),
+    "large": functools.partial(print_transformers, large=True),
+}
 
 
 def main() -> None:

@@ -38,7 +38,7 @@ class _Layer(Replacement):
     """What the layers share. They differ in their variant, and in the axes that share one draw."""
 
     p: float
-    inplace: bool
+    inplace = False
     variant = "inverted"
 
     def forward(self, input: Tensor, keys: Tensor | None = None) -> Tensor:
