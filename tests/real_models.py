@@ -230,85 +230,64 @@ def shrunken(family, mode="eval", exporter="torchscript", opset=None):
     return _cached(f"shrunken-{family}-{mode}-{exporter}-{opset or 'default'}", write)
 
 
+def torch_unet(channels, widths, classes, example=None):
+    """A seeded U-Net. With an `example`, its norms hold that image's statistics, so that every level has a say."""
+    import torch
+    from torch import nn
+
+    def block(inputs, width):
+        layers = [
+            (nn.Conv2d(n, width, 3, padding=1), nn.BatchNorm2d(width, momentum=1), nn.ReLU()) for n in (inputs, width)
+        ]
+        return nn.Sequential(*layers[0], *layers[1])
+
+    class UNet(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.down = nn.ModuleList(map(block, [channels, *widths], widths))
+            self.merge = nn.ModuleList(block(2 * width, width) for width in widths[:-1])
+            self.up = nn.ModuleList(nn.ConvTranspose2d(deep, width, 2, 2) for width, deep in itertools.pairwise(widths))
+            self.head = nn.Conv2d(widths[0], classes, 1)
+
+        def forward(self, image):
+            skips = [self.down[0](image)]
+            for down in self.down[1:]:
+                skips.append(down(nn.functional.max_pool2d(skips[-1], 2)))
+            deep = skips.pop()
+            for merge, up in zip(self.merge[::-1], self.up[::-1], strict=True):
+                deep = merge(torch.cat([skips.pop(), up(deep)], 1))
+            return self.head(deep)
+
+    torch.manual_seed(0)
+    net = UNet()
+    if example is not None:
+        net(torch.from_numpy(example))
+    return net
+
+
 def unet(exporter="torchscript"):
     """A randomly initialised U-Net of two levels. image: float32 [batch, 1, 32, 32] -> logits [batch, 3, 32, 32]."""
 
     def write(path):
         import torch
-        from torch import nn
 
-        def block(inputs, width):
-            layers = [(nn.Conv2d(n, width, 3, padding=1), nn.BatchNorm2d(width), nn.ReLU()) for n in (inputs, width)]
-            return nn.Sequential(*layers[0], *layers[1])
-
-        class UNet(nn.Module):
-            def __init__(self):
-                super().__init__()
-                self.down, self.bottom, self.merge = block(1, 8), block(8, 16), block(16, 8)
-                self.up, self.head = nn.ConvTranspose2d(16, 8, 2, 2), nn.Conv2d(8, 3, 1)
-
-            def forward(self, image):
-                skip = self.down(image)
-                deep = self.up(self.bottom(nn.functional.max_pool2d(skip, 2)))
-                return self.head(self.merge(torch.cat([skip, deep], 1)))
-
-        torch.manual_seed(0)
-        export(UNet(), {"image": torch.zeros(2, 1, 32, 32)}, "logits", path, exporter=exporter)
+        export(torch_unet(1, (8, 16), 3), {"image": torch.zeros(2, 1, 32, 32)}, "logits", path, exporter=exporter)
 
     return _cached(f"unet-{exporter}", write)
 
 
-def style_transfer():
-    """The net of Johnson et al. (2016), randomly initialised. image: float32 [batch, 3, height, width] -> styled."""
+def wide_unet(width, example):
+    """The path of a U-Net of four levels, the first this wide, for images like `example`, and what makes its module."""
+
+    def module():
+        return torch_unet(example.shape[1], [width << level for level in range(4)], 4, example)
 
     def write(path):
         import torch
-        from torch import nn
 
-        def conv(inputs, width, side, stride=1):
-            return nn.Conv2d(inputs, width, side, stride, side // 2, padding_mode="reflect")
+        export(module(), {"image": torch.from_numpy(example)}, "logits", path)
 
-        def layer(inputs, width, side=3, stride=1):
-            return nn.Sequential(conv(inputs, width, side, stride), nn.InstanceNorm2d(width, affine=True), nn.ReLU())
-
-        class Residual(nn.Module):
-            def __init__(self):
-                super().__init__()
-                self.body = nn.Sequential(layer(128, 128), layer(128, 128)[:2])
-
-            def forward(self, x):
-                return x + self.body(x)
-
-        torch.manual_seed(0)
-        down = [layer(3, 32, 9), layer(32, 64, stride=2), layer(64, 128, stride=2)]
-        up = [each for width in (64, 32) for each in (nn.Upsample(scale_factor=2), layer(2 * width, width))]
-        net = nn.Sequential(*down, *(Residual() for _ in range(5)), *up, conv(32, 3, 9))
-        export(net, {"image": torch.zeros(2, 3, 64, 64)}, "styled", path, axes={0: "batch", 2: "height", 3: "width"})
-
-    return _cached("style-transfer", write)
-
-
-def whisper_decoder():
-    """Two decoders in one If, which `use_cache_branch` decides. See `whisper_inputs`."""
-    from huggingface_hub import hf_hub_download
-
-    return Path(hf_hub_download(WHISPER, "onnx/decoder_model_merged.onnx"))
-
-
-def whisper_inputs(tokens, past=0):
-    """Made-up audio states. With `past` tokens, the cached branch runs."""
-    import numpy as np
-
-    generator = np.random.default_rng(0)
-    feeds = {
-        "input_ids": np.array([[50258, 50259, 50359, 50363, *range(400, 400 + tokens)][:tokens]]),
-        "encoder_hidden_states": generator.standard_normal((1, 1500, 384), np.float32),
-        "use_cache_branch": np.array([past > 0]),
-    }
-    for layer, (part, length) in itertools.product(range(4), [("decoder", past), ("encoder", 1500 * (past > 0))]):
-        for name in ("key", "value"):
-            feeds[f"past_key_values.{layer}.{part}.{name}"] = generator.standard_normal((1, 6, length, 64), np.float32)
-    return feeds
+    return _cached(f"unet-{width}-wide", write), module
 
 
 def lstm(mode="eval"):

@@ -19,7 +19,7 @@ enum class Activation { kClip, kLeaky, kGate, kSwish };
 constexpr int kActivationCount = 4;
 
 // The rows of a layer's `table`, each with a value for each output channel.
-enum TableRow { kScale, kBias, kLow, kHigh, kSlope, kOffset, kGain, kShift, kTableRows };
+enum TableRow { kScale, kBias, kLow, kHigh, kSlope, kOffset, kGain, kShift, kLast, kTableRows };
 
 struct MapAxis {
   int64_t input = 1, kernel = 1, stride = 1, dilation = 1, pad = 0;

@@ -257,7 +257,7 @@ ONNXDROP_TARGET ONNXDROP_APART void finish(const LayerCall& call, const Levels& 
       if constexpr (kFromLevels) value = converted(plus(as_ints(value), offsets));
       value = plus(multiply_add(value, row[kScale], row[kBias]), load(addend + pixel->addend, lanes));
       value = multiply_add(activated<kActivation>(value, row), row[kGain], row[kShift]);
-      store(y + pixel->y, times(value, load(factors + pixel->factors, lanes)), lanes);
+      store(y + pixel->y, multiply_add(value, load(factors + pixel->factors, lanes), row[kLast]), lanes);
     }
   }
 }

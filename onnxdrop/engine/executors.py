@@ -15,7 +15,7 @@ import numpy as np
 from onnx import TensorProto
 
 from onnxdrop.engine.buckets import alike, padded_texts, trial_texts
-from onnxdrop.engine.buffered import BufferedExecutor, Scratch, has_large_outputs
+from onnxdrop.engine.buffered import BufferedExecutor, Scratch, is_buffered
 from onnxdrop.engine.drawing import DrawingRun
 from onnxdrop.engine.executor import Executor, MistracedError
 from onnxdrop.engine.layout import TOGETHER, Layout
@@ -209,7 +209,7 @@ class Executors:
                 kind: Callable[..., Executor] = Executor
                 if numeric and program.outputs and self._device.name == "cuda":
                     kind = ResidentExecutor
-                elif numeric and self._device.name == "cpu" and has_large_outputs(program):
+                elif numeric and self._device.name == "cpu" and is_buffered(program, self._settings.threads):
                     kind = partial(BufferedExecutor, scratch=self._scratch)
                 elif self._device.name == "cpu" and takes_single_samples(program):
                     kind = StackedExecutor

@@ -11,7 +11,8 @@ from onnx import NodeProto, TensorProto, TypeProto, ValueInfoProto, helper, nump
 
 # Values are followed up to this many elements: enough for any arithmetic on shapes.
 SMALL: Final = 64
-_FOLLOWED: Final = (TensorProto.BOOL, TensorProto.INT32, TensorProto.INT64, TensorProto.FLOAT, TensorProto.DOUBLE)
+_FLOATS: Final = (TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE)
+_FOLLOWED: Final = (TensorProto.BOOL, TensorProto.INT32, TensorProto.INT64, *_FLOATS)
 
 
 @dataclass(frozen=True, eq=False)

@@ -65,10 +65,11 @@ class Model:
             return [data]
         return wire.rewrite(memoryview(data), lambda start, end: data.find(marker, start, end) >= 0, restore)
 
-    def for_runtime(self) -> tuple[bytes, Path | None]:
+    def for_runtime(self, aside: dict[str, NDArray[Any]] | None = None) -> tuple[bytes, Path | None]:
         """The serialised model, and the folder in which a runtime finds its external data, if it has any.
 
         The initializers of a large file are not copied: they become external data that lies in that file.
+        Nor are those that a pass made, if there is an `aside` to put their arrays in. The runtime must be given those.
         """
         model = self.copy()
         folder = None
@@ -85,6 +86,10 @@ class Model:
             folder = file.parent
             for tensor in model.proto.graph.initializer:
                 self.store.point_into_file(tensor, file.name)
+        for tensor in model.proto.graph.initializer:
+            if aside is not None and (values := self.store.array_of(tensor)) is not None:
+                aside[tensor.name] = values
+                external.point(tensor, location="aside")
         pieces = model.pieces()
         if sum(map(len, pieces)) > MAX_PROTO_BYTES:
             raise ModelError("a model over 2 GB cannot run from memory. Save it with external data, and give its path.")

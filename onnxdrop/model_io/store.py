@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Final
 
-from onnx import TensorProto
+import numpy as np
+from numpy.typing import NDArray
+from onnx import TensorProto, helper, numpy_helper
 
 from onnxdrop.errors import ModelError
 from onnxdrop.model_io import external
@@ -33,9 +35,18 @@ class Store:
     """Holds the raw data of the tensors that a model's proto has only placeholders for."""
 
     def __init__(self) -> None:
-        self._buffers: list[bytes | mmap.mmap] = []
+        self._buffers: list[bytes | mmap.mmap | NDArray[Any]] = []
         self._held: list[_Held] = []
         self._mapped: tuple[Path, int, tuple[int, int]] | None = None
+        # It closes the file's descriptor.
+        self._parent: Store | None = None
+
+    def branch(self) -> "Store":
+        """One that holds the same, and whose further tensors are freed with it."""
+        branch = Store()
+        branch._buffers, branch._held = list(self._buffers), list(self._held)
+        branch._mapped, branch._parent = self._mapped, self
+        return branch
 
     def open(self, path: Path) -> memoryview:
         """Take in a model's file, as the first buffer."""
@@ -71,6 +82,20 @@ class Store:
             tensor.ClearField("raw_data")
             self._replace(tensor, len(self._buffers) - 1, 0, len(data))
 
+    def tensor_of(self, values: NDArray[Any], name: str) -> TensorProto:
+        """A new tensor of numbers. A large one is a placeholder, and `values` must then stay as it is."""
+        if values.nbytes < HELD_FROM_BYTES:
+            return numpy_helper.from_array(values, name)
+        tensor = TensorProto(name=name, data_type=helper.np_dtype_to_tensor_dtype(values.dtype), dims=values.shape)
+        self._buffers.append(np.ascontiguousarray(values))
+        self._replace(tensor, len(self._buffers) - 1, 0, values.nbytes)
+        return tensor
+
+    def array_of(self, tensor: TensorProto) -> NDArray[Any] | None:
+        """What `tensor_of` was given, if it made this placeholder."""
+        buffer = self._buffers[held.buffer] if (held := self._find(tensor)) else None
+        return buffer if isinstance(buffer, np.ndarray) else None
+
     def __len__(self) -> int:
         return len(self._held)
 
@@ -97,12 +122,12 @@ class Store:
 
     def point_into_file(self, tensor: TensorProto, name: str) -> None:
         """Turn a placeholder into ordinary external data, in the model's own file."""
-        if held := self._find(tensor):
+        if (held := self._find(tensor)) and held.buffer == 0:
             external.point(tensor, location=name, offset=held.start, length=held.end - held.start)
 
     def __getstate__(self) -> dict[str, Any]:
-        buffers = [each if isinstance(each, bytes) else bytes(self.file()) for each in self._buffers]
-        return {"_buffers": buffers, "_held": self._held, "_mapped": None}
+        buffers = [bytes(self.file()) if isinstance(each, mmap.mmap) else each for each in self._buffers]
+        return {"_buffers": buffers, "_held": self._held, "_mapped": None, "_parent": None}
 
     def _replace(self, tensor: TensorProto, buffer: int, start: int, end: int) -> None:
         self._held.append(_Held(buffer, start, end, tensor.HasField("data_location")))
@@ -121,7 +146,8 @@ class Store:
             status = os.fstat(descriptor)
             if (status.st_size, status.st_mtime_ns) != signature:
                 raise ModelError(f"{path} has been overwritten since it was loaded. Load it again.")
-        return memoryview(self._buffers[buffer])
+        data = self._buffers[buffer]
+        return data.data.cast("B") if isinstance(data, np.ndarray) else memoryview(data)
 
 
 def _is_plain(tensor: TensorProto) -> bool:

@@ -3,7 +3,7 @@
 The last inputs of each are the parts of `X` [samples, one to three axes of pixels, channels], which it joins along the
 channels. It sums over a window, and then gives
 
-    (activation(sums * scale + bias + addend) * gain + shift) * factors
+    (activation(sums * scale + bias + addend) * gain + shift) * factors + last
 
 `table` has a value of each `Row` for each output channel. `addend` and `factors` have the output's rank and channels,
 and are otherwise broadcast with it. The kernels fuse each multiplication with its addition, so their last bits differ
@@ -38,6 +38,7 @@ class Row(enum.IntEnum):
     OFFSET = 5
     GAIN = 6
     SHIFT = 7
+    LAST = 8
 
 
 class Activation(enum.IntEnum):
@@ -109,7 +110,7 @@ class _Layer:
         return sums.reshape(samples, *sizes, columns)[:, *kept]  # type: ignore[no-any-return]
 
     def finish(self, sums: NDArray[Any], table: Floats, addend: Floats, factors: Floats) -> Floats:
-        scale, bias, low, high, slope, offset, gain, shift = table
+        scale, bias, low, high, slope, offset, gain, shift, last = table
         curves: list[Callable[[Floats], NDArray[Any]]] = [
             lambda x: np.minimum(np.maximum(x, low), high),
             lambda x: np.minimum(x, 0) * slope + np.maximum(x, 0),
@@ -117,7 +118,8 @@ class _Layer:
             lambda x: x / (1 + np.exp(np.minimum(-x, 88))),
         ]
         with np.errstate(invalid="ignore"):
-            return np.asarray((curves[self.activation](sums * scale + bias + addend) * gain + shift) * factors, "f")
+            activated = curves[self.activation](sums * scale + bias + addend)
+            return np.asarray((activated * gain + shift) * factors + last, np.float32)
 
 
 def convolve(table: Floats, addend: Floats, factors: Floats, panels: Floats, *parts: Floats, **given: Any) -> Floats:

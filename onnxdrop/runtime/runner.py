@@ -28,7 +28,8 @@ class Runner:
 
     def __init__(self, model: model_io.Model, device: Device, threads: int | None) -> None:
         model = placement.with_named_nodes(model) if device.name == "cuda" else model
-        data, folder = model.for_runtime()
+        made: dict[str, NDArray[Any]] = {}
+        data, folder = model.for_runtime(made if device.name == "cpu" else None)
         if threads and threads > (os.cpu_count() or 1):
             _try_threads(threads)
         options = onnxruntime.SessionOptions()
@@ -40,6 +41,10 @@ class Runner:
         # A pattern is one block for each shape, on top of the arena's own, and shapes vary here.
         options.enable_mem_pattern = False
         options.add_session_config_entry(placement.RECORD, str(int(device.name == "cuda")))
+        # The session may go on reading these.
+        self._made = [onnxruntime.OrtValue.ortvalue_from_numpy(values) for values in made.values()]
+        if made:
+            options.add_external_initializers(list(made), self._made)
         if folder is not None:
             options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
         try:

@@ -11,7 +11,7 @@ from tests.mc.test_plans import assert_same, sampled
 
 
 def buffered(monkeypatch, pairs):
-    monkeypatch.setattr(executors, "has_large_outputs", lambda program: program.plan.kind == "folded")
+    monkeypatch.setattr(executors, "is_buffered", lambda program, _: program.plan.kind == "folded")
     monkeypatch.setattr(Plan, "cached_pairs", pairs)
 
 
@@ -35,8 +35,20 @@ def test_the_statistics_of_a_map_are_those_of_any_batch(monkeypatch, options):
     assert {type(each) for each in mc.predictor.engine._executors._executors.values()} == {BufferedExecutor}
     mc.run(feeds)
 
-    monkeypatch.setattr(executors, "has_large_outputs", lambda _: False)
+    monkeypatch.setattr(executors, "is_buffered", lambda *_: False)
     other = by_position(source, 25, **options)
     np.testing.assert_allclose(plain, other.run_plain(feeds)["logits"][1:2], atol=1e-5)
     for field, values in other.run(feeds)["logits"].fields().items():
         np.testing.assert_allclose(getattr(found, field), values, atol=1e-5, err_msg=field)
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_threads_that_take_whole_runs_of_a_convolutional_net_change_no_bit(rows):
+    text = """g (float[N,16,H,W] x) => (float[N,2,1,1] logits) {
+        d = Dropout(x) c = Conv(d, w) r = Relu(c) e = Dropout(r) m = GlobalAveragePool(e) logits = Conv(m, v)
+    }"""
+    source, feeds = model(text, w=(16, 16, 3, 3), v=(2, 16, 1, 1)), {"x": normal(rows, 16, 48, 48)}
+    one, three = (by_position(source, 25, threads=threads) for threads in (1, 3))
+    wanted, found = (each.run(feeds, keep_samples=True)["logits"] for each in (one, three))
+    assert [each._lanes for each in three.predictor.engine._executors._executors.values()] == [3]
+    np.testing.assert_array_equal(found.samples, wanted.samples)

@@ -3,6 +3,7 @@ import itertools
 import os
 import pickle
 import random
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -340,3 +341,15 @@ def test_damaged_bytes_give_a_result_or_one_of_our_errors(tmp_path):
         except OnnxdropError:
             refused += 1
     assert 50 < refused < 400
+
+
+def test_weights_that_a_pass_makes_are_saved_pickled_and_freed_with_their_model():
+    source, values = load("models/digits.onnx"), np.arange(1 << 14, dtype=np.float32).reshape(128, 128).T
+    before, changed = len(source.store), replace(source.copy(), store=source.store.branch())
+    changed.proto.graph.initializer.append(changed.store.tensor_of(values, "made"))
+    assert len(source.store) == before == len(changed.store) - 1
+    for proto in (pickle.loads(pickle.dumps(changed)).to_proto(), onnx.load_from_string(changed.for_runtime()[0])):
+        np.testing.assert_array_equal(numpy_helper.to_array(proto.graph.initializer[-1]), values)
+    aside = {}
+    assert len(changed.for_runtime(aside)[0]) < len(changed.for_runtime()[0]) - values.nbytes + 100
+    np.testing.assert_array_equal(aside["made"], values)

@@ -45,9 +45,9 @@ def every_processor(tmp_path_factory):
 def inputs_of(op_type, kernel, x, rng=None):
     """The operator's inputs and window. Without `rng`, it adds nothing to the convolution."""
     columns, further = len(kernel.bias), []
-    table = np.float32([[1], [0], [-np.inf], [np.inf], [0], [0], [1], [0]]).repeat(columns, 1)
+    table = np.float32([[1], [0], [-np.inf], [np.inf], [0], [0], [1], [0], [0]]).repeat(columns, 1)
     if rng:
-        table = np.float32(rng.normal(size=table.shape) + np.c_[[0, 0, -2, 2, 0, 0, 0, 0]])
+        table = np.float32(rng.normal(size=table.shape) + np.c_[[0, 0, -2, 2, 0, 0, 0, 0, 0]])
     if op_type == schema.CONVOLVE_LEVELS:
         levels, steps, input_scales = kernel.rounded()
         kernel = replace(kernel, values=levels)
@@ -161,7 +161,7 @@ def test_no_samples(native):
 @pytest.mark.parametrize(
     ("place", "shape", "attributes", "message"),
     [
-        (0, (7, 4), {}, "table must have 8 rows"),
+        (0, (7, 4), {}, "table must have 9 rows"),
         (1, (1, 2, 4), {}, "addend has the shape"),
         (2, (1, 1, 1), {}, "factors has the shape"),
         (3, (1, 1, 1, 3, 8, 15), {}, "panels must have the shape"),

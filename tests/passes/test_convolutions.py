@@ -113,6 +113,7 @@ NORM = "BatchNormalization (%s, w8, p8, w8, p8)"
     [
         f"a = {NORM % 'c'} b = Relu (a) y = drop(b)",
         f"a = Relu (c) b = {NORM % 'a'} y = drop(b)",
+        f"a = Relu (c) b = drop(a) y = {NORM % 'b'}",
         "a = drop(c) y = LeakyRelu <alpha = 0.3> (a)",
         "a = Add (d, c) b = Relu (a) y = drop(b)",
         "a = Sub (w8_1_1, c) b = Div (a, p1_8_1_1) y = Clip (b, zero, three)",
@@ -136,6 +137,7 @@ STAYING_LAST = [
     "a = Relu (c) b = Relu (a) e = HardSigmoid (b) m = Mul (e, six)",
     "a = drop(c) m = Clip (a, zero, three)",
     "a = Mul (c, d) m = Relu (a)",
+    "a = drop(c) b = Sub (a, three) m = Relu (b)",
     "a = Add (c, d) b = Mul (a, three) m = Relu (b)",
     "a = Sigmoid (c) b = Mul (a, c) m = Add (b, a)",
     "a = Add (c, three) b = Clip (a, zero, top) e = Add (b, six) m = Mul (c, e)",
@@ -150,6 +152,9 @@ STAYING_LAST = [
     "a = Concat <axis = -3> (d, c) b = drop(a) e, f = Split <axis = 1, num_outputs = 2> (b) m = Add (e, f)",
     "a = Slice (c, starts, ends, axes) b = Concat <axis = 1> (a, a) e = Concat <axis = 3> (b, b) m = drop(e)",
     'a = Pad <mode = "reflect"> (c, pads) m = drop(a)',
+    "m = Pad (c, pads, three)",
+    "a = Neg (pads) m = Pad (c, a)",
+    "a = Transpose <perm = [0, 2, 3, 1]> (c) b = Concat <axis = 2> (a, a) m = Transpose <perm = [0, 3, 1, 2]> (b)",
     "a = MaxPool <kernel_shape = [3, 2], strides = [2, 2], pads = [1, 0, 1, 1], ceil_mode = 1> (c) m = drop(a)",
     'm = MaxPool <kernel_shape = [3, 2], strides = [2, 2], auto_pad = "SAME_UPPER"> (c)',
     "m = MaxPool <kernel_shape = [2, 2], strides = [2, 3], ceil_mode = 1> (c)",
@@ -199,6 +204,19 @@ def test_resizing_the_channels_and_in_an_old_opset():
     assert fused(f"{FIRST} a = Resize (c, none, none, sizes) y = drop(a)", opset=11, **given)[schema.RESAMPLE] == 1
 
 
+def test_zeros_around_a_map_become_part_of_the_window():
+    body = f"{FIRST} twice = Add (pads, pads) a = Pad (c, twice, zero) y = Conv <pads = [1, 0, 0, 2]> (a, w3_8_3_3)"
+    assert "Pad" not in fused(body, **SIZES)
+
+
+def test_a_net_that_keeps_its_own_channels_last_moves_none():
+    body = f"""{FIRST} a = Transpose <perm = [0, 2, 3, 1]> (c) b = {DROP} <shared_axes = [1, 2]> (a, ratio, keys, on)
+        e = Transpose <perm = [0, 3, 1, 2]> (b) f = MaxPool <kernel_shape = [2, 2]> (e) g = Conv (f, w3_8_1_1)
+        y = Transpose <perm = [0, 2, 3, 1]> (g)"""
+    found = fused(body)
+    assert (found["Transpose"], found[schema.CHANNELS_FIRST], found[schema.CHANNELS_LAST]) == (0, 0, 1)
+
+
 def test_what_no_dropout_feeds_and_what_is_not_finite_stay():
     weights = np.full((8, 8, 1, 1), np.inf, np.float32)
     model = build("a = Conv (x, w8_8_1_1) b = Conv (d, bad) y = Add (a, b)", (2, 8, 4, 4), bad=weights)
@@ -208,7 +226,7 @@ def test_what_no_dropout_feeds_and_what_is_not_finite_stay():
 def test_the_definitions_run_a_rewritten_model():
     model = build(f"{FIRST} a = Conv (c, w64_8_1_1) b = Relu (a) y = Conv (b, w64_64_3_3)", (2, 8, 5, 5))
     rounded, x = with_precision(model, "int8")[0], normal(2, 8, 5, 5)
-    assert operators(rounded)[schema.CONVOLVE_LEVELS] == 2
+    assert operators(rounded)[schema.CONVOLVE_LEVELS] == 1
     [expected] = ReferenceEvaluator(rounded.to_proto(), new_ops=OPERATORS).run(None, {"x": x})
     np.testing.assert_allclose(run(rounded, x), expected, atol=0.02)
 

@@ -5,10 +5,10 @@ import onnx
 import pytest
 
 import onnxdrop
-from onnxdrop.passes.precision import with_precision
+from onnxdrop.passes.precision import conv, with_precision
 from onnxdrop.runtime.providers import Device
 from onnxdrop.runtime.runner import Runner
-from tests import real_models
+from tests import gallery, real_models
 
 
 def run(model, feeds):
@@ -42,3 +42,27 @@ def test_half_precision_is_far_from_overflowing(name, products):
     assert "BatchNormalization" not in {node.op_type for node in changed.proto.graph.node}
     assert np.max([np.abs(results[name]).max() for name in made]) < np.finfo(np.float16).max / 16
     np.testing.assert_allclose(results["logits"], exact, atol=0.01 * np.abs(exact).max())
+
+
+CONVOLUTIONAL = {
+    "a U-Net from Keras": lambda: (*gallery.cloud_unet(), 0.1),
+    "ResNet-50": lambda: (real_models.resnet50(), {"pixel_values": 4 * gallery.photo(224) - 2}, 0.02),
+    "YOLOv8": lambda: (gallery.fetch("320n.onnx"), gallery.inputs("320n.onnx"), 0.02),
+    "PP-OCR": lambda: (gallery.fetch(name := "ch_PP-OCRv4_det_infer.onnx"), gallery.inputs(name), 0.01),
+}
+
+
+@pytest.mark.parametrize("name", CONVOLUTIONAL)
+def test_published_convolutional_nets_keep_their_samples(name, monkeypatch):
+    path, feeds, rate = CONVOLUTIONAL[name]()
+
+    def sampled(precision, has_kernels):
+        monkeypatch.setattr(conv, "has_vector_kernels", lambda: has_kernels)
+        sampler = onnxdrop.MonteCarlo(path, sites="conv", rate=rate, samples=8, precision=precision)
+        return next(iter(sampler.run(feeds).values()))
+
+    wanted, fused, rounded = sampled("exact", False), sampled("exact", True), sampled("int8", True)
+    spread = np.linalg.norm(wanted.std)
+    assert 0 < np.linalg.norm(fused.mean - wanted.mean) < 1e-4 * spread
+    assert 1e-3 * spread < np.linalg.norm(rounded.mean - wanted.mean) < 0.2 * spread
+    assert np.linalg.norm(rounded.std) == pytest.approx(spread, rel=0.15)

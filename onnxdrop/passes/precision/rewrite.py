@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections import ChainMap, Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Final
 
 from numpy.typing import NDArray
@@ -12,9 +12,10 @@ from onnx import GraphProto, NodeProto, TensorProto, checker, helper, numpy_help
 
 from onnxdrop import model_io, schema
 from onnxdrop.graph import flow
-from onnxdrop.graph.facts import Fact, attribute
+from onnxdrop.graph.facts import UNKNOWN, Fact, attribute
 from onnxdrop.graph.names import Names
 from onnxdrop.graph.protos import subgraphs
+from onnxdrop.graph.trace import Tracer
 from onnxdrop.graph.value_info import declare_dropouts
 
 # The first in which a weight need not be an input too.
@@ -58,13 +59,14 @@ class Rewrite:
     """
 
     def __init__(self, model: model_io.Model, precision: str) -> None:
-        self.model = model.copy()
+        self.model = replace(model.copy(), store=model.store.branch())
         self.proto = self.model.proto
         self._stem = f"{schema.PREFIX}{precision}."
         self._names = Names(lambda: _names(model.proto.graph))
         self._before = _read(self.proto.graph)
         self._stored = 0
         self._inferred = model.proto.graph
+        self._traced: dict[str, Fact] = {}
         self.facts: ChainMap[str, Fact] = ChainMap()
         self.tape = flow.Tape(model.proto, model.proto.graph.node, f"{precision}.map")
 
@@ -73,6 +75,11 @@ class Rewrite:
         declare_dropouts(self.proto)
         with contextlib.suppress(shape_inference.InferenceError, checker.ValidationError, RuntimeError, ValueError):
             self._inferred = shape_inference.infer_shapes(self.proto, data_prop=True).graph
+        # PyTorch spells a constant padding in a dozen nodes, whose values ONNX does not follow.
+        nodes = self.proto.graph.node
+        if sizes := [name for node in flow.nested(nodes) if flow.is_standard(node, "Pad") for name in node.input[1:]]:
+            traced = Tracer(self.proto).run({}, flow.needed(flow.in_order(nodes), sizes))
+            self._traced = {name: traced[name] for name in sizes if traced.get(name, UNKNOWN).value is not None}
 
     def name(self, what: str) -> str:
         return self._names.fresh(self._stem + what)
@@ -82,7 +89,7 @@ class Rewrite:
 
     def store(self, what: str, values: NDArray[Any]) -> str:
         """A new weight, in the main graph, where every subgraph sees it."""
-        self.proto.graph.initializer.append(numpy_helper.from_array(values, name := self.name(what)))
+        self.proto.graph.initializer.append(self.model.store.tensor_of(values, name := self.name(what)))
         return name
 
     def derived(self, name: str, values: NDArray[Any]) -> Weight:
@@ -100,7 +107,7 @@ class Rewrite:
             weights.update({tensor.name: self._weight(tensor) for tensor in graph.initializer})
             for node in nodes:
                 weights.update(dict.fromkeys(node.output, self._passed_on(node, weights)))
-            self.facts = self.facts.new_child(_facts(inferred))
+            self.facts = self.facts.new_child(_facts(inferred) | (self._traced if graph is self.proto.graph else {}))
             for node, twin in zip(graph.node, inferred.node, strict=True):
                 for (_, inner), (_, source) in zip(subgraphs(node.attribute), subgraphs(twin.attribute), strict=True):
                     visit(inner, source, weights)

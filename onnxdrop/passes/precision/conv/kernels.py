@@ -16,8 +16,8 @@ from onnxdrop.reference.conv import LARGEST_SETTING, PAIR_BOUND, Padding
 from onnxdrop.reference.int8 import DEPTH_RUN, LEAST_REACH, PANEL_COLUMNS, Floats
 
 CONVOLUTIONS: Final = ("Conv", "ConvTranspose")
-# With fewer products for each value that a layer reads or writes, rounding costs what 8 bits save.
-_LEAST_REUSE: Final = 32
+# With fewer products for each value that a layer reads or writes, 8 bits save little time, and cause the most error.
+_LEAST_REUSE: Final = 50
 # With more products, a sum might not fit 32 bits.
 _MOST_DEPTH: Final = 1 << 16
 _PADDINGS: Final = {b"SAME_UPPER": Padding.SAME_UPPER, b"SAME_LOWER": Padding.SAME_LOWER}

@@ -1,6 +1,6 @@
 """One fused operator, while it can still take in the nodes that follow it.
 
-It computes `(activation(sums * scale + bias + addend) * gain + shift) * factors`. Each `take` says whether its step
+It computes `(activation(sums * scale + bias + addend) * gain + shift) * factors + last`. Each `take` says whether its step
 comes after those that the layer already has, and adds it if so.
 """
 
@@ -113,12 +113,13 @@ class Layer:
         return other.name
 
     def _take_affine(self, step: Affine) -> bool:
-        if self.factors:
-            return False
-        rows = [Row.SCALE, Row.BIAS] if self._stage == _Stage.SUMMED else [Row.GAIN, Row.SHIFT]
+        if self._stage == _Stage.SUMMED and not self.factors:
+            rows = [Row.SCALE, Row.BIAS]
+        else:
+            rows = [Row.GAIN, Row.SHIFT, Row.LAST] if self.factors else [Row.GAIN, Row.SHIFT]
+            self._stage = _Stage.SCALED
         self.table[rows] *= np.asarray(step.scale)
-        self.table[rows[1]] += np.asarray(step.shift)
-        self._stage = _Stage.SUMMED if self._stage == _Stage.SUMMED else _Stage.SCALED
+        self.table[rows[-1]] += np.asarray(step.shift)
         return True
 
     def _take_curve(self, step: Curve) -> bool:

@@ -17,9 +17,10 @@ from onnxdrop import schema
 from onnxdrop.graph import flow
 from onnxdrop.graph.facts import attribute
 from onnxdrop.passes.precision.conv.endings import Endings
-from onnxdrop.passes.precision.conv.kernels import Kernel, Window, after_dropout, window_of
+from onnxdrop.passes.precision.conv.kernels import CONVOLUTIONS, Kernel, Window, after_dropout, window_of
 from onnxdrop.passes.precision.conv.layer import Affine, Layer, Map
 from onnxdrop.passes.precision.conv.maps import Maps, to_first, to_last
+from onnxdrop.passes.precision.conv.pads import with_pads_merged
 from onnxdrop.passes.precision.rewrite import Rewrite, Weights, count_readers
 
 _BY_VALUE: Final = (
@@ -27,6 +28,7 @@ _BY_VALUE: Final = (
     *("Sigmoid", "HardSigmoid", "HardSwish", "Swish", "Tanh", "Erf", "Exp", "Log", "Sqrt", "Neg", "Abs", "Reciprocal"),
 )
 _BROADCASTING: Final = ("Add", "Sub", "Mul", "Div", "Pow", "Sum", "Mean", "Min", "Max", "PRelu")
+_POOLS: Final = ("MaxPool", "AveragePool")
 _GLOBAL_POOLS: Final = {"GlobalAveragePool": "ReduceMean", "GlobalMaxPool": "ReduceMax"}
 _REDUCTIONS: Final = ("ReduceMean", "ReduceMax", "ReduceMin", "ReduceSum")
 
@@ -39,6 +41,7 @@ class FusedLayers:
         self._rewrite, self._rounds = rewrite, rounds
 
     def convert(self, graph: GraphProto, nodes: list[NodeProto], weights: Weights) -> list[NodeProto]:
+        nodes = with_pads_merged(graph, nodes, self._rewrite.facts)
         rules = _Rules(self._rewrite, graph, nodes, weights, self._rounds)
         written = rules.apply()
         self.count += sum(node.op_type == schema.CONVOLVE_LEVELS for node in written)
@@ -60,22 +63,24 @@ class _Rules:
         self._tape, uses = rewrite.tape, count_readers(graph, nodes)
         self._maps, self._endings = Maps(rewrite, self._tape, weights, uses), Endings(rewrite, nodes, weights, uses)
         self._sampled = after_dropout(nodes)
+        self._windowed = {node.input[0] for node in nodes if flow.is_standard(node, *CONVOLUTIONS, *_POOLS)}
         self._taken: set[str] = set()
         self._by_operator: dict[str, Callable[[NodeProto, Map], bool]] = {
             **dict.fromkeys(_BY_VALUE, self._by_value),
             **dict.fromkeys([*_GLOBAL_POOLS, *_REDUCTIONS], self._reduction),
-            **dict.fromkeys(("MaxPool", "AveragePool"), self._pool),
+            **dict.fromkeys(_POOLS, self._pool),
             "Split": self._split,
             "Slice": self._slice,
             "Pad": self._pad,
             "Resize": self._resize,
             "Shape": self._shape,
+            "Transpose": self._to_last,
         }
 
     def apply(self) -> list[NodeProto]:
-        self._tape.nodes = []
+        self._tape.nodes, rules = [], (self._convolution, self._on_maps, self._from_last)
         for node in self._nodes:
-            if self._taken.isdisjoint(node.output) and not self._convolution(node) and not self._on_maps(node):
+            if self._taken.isdisjoint(node.output) and not any(rule(node) for rule in rules):
                 for name in flow.reads(node):
                     self._maps.restore(name)
                 self._tape.nodes.append(node)
@@ -303,6 +308,23 @@ class _Rules:
         made = self._maps.add(node.output[0], Map("", x.rank, channels or None))
         coordinates = tape.op("Concat", *lines, axis=1)
         tape.op(schema.RESAMPLE, source.name, sizes, coordinates, output=made.name, domain=schema.MC_DOMAIN)
+        return True
+
+    def _to_last(self, node: NodeProto, x: Map) -> bool:
+        """The model itself wants the channels last, as TensorFlow's exports do between their layers."""
+        if attribute(node, "perm") != to_last(x.rank):
+            return False
+        self._tape.op("Identity", self._maps.read(node.input[0], x.rank).name, output=node.output[0])
+        return True
+
+    def _from_last(self, node: NodeProto) -> bool:
+        if not flow.is_standard(node, "Transpose") or self._maps.get(node.input[0]):
+            return False
+        order, result = attribute(node, "perm", []), node.output[0]
+        is_read_as_map = result in self._sampled and result in self._windowed
+        if not is_read_as_map or order != to_first(len(order)) or self._maps.fact(result).dtype != TensorProto.FLOAT:
+            return False
+        self._maps.add(result, Map(node.input[0], len(order), None))
         return True
 
     def _shape(self, node: NodeProto, x: Map) -> bool:

@@ -1,0 +1,1 @@
+"""Thirty samples of convolutional nets with dropout throughout, in plain passes."""
