@@ -1,6 +1,6 @@
 """Peak memory and time of mc-infer on ever longer CSV files, and the speed of its CSV reader and writer.
 
-python -m benchmarks.streaming [--samples 4] [--formats csv npz]
+python -m benchmarks.streaming [memory] [formats] [parts] [--samples 4] [--formats csv npz]
 
 It needs the extra `parquet`.
 """
@@ -50,6 +50,24 @@ def whole_runs(folder: Path, samples: int, suffixes: list[str]) -> Iterator[tupl
             )
 
 
+def formats(folder: Path, count: int = 100_000) -> Iterator[tuple[object, ...]]:
+    """Whole commands with 30 samples. The digits are whole numbers, so they are also given seven significant digits."""
+    whole = write_rows(folder / "whole.csv", count)
+    values = np.loadtxt(whole, np.float32, delimiter=",")
+    np.save(folder / "rows.npy", values)
+    np.savetxt(folder / "decimals.csv", values + np.random.default_rng(0).random(values.shape), "%.7g", ",")
+    command = [sys.executable, "-m", "onnxdrop.cli", "mc-infer", MODELS / "digits.onnx", "--seed", 0, "-o"]
+
+    def job(source: str, suffix: str) -> Callable[[], object]:
+        return lambda: run_measured([*command, folder / f"results.{suffix}", folder / source])
+
+    pairs = [("rows.npy", "npz"), *(("whole.csv", each) for each in ("csv", "tsv", "jsonl", "json"))]
+    pairs += [("decimals.csv", "csv"), ("decimals.csv", "jsonl")]
+    times = race({f"{source} to {suffix}": job(source, suffix) for source, suffix in pairs}, 3, warm=False)
+    for name, seconds in times.items():
+        yield name, f"{seconds:.2f}", f"{seconds / times['rows.npy to npz']:.2f}"
+
+
 def parts(folder: Path, count: int = 20_000) -> Iterator[tuple[object, ...]]:
     """Reading and writing alone, on one thread. The peers hold the whole table, and guess nothing about the file."""
     pyarrow.set_cpu_count(1)
@@ -90,13 +108,18 @@ def parts(folder: Path, count: int = 20_000) -> Iterator[tuple[object, ...]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tables", nargs="*", default=["memory", "formats", "parts"])
     parser.add_argument("--samples", type=int, default=4, help="few, so that reading and writing show")
     parser.add_argument("--formats", nargs="*", default=["csv", "npz"], choices=["csv", "npz", "jsonl", "parquet"])
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        header = ("Output", "Rows", "Peak MiB", "Peak ratio", "Seconds", "µs a row")
-        print_table(header, whole_runs(Path(folder), arguments.samples, arguments.formats))
-        print_table(("CSV job", "µs a row", "NumPy", "Arrow", "Time / best peer's"), parts(Path(folder)))
+        if "memory" in arguments.tables:
+            header = ("Output", "Rows", "Peak MiB", "Peak ratio", "Seconds", "µs a row")
+            print_table(header, whole_runs(Path(folder), arguments.samples, arguments.formats))
+        if "formats" in arguments.tables:
+            print_table(("Job", "Seconds", "Times that on arrays"), formats(Path(folder)))
+        if "parts" in arguments.tables:
+            print_table(("CSV job", "µs a row", "NumPy", "Arrow", "Time / best peer's"), parts(Path(folder)))
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ cases = {
     "resnet": speed.resnet,
     "distilbert": speed.distilbert,
     "digits": speed.digits,
-    "segmentation": speed.segmentation,
+    "segmentation": lambda: (speed.segmentation(128), speed.segmentation(500)),
     "fallbacks": corners.fallbacks,
     "decoder": corners.merged_decoder,
     "starting": corners.starting,

@@ -84,6 +84,7 @@ def starting() -> None:
 
 def _start(path: Path, feeds: peers.Feeds, options: dict[str, Any]) -> list[str]:
     """Seconds. A later call is the fifth, as the first four may check the rate or the precision."""
+    peers.session(path)  # This brings the file into memory.
     marks = [time.perf_counter()]
     peers.session(path)
     marks.append(time.perf_counter())

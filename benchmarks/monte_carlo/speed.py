@@ -84,13 +84,14 @@ def digits() -> None:
         _compare(f"Digits, {count:,} row{'s' * (count > 1)}", close, {}, rounds=9)
 
 
-def segmentation() -> None:
+def segmentation(side: int = 128) -> None:
     """The statistics are most of the work here. The bare runs draw the samples on onnxdrop's Dropout, and keep none."""
     rng = np.random.default_rng(0)
-    graph = "g (float[N,16,128,128] x) => (float[N,21,128,128] logits) { d = Dropout(x) logits = Conv(d, w) }"
+    shape = f"{side},{side}"
+    graph = f"g (float[N,16,{shape}] x) => (float[N,21,{shape}] logits) {{ d = Dropout(x) logits = Conv(d, w) }}"
     model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 18]> {graph}')
     model.graph.initializer.append(onnx.numpy_helper.from_array(rng.standard_normal((21, 16, 1, 1), np.float32), "w"))
-    feeds = {"x": rng.standard_normal((1, 16, 128, 128), np.float32)}
+    feeds = {"x": rng.standard_normal((1, 16, side, side), np.float32)}
     mc = onnxdrop.MonteCarlo(model, peers.SAMPLES)
     bare = onnxdrop.InferenceSession(onnxdrop.enable(model).model.SerializeToString())
     exported = onnxdrop.InferenceSession(onnxdrop.mc_export(model).model.SerializeToString())
@@ -100,7 +101,7 @@ def segmentation() -> None:
         PLAIN: peers.plain(model, feeds),
         "30 bare runs, no statistics": lambda: [bare.run(None, feeds) and None for _ in range(peers.SAMPLES)],
     }
-    _compare("A 21-class map of 128 by 128", close, {}, rounds=15)
+    _compare(f"A 21-class map of {side} by {side}", close, {}, rounds=5)
 
 
 def _compare(title: str, close: Mapping[str, peers.Call], far: Mapping[str, peers.Call], rounds: int) -> None:

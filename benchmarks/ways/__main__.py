@@ -97,11 +97,12 @@ def ray(case: Case) -> Calls:
     from ray import data
 
     data.DataContext.get_current().enable_progress_bars = False
+    options = case.options | case.job.offline
     count = len(next(iter(case.columns.values())))
     rows = [{"row": at} | {name: values[at] for name, values in case.columns.items()} for at in range(count)]
     dataset, pool = data.from_items(rows, override_num_blocks=1).materialize(), data.ActorPoolStrategy(size=1)
     return (
-        lambda: onnxdrop.ray.sample(dataset, case.job.model, workers=1, **case.options).materialize(),
+        lambda: onnxdrop.ray.sample(dataset, case.job.model, workers=1, **options).materialize(),
         lambda: dataset.map_batches(_Actor, fn_constructor_args=case.peer, batch_size=256, compute=pool).materialize(),
     )
 
@@ -119,9 +120,8 @@ def best_copies(peer: ByHand, columns: dict[str, Any]) -> int:
     return int(min(times, key=times.__getitem__))
 
 
-def lines(tasks: list[str], ways: list[str], folder: Path) -> Iterator[list[object]]:
-    for task in tasks:
-        job = JOBS[task](folder)
+def lines(jobs: dict[str, Job], ways: list[str], folder: Path) -> Iterator[list[object]]:
+    for task, job in jobs.items():
         model = str(with_standard_dropout(job, folder / "peer.onnx"))
         for columns in (job.first(1), job.columns):
             copies = best_copies(ByHand(task, model, 1, job.tokenizer), columns)
@@ -148,8 +148,14 @@ def main() -> None:
     parser.add_argument("--tasks", nargs="*", default=list(JOBS), choices=list(JOBS))
     arguments = parser.parse_args()
     cluster = local_cluster if "ray" in arguments.ways else contextlib.nullcontext
-    with tempfile.TemporaryDirectory() as folder, cluster(Path(folder)):
-        print_table(["Task", "Model", "Rows", *arguments.ways], lines(arguments.tasks, arguments.ways, Path(folder)))
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        jobs = {task: JOBS[task](folder) for task in arguments.tasks}
+        for job in jobs.values():
+            # Whatever is downloaded must be here before the cluster cuts the connection.
+            _ = job.offline
+        with cluster(folder):
+            print_table(["Task", "Model", "Rows", *arguments.ways], lines(jobs, arguments.ways, folder))
 
 
 if __name__ == "__main__":

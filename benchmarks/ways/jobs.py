@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -37,12 +38,22 @@ class Job:
     def first(self, count: int | None) -> dict[str, Any]:
         return {name: values[:count] for name, values in self.columns.items()}
 
-    @property
+    @cached_property
     def tokenizer(self) -> str | None:
         from huggingface_hub import hf_hub_download
 
         name = self.options.get("tokenizer")
         return name and hf_hub_download(_VOCABULARIES.get(name, name), "tokenizer.json")
+
+    @cached_property
+    def offline(self) -> dict[str, Any]:
+        """Options that name the same files on this machine, for a cluster that reaches no other."""
+        from huggingface_hub import hf_hub_download
+
+        if not self.tokenizer:
+            return {}
+        names = {"class_names": hf_hub_download(real_models.NER, "config.json")} if "text" in self.columns else {}
+        return {"tokenizer": self.tokenizer, **names}
 
 
 # The checkpoint has no tokenizer.json, but uses the vocabulary of the model that it was tuned from.

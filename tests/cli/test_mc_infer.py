@@ -151,11 +151,11 @@ def test_a_mistake_is_one_error_and_no_file(cli, tmp_path, arguments, status, me
 @pytest.mark.parametrize("destination", [("--json",), ("-o", "a.npz")])
 def test_a_bad_last_row_leaves_no_partial_result(cli, tmp_path, monkeypatch, destination):
     monkeypatch.chdir(tmp_path)
-    rows = put(tmp_path, "rows.csv", DIGIT_ROWS.read_text() * 2 + "x," * 63 + "x\n")
+    rows = put(tmp_path, "rows.csv", DIGIT_ROWS.read_text() * 13 + "x," * 63 + "x\n")
     outcome = cli("mc-infer", DIGITS, rows, "--samples", 2, *destination)
     assert (outcome.status, outcome.out, list(tmp_path.glob("[!.]*"))) == (1, "", [rows])
     assert [path.name for path in tmp_path.glob(".*")] == [".a.npz.resume"] * ("-o" in destination)
-    assert "row 721" in outcome.err
+    assert "row 4681" in outcome.err
 
 
 @pytest.mark.parametrize("form", ["{}", "x={}"])
