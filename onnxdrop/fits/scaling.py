@@ -111,7 +111,7 @@ def choose_scaling(probs: Floats, labels: Ints, owner: Ints) -> Scaling:
     best: _Form = _no_fit
     plain = least = losses(best)
     has_errors = np.count_nonzero(probs[some].argmax(axis=2) != labels[some]) >= FEW_ERRORS
-    forms = (*_FORMS, *_FORMS_WITH_BIAS) if has_errors and is_affordable else _FORMS
+    forms: tuple[_Form, ...] = (*_FORMS, *_FORMS_WITH_BIAS) if has_errors and is_affordable else _FORMS
     for form in forms if rows.max() + 1 >= _FOLDS else ():
         found = losses(form)
         gains = (least - found).mean(axis=1)
@@ -201,7 +201,9 @@ def _temperature(probs: Floats, labels: Ints) -> Scaling:
 
 
 _FORMS: Final[tuple[_Form, ...]] = (_temperature, partial(fit_jointly, bias=False, votes=True))
-_FORMS_WITH_BIAS: Final = tuple(partial(fit_jointly, bias=True, votes=votes) for votes in (False, True))
+_FORMS_WITH_BIAS: Final[tuple[_Form, ...]] = tuple(
+    partial(fit_jointly, bias=True, votes=votes) for votes in (False, True)
+)
 
 
 def _cross_validated(form: _Form, probs: Floats, labels: Ints, rows: Ints) -> Floats:
