@@ -38,7 +38,7 @@ def describe(node: NodeProto) -> str:
 
 def reads(node: NodeProto, blind: Callable[[NodeProto], int | None] | None = None) -> list[str]:
     """A node's inputs, and the outer tensors that its subgraphs use. `blind` names a node's input to leave out."""
-    names = node.input[:]
+    names: list[str] = node.input[:]
     if blind and (skipped := blind(node)) is not None:
         del names[skipped : skipped + 1]
     if "" in names:
