@@ -4,6 +4,7 @@ import os
 import pickle
 import random
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -344,7 +345,10 @@ def test_damaged_bytes_give_a_result_or_one_of_our_errors(tmp_path):
 
 
 def test_weights_that_a_pass_makes_are_saved_pickled_and_freed_with_their_model():
-    source, values = load("models/digits.onnx"), np.arange(1 << 14, dtype=np.float32).reshape(128, 128).T
+    source, values = (
+        load(Path(__file__).parents[2] / "models" / "digits.onnx"),
+        np.arange(1 << 14, dtype=np.float32).reshape(128, 128).T,
+    )
     before, changed = len(source.store), replace(source.copy(), store=source.store.branch())
     changed.proto.graph.initializer.append(changed.store.tensor_of(values, "made"))
     assert len(source.store) == before == len(changed.store) - 1

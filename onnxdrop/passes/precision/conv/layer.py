@@ -1,7 +1,7 @@
 """One fused operator, while it can still take in the nodes that follow it.
 
-It computes `(activation(sums * scale + bias + addend) * gain + shift) * factors + last`. Each `take` says whether its step
-comes after those that the layer already has, and adds it if so.
+It computes `(activation(sums * scale + bias + addend) * gain + shift) * factors + last`. Each `take` says whether its
+step comes after those that the layer already has, and adds it if so.
 """
 
 import enum
