@@ -117,6 +117,9 @@ class _Api:
     def GetAllocatorWithDefaultOptions(self, out: int) -> int:
         return _store(out, 0)
 
+    def KernelContext_GetInputCount(self, context: int, out: int) -> int:
+        return _store(out, len(self.objects[context]["inputs"]))
+
     def KernelContext_GetInput(self, context: int, index: int, out: int) -> int:
         return _store(out, self.objects[context]["inputs"][index])
 

@@ -15,8 +15,11 @@ CUDA = "CUDAExecutionProvider"
 def test_every_operator_has_a_kernel_for_both_devices(cuda_library):
     operators = host.load(cuda_library).operators
     on_cpu, on_cuda = ({key[1:] for key in operators if key[0] == provider} for provider in (CPU, CUDA))
-    # Products of 8 bits are for the CPU alone.
-    assert {name for _, name, _ in on_cpu ^ on_cuda} == {"QuantizeRows", "Rescale", "MultiplyLevels"}
+    # Products of 8 bits and the fused layers are for the CPU alone.
+    assert {name for _, name, _ in on_cpu ^ on_cuda} == {
+        *("QuantizeRows", "Rescale", "MultiplyLevels"),
+        *("Convolve", "ConvolveLevels", "ConvolveChannels", "PoolMaximum", "Resample", "ChannelsLast", "ChannelsFirst"),
+    }
     assert {name for _, name, _ in on_cuda} >= {"Dropout", "DropoutGrad", "DropoutMask", "DropoutApply", "Seed"}
 
 

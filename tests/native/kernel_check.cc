@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/philox.h"
+#include "cpu/conv.h"
 #include "cpu/dropout.h"
 #include "cpu/instruction_set.h"
 #include "cpu/int8.h"
@@ -133,6 +134,34 @@ void check_int8() {
   for (const float value : y) digest = digest * 1099511628211 + bit_cast<uint32_t>(value);
 }
 
+// The digest alone says whether each kind of layer is computed alike.
+void check_layer(LayerKind kind, Activation activation) {
+  constexpr int64_t kSide = 5, kChannels = 21, kTaps = 9;
+  const auto filled = [](int64_t count) {
+    std::vector<float> values(count);
+    for (int64_t i = 0; i < count; ++i) values[i] = static_cast<float>(i * i % 101 - 50) / 37;
+    return values;
+  };
+  const auto x = filled(kSide * kSide * kChannels), table = filled(kTableRows * kChannels);
+  const auto weights = filled(panel_count(kChannels) * kTaps * (kChannels + kDepthRun) * kPanelColumns);
+  std::vector<int8_t> levels;
+  for (const float weight : weights) levels.push_back(static_cast<int8_t>(weight * 40));
+  const std::vector<int32_t> column_sums(kChannels, 3);
+  std::vector<float> y(x.size());
+
+  LayerCall call{};
+  call.kind = kind, call.activation = activation;
+  call.samples = call.groups = 1, call.channels = call.columns = kChannels;
+  call.axes[1] = call.axes[2] = {kSide, 3, 1, 1, 1, kSide, 1, 0, kSide};
+  call.sources = {{x.data(), 0, kChannels}};
+  call.panels = kind == LayerKind::kLevels ? static_cast<const void*>(levels.data()) : weights.data();
+  call.table = call.addend.data = call.factors.data = call.input_scales = table.data();
+  call.column_sums = column_sums.data(), call.y = y.data();
+  cpu::conv_kernels().layer(call, {});
+  require(y != std::vector<float>(y.size()), "a layer's result");
+  for (const float value : y) digest = digest * 1099511628211 + bit_cast<uint32_t>(value);
+}
+
 void check_all() {
   check_philox({0, 0, 0, 0}, {0, 0}, {0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8});
   check_philox({~0u, ~0u, ~0u, ~0u}, {~0u, ~0u}, {0x408F276D, 0x41C83B0E, 0xA20BC7C6, 0x6D5451FD});
@@ -159,6 +188,11 @@ void check_all() {
     }
   }
   check_int8();
+  for (const LayerKind kind : {LayerKind::kDense, LayerKind::kLevels, LayerKind::kDepthwise, LayerKind::kMaximum}) {
+    for (int activation = 0; activation < kActivationCount; ++activation) {
+      check_layer(kind, static_cast<Activation>(activation));
+    }
+  }
   std::printf("%s %016llx\n", cpu::name_of(cpu::instruction_set()), static_cast<unsigned long long>(digest));
 }
 
