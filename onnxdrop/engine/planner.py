@@ -68,7 +68,7 @@ class Planner:
             found = self._on_branches[taken] = copy.copy(self)
             found.prepared = self.prepared.on_branches(laid_out)
             found.finder = self.finder.on_branches(found.prepared, Probe(found.prepared, self.settings.threads))
-            found._had_hidden_sites, found._latest = self.prepared.hidden_sites, {}
+            found._had_hidden_sites, found._latest, found._on_branches = self.prepared.hidden_sites, {}, {}
         return self._on_branches.get(taken, self)
 
     def plan(self, shapes: Mapping[str, Sequence[int] | None], one_key: str | None = None) -> Plan:

@@ -38,6 +38,19 @@ def test_each_call_takes_its_own_branches(calls):
         assert mc.report.shared_nodes >= 1
 
 
+def test_a_precision_is_checked_on_a_branch():
+    source = model(
+        """g (float[N,64] x, bool c) => (float[N,64] y) { d = Dropout(x)
+            y = If(c) <then_branch = t () => (float[N,64] a) { h = Tanh(d) a = MatMul(h, w) },
+                       else_branch = e () => (float[N,64] b) { b = Neg(d) }> }""",
+        w=normal(64, 64) / 8,
+    )
+    exact, rounded = (by_position(source, task="regression", precision=each) for each in ("exact", "int8"))
+    for taken in (True, False):
+        feeds = {"x": normal(3, 64), "c": np.array(taken)}
+        np.testing.assert_allclose(rounded.run(feeds)["y"].mean, exact.run(feeds)["y"].mean, atol=0.05)
+
+
 @pytest.mark.parametrize("mode", [0, 1, 9])
 def test_an_export_agrees(mode):
     feeds = {"x": normal(3, 5), "mode": np.array(mode)}
