@@ -191,7 +191,12 @@ def test_other_operators_get_the_model_s_own_layout(middle):
     assert found[schema.CHANNELS_FIRST] == found[schema.CONVOLVE] == 2
 
 
-@pytest.mark.parametrize("scales", [[1, 1, 2, 2], [1, 1, 0.5, 1.7], [1, 1, 3.3, 0.11]], ids=str)
+# The last three keep the size of one axis or of both, although their scales are not 1.
+@pytest.mark.parametrize(
+    "scales",
+    [[1, 1, 2, 2], [1, 1, 0.5, 1.7], [1, 1, 3.3, 0.11], [1, 1, 1.1, 1.1], [1, 1, 0.5, 1.09], [1, 1, 1.1, 1.09]],
+    ids=str,
+)
 @pytest.mark.parametrize("mode", ["linear", "nearest"])
 @pytest.mark.parametrize("places", ["half_pixel", "align_corners", "asymmetric", "pytorch_half_pixel"])
 def test_resizing(scales, mode, places):

@@ -294,10 +294,10 @@ class _Rules:
         if is_unusual or not is_stretched:
             return False
         tape, source, place = self._tape, self._maps.read(node.input[0], x.rank), 3 if any(node.input[3:]) else 2
-        one, lines = tape.constant([1], np.int64 if place == 3 else np.float32), []
+        copies, lines = tape.constant([1]) if place == 3 else self._ramp_copies(source, node.input[2]), []
         for last, axis in enumerate(to_last(x.rank)):
             ramp = tape.op("Cast", tape.count_to(tape.size(source.name, last)), to=TensorProto.FLOAT)
-            wanted = tape.op("Concat", one, tape.op("Gather", node.input[place], tape.constant([axis])), axis=0)
+            wanted = tape.op("Concat", copies, tape.op("Gather", node.input[place], tape.constant([axis])), axis=0)
             inputs = {0: tape.reshape(ramp, 1, -1), place: wanted}
             lines.append(tape.name("coordinates"))
             tape.nodes.append(flow.rewired(node, inputs, lines[-1:]))
@@ -306,9 +306,23 @@ class _Rules:
         given = self._maps.fact(node.input[place]).value
         channels = None if given is None else int(given[1] * (1 if place == 3 else x.channels or 0))
         made = self._maps.add(node.output[0], Map("", x.rank, channels or None))
-        coordinates = tape.op("Concat", *lines, axis=1)
+        coordinates = tape.op("Gather", tape.op("Concat", *lines, axis=1), tape.constant([0]))
         tape.op(schema.RESAMPLE, source.name, sizes, coordinates, output=made.name, domain=schema.MC_DOMAIN)
         return True
+
+    def _ramp_copies(self, x: Map, scales: str) -> str:
+        """[1] if these scales leave every size as it is, and otherwise [2].
+
+        onnxruntime only copies a tensor that keeps its shape. A scale such as 1.1 can keep one axis's size, and its
+        ramp must still be stretched if another size changes.
+        """
+        tape = self._tape
+        sizes = tape.op("Cast", tape.op("Shape", x.name), to=TensorProto.FLOAT)
+        scaled = tape.op("Mul", sizes, tape.op("Gather", scales, tape.constant(to_last(x.rank))))
+        change = tape.reduce(
+            "ReduceMax", tape.op("Abs", tape.op("Sub", tape.op("Floor", scaled), sizes)), [0], keep=True
+        )
+        return tape.op("Add", tape.op("Sign", change), tape.constant([1], np.float32))
 
     def _to_last(self, node: NodeProto, x: Map) -> bool:
         """The model itself wants the channels last, as TensorFlow's exports do between their layers."""
