@@ -11,12 +11,14 @@ from onnxdrop.calibration.choices import choose
 from onnxdrop.calibration.observing import Observed, observe, with_taps
 from onnxdrop.calibration.problem import STATISTICS, Problem, load_problem, with_output
 from onnxdrop.calibration.recipe import check_recipe, find_features, fit_method, fit_novelty
+from onnxdrop.cells import listing
 from onnxdrop.data.opening import Inputs, PathLike
 from onnxdrop.data.remembering import how_read
 from onnxdrop.errors import OptionError
 from onnxdrop.fits import reference
 from onnxdrop.fits.columns import Histogram, columns_of
 from onnxdrop.fits.digest import InputDigest
+from onnxdrop.fits.features import unseen_inputs
 from onnxdrop.fits.fit import Fit, Ints, check_rows, fewest_rows, split
 from onnxdrop.fits.guarantees import sharing
 from onnxdrop.fits.novelty import Novelty
@@ -80,6 +82,11 @@ def calibrate(
     of_the_fit.merge(problem.check_agreement(seen.plain))
     novelty = fit_novelty(decision, seen, features, halves)
     _tell_of_novelty(decision, problem, novelty, of_the_fit)
+    unseen = unseen_inputs(predictor.model, problem.output, novelty.taps) if novelty else []
+    if unseen := [spec.name for spec in predictor.engine.inputs if spec.name in unseen and spec.row_axis is not None]:
+        of_the_fit.add(
+            "partial-novelty", f"novelty does not see {listing(unseen)}: the last features do not hold them."
+        )
     record = _fitted(predictor, problem, seen, novelty, halves, choices.trials, of_the_fit)
     return Calibration(record, Notices(of_the_files, problem.examples.source.notices))
 

@@ -37,7 +37,11 @@ class Probe:
     def __init__(self, prepared: PreparedModel, threads: int | None) -> None:
         self._prepared = prepared
         self._nodes, self._results = prepared.with_results()
-        self._nodes = self._stilled(self._nodes)
+        # An encoder may refuse a category that it does not know, as a made-up one is.
+        self._nodes = [
+            flow.rewired(node, {}, zeros=1) if node.op_type == "OneHotEncoder" else node
+            for node in self._stilled(self._nodes)
+        ]
         self._quantised = any("Quantize" in node.op_type for node in flow.nested(self._nodes))
         self._threads = threads
         self.close()

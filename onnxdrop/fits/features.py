@@ -15,11 +15,15 @@ from onnxdrop.passes.strip import strip
 
 MOST_FEATURES: Final = 1 << 14
 _LAYERS: Final = frozenset({*operators.PRODUCTS, *operators.DENSE, *operators.CONVOLUTIONS})
+_LAST_LAYERS: Final = _LAYERS | {
+    *("LinearClassifier", "LinearRegressor", "SVMClassifier", "SVMRegressor"),
+    *("TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor"),
+}
 _ACTIVATIONS: Final = frozenset({*operators.ACTIVATIONS, *operators.SOFTMAXES, "Erf"})
 
 
 class Inner(NamedTuple):
-    """The input of the last layer, or else of the model; and the input of a final softmax or sigmoid."""
+    """The input of the last layer or estimator, or else of the model; and the input of a final softmax or sigmoid."""
 
     features: str | None
     logits: str | None
@@ -56,7 +60,7 @@ def find_inner(model: model_io.Model, output: str) -> Inner:
     waiting, seen, candidates = deque([output]), {output}, list[str]()
     while waiting and not candidates:
         if node := producer.get(waiting.popleft()):
-            candidates = origins(fed(node)[0]) if node.op_type in _LAYERS and fed(node) else []
+            candidates = origins(fed(node)[0]) if node.op_type in _LAST_LAYERS and fed(node) else []
             waiting += [name for name in fed(node) if name not in seen]
             seen.update(fed(node))
     last = producer.get(origins(output)[-1])
@@ -74,6 +78,13 @@ def is_hidden(model: model_io.Model, tensor: str) -> bool:
         return is_activated or node.op_type in operators.RECURRENT
 
     return tensor not in flow.showing(nodes, example_shapes(model.proto), hides)
+
+
+def unseen_inputs(model: model_io.Model, output: str, taps: tuple[str, ...]) -> list[str]:
+    """The inputs on which the output depends, and none of these tensors does."""
+    nodes = flow.in_order(model.proto.graph.node)
+    reach = {name: flow.downstream(nodes, [name], flow.is_measure) for name in example_shapes(model.proto)}
+    return [name for name, reached in reach.items() if output in reached and reached.isdisjoint(taps)]
 
 
 def _first_usable(proto: ModelProto, names: list[str]) -> str | None:

@@ -88,6 +88,10 @@ def infer_foreign(node: NodeProto, given: Sequence[Fact | None]) -> list[Fact] |
         return with_last(attribute(node, "output_window"))
     if kind in ((ML, "Normalizer"), (ML, "Scaler")):
         return [Fact(TensorProto.FLOAT, shape)]
+    if kind == (ML, "OneHotEncoder"):
+        return [
+            Fact(TensorProto.FLOAT, (*shape, len(attribute(node, "cats_strings") or attribute(node, "cats_int64s"))))
+        ]
     if node.domain == ML and len(shape) == 2:
         if node.op_type == "ArrayFeatureExtractor" and inputs[1].size > 0:
             return with_last(inputs[1].size)
