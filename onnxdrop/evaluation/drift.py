@@ -223,8 +223,8 @@ class _Columns:
 
     def add(self, batch: Batch, counted: Array) -> None:
         for name, values in columns_of(batch, self._specs, self._names).items() if self._histograms else ():
-            if name in self._counts:
-                self._counts[name] += bin_counts(values[counted], self._histograms[name].edges)
+            if histogram := self._histograms.get(name):
+                self._counts[name] += bin_counts(values[counted], histogram.edges, histogram.divisor)
             if name in self._first and self._rows < reference.MOST_ROWS:
                 self._first[name].append(values[counted])
         self._rows += int(counted.sum())

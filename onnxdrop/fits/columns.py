@@ -16,6 +16,7 @@ from onnxdrop.signature import Array, InputSpec
 MOST_COLUMNS: Final = 1024
 # The last bin is for values that are missing.
 BINS: Final = 24
+_MOST_DIVISOR: Final = 256
 _Counts = Annotated[tuple[Annotated[int, Meta(ge=0, le=2**27)], ...], Meta(min_length=BINS, max_length=BINS)]
 
 
@@ -26,16 +27,19 @@ class Histogram:
     Attributes:
         edges: each is the mean of at least POOLED_ROWS tuning rows. Texts have none, and go to a bin by their hash.
         mean: see `usual_value`.
+        divisor: of a text's hash, chosen so that the common texts share bins as little as they can.
     """
 
     counts: _Counts
     edges: Annotated[tuple[Finite, ...], Meta(max_length=BINS - 2)] | None = None
     mean: Finite | None = None
+    divisor: Annotated[int, Meta(ge=1, le=_MOST_DIVISOR)] | None = None
 
     @classmethod
     def fit(cls, tuning: Array, held_out: Array) -> Self:
         if tuning.dtype == object:
-            return cls(tuple(bin_counts(held_out, None).tolist()))
+            divisor = _best_divisor(tuning)
+            return cls(tuple(bin_counts(held_out, None, divisor).tolist()), divisor=divisor)
         known = clipped(np.sort(tuning[np.isfinite(tuning)]))
         edges = tuple(np.unique(group_means(known, BINS - 2)[1]).tolist()) if len(known) >= POOLED_ROWS else ()
         return cls(tuple(bin_counts(held_out, edges).tolist()), edges, usual_value(held_out))
@@ -47,12 +51,23 @@ def usual_value(values: Array) -> float | None:
     return float(clipped(finite).mean()) if len(finite) >= POOLED_ROWS else None
 
 
-def bin_counts(values: Array, edges: Sequence[float] | None) -> Array:
+def bin_counts(values: Array, edges: Sequence[float] | None, divisor: int | None = None) -> Array:
     if edges is None:
-        bins = np.array([zlib.crc32(ascii(cell).encode()) % BINS for cell in values.tolist()], np.int64)
+        bins = _hashes(values) // (divisor or 1) % BINS
     else:
         bins = np.where(np.isnan(values), BINS - 1, np.searchsorted(edges, values))
     return np.bincount(bins, minlength=BINS)
+
+
+def _hashes(texts: Array) -> Array:
+    return np.array([zlib.crc32(ascii(cell).encode()) for cell in texts.tolist()], np.int64)
+
+
+def _best_divisor(texts: Array) -> int:
+    """Rows that move between two texts of one bin would not be seen. Only texts of POOLED_ROWS rows have a say."""
+    hashes, counts = np.unique(_hashes(texts), return_counts=True)
+    hashes, counts = hashes[counts >= POOLED_ROWS], counts[counts >= POOLED_ROWS]
+    return min(range(1, _MOST_DIVISOR + 1), key=lambda by: np.square(np.bincount(hashes // by % BINS, counts)).sum())
 
 
 def columns_of(batch: Batch, specs: Sequence[InputSpec], names: Mapping[str, Sequence[str]]) -> dict[str, Array]:

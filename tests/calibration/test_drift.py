@@ -64,7 +64,9 @@ def test_a_code_that_vanishes_is_found_where_the_mean_stays():
     assert list(onnxdrop.drift(model, {"x": new}, fitted).columns) == ["x[1]"]
 
 
-def test_a_column_of_texts_is_named_and_none_of_them_is_stored(tmp_path):
+# The plain hashes of Oslo and Paris fall into one bin.
+@pytest.mark.parametrize("towns", [["Oslo", "Turku", "Turku"], ["Oslo", "Turku", "Oslo"]])
+def test_a_column_of_texts_is_named_and_none_of_them_is_stored(tmp_path, towns):
     model = build(
         """g (float[n, 1] age, string[n, 1] town) => (float[n, 1] y) {
             known = ai.onnx.ml.LabelEncoder<keys_strings = ["Oslo"], values_floats = [1.0], default_float = 0.0>(town)
@@ -78,8 +80,8 @@ def test_a_column_of_texts_is_named_and_none_of_them_is_stored(tmp_path):
         (tmp_path / name).write_text("age,town,y\n" + "".join(f"{a},{town},{a + e}\n" for a, town, e in cells))
         return tmp_path / name
 
-    fitted = onnxdrop.calibrate(model, table("c.csv", ["Oslo", "Turku", "Lund"]), "y", **ONCE)
-    found = onnxdrop.drift(model, table("new.csv", ["Oslo", "Turku", "Turku"]), fitted).columns
+    fitted = onnxdrop.calibrate(model, table("c.csv", ["Oslo", "Turku", "Paris"]), "y", **ONCE)
+    found = onnxdrop.drift(model, table("new.csv", towns), fitted).columns
     assert (list(found), found["town"].before) == (["town"], None)
     fitted.save(tmp_path / "c.json")
     assert "Turku" not in (tmp_path / "c.json").read_text()
