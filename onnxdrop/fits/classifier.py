@@ -194,13 +194,12 @@ class ClassifierFit(Fit):
         sets = op("Less", _ahead(tape, probs), given["mass"]) if "mass" in given else op("Less", found, given["limit"])
         if "never_empty" in given:
             sets = op("Or", sets, op("Less", op("Sub", found, least), given["never_empty"]))
-        decided = {}
+        decided = {"doubt": tape.reshape(least, -1)}
         if "recall_limits" in given:
             objects = op("Less", found, given["recall_limits"])
-            sets, decided = op("Or", sets, objects), _before_background(tape, probs, objects)
+            sets, decided = op("Or", sets, objects), _before_background(tape, found, probs, objects)
         return decided | {
             "scores": found,
-            "doubt": tape.reshape(least, -1),
             "probs": op("Gather", probs, tape.constant([1]), axis=1) if single else probs,
             "entropy": tape.reduce("ReduceSum", op("Mul", probs, found), 1),
             "prediction_set": sets,
@@ -258,7 +257,7 @@ def _ahead(tape: Tape, probs: str) -> str:
     return op("ScatterElements", before, order, op("GatherElements", by_run, run, axis=1), axis=1)
 
 
-def _before_background(tape: Tape, probs: str, objects: str) -> dict[str, str]:
+def _before_background(tape: Tape, scores: str, probs: str, objects: str) -> dict[str, str]:
     """The likeliest class, but where that is the background, the likeliest of the `objects` if there is one."""
     op = tape.op
     is_background = op("Equal", op("ArgMax", probs, axis=1, keepdims=1), tape.constant(0))
@@ -267,4 +266,5 @@ def _before_background(tape: Tape, probs: str, objects: str) -> dict[str, str]:
     return {
         "prediction": tape.reshape(best, -1),
         "confidence": tape.reshape(op("GatherElements", probs, best, axis=1), -1),
+        "doubt": tape.reshape(op("GatherElements", scores, best, axis=1), -1),
     }

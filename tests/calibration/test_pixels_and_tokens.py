@@ -259,3 +259,14 @@ def test_token_labels_in_every_form_give_one_calibration_and_padding_never_count
         calibrated([*lists[:3], [0], *lists[4:]])
     with pytest.raises(InputError, match=r"label 1 of row 2 \(both counting from 0\) is 'B-LOC'"):
         calibrated([*spelled[:2], ["O", "B-LOC"], *spelled[3:]])
+
+
+def test_the_confidence_of_a_pixel_that_the_recall_adds_is_that_of_its_class():
+    model = build("g (float[n, 2, 8, 8] x) => (float[n, 2, 8, 8] logits) { logits = Dropout(x, p) }", p=0.1)
+    random = np.random.default_rng(0)
+    masks = np.int64(random.random((120, 8, 8)) < 0.1)
+    x = np.float32(np.eye(2)[masks].transpose(0, 3, 1, 2) + random.normal(size=(120, 2, 8, 8)))
+    fitted = onnxdrop.calibrate(model, {"x": x[:60]}, masks[:60], recall=0.9, samples=4)
+    found = onnxdrop.evaluate(model, {"x": x[60:]}, masks[60:], calibration=fitted).metrics
+    assert found["accuracy"].monte_carlo_calibrated.value < 0.7
+    assert found["calibration_error"].monte_carlo_calibrated.value < 0.03
