@@ -1,6 +1,7 @@
 """Telling a file's format, and opening it as arrays or as a table."""
 
 import itertools
+import re
 from pathlib import Path
 
 from onnxdrop.cells import listing
@@ -36,9 +37,8 @@ def is_prose(path: Path, context: Context) -> bool:
 def split_key(text: str) -> tuple[Path, str | None]:
     """A path, and the array or the column that `FILE:KEY` picks from it."""
     for suffix in sorted(SUFFIXES) if not Path(text).exists() else ():
-        start, mark, key = text.partition(f"{suffix}:")
-        if mark:
-            return Path(start + suffix), key
+        if found := re.search(f"{re.escape(suffix)}:", text, re.IGNORECASE):
+            return Path(text[: found.end() - 1]), text[found.end() :]
     return Path(text), None
 
 

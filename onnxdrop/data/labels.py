@@ -19,7 +19,7 @@ from onnxdrop.data.decoding import inner_suffix, load_json, open_text
 from onnxdrop.data.feed import Context
 from onnxdrop.data.hub import find_file, is_repository
 from onnxdrop.data.tables.columns import LABEL_NAMES, holds_words, is_index
-from onnxdrop.data.tables.feeding import label_cells, label_list
+from onnxdrop.data.tables.feeding import in_class_order, label_cells, label_list
 from onnxdrop.data.tables.header import COUNTING_HEADER, FIRST_LINE
 from onnxdrop.data.tables.numbers import NumberReader, is_number
 from onnxdrop.data.tables.table import Table, fold
@@ -93,7 +93,7 @@ def _read_fitting(
 
     A line that could be a label is never dropped: with one label too many, every row would get the next one's.
     """
-    parts, told = _read_parts(path, None, words, label_set)
+    parts, told = _read_parts(path, None, words, classes, label_set)
     extra = 0 if rows is None else sum(map(len, parts)) - rows
     if extra == 1 and told.has(FIRST_LINE):
         if _could_be_labels(parts, classes):
@@ -102,10 +102,10 @@ def _read_fitting(
                 f"{shorten(parts[0][0].tolist())}, which could be a label too. If it is the header, name the column, "
                 "as in --labels FILE:NAME. Otherwise give one label for each row."
             )
-        parts, told = _read_parts(path, True, words, label_set)
+        parts, told = _read_parts(path, True, words, classes, label_set)
         told.add("label-header", f"{path}: its first line is taken as a header, which gives a label for each row.")
     elif extra == -1 and told.has(COUNTING_HEADER):
-        parts, told = _read_parts(path, False, words, label_set)
+        parts, told = _read_parts(path, False, words, classes, label_set)
         told.add("label-header", f"{path}: its first line is taken as data, which gives a label for each row.")
     notices += [each for each in told if rows is None or each.code != FIRST_LINE]
     return parts
@@ -119,7 +119,7 @@ def _could_be_labels(parts: list[Array], classes: Sequence[str]) -> bool:
 
 
 def _read_parts(
-    path: str, header: bool | None, words: bool, label_set: tuple[str, ...] | None
+    path: str, header: bool | None, words: bool, classes: Sequence[str], label_set: tuple[str, ...] | None
 ) -> tuple[list[Array], Notices]:
     file, key = formats.split_key(path)
     context = Context(ReadOptions(header=header, label_column=key, label_set=label_set), widths=[1])
@@ -130,9 +130,9 @@ def _read_parts(
         # A number is no column's name unless it can be no position either, as the 0 that pandas writes.
         is_position = key.isdigit() and 1 <= int(key) <= len(opened.names)
         if not is_position:
-            return _read_parts(path, True, words, label_set)
+            return _read_parts(path, True, words, classes, label_set)
     if isinstance(opened, Table):
-        columns = opened.select(key) if key else _label_columns(opened, context)
+        columns = in_class_order(opened, opened.select(key) if key else _label_columns(opened, context), classes)
         numbers = NumberReader(opened, columns)
         chunks = without_totals(opened, [] if 0 in columns else [0], context)
         parts = [label_cells(opened, each.sound(slice(0, len(each))), columns, numbers, label_set) for each in chunks]

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from onnxdrop.calibration.labels import encode
+from onnxdrop.data import read_labels
 from onnxdrop.errors import InputError
 from onnxdrop.notices import Notices
 
@@ -70,3 +71,8 @@ def test_targets_come_as_numbers_or_text():
 def test_bad_targets_are_refused(labels, message):
     with pytest.raises(InputError, match=message):
         encode(np.array(labels), 2, False, 1, None, [])
+
+
+def test_one_hot_columns_follow_their_names(tmp_path):
+    (tmp_path / "y.csv").write_text("cat,guinea_pig,dog\n0,1,0\n1,0,0\n0,0,1\n")
+    assert read_labels(tmp_path / "y.csv", rows=3, classes=PETS).argmax(axis=1).tolist() == [2, 0, 1]

@@ -66,6 +66,20 @@ def test_a_file_of_labels_gives_that_fit(name, wanted, tmp_path):
     assert onnxdrop.calibrate(MULTILABEL, {"x": X}, tmp_path / name, **ONCE).record.monte_carlo == wanted
 
 
+def test_columns_in_another_order_need_every_name(wanted, tmp_path):
+    path = tmp_path / "LABELS.CSV"
+    path.write_text(FILES["named in another order.csv"].replace("Sea Lion", "seal"))
+    with pytest.raises(InputError, match="'cat' is not in the model's order"):
+        onnxdrop.calibrate(MULTILABEL, {"x": X}, path, **ONCE)
+    path.write_text(lines("cat,dog,seal,eel", (",".join(map(str, row)) for row in Y)))
+    assert onnxdrop.calibrate(MULTILABEL, {"x": X}, path, **ONCE).record.monte_carlo == wanted
+
+
+def test_a_column_is_picked_from_a_file_that_is_named_in_capitals(wanted, tmp_path):
+    (path := tmp_path / "LABELS.CSV").write_text(FILES["lists.csv"])
+    assert onnxdrop.calibrate(MULTILABEL, {"x": X}, f"{path}:labels", **ONCE).record.monte_carlo == wanted
+
+
 def test_a_column_of_indices_is_no_decimal_number_and_may_be_empty(wanted, tmp_path):
     cells = (",".join(map(str, np.flatnonzero(row))) for row in Y)
     (tmp_path / "t.csv").write_text(lines("a,b,c,d,e,f,tags", map('{},"{}"'.format, FEATURES, cells)))

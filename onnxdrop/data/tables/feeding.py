@@ -91,9 +91,7 @@ def label_cells(
     """
     if label_set is not None and len(columns) == 1:
         return np.array([label_list(cell) for cell in cells.values[:, columns[0]]])
-    by_name = {fold(table.names[column]): column for column in columns}
-    if label_set and len(label_set) == len(columns) and sorted(by_name) == sorted(map(fold, label_set)):
-        columns = [by_name[fold(name)] for name in label_set]
+    columns = in_class_order(table, columns, label_set or ())
     block = cells.values[:, columns]
     if len(columns) == 1 and isinstance(block[0, 0], list):
         # Labels by token differ in number from row to row.
@@ -107,6 +105,22 @@ def label_cells(
             raise InputError(f"{table.place(cells, row, columns[at])} is empty, where a label is expected.")
         spelled.append((isinstance(cell, str) and not text.isalpha() and numbers.spell(text)) or text)
     return np.array(spelled).reshape(block.shape if len(columns) > 1 else -1)
+
+
+def in_class_order(table: Table, columns: list[int], classes: Sequence[str]) -> list[int]:
+    """Columns that are called as the classes take their order. Where only some are, those must be in their places."""
+    if len(classes) != len(columns):
+        return columns
+    by_name = {fold(table.names[column]): column for column in columns}
+    if sorted(by_name) == sorted(map(fold, classes)):
+        return [by_name[fold(name)] for name in classes]
+    for name, column in zip(classes, columns, strict=True):
+        if fold(name) and by_name.get(fold(name), column) != column:
+            raise InputError(
+                f"{table.name}: the columns {table.titles(columns)} are not all called as the classes, and "
+                f"{name!r} is not in the model's order. Call each column as --class-names does."
+            )
+    return columns
 
 
 def label_list(cell: object) -> str:
