@@ -27,7 +27,7 @@ from onnxdrop.predict.job import naming_the_way_out
 from onnxdrop.predict.loop import Loop, Stretch
 from onnxdrop.predict.monte_carlo import MonteCarlo, predictor_for, remember
 from onnxdrop.predict.predictor import Predictor, Request
-from onnxdrop.predict.resolving import CalibrationSource
+from onnxdrop.predict.resolving import CalibrationSource, record_of
 from onnxdrop.predict.results import Results, check_result_file, metadata_of, with_notices
 from onnxdrop.predict.summary import Summary
 from onnxdrop.predict.survey import survey
@@ -82,6 +82,11 @@ def selecting(
     if asked.keys() & {"sure", "tolerance", "row_keys"}:
         raise OptionError(
             f"--method {method} draws every sample, with shared masks. Leave out --sure, --tolerance and --row-keys."
+        )
+    if (record := record_of(calibration)) and not record.fixed.get("shared_masks"):
+        raise OptionError(
+            f"--method {method} samples with shared masks, for which the calibration does not hold. Leave out "
+            "--calibration, choose another --method, or calibrate again with --shared-masks."
         )
     return predictor_for(
         model, {**asked, "shared_masks": True, "row_keys": None, "tolerance": None, "sure": None}, calibration

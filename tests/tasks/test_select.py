@@ -222,3 +222,11 @@ def test_arrays_in_memory_carry_their_ids_as_a_file_does(tmp_path):
     assert all(text in told for text in ("--id-column has no effect", "'other' in the input went unused", "lists ids"))
     with pytest.raises(InputError, match="expects 'x', but the input holds 'key'"):
         onnxdrop.infer(mc, {"key": pool["key"]})
+
+
+def test_batchbald_needs_a_calibration_with_shared_masks():
+    labels = onnxdrop.MonteCarlo(DIGITS).run_plain({"x": X})["logits"].argmax(axis=1)
+    own, shared = (onnxdrop.calibrate(DIGITS, {"x": X}, labels, samples=4, shared_masks=each) for each in (False, True))
+    with pytest.raises(OptionError, match=r"--method batchbald samples with shared masks.*Leave out --calibration"):
+        onnxdrop.select(DIGITS, {"x": X}, 3, method="batchbald", calibration=own)
+    assert len(onnxdrop.select(DIGITS, {"x": X}, 3, method="batchbald", calibration=shared).rows) == 3
