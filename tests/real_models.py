@@ -290,6 +290,59 @@ def wide_unet(width, example):
     return _cached(f"unet-{width}-wide", write), module
 
 
+def style_transfer():
+    """The net of Johnson et al. (2016), randomly initialised. image: float32 [batch, 3, height, width] -> styled."""
+
+    def write(path):
+        import torch
+        from torch import nn
+
+        def conv(inputs, width, side, stride=1):
+            return nn.Conv2d(inputs, width, side, stride, side // 2, padding_mode="reflect")
+
+        def layer(inputs, width, side=3, stride=1):
+            return nn.Sequential(conv(inputs, width, side, stride), nn.InstanceNorm2d(width, affine=True), nn.ReLU())
+
+        class Residual(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.body = nn.Sequential(layer(128, 128), layer(128, 128)[:2])
+
+            def forward(self, x):
+                return x + self.body(x)
+
+        torch.manual_seed(0)
+        down = [layer(3, 32, 9), layer(32, 64, stride=2), layer(64, 128, stride=2)]
+        up = [each for width in (64, 32) for each in (nn.Upsample(scale_factor=2), layer(2 * width, width))]
+        net = nn.Sequential(*down, *(Residual() for _ in range(5)), *up, conv(32, 3, 9))
+        export(net, {"image": torch.zeros(2, 3, 64, 64)}, "styled", path, axes={0: "batch", 2: "height", 3: "width"})
+
+    return _cached("style-transfer", write)
+
+
+def whisper_decoder():
+    """Two decoders in one If, which `use_cache_branch` decides. See `whisper_inputs`."""
+    from huggingface_hub import hf_hub_download
+
+    return Path(hf_hub_download(WHISPER, "onnx/decoder_model_merged.onnx"))
+
+
+def whisper_inputs(tokens, past=0):
+    """Made-up audio states. With `past` tokens, the cached branch runs."""
+    import numpy as np
+
+    generator = np.random.default_rng(0)
+    feeds = {
+        "input_ids": np.array([[50258, 50259, 50359, 50363, *range(400, 400 + tokens)][:tokens]]),
+        "encoder_hidden_states": generator.standard_normal((1, 1500, 384), np.float32),
+        "use_cache_branch": np.array([past > 0]),
+    }
+    for layer, (part, length) in itertools.product(range(4), [("decoder", past), ("encoder", 1500 * (past > 0))]):
+        for name in ("key", "value"):
+            feeds[f"past_key_values.{layer}.{part}.{name}"] = generator.standard_normal((1, 6, length, 64), np.float32)
+    return feeds
+
+
 def lstm(mode="eval"):
     """A randomly initialised classifier with two LSTM layers. tokens: int64 [batch, length] below 64 -> logits."""
 
