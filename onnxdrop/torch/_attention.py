@@ -45,6 +45,9 @@ class MultiheadAttention(Replacement, nn.MultiheadAttention):
         for extra_k, extra_v in self._extra_keys(k):
             k, v = torch.cat([k, extra_k], dim=2), torch.cat([v, extra_v], dim=2)
             mask = None if mask is None else functional.pad(mask, (0, 1))
+        if is_causal and key_padding_mask is None and not need_weights:
+            # PyTorch then goes by the hint alone, which also hides the extra keys.
+            mask = _causal_mask(q, k)
 
         weights = attention_weights(q, k, mask, self.dropout, self.training)
         mixed = (weights @ v).permute((0, 2, 1, 3) if batch_first else (2, 0, 1, 3))
@@ -118,10 +121,14 @@ def scaled_dot_product_attention(
     if attn_mask is not None:
         mask = _additive(~attn_mask if attn_mask.dtype == torch.bool else attn_mask, query.dtype)
     if is_causal:
-        queries, keys = (torch.arange(each.shape[-2], device=query.device) for each in (query, key))
-        later = _additive(keys > queries[:, None], query.dtype)
+        later = _causal_mask(query, key)
         mask = later if mask is None else mask + later
     return attention_weights(query, key, mask, dropout_p, active, scale) @ value
+
+
+def _causal_mask(q: Tensor, k: Tensor) -> Tensor:
+    queries, keys = (torch.arange(each.shape[-2], device=q.device) for each in (q, k))
+    return _additive(keys > queries[:, None], q.dtype)
 
 
 def attention_weights(

@@ -84,6 +84,15 @@ def mask_of(dtype, *shape):
     return dtype and (values > 0 if dtype == torch.bool else values)
 
 
+@pytest.mark.parametrize("need_weights", [False, True])
+def test_the_causal_hint_hides_extra_keys_where_pytorchs_does(need_weights):
+    torch.manual_seed(0)
+    theirs, x = nn.MultiheadAttention(8, 2, NEVER, add_bias_kv=True, add_zero_attn=True), torch.randn(4, 3, 8)
+    call = {"attn_mask": torch.ones(4, 4, dtype=torch.bool).triu(1), "is_causal": True, "need_weights": need_weights}
+    expected = theirs(x, x, x, **call)[0]
+    torch.testing.assert_close(replace_dropout(theirs)(x, x, x, **call)[0], expected)
+
+
 @pytest.mark.filterwarnings("ignore:Support for mismatched")
 @given(
     st.fixed_dictionaries(dict.fromkeys(OPTIONS, st.booleans())),
