@@ -112,6 +112,9 @@ def choose_scaling(probs: Floats, labels: Ints, owner: Ints) -> Scaling:
     plain = least = losses(best)
     has_errors = np.count_nonzero(probs[some].argmax(axis=2) != labels[some]) >= FEW_ERRORS
     forms: tuple[_Form, ...] = (*_FORMS, *_FORMS_WITH_BIAS) if has_errors and is_affordable else _FORMS
+    if np.isin(probs[some], (PROBABILITY_FLOOR, ONE_LOGIT_FLOOR)).any():
+        # Without an offset, what becomes of an exact 0 rests on the floor. So those forms come last.
+        forms = tuple(sorted(forms, key=lambda form: form not in (_votes, _votes_and_bias)))
     for form in forms if rows.max() + 1 >= _FOLDS else ():
         found = losses(form)
         gains = (least - found).mean(axis=1)
@@ -200,10 +203,11 @@ def _temperature(probs: Floats, labels: Ints) -> Scaling:
     return Scaling(fit_temperature(np.log(probs), labels))
 
 
-_FORMS: Final[tuple[_Form, ...]] = (_temperature, partial(fit_jointly, bias=False, votes=True))
-_FORMS_WITH_BIAS: Final[tuple[_Form, ...]] = tuple(
-    partial(fit_jointly, bias=True, votes=votes) for votes in (False, True)
-)
+_votes: Final[_Form] = partial(fit_jointly, bias=False, votes=True)
+_bias: Final[_Form] = partial(fit_jointly, bias=True, votes=False)
+_votes_and_bias: Final[_Form] = partial(fit_jointly, bias=True, votes=True)
+_FORMS: Final[tuple[_Form, ...]] = (_temperature, _votes)
+_FORMS_WITH_BIAS: Final = (_bias, _votes_and_bias)
 
 
 def _cross_validated(form: _Form, probs: Floats, labels: Ints, rows: Ints) -> Floats:

@@ -96,3 +96,15 @@ def test_the_fit_is_no_worse_than_none_on_new_rows(model, classes):
         assert loss(y[2000:], after[2000:] if classes > 2 else after[2000:, 1]) <= 1.005 * loss(
             y[2000:], probs[2000:] if classes > 2 else probs[2000:, 1]
         )
+
+
+def test_a_small_forest_s_exact_zeros_get_an_offset_and_not_a_hot_temperature():
+    random = np.random.default_rng(77)
+    labels = np.int64(random.random(4800) < 0.1)
+    x = random.normal(size=(4800, 4)) + 2 * np.eye(4)[labels]
+    forest = RandomForestClassifier(10, random_state=0).fit(x[:500], labels[:500])
+    votes, labels = np.maximum(forest.predict_proba(x[500:]), 1e-30)[:, None], labels[500:]
+    scaling = choose_scaling(votes[:300], labels[:300, None], np.arange(300))
+    fitted = np.exp(scaling.log_probs(votes[300:]))[:, 0, 1]
+    assert scaling.offset is not None
+    assert brier_score_loss(labels[300:], fitted) < 1.1 * brier_score_loss(labels[300:], votes[300:, 0, 1])
