@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from unittest import mock
 
 import numpy as np
 import onnx.parser
@@ -13,6 +14,7 @@ from onnx.reference import ReferenceEvaluator
 import onnxdrop
 from onnxdrop import model_io, schema
 from onnxdrop.passes.precision import conv, with_fused_layers, with_precision
+from onnxdrop.passes.precision.conv import layout
 from onnxdrop.reference.evaluator import OPERATORS
 from tests.passes.graphs import checked, every_node
 
@@ -62,7 +64,8 @@ def operators(model):
 def fused(body, shape=(2, 8, 9, 10), **given):
     """Checks that the results agree, and counts the operators."""
     model, x = build(body, shape, **given), normal(*shape)
-    changed = with_fused_layers(model)
+    with mock.patch.object(layout, "gains", return_value=True):
+        changed = with_fused_layers(model)
     np.testing.assert_allclose(run(changed, x), run(model, x), rtol=1e-4, atol=2e-5, strict=True)
     return operators(changed)
 
@@ -224,8 +227,22 @@ def test_a_net_that_keeps_its_own_channels_last_moves_none():
 
 def test_what_no_dropout_feeds_and_what_is_not_finite_stay():
     weights = np.full((8, 8, 1, 1), np.inf, np.float32)
-    model = build("a = Conv (x, w8_8_1_1) b = Conv (d, bad) y = Add (a, b)", (2, 8, 4, 4), bad=weights)
+    model = build("a = Conv (x, w8_8_1_1) b = Conv (d, bad) c = Add (a, b) y = drop(c)", (2, 8, 4, 4), bad=weights)
     assert operators(with_fused_layers(model))["Conv"] == 2
+
+
+@pytest.mark.parametrize(
+    ("body", "shape", "is_changed"),
+    [
+        (f"{FIRST} a = Relu (c) y = drop(a)", (2, 8, 4, 4), True),
+        ("y = Conv (d, w8_8_3)", (2, 8, 9), True),
+        ("y = Conv (d, w2_8_3)", (2, 8, 9), False),
+        ("a = drop(d) y = Conv (a, w21_8_1_1)", (2, 8, 4, 4), False),
+        (f"{FIRST} a = {DROP} (c, ratio, keys, on) y = Conv (a, w8_8_1_1)", (2, 8, 4, 4), False),
+    ],
+)
+def test_float32_keeps_onnxruntime_s_convolutions_where_those_are_as_fast(body, shape, is_changed):
+    assert ("Conv" not in operators(with_fused_layers(build(body, shape)))) == is_changed
 
 
 def test_the_definitions_run_a_rewritten_model():

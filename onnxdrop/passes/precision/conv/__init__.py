@@ -6,7 +6,7 @@ the maps keep their channels last from layer to layer, and a layer applies its a
 - `kernels.py` reads a node's window, and arranges and rounds its weights.
 - `layer.py` is one fused operator, and `endings.py` finds what it can take in.
 - `maps.py` knows which tensors have their channels last, and `layout.py` has a rule for each operator on them.
-- `pads.py` first merges padding into the convolutions.
+- `gain.py` says whether a graph is worth changing, and `pads.py` first merges padding into its convolutions.
 - `standard.py` writes the 8-bit arithmetic in standard operators, for portable exports.
 """
 

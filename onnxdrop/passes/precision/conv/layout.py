@@ -17,6 +17,7 @@ from onnxdrop import schema
 from onnxdrop.graph import flow
 from onnxdrop.graph.facts import attribute
 from onnxdrop.passes.precision.conv.endings import Endings
+from onnxdrop.passes.precision.conv.gain import gains
 from onnxdrop.passes.precision.conv.kernels import CONVOLUTIONS, Kernel, Window, after_dropout, window_of
 from onnxdrop.passes.precision.conv.layer import Affine, Layer, Map
 from onnxdrop.passes.precision.conv.maps import Maps, to_first, to_last
@@ -41,6 +42,8 @@ class FusedLayers:
         self._rewrite, self._rounds = rewrite, rounds
 
     def convert(self, graph: GraphProto, nodes: list[NodeProto], weights: Weights) -> list[NodeProto]:
+        if not gains(self._rewrite, nodes, weights, self._rounds):
+            return nodes
         nodes = with_pads_merged(graph, nodes, self._rewrite.facts)
         rules = _Rules(self._rewrite, graph, nodes, weights, self._rounds)
         written = rules.apply()
