@@ -267,9 +267,17 @@ def test_kernels_can_be_skipped(card):
     assert not np.array_equal(run_nodes("CUDA", "y = Neg(x)", (3, 5), {}), -normal(3, 5))
 
 
+# The stand-ins do not compute these models' operators.
+NOT_EMULATED = (
+    "fused attention",
+    "a gather by several indices",
+    "a scatter within each row",
+    "a one-hot mask",
+    "a warp",
+)
 GRAPHS = {
     "classifier": (classifier(), (6,)),
-    **{name: (source, (4, 6)) for name, (source, _) in INDEPENDENT.items() if name != "fused attention"},
+    **{name: (source, (4, 6)) for name, (source, _) in INDEPENDENT.items() if name not in NOT_EMULATED},
     **{name: (source, (6,)) for name, (source, _) in MIXING.items()},
 }
 
