@@ -8,7 +8,7 @@ import pytest
 
 
 @contextlib.contextmanager
-def local_cluster(home):
+def local_cluster(home, store_bytes=100 << 20):
     """A cluster of this machine alone, on loopback, that reports to nobody."""
     # Even with usage statistics off, Ray asks the clouds' metadata services where it runs, unless this file says so.
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
@@ -30,7 +30,7 @@ def local_cluster(home):
             address="local",
             num_cpus=3,
             include_dashboard=False,
-            object_store_memory=100 << 20,
+            object_store_memory=store_bytes,
             log_to_driver=False,
             _node_ip_address="127.0.0.1",
         )

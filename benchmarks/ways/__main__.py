@@ -7,6 +7,7 @@ It needs the environment of `make test-real`.
 
 import argparse
 import contextlib
+import functools
 import json
 import subprocess
 import sys
@@ -147,7 +148,8 @@ def main() -> None:
     parser.add_argument("--ways", nargs="*", default=list(WAYS), choices=list(WAYS))
     parser.add_argument("--tasks", nargs="*", default=list(JOBS), choices=list(JOBS))
     arguments = parser.parse_args()
-    cluster = local_cluster if "ray" in arguments.ways else contextlib.nullcontext
+    roomy = functools.partial(local_cluster, store_bytes=2 << 30)
+    cluster = roomy if "ray" in arguments.ways else contextlib.nullcontext
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         jobs = {task: JOBS[task](folder) for task in arguments.tasks}

@@ -47,11 +47,11 @@ def is_buffered(program: Program, threads: int | None) -> bool:
 
 
 def _lanes(program: Program, threads: int | None) -> int:
-    """How many runs of the network go on at once."""
+    """How many runs of the network go on at once. A single layer is faster with all the threads."""
     plan, settings, count = program.plan, program.settings, threads or cores()
-    convolves = any(flow.is_standard(node, *CONVOLUTIONS) and node.output[0] in plan.sampled for node in plan.suffix)
+    layers = sum(flow.is_standard(node, *CONVOLUTIONS) and node.output[0] in plan.sampled for node in plan.suffix)
     keeps_busy = settings.samples >= 2 * count and not settings.is_adaptive
-    return count if convolves and keeps_busy and plan.row_bytes in _MAP_BYTES else 1
+    return count if layers > 1 and keeps_busy and plan.row_bytes in _MAP_BYTES else 1
 
 
 class Scratch:
