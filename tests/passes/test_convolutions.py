@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -292,3 +293,12 @@ def test_an_int8_export_agrees_with_a_live_run(portable):
         ["logits.mean"], {**feeds, schema.SEED_INPUT: np.array(0)} if len(session.get_inputs()) > 1 else feeds
     )
     assert np.sqrt(np.mean(((mean - live.mean) / live.std) ** 2)) < 1e-3
+
+
+def test_the_int8_of_calibrations_of_version_2_keeps_convolutions_in_float32():
+    model, feeds = net()
+    options = {"sites": "existing,conv", "samples": 4, "seed": 0}
+    exact = onnxdrop.MonteCarlo(model, **options)
+    settings = replace(exact.predictor.engine.asked, precision="int8", rounds_input=True)
+    found = exact.predictor.engine.with_settings(settings).estimate(feeds, np.arange(5), None)["logits"]
+    np.testing.assert_array_equal(found.mean, exact.run(feeds, range(5))["logits"].mean)
