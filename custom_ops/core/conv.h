@@ -15,6 +15,8 @@ constexpr int kMapAxes = 3;
 // What is made of the values under a window.
 enum class LayerKind { kDense, kLevels, kDepthwise, kMaximum };
 
+constexpr bool mixes_channels(LayerKind kind) { return kind == LayerKind::kDense || kind == LayerKind::kLevels; }
+
 enum class Activation { kClip, kLeaky, kGate, kSwish };
 constexpr int kActivationCount = 4;
 
@@ -57,13 +59,12 @@ struct LayerCall {
   const int32_t* column_sums;  // kLevels: [phases, columns]
   float* y;
 
-  bool mixes_channels() const { return kind == LayerKind::kDense || kind == LayerKind::kLevels; }
   int64_t taps() const { return axes[0].kernel * axes[1].kernel * axes[2].kernel; }
   int64_t phases() const { return axes[0].phases * axes[1].phases * axes[2].phases; }
   int64_t input_pixels() const { return axes[0].input * axes[1].input * axes[2].input; }
   // The 32-bit words of a pixel that one output reads.
   int64_t group_words() const {
-    if (!mixes_channels()) return 1;
+    if (!mixes_channels(kind)) return 1;
     return kind == LayerKind::kLevels ? (channels / groups + kDepthRun - 1) / kDepthRun : channels / groups;
   }
 };

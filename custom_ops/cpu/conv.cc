@@ -91,7 +91,7 @@ Cuts cuts_for(const LayerCall& call, int64_t panel_sets, int64_t tasks) {
     cuts.parts[i] = ceil_div(call.axes[i].positions, sizes[i] - 1);
     sizes[i] = ceil_div(call.axes[i].positions, cuts.parts[i]);
   }
-  if (call.mixes_channels()) cuts.panel_parts = std::min(panel_sets, ceil_div(wanted, cuts.count()));
+  if (mixes_channels(call.kind)) cuts.panel_parts = std::min(panel_sets, ceil_div(wanted, cuts.count()));
   return cuts;
 }
 

@@ -271,7 +271,6 @@ constexpr decltype(&finish<kFromLevels, Activation::kClip>) kFinishes[kActivatio
 template <int kPixels, LayerKind kKind, bool kVnni>
 ONNXDROP_TARGET void compute_tiles(const LayerCall& call, const Piece& piece, const Patch& patch, int64_t phase,
                                    int64_t group, Span panels) {
-  constexpr bool kMixes = kKind == LayerKind::kDense || kKind == LayerKind::kLevels;
   const auto finish_tile = kFinishes<kKind == LayerKind::kLevels>[static_cast<int>(call.activation)];
   const int64_t columns = call.columns / call.groups;
   const int64_t panel_bytes = kKind == LayerKind::kMaximum ? 0 : call.taps() * call.group_words() * kStepBytes;
@@ -289,7 +288,7 @@ ONNXDROP_TARGET void compute_tiles(const LayerCall& call, const Piece& piece, co
         const int64_t count = std::min<int64_t>(kTilePanels, last - panel), column = panel * kPanelColumns;
         const Place place{pixels, std::min<int64_t>(kPixels, patch.pixel_count - top), group * columns + column,
                           std::min(count * kPanelColumns, columns - column), phase};
-        if constexpr (kMixes) {
+        if constexpr (mixes_channels(kKind)) {
           for (const Pixel* pixel = pixels; pixel < pixels + kPixels; ++pixel) {
             for (int64_t at = place.column; at < place.column + place.columns; at += kPanelColumns) {
               prefetch(call.y + pixel->y + at, 0), prefetch(call.addend.data + pixel->addend + at, 0);
@@ -321,7 +320,7 @@ void compute_piece(const LayerCall& call, const Piece& piece, Patch& patch) {
       patch.list_steps(call, group, kKind == LayerKind::kDense ? patch.by_channel.data() : nullptr);
       const Span panels{std::max<int64_t>(piece.panels.begin - group * per_group, 0),
                         std::min(piece.panels.end - group * per_group, per_group)};
-      const bool is_narrow = per_group < kTilePanels || !call.mixes_channels();
+      const bool is_narrow = per_group < kTilePanels || !mixes_channels(call.kind);
       const auto tiles =
           is_narrow ? compute_tiles<kNarrowTilePixels, kKind, kVnni> : compute_tiles<kTilePixels, kKind, kVnni>;
       tiles(call, piece, patch, phase, group, panels);

@@ -9,7 +9,7 @@
 namespace onnxdrop::cpu {
 
 void Patch::cut(const LayerCall& call, const Piece& piece) {
-  bool is_in_place = !call.mixes_channels() && call.sources.size() == 1;
+  bool is_in_place = !mixes_channels(call.kind) && call.sources.size() == 1;
   int64_t firsts[kMapAxes];
   for (int i = 0; i < kMapAxes; ++i) {
     const MapAxis& axis = call.axes[i];

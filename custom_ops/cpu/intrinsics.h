@@ -21,7 +21,7 @@
 
 namespace onnxdrop::cpu {
 
-// Asks for the memory that lies some bytes after an address. It need not exist.
+// Asks for the memory that lies some bytes after an address. It need not exist, so no pointer is added to.
 inline void prefetch(const void* address, int64_t bytes) {
   _mm_prefetch(reinterpret_cast<const char*>(reinterpret_cast<uintptr_t>(address) + bytes), _MM_HINT_T0);
 }

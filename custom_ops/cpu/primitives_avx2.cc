@@ -129,11 +129,8 @@ ONNXDROP_INLINE void scale8(const double* x, double* y, uint32_t word, int first
   }
 }
 
-// Fetches the line that is a page further on: the processor's own prefetcher stops at the end of each page. The address
-// may lie past the tensor, so it is not made by adding to a pointer.
-ONNXDROP_INLINE void fetch_ahead(const void* from) {
-  _mm_prefetch(reinterpret_cast<const char*>(reinterpret_cast<uintptr_t>(from) + 4096), _MM_HINT_T0);
-}
+// Fetches the line that is a page further on: the processor's own prefetcher stops at the end of each page.
+ONNXDROP_INLINE void fetch_ahead(const void* from) { prefetch(from, 4096); }
 
 template <class T, bool kShifted>
 ONNXDROP_INLINE void scale_as(const T* x, T* y, const uint8_t* bits, int count, const Scaling<Real<T>>& given) {

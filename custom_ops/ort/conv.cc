@@ -50,8 +50,9 @@ class LayerKernel final : public Kernel {
     crops_ = read_list(attributes, "crops", 2 * rank_, 0);
     padding_ = static_cast<Padding>(read_choice(attributes, "padding", 0, 3));
     activation_ = static_cast<Activation>(read_choice(attributes, "activation", 0, kActivationCount - 1));
-    groups_ = read_choice(attributes, "groups", 1, mixes() ? kMostSteps : 1);
-    if (!mixes() && element_count(phases_) > 1) reject("only a layer that mixes channels can have phases.");
+    groups_ = read_choice(attributes, "groups", 1, mixes_channels(kind_) ? kMostSteps : 1);
+    if (!mixes_channels(kind_) && element_count(phases_) > 1)
+      reject("only a layer that mixes channels can have phases.");
   }
 
   void compute(const Context& context) const override {
@@ -82,8 +83,6 @@ class LayerKernel final : public Kernel {
   }
 
  private:
-  bool mixes() const { return kind_ == LayerKind::kDense || kind_ == LayerKind::kLevels; }
-
   // Returns the shape that the parts of X share: all but their channels.
   Shape read_sources(const Context& context, LayerCall& call) const {
     const size_t first = kind_ == LayerKind::kMaximum ? 3 : kind_ == LayerKind::kLevels ? 6 : 4;
@@ -124,7 +123,8 @@ class LayerKernel final : public Kernel {
   }
 
   void read_weights(const Context& context, LayerCall& call) const {
-    if (mixes() ? call.channels % groups_ != 0 || call.columns % groups_ != 0 : call.channels != call.columns) {
+    if (mixes_channels(kind_) ? call.channels % groups_ != 0 || call.columns % groups_ != 0
+                              : call.channels != call.columns) {
       reject("X has ", call.channels, " channels, which do not suit ", call.columns, " outputs in ", groups_,
              " groups.");
     }
@@ -132,7 +132,7 @@ class LayerKernel final : public Kernel {
     if (kind_ == LayerKind::kMaximum) return;
     const int64_t panels = panel_count(call.columns / groups_);
     Shape shape{panels, call.taps(), kPanelColumns};
-    if (mixes()) shape = {call.phases(), groups_, panels, call.taps(), call.group_words(), kPanelColumns};
+    if (mixes_channels(kind_)) shape = {call.phases(), groups_, panels, call.taps(), call.group_words(), kPanelColumns};
     if (kind_ == LayerKind::kLevels) {
       if (groups_ > 1 && call.channels / groups_ % kDepthRun != 0) {
         reject("each group must have a multiple of ", kDepthRun, " channels, but has ", call.channels / groups_, ".");

@@ -34,5 +34,5 @@ def with_fused_layers(model: model_io.Model) -> model_io.Model:
         return model
     rewrite = Rewrite(model, "fused")
     rewrite.infer_shapes()
-    rewrite.each_graph(FusedLayers(rewrite, lambda _: False).convert)
+    rewrite.each_graph(FusedLayers(rewrite, lambda *_: False).convert)
     return rewrite.finished()

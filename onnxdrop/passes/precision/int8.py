@@ -34,7 +34,7 @@ _LEAST_OPSET: Final = 10
 
 def to_int8(rewrite: Rewrite, portable: bool, spared: Collection[str]) -> int:
     products = _Products(rewrite, spared, own=not portable and _own_product_is_faster())
-    convolutions = convolution_pass(rewrite, portable, lambda name: name not in spared)
+    convolutions = convolution_pass(rewrite, portable, spared)
     rewrite.infer_shapes()
     rewrite.each_graph(*[convolutions.convert] if convolutions else [], products.convert)
     if products.count and standard_opset(rewrite.proto) < _LEAST_OPSET:

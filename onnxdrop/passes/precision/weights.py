@@ -1,6 +1,5 @@
 """A matrix of weights in 8 bits, with a step for each column."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 from typing import Final
 
@@ -8,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnxdrop.reference.int8 import GROUP_BOUND, GROUPS, LEAST_REACH, PARTS, Floats, mix
+from onnxdrop.runtime.runner import cores
 
 # Mixing twice multiplies by PARTS, so this undoes what happens to the rows of the other factor.
 _UNMIX: Final = mix(np.eye(PARTS, dtype=np.float32)) / np.float32(PARTS)
@@ -16,7 +16,7 @@ _TOP_SUM: Final = np.float32(GROUP_BOUND - GROUPS[0].sum() / 2)
 # The columns that are worked on at a time. The copies then stay in the cache, and BLAS starts no threads.
 _WIDTH: Final = 128
 # More would mostly wait for the interpreter.
-_THREADS: Final = min(os.cpu_count() or 1, 4)
+_MOST_THREADS: Final = 4
 
 
 def quantize_weights(values: Floats) -> tuple[NDArray[np.int8], Floats] | None:
@@ -47,5 +47,5 @@ def quantize_weights(values: Floats) -> tuple[NDArray[np.int8], Floats] | None:
         levels[:, chosen], steps[chosen] = np.rint(mixed, out=mixed), reach / _TOP_SUM
         return True
 
-    with ThreadPoolExecutor(_THREADS) as pool:
+    with ThreadPoolExecutor(min(cores(), _MOST_THREADS)) as pool:
         return (levels, steps) if all(pool.map(fill, range(0, columns, _WIDTH))) else None

@@ -10,13 +10,13 @@ the maps keep their channels last from layer to layer, and a layer applies its a
 - `standard.py` writes the 8-bit arithmetic in standard operators, for portable exports.
 """
 
-from collections.abc import Callable
+from collections.abc import Collection
 from typing import Final
 
-from onnx import ModelProto
+from onnx import ModelProto, NodeProto
 
 from onnxdrop.graph.protos import standard_opset
-from onnxdrop.passes.precision.conv.kernels import has_sampled_convolutions
+from onnxdrop.passes.precision.conv.kernels import Kernel, has_sampled_convolutions
 from onnxdrop.passes.precision.conv.layout import FusedLayers
 from onnxdrop.passes.precision.conv.standard import RoundedConvolutions
 from onnxdrop.passes.precision.rewrite import Rewrite
@@ -34,9 +34,13 @@ def can_fuse(model: ModelProto) -> bool:
 
 
 def convolution_pass(
-    rewrite: Rewrite, portable: bool, rounds: Callable[[str], bool]
+    rewrite: Rewrite, portable: bool, spared: Collection[str]
 ) -> FusedLayers | RoundedConvolutions | None:
-    """`rounds` says, by the name of its weights, whether a convolution may run in 8 bits."""
+    """For 8 bits. `spared` names the weights of the convolutions that are to stay in float32."""
+
+    def rounds(node: NodeProto, kernel: Kernel) -> bool:
+        return node.input[1] not in spared and kernel.gains_from_levels
+
     if portable:
         return RoundedConvolutions(rewrite, rounds)
     return FusedLayers(rewrite, rounds) if can_fuse(rewrite.proto) else None

@@ -1,6 +1,7 @@
 """A convolution's window and weights, in the forms that the operators of `onnxdrop.reference.conv` take."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Final, NamedTuple
 
@@ -187,6 +188,10 @@ class Kernel:
         pads, crops = np.r_[before, before + further], np.r_[window["pads"][:rank], surplus + further * strides]
         plain = {"kernel": taps, "phases": strides, "pads": pads.tolist(), "crops": crops.tolist()}
         return values.reshape(math.prod(strides), *lead, -1), plain
+
+
+# Says whether a convolution runs in 8 bits.
+Rounds = Callable[[NodeProto, Kernel], bool]
 
 
 def _padded(values: NDArray[Any], axis: int, unit: int) -> NDArray[Any]:

@@ -18,7 +18,7 @@ from onnxdrop.graph import flow
 from onnxdrop.graph.facts import attribute
 from onnxdrop.passes.precision.conv.endings import Endings
 from onnxdrop.passes.precision.conv.gain import gains
-from onnxdrop.passes.precision.conv.kernels import CONVOLUTIONS, Kernel, Window, after_dropout, window_of
+from onnxdrop.passes.precision.conv.kernels import CONVOLUTIONS, Kernel, Rounds, Window, after_dropout, window_of
 from onnxdrop.passes.precision.conv.layer import Affine, Layer, Map
 from onnxdrop.passes.precision.conv.maps import Maps, to_first, to_last
 from onnxdrop.passes.precision.conv.pads import with_pads_merged
@@ -37,7 +37,7 @@ _REDUCTIONS: Final = ("ReduceMean", "ReduceMax", "ReduceMin", "ReduceSum")
 class FusedLayers:
     """`count` is the number of convolutions that run in 8 bits."""
 
-    def __init__(self, rewrite: Rewrite, rounds: Callable[[str], bool]) -> None:
+    def __init__(self, rewrite: Rewrite, rounds: Rounds) -> None:
         self.count = 0
         self._rewrite, self._rounds = rewrite, rounds
 
@@ -60,7 +60,7 @@ class _Rules:
         graph: GraphProto,
         nodes: list[NodeProto],
         weights: Weights,
-        rounds: Callable[[str], bool],
+        rounds: Rounds,
     ) -> None:
         self._rewrite, self._graph, self._nodes, self._weights, self._rounds = rewrite, graph, nodes, weights, rounds
         self._tape, uses = rewrite.tape, count_readers(graph, nodes)
@@ -113,7 +113,7 @@ class _Rules:
         op_type, line, further = schema.CONVOLVE, Affine(1, kernel.bias), []
         if kernel.is_depthwise:
             op_type = schema.CONVOLVE_CHANNELS
-        elif self._rounds(node.input[1]) and kernel.gains_from_levels:
+        elif self._rounds(node, kernel):
             levels, steps, input_scales = kernel.rounded()
             kernel = replace(kernel, values=levels)
             op_type, line = schema.CONVOLVE_LEVELS, Affine(steps, kernel.bias)

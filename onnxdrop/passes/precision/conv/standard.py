@@ -1,12 +1,10 @@
 """The arithmetic of `ConvolveLevels` in standard operators. It is no faster than float32, but runs anywhere."""
 
-from collections.abc import Callable
-
 import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto
 
 from onnxdrop.graph import flow
-from onnxdrop.passes.precision.conv.kernels import Kernel, after_dropout
+from onnxdrop.passes.precision.conv.kernels import Kernel, Rounds, after_dropout
 from onnxdrop.passes.precision.rewrite import Rewrite, Weights
 from onnxdrop.reference.conv import TOP_LEVEL
 from onnxdrop.reference.int8 import LEAST_REACH
@@ -15,7 +13,7 @@ from onnxdrop.reference.int8 import LEAST_REACH
 class RoundedConvolutions:
     """It rounds the convolutions that `FusedLayers` would, and counts them."""
 
-    def __init__(self, rewrite: Rewrite, rounds: Callable[[str], bool]) -> None:
+    def __init__(self, rewrite: Rewrite, rounds: Rounds) -> None:
         self.count = 0
         self._rewrite, self._rounds = rewrite, rounds
 
@@ -24,7 +22,7 @@ class RoundedConvolutions:
         tape.nodes = []
         for node in nodes:
             kernel = None if sampled.isdisjoint(node.input[:1]) else Kernel.of(node, weights, self._rewrite)
-            if kernel and kernel.gains_from_levels and self._rounds(node.input[1]):
+            if kernel and self._rounds(node, kernel):
                 self._write(node, kernel)
                 self.count += 1
             else:
