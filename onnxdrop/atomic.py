@@ -29,10 +29,10 @@ class _Files:
 
     read: dict[_Identity, str | os.PathLike[str]] = field(default_factory=dict)
     written: dict[_Identity, str | os.PathLike[str]] = field(default_factory=dict)
-    in_place: _Identity | None = None
+    in_place: set[_Identity] = field(default_factory=set)
 
     def check(self, file: _Identity) -> None:
-        if file in self.read and file in self.written and file != self.in_place:
+        if file in self.read and file in self.written and file not in self.in_place:
             raise OutputError(
                 f"cannot write {self.written[file]}: this command reads that file, so it would overwrite an input. "
                 "Choose another name."
@@ -67,9 +67,9 @@ def files_read() -> list[Path]:
 
 def check_output(path: str | os.PathLike[str] | None, *, in_place: Path | None = None) -> None:
     """Refuse, before the work, a file that cannot be written or that is read. It may be the model `in_place`."""
-    if in_place:
-        _FILES.get(_Files()).in_place = _identity(in_place)
     if path is not None:
+        if in_place and (file := _identity(in_place)) and file == _identity(path):
+            _FILES.get(_Files()).in_place.add(file)
         # Saving replaces a link to the model, whose target may lie in a read-only cache.
         is_model = in_place is not None and os.path.realpath(path) == os.path.realpath(in_place)
         with _temporary(path, destination(path, follow_link=not is_model)):

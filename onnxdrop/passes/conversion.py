@@ -154,6 +154,9 @@ class Conversion:
     ) -> Node:
         proto = ops.dropout(x.name, "?", "?", "?", y, site=group.site, shared_axes=axes, variant=variant, name=name)
         proto.input[1:] = ["", "", ""]
+        if not axes:
+            # graphsurgeon cannot export an empty list.
+            proto.attribute.remove(next(each for each in proto.attribute if each.name == schema.SHARED_AXES))
         if not build.scope.root.is_function:
             node = build.add(proto).producer
         else:

@@ -20,6 +20,7 @@ from onnxdrop.passes.portable import check_inline, make_portable, remove_portabl
 from onnxdrop.passes.result import Result, TriedResult
 from onnxdrop.passes.sites import choose_sites
 from onnxdrop.passes.sites.site import Site
+from onnxdrop.passes.surgeon import takes_graphs
 
 MODES: Final = ("mc", "train")
 
@@ -55,6 +56,7 @@ class Wanted:
     keep_clipped: bool = False
 
 
+@takes_graphs
 def enable(
     model: model_io.Source,
     mode: str = "mc",
@@ -67,6 +69,8 @@ def enable(
     inline: bool = False,
 ) -> Result[EnableReport]:
     """Switch dropout on in a model, given as a path or a ModelProto, which is left as it is.
+
+    For a graphsurgeon Graph, the result is a new Graph that holds the `report`.
 
     Args:
         mode: "mc" keeps dropout on and freezes BatchNormalization. "train" leaves BatchNormalization as it is, and a

@@ -17,6 +17,7 @@ from onnxdrop.passes.find import Analysis, may_have_dropout
 from onnxdrop.passes.found import DEAD, OWN, DropoutInfo
 from onnxdrop.passes.portable import remove_portable
 from onnxdrop.passes.result import Result
+from onnxdrop.passes.surgeon import takes_graphs
 
 
 @dataclass(frozen=True)
@@ -29,10 +30,12 @@ class StripReport:
     notices: tuple[str, ...] = ()
 
 
+@takes_graphs
 def strip(model: model_io.Source, *, force: bool = False) -> Result[StripReport]:
     """Remove dead dropout from a model, given as a path or a ModelProto, which is left as it is.
 
     With `force`, live dropout goes too and BatchNormalization is frozen: the result is an inference model.
+    For a graphsurgeon Graph, the result is a new Graph that holds the `report`.
     """
     source = model_io.load(model)
     edited = source.copy()

@@ -94,7 +94,7 @@ def test_inspect_lists_dropouts_and_sites(cli, digits, mixed):
         ("strip none.onnx", 1, "does not exist"),
         ("inspect rows.npy", 1, "NumPy array"),
         ("strip digits.onnx -o none/out.onnx", 1, "does not exist"),
-        ("strip digits.onnx -o .", 1, "folder"),
+        ("strip digits.onnx -o .", 1, "overwrite an input"),
         ("strip digits.onnx --input rows.npy", 2, "--verify"),
         ("strip digits.onnx --verify --input rows.npy", 1, "64"),
         ("enable digits.onnx -o out.onnx --rate 1", 2, "rate"),
