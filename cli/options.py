@@ -15,7 +15,12 @@ from onnxdrop.options.declaring import flag_of
 Command = Callable[..., None]
 Asked = dict[str, Any]
 
-Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx file.", show_default=False, readable=False)]
+Model = Annotated[
+    str,
+    typer.Argument(
+        metavar="MODEL", help="An .onnx file, a folder that holds one, or a Hugging Face name.", show_default=False
+    ),
+]
 Output = Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The file to write.", readable=False)]
 InputPaths = Annotated[
     list[str] | None,

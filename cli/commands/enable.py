@@ -37,11 +37,13 @@ def command(
     asked: options.Asked,
 ) -> None:
     """Switch dropout on, with operators that runtimes keep."""
+    from onnxdrop import model_io
     from onnxdrop.passes.enable import enable
 
-    check_output(output, in_place=model)
+    source = model_io.load(model)
+    check_output(output, in_place=source.path)
     names = [name.strip() for name in inputs.split(",") if name.strip()]
-    result = enable(model, mode, variant=variant, inputs=names, portable=portable, inline=inline, **asked)
+    result = enable(source, mode, variant=variant, inputs=names, portable=portable, inline=inline, **asked)
     result.save(output)
     report = result.report
     for text in report.notices:

@@ -1,11 +1,7 @@
 """What a detector's file says about its outputs."""
 
-import ast
-import contextlib
 from collections.abc import Iterable
 from typing import Final
-
-from onnx import ModelProto
 
 from onnxdrop.graph import flow
 from onnxdrop.graph.bounds import MOVES
@@ -32,12 +28,3 @@ def keeps_centres(nodes: flow.Nodes, outputs: Iterable[str]) -> bool:
     given = sources(outputs)
     converted = any(flow.is_standard(makers[name], "Sub", "MatMul") for name in given - centres if name in makers)
     return not (converted or centres.isdisjoint(given))
-
-
-def stored_class_names(model: ModelProto) -> list[str] | None:
-    """Ultralytics writes them into the metadata, as a Python dictionary."""
-    for entry in (each for each in model.metadata_props if each.key == "names"):
-        with contextlib.suppress(ValueError, SyntaxError, LookupError, TypeError, RecursionError, MemoryError):
-            names = ast.literal_eval(entry.value)
-            return [str(names[at]) for at in range(len(names))] or None
-    return None

@@ -9,8 +9,10 @@ from onnx import ModelProto
 
 from onnxdrop.atomic import note_read
 from onnxdrop.errors import ModelError
-from onnxdrop.model_io import external, wire
+from onnxdrop.model_io import external, hub, wire
+from onnxdrop.model_io.locating import locate
 from onnxdrop.model_io.model import Model
+from onnxdrop.model_io.neighbours import Neighbours
 from onnxdrop.model_io.store import HELD_FROM_BYTES, Store
 
 Source = str | os.PathLike[str] | ModelProto | Model
@@ -33,14 +35,14 @@ _LOOKALIKES: Final = (
 
 
 def load(source: Source) -> Model:
-    """Load a path or take a snapshot of a proto. External data is checked, but not read."""
+    """Load a file, a folder's model or Hugging Face's, or take a snapshot of a proto. External data is not read."""
     if isinstance(source, Model):
         return source
     if isinstance(source, ModelProto):
         return _from_proto(source)
     if not isinstance(source, str | os.PathLike):
         raise ModelError(f"a model must be a path or an onnx.ModelProto, but is of type {type(source).__name__}.")
-    return _from_file(Path(source))
+    return _from_file(*locate(source))
 
 
 def _from_proto(source: ModelProto) -> Model:
@@ -55,14 +57,12 @@ def _from_proto(source: ModelProto) -> Model:
     return Model(proto, None, proto, store)
 
 
-def _from_file(path: Path) -> Model:
+def _from_file(path: Path, neighbours: Neighbours) -> Model:
     store = Store()
     try:
         data = store.open(path)
     except FileNotFoundError as error:
         raise ModelError(f"the model {path} does not exist. Check the path.") from error
-    except IsADirectoryError as error:
-        raise ModelError(f"{path} is a folder. Give the .onnx file in it.") from error
     except (OSError, ValueError) as error:
         raise ModelError(f"cannot read the model {path}: {getattr(error, 'strerror', error)}.") from error
     try:
@@ -73,7 +73,10 @@ def _from_file(path: Path) -> Model:
     # The graph and the opsets are written in that order, so a file can end cleanly before either.
     if not proto.HasField("graph") or not (proto.opset_import or proto.ir_version in (1, 2)):
         raise _not_a_model(path, data, cut_short=proto.ir_version > 0)
-    model = Model(proto, path.absolute(), proto, store)
+    model = Model(proto, path.absolute(), proto, store, neighbours)
+    if neighbours.repository:
+        for name in set(map(external.location, model.external_tensors(proto))):
+            hub.fetch_beside(neighbours.repository, path, name)
     note_read(path, *(external.locate(tensor, path).path for tensor in model.external_tensors(proto)))
     return model
 

@@ -1,7 +1,7 @@
 """A loaded model: a proto that is cheap to copy, and the way to its weights."""
 
 import hashlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Final, Self
 
@@ -11,6 +11,7 @@ from onnx import ModelProto, TensorProto, numpy_helper
 
 from onnxdrop.errors import ModelError
 from onnxdrop.model_io import external, wire
+from onnxdrop.model_io.neighbours import Neighbours
 from onnxdrop.model_io.store import HELD, Store
 
 # Protobuf cannot read a longer message.
@@ -32,6 +33,7 @@ class Model:
     path: Path | None
     source: ModelProto
     store: Store
+    neighbours: Neighbours = field(default_factory=Neighbours)
 
     def with_proto(self, proto: ModelProto) -> Self:
         """Another model on the same weights: `proto` may hold any of this one's tensors, anywhere, under any name."""

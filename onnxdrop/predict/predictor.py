@@ -11,6 +11,8 @@ import numpy as np
 
 from onnxdrop import model_io
 from onnxdrop.batch import Batch
+from onnxdrop.card import ModelCard
+from onnxdrop.card.graph import trims_margins
 from onnxdrop.data.hub import is_repository
 from onnxdrop.data.opening import Inputs
 from onnxdrop.data.source import Source
@@ -24,7 +26,7 @@ from onnxdrop.fits.stored import Record
 from onnxdrop.notices import Notice, Notices
 from onnxdrop.options import Options
 from onnxdrop.options.sampling import AUTO
-from onnxdrop.predict.card import CARD_OPTIONS, ModelCard, read_card, trims_margins
+from onnxdrop.predict.card import CARD_OPTIONS, read_card
 from onnxdrop.predict.resolving import Asked, resolve, with_drawn_seed
 from onnxdrop.progress import Progress, no_progress
 from onnxdrop.runtime.providers import EXACT
@@ -129,7 +131,7 @@ class Predictor:
             applying.check_model(calibration, like.model_hash if like else self.model.sha256())
         self.options: Options = resolve(self.model, self.asked, calibration, self._notices)
         remembered = calibration and calibration.class_names
-        self.card: ModelCard = card or read_card(self.model.proto, self.options, remembered or None)
+        self.card: ModelCard = card or read_card(self.model, self.options, remembered or None)
         if remembered and tuple(self.card.class_names or ()) != remembered:
             self._notices.add(
                 "other-names", "--class-names differs from the calibration's names, or their order, and is used."

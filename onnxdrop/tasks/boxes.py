@@ -5,13 +5,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Final, Self
 
 import numpy as np
-from onnx import ModelProto
 
 from onnxdrop.batch import Batch
 from onnxdrop.cells import objects
 from onnxdrop.errors import InputError, ModelError, OptionError
 from onnxdrop.graph import flow
-from onnxdrop.graph.detectors import NMS, keeps_centres, stored_class_names
+from onnxdrop.graph.detectors import NMS, keeps_centres
 from onnxdrop.notices import Notices
 from onnxdrop.origins import Frame, frame_of, image_inputs, implied_sizes
 from onnxdrop.signature import Array, InputSpec
@@ -70,10 +69,6 @@ class Boxes(Task):
         if not any(each.shape is None or len(each.shape) > 1 for each in lists):
             raise misfit(cls.name, EXPECTED, outputs)
         return [each.name for each in lists]
-
-    @classmethod
-    def stated_names(cls, model: ModelProto) -> list[str] | None:
-        return stored_class_names(model)
 
     @classmethod
     def for_graph(cls, nodes: flow.Nodes, outputs: Sequence[str]) -> Self:

@@ -310,7 +310,7 @@ def test_files_that_are_not_models(tmp_path, data, message):
 def test_things_that_are_not_files(tmp_path):
     for source, message in (
         (tmp_path / "none.onnx", "does not exist"),
-        (tmp_path, "is a folder"),
+        (tmp_path, "holds no ONNX file"),
         (b"bytes", "of type bytes"),
         (onnx.ModelProto(), "no graph"),
     ):

@@ -4,8 +4,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Final, Self
 
-from onnx import ModelProto
-
 from onnxdrop.batch import Batch
 from onnxdrop.graph.flow import Nodes, Tape
 from onnxdrop.notices import Notices
@@ -80,11 +78,6 @@ class Task:
     def pick(cls, outputs: Sequence[InputSpec]) -> list[str]:
         """The outputs that the task reads, of those that the model declares. ModelError: it has none that fit."""
         return [each.name for each in outputs]
-
-    @classmethod
-    def stated_names(cls, model: ModelProto) -> list[str] | None:
-        """The names of the classes, if the model's own file holds them."""
-        return None
 
     @classmethod
     def for_graph(cls, nodes: Nodes, outputs: Sequence[str]) -> Self:
