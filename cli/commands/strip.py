@@ -1,5 +1,6 @@
 """`onnxdrop strip`."""
 
+import contextlib
 import os
 from collections import Counter
 from dataclasses import asdict, dataclass
@@ -25,7 +26,7 @@ _VERIFIED_ROWS = 32
 
 @dataclass(frozen=True)
 class _Outcome:
-    model: Path
+    model: str
     output: Path | None
     report: "StripReport"
     verification: "Verification | None"
@@ -33,7 +34,7 @@ class _Outcome:
 
 def command(
     models: Annotated[
-        list[Path], typer.Argument(metavar="MODEL...", help="One or more models.", show_default=False, readable=False)
+        list[str], typer.Argument(metavar="MODEL...", help="Files, folders or Hugging Face names.", show_default=False)
     ],
     output: Annotated[
         Path | None,
@@ -92,29 +93,35 @@ def command(
         raise typer.Exit(1)
 
 
-def _outputs(models: list[Path], given: Path | None) -> dict[Path, Path | None]:
+def _outputs(models: list[str], given: Path | None) -> dict[str, Path | None]:
     """Each model's output. All are checked before any is written."""
+    from onnxdrop import model_io
+
     is_folder = given is not None and given.is_dir()
     if given and not is_folder and len(models) > 1:
         raise OptionError(f"for several models, -o must be a folder, but {given} is none. Create it, or leave out -o.")
-    note_read(*models)
-    outputs: dict[Path, Path | None] = {}
-    sources: dict[str, Path] = {}
-    for model in dict.fromkeys(models):
-        if given is None:
-            output = model.with_name(f"{model.name.removesuffix('.onnx')}.stripped.onnx")
-        else:
-            output = given / model.name if is_folder else given
-        if (other := sources.setdefault(os.path.realpath(output), model)) != model:
-            raise OptionError(f"both {other} and {model} would be written to {output}. Strip them one by one.")
+    files = {}
+    for model in models:
         # A model that is missing gets an error of its own.
-        if model.exists():
-            check_output(output, in_place=None if is_folder else model)
+        with contextlib.suppress(OnnxdropError):
+            files[model], _ = model_io.locate(model)
+    note_read(*files.values())
+    outputs: dict[str, Path | None] = dict.fromkeys(models)
+    sources: dict[str, str] = {}
+    for model, file in files.items():
+        if given is None:
+            output = model_io.default_output(file, ".stripped.onnx")
+        else:
+            output = given / file.name if is_folder else given
+        if files[other := sources.setdefault(os.path.realpath(output), model)] != file:
+            raise OptionError(f"both {other} and {model} would be written to {output}. Strip them one by one.")
+        if file.exists():
+            check_output(output, in_place=None if is_folder else file)
         outputs[model] = output
     return outputs
 
 
-def _strip(model: Path, output: Path | None, force: bool, verify: bool, inputs: list[str] | None) -> _Outcome:
+def _strip(model: str, output: Path | None, force: bool, verify: bool, inputs: list[str] | None) -> _Outcome:
     from onnxdrop import model_io
     from onnxdrop.passes.strip import strip
 

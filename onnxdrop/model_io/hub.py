@@ -22,12 +22,12 @@ def fetch(repository: str, file: str | None) -> Path:
     assets = require("huggingface_hub.constants", "text", "fetching a model").HF_ASSETS_CACHE
     kept = Path(assets, "onnxdrop", f"{repository.replace('/', '--')}.json")
     with contextlib.suppress(OSError, ValueError, ModelError):
-        paths = [
+        cached = [
             hub.try_to_load_from_cache(repository, name)
             for name in _needed(json.loads(kept.read_bytes()), repository, file)
         ]
-        if all(isinstance(path, str) for path in paths):
-            return Path(paths[-1])
+        if all(isinstance(path, str) for path in cached):
+            return Path(cached[-1])
     try:
         files = hub.list_repo_files(repository)
     except Exception as error:

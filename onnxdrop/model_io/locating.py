@@ -30,9 +30,8 @@ def locate(source: str | os.PathLike[str]) -> tuple[Path, Neighbours]:
     return path, Neighbours(path)
 
 
-def default_output(source: str | os.PathLike[str], suffix: str) -> Path:
+def default_output(model: Path, suffix: str) -> Path:
     """Beside the model, with `suffix` in place of .onnx. For one in Hugging Face's cache, in the current folder."""
-    model, _ = locate(source)
     stem = model.name.removesuffix(".onnx")
     if not (snapshot := hub.snapshot_of(model)):
         return model.with_name(stem + suffix)
