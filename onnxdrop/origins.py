@@ -22,12 +22,14 @@ class Frame:
         given: of the model's input.
         seen: the left, top, right and bottom of what the model saw, in the image's pixels.
         picture: reads the image again, as uint8 [height, width, 3].
+        is_padded: the image kept its shape, and `seen` reaches past it by the padding, if it needed any.
     """
 
     size: tuple[int, int]
     given: tuple[int, int]
     seen: tuple[float, float, float, float]
     picture: Callable[[], Array]
+    is_padded: bool = False
 
     @property
     def scale(self) -> Array:
@@ -38,6 +40,11 @@ class Frame:
     def boxes(self, boxes: Array) -> Array:
         """From the input's pixels to the image's."""
         return np.asarray(boxes * self.scale + np.tile(self.seen[:2], 2))
+
+    def objects(self, boxes: Array) -> Array:
+        """As `boxes`, without what lies in the padding."""
+        found = self.boxes(boxes)
+        return np.asarray(found.clip(0, np.tile(self.size[::-1], 2))) if self.is_padded else found
 
     def of_map(self, shape: tuple[int, ...], covers: str | None) -> "Frame":
         """The frame of an output of this shape. `covers` is the caller's word for one that fits the input badly."""

@@ -76,7 +76,8 @@ def image_feed(paths: Sequence[Path], specs: Sequence[InputSpec], unfed: Sequenc
 
     def describe(options: ReadOptions) -> list[object]:
         steps = make_recipe(model_size, scaled, options)
-        return [steps.scaling(), (steps.size, steps.shortest, steps.longest, steps.resample, steps.crop, steps.bgr)]
+        resizing = steps.size, steps.shortest, steps.longest, steps.resample, steps.crop, steps.bgr
+        return [steps.scaling(), resizing, (steps.pad, steps.fill, steps.stride)]
 
     check_steps(context, IMAGE, describe)
     context.images += paths
@@ -100,7 +101,7 @@ def image_feed(paths: Sequence[Path], specs: Sequence[InputSpec], unfed: Sequenc
                 f"{list(values.shape)}. Check --preprocessor, or give --image-size."
             )
         size, given = (image.height, image.width), (pixels.shape[0], pixels.shape[1])
-        frame = Frame(size, given, recipe.seen(*size), partial(_picture, path, context))
+        frame = Frame(size, given, recipe.seen(*size), partial(_picture, path, context), is_padded=bool(recipe.pad))
         chunk: Chunk = {each.name: _described(each, given) for each in filled}
         return chunk | {spec.name: fit.convert(values[None], spec, str(path)), Role.ORIGIN: objects([frame])}
 
@@ -157,7 +158,7 @@ def _white(path: Path, highest: int, context: Context) -> int:
 
 
 def _described(spec: InputSpec, given: tuple[int, int]) -> Array:
-    """One of the sizes, or DETR's mask of the pixels that are no padding. Nothing is padded here."""
+    """One of the sizes, or DETR's mask of the pixels that are no padding. DETR's images have none."""
     if spec.name != _PIXEL_MASK:
         return np.array([implied_sizes(given)[spec.name]], spec.dtype)
     sizes = zip(fit.row_pattern(spec) or given, given, strict=False)

@@ -14,7 +14,7 @@ from onnxdrop.data.feed import Context, reading
 from onnxdrop.data.hub import find_file, load_config
 from onnxdrop.data.remembering import check_steps
 from onnxdrop.errors import InputError
-from onnxdrop.options.reading import IMAGE, SCALING, ReadOptions
+from onnxdrop.options.reading import CENTRED, IMAGE, SCALING, UNPADDED, ReadOptions
 from onnxdrop.signature import Array
 
 Size = tuple[int, int]  # height, width
@@ -50,11 +50,14 @@ _UNSUPPORTED = ("keep_aspect_ratio", "rescale_offset", "do_color_quantize", "do_
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """Resize, cut from the centre, scale, normalise.
+    """Resize, cut from the centre or pad, scale, normalise.
 
     Attributes:
         size: resize to exactly this.
         shortest: or resize the shorter side to this, while the longer stays within `longest`.
+        pad: CENTRED or TOP_LEFT, where the image lies. It keeps its shape, as large as fits `size`, and the rest is the
+            grey `fill`. It is then resized bilinearly with no antialiasing, as OpenCV does for a detector's training.
+        stride: with `pad`, each side is padded only until it lacks a multiple of this to `size`.
     """
 
     size: Size | None = None
@@ -66,8 +69,16 @@ class Preprocessing:
     mean: Sequence[float] = (0.0,)
     std: Sequence[float] = (1.0,)
     bgr: bool = False
+    pad: str | None = None
+    fill: int = 114
+    stride: int | None = None
 
     def resized(self, height: int, width: int) -> Size:
+        if self.pad and self.size:
+            ratio = min(self.size[0] / height, self.size[1] / width)
+            # Ultralytics rounds, and YOLOX cuts off.
+            whole = round if self.pad == CENTRED else math.floor
+            return max(whole(height * ratio), 1), max(whole(width * ratio), 1)
         if self.size or not self.shortest:
             return self.size or (height, width)
         short, long = sorted((height, width))
@@ -79,8 +90,17 @@ class Preprocessing:
         return sides if height <= width else sides[::-1]
 
     def window(self, height: int, width: int) -> tuple[Size, tuple[int, int, int, int]]:
-        """The size after resizing, and the left, top, right and bottom of what the model sees of that."""
+        """The size after resizing, and the left, top, right and bottom of what the model sees of that.
+
+        Padding lies outside the resized image.
+        """
         height, width = self.resized(height, width)
+        if self.pad and self.size:
+            down, across = self.size[0] - height, self.size[1] - width
+            if self.stride:
+                down, across = down % self.stride, across % self.stride
+            top, left = (down // 2, across // 2) if self.pad == CENTRED else (0, 0)
+            return (height, width), (-left, -top, width + across - left, height + down - top)
         rows, columns = self.crop or (height, width)
         top, left = (height - rows) // 2, (width - columns) // 2
         return (height, width), (left, top, left + columns, top + rows)
@@ -95,7 +115,10 @@ class Preprocessing:
         (height, width), box = self.window(image.height, image.width)
         if height * width > limits.IMAGE_PIXELS:
             raise ValueError(f"resizing makes it {width}x{height}, over the limit of {limits.IMAGE_PIXELS:,} pixels")
-        image = image.resize((width, height), self.resample).crop(box)
+        if self.pad:
+            image = _padded(image, (height, width), box, self.fill)
+        else:
+            image = image.resize((width, height), self.resample).crop(box)
         pixels = np.atleast_3d(np.asarray(image))
         return pixels[..., ::-1] if self.bgr else pixels
 
@@ -120,6 +143,18 @@ class Preprocessing:
         return np.stack([table.take(pixels[..., channel]) for channel, table in enumerate(tables)])
 
 
+def _padded(image: Any, size: Size, box: tuple[int, int, int, int], fill: int) -> Any:
+    """Pillow's `resize` averages over all the pixels that one covers, and its `transform` reads the nearest four."""
+    from PIL import Image
+
+    left, top, right, bottom = box
+    if size != (image.height, image.width):
+        image = image.transform(size[::-1], Image.Transform.EXTENT, (0, 0, *image.size), Image.Resampling.BILINEAR)
+    canvas = Image.new(image.mode, (right - left, bottom - top), (fill,) * len(image.getbands()))
+    canvas.paste(image, (-left, -top))
+    return canvas
+
+
 def make_recipe(model_size: Size | None, scaled: bool, options: ReadOptions) -> Preprocessing:
     """The config's steps, overridden by the options. `scaled` is false for a model that takes bytes."""
     recipe = _from_config(options.preprocessor) if options.preprocessor else Preprocessing(size=model_size)
@@ -127,6 +162,12 @@ def make_recipe(model_size: Size | None, scaled: bool, options: ReadOptions) -> 
     if options.image_resize:
         crop = size or (options.image_resize, options.image_resize)
         recipe = dataclasses.replace(recipe, size=None, shortest=options.image_resize, longest=None, crop=crop)
+    elif options.image_pad not in (None, UNPADDED):
+        if size is None:
+            raise InputError("--image-pad needs the size to pad to, but the model takes any. Give --image-size.")
+        fill = recipe.fill if options.image_fill is None else options.image_fill
+        stride = None if model_size else options.image_stride
+        recipe = dataclasses.replace(recipe, size=size, crop=None, pad=options.image_pad, fill=fill, stride=stride)
     elif options.image_size:
         recipe = dataclasses.replace(recipe, size=options.image_size, crop=None)
     if scaled and not _states_scaling(options):
@@ -151,8 +192,8 @@ def pixel_scaler(where: str, shape: tuple[int, ...], context: Context) -> Callab
     if not options.preprocessor and all(getattr(options, name) is None for name in SCALING):
         return np.asarray
     context.used |= {*SCALING, "preprocessor"}
-    recipe, axis = make_recipe(None, True, options), 3 if shape[2] <= 4 < shape[0] else 1
-    check_steps(context, IMAGE, lambda each: [make_recipe(None, True, each).scaling()])
+    recipe, axis = make_recipe((1, 1), True, options), 3 if shape[2] <= 4 < shape[0] else 1
+    check_steps(context, IMAGE, lambda each: [make_recipe((1, 1), True, each).scaling()])
     recipe.check_channels(shape[axis - 1], where)
 
     def scale(images: Array) -> Array:

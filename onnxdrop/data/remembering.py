@@ -28,7 +28,11 @@ def how_read(context: Context) -> Remembered:
 def inherited(options: ReadOptions) -> dict[str, Any]:
     """The remembered options that shape what the model sees. The others are about one file, and only hints."""
     before = options.remembered.options if options.remembered else {}
-    return {name: value for name, value in before.items() if name in TEXT | IMAGE and not getattr(options, name)}
+    return {name: value for name, value in before.items() if name in TEXT | IMAGE and _is_unset(options, name)}
+
+
+def _is_unset(options: ReadOptions, name: str) -> bool:
+    return getattr(options, name) is None or getattr(options, name) is False
 
 
 def check_steps(context: Context, names: Collection[str], describe: Callable[[ReadOptions], list[object]]) -> None:

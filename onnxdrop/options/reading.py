@@ -15,6 +15,7 @@ from onnxdrop.errors import OptionError
 from onnxdrop.options.declaring import check_integer, names_in, option, store
 
 _TEXT, _IMAGES = "Reading text", "Reading images"
+CENTRED, TOP_LEFT, UNPADDED = PADDINGS = ("centre", "top-left", "none")
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,17 @@ class ReadOptions:
     image_resize: int | None = option(
         None, int, "N", "Resize the shorter side to N and crop the centre, not stretch.", section=_IMAGES
     )
+    image_pad: str | None = option(
+        None,
+        str,
+        "|".join(PADDINGS),
+        "Keep the image's shape, put it here, and pad the rest. By default as the model says, or none.",
+        section=_IMAGES,
+    )
+    image_fill: int | None = option(None, int, "N", "The grey of that padding. By default 114.", section=_IMAGES)
+    image_stride: int | None = option(
+        None, int, "N", "Pad only up to a multiple of N, if the model takes any size.", section=_IMAGES
+    )
     image_scale: float | None = option(
         None,
         str,
@@ -129,6 +141,12 @@ class ReadOptions:
         self._normalise()
         if self.image_white is not None:
             check_integer(self, "image_white", 1, 65535)
+        if self.image_pad not in (None, *PADDINGS):
+            raise OptionError(f"--image-pad must be one of {', '.join(PADDINGS)}, but is {self.image_pad!r}.")
+        if self.image_fill is not None:
+            check_integer(self, "image_fill", 0, 255)
+        if self.image_stride is not None:
+            check_integer(self, "image_stride", 1, limits.IMAGE_SIDE)
         if self.on_error not in ("stop", "skip"):
             raise OptionError(f"--on-error must be stop or skip, but is {self.on_error!r}.")
         if self.delimiter is not None:

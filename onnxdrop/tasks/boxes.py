@@ -145,7 +145,7 @@ class Boxes(Task):
         fields = {name: values[image["share"] > 0] for name, values in image.items() if values.ndim}
         decided, names = self.decode(fields, None), self.class_names
         records = as_records(
-            box=frame.boxes(fields["mean"]) if frame else fields["mean"],
+            box=frame.objects(fields["mean"]) if frame else fields["mean"],
             box_std=fields["std"] * (frame.scale if frame else 1),
             prediction=decided["prediction"],
             **{"label": objects([names[at] for at in decided["prediction"]])} if names else {},
