@@ -22,7 +22,7 @@ def command(
     portable: options.Portable = False,
     inline: options.Inline = False,
     seed_input: Annotated[
-        bool, typer.Option("--seed-input", help="Make onnxdrop.seed a required input, as a browser needs to feed it.")
+        bool, typer.Option("--seed-input", help="Take the seed from each request, as the input onnxdrop.seed.")
     ] = False,
     as_json: JsonFlag = False,
     asked: options.Asked,

@@ -144,7 +144,10 @@ def build_export(
         ]
     ends += answers
     proto = _finished(prepared, flow.needed(tape.nodes, [value.name for value in ends]), ends)
-    if not seed_input:
+    if seed_input:
+        proto.graph.input.append(helper.make_tensor_value_info(schema.SEED_INPUT, _INT64, []))
+    else:
+        # Not also an input, as onnxruntime warns of each input that has a default.
         proto.graph.initializer.append(numpy_helper.from_array(np.array(settings.seed, np.int64), schema.SEED_INPUT))
     spared = spared_weights(prepared.model, replace(settings, precision=precision))
     built, reduced = in_precision(prepared.model.with_proto(proto), precision, spared, portable)
@@ -300,13 +303,13 @@ def _end(
 
 def _finished(prepared: PreparedModel, nodes: list[NodeProto], ends: list[ValueInfoProto]) -> ModelProto:
     base, source = prepared.model.proto, prepared.model.source
-    inputs = [value for value in base.graph.input if value.name not in (schema.KEYS, schema.ACTIVE)]
+    closed = {schema.KEYS, schema.ACTIVE, *_listed_weights(source)}
     taken = {value.name for value in (*base.graph.input, *base.graph.initializer)}
     taken.update(name for node in flow.nested(base.graph.node) for name in node.output)
     if clash := taken & {value.name for value in ends}:
         raise ModelError(f"the model already has a tensor named {min(clash)!r}. Rename it first.")
     proto = flow.assemble(base, nodes, [], ends)
-    proto.graph.input.extend([*inputs, helper.make_tensor_value_info(schema.SEED_INPUT, TensorProto.INT64, [])])
+    proto.graph.input.extend(value for value in base.graph.input if value.name not in closed)
     for field in ("producer_name", "producer_version", "domain", "model_version", "doc_string"):
         if source.HasField(field):
             setattr(proto, field, getattr(source, field))
@@ -314,3 +317,10 @@ def _finished(prepared: PreparedModel, nodes: list[NodeProto], ends: list[ValueI
     proto.opset_import.append(MC_OPSET)
     declare_dropouts(proto)
     return proto
+
+
+def _listed_weights(model: ModelProto) -> set[str]:
+    """Some exporters list every weight as an input. Where only some initializers are listed, that is on purpose."""
+    weights, inputs = model.graph.initializer, {value.name for value in model.graph.input}
+    is_habit = all(tensor.name in inputs for tensor in weights) and any(len(tensor.dims) > 1 for tensor in weights)
+    return {tensor.name for tensor in weights} if is_habit else set()

@@ -76,7 +76,7 @@ def write_tables(tape: Tape, specs: Sequence[InputSpec]) -> list[tuple[InputSpec
     if any(map(takes_text, specs)):
         raise OptionError(
             "an export cannot key a row's masks by its content, as no operator reads strings. Give --row-keys "
-            "position, and send the rows in large requests, or each request with its own onnxdrop.seed."
+            "position, and send the rows in large requests, or each with its own seed, by --seed-input."
         )
     for spec in specs:
         dtype = TensorProto.DOUBLE if _is_wide(spec) else TensorProto.FLOAT

@@ -40,6 +40,7 @@ class PreparedModel:
         model: its graph also takes `onnxdrop.keys` and `onnxdrop.active`.
         placed: onnxdrop chose the sites, as the model has none of its own and the caller named none.
         noise: the outputs of nodes that draw random numbers which the keys do not govern.
+        ranking: the outputs that can differ between samples, or for one pass between rows. Only those rank rows.
         ragged: the outputs whose shapes may depend on values, as a list of detections does.
         hidden_sites: some dropout is not a plain node of the main graph, so it cannot be given a key for each row.
         couples_rows: it quantises dynamically, with one scale for a whole batch.
@@ -54,6 +55,7 @@ class PreparedModel:
     sites: tuple[EnabledSite, ...]
     placed: bool
     noise: frozenset[str]
+    ranking: tuple[str, ...]
     ragged: frozenset[str]
     hidden_sites: bool
     couples_rows: bool
@@ -93,7 +95,7 @@ class PreparedModel:
 
 def prepare(model: model_io.Source, settings: Settings, least_opset: int = 0) -> PreparedModel:
     model = model_io.load(model)
-    if any(value.name == schema.SEED_INPUT for value in model.proto.graph.input):
+    if schema.SEED_INPUT in flow.defined(model.proto.graph):
         raise ModelError(
             "mc-export wrote this model, so its outputs are statistics already. Run it in onnxruntime as it is, or "
             "give the original model."
@@ -132,6 +134,8 @@ def prepare(model: model_io.Source, settings: Settings, least_opset: int = 0) ->
         _seed_noise(flow.nested([*nodes, *called]))
     if not settings.one_pass:
         _check_reach(nodes, chosen, noise, notices)
+    causes = [value.name for value in graph.input] if settings.one_pass else [schema.KEYS, *noise]
+    varying = flow.downstream(nodes, causes, flow.is_measure)
 
     sieved = [
         name
@@ -150,6 +154,7 @@ def prepare(model: model_io.Source, settings: Settings, least_opset: int = 0) ->
         sites=sites,
         placed=settings.sites in (None, AUTO, [AUTO]) and {site.kind in KINDS for site in sites} == {True},
         noise=noise,
+        ranking=tuple(name for name in chosen if name in varying) or chosen,
         ragged=frozenset(flow.downstream(nodes, sieved)).intersection(ends),
         hidden_sites=_hides_sites(nodes, called),
         couples_rows=any(node.op_type in DYNAMIC_QUANTISERS for node in everything),

@@ -25,6 +25,11 @@ def column(output: str, field: str) -> str:
     return f"{output}.{field}" if output else field
 
 
+def ranking_outputs(predictor: Predictor) -> list[str]:
+    """Those by which one row can be more doubtful than another."""
+    return [WHOLE] if predictor.whole_task else list(predictor.engine.prepared.ranking)
+
+
 class Answer(NamedTuple):
     """How to read one output's columns.
 

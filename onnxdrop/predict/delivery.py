@@ -11,7 +11,7 @@ import numpy as np
 
 from onnxdrop.errors import OptionError
 from onnxdrop.notices import Notice, Notices
-from onnxdrop.predict.block import WHOLE, Block, column
+from onnxdrop.predict.block import Block, column, ranking_outputs
 from onnxdrop.predict.journal import Entry, Journal
 from onnxdrop.predict.overlays import write_maps
 from onnxdrop.predict.predictor import Predictor
@@ -84,7 +84,7 @@ class Collector:
     def __init__(self, predictor: Predictor, delivery: Delivery, journal: Journal | None, notices: Notices) -> None:
         self._predictor, self._delivery, self._journal, self.notices = predictor, delivery, journal, notices
         self._skips = predictor.options.reading.on_error == "skip"
-        record, outputs = predictor.calibration, [WHOLE] if predictor.whole_task else list(predictor.engine.outputs)
+        record, outputs = predictor.calibration, ranking_outputs(predictor)
         by = delivery.top_by
         if not by and record and record.novelty and record.monte_carlo.ignores_mc_variance:
             by = "novelty"

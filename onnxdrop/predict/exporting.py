@@ -31,13 +31,12 @@ def mc_export(
 ) -> Result[ExportReport]:
     """A model with the same inputs, whose outputs `OUTPUT.FIELD` are what `infer` gives for these options.
 
-    The seed becomes the default of the new, optional input `onnxdrop.seed`.
 
     Args:
         calibration: a Calibration or its file, to build in at one coverage and risk.
         portable: also define the operators in standard ONNX, so that the model runs without the library.
         inline: with `portable`, write standard operators alone, for a runtime that has no functions.
-        seed_input: make `onnxdrop.seed` a required input, for a runtime that cannot feed an optional one.
+        seed_input: take the seed from each request, as the int64 scalar `onnxdrop.seed`.
     """
     return export(model_io.load(model), options, record_of(calibration), Form(portable, inline, seed_input))
 

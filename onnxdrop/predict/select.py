@@ -21,7 +21,7 @@ from onnxdrop.options import FOR_SELECT
 from onnxdrop.options.keywords import with_keywords
 from onnxdrop.predict import acquisition
 from onnxdrop.predict.acquisition import BATCH_BALD, MARGIN, MEASURES, METHODS, POWER
-from onnxdrop.predict.block import Block, block_of, column
+from onnxdrop.predict.block import Block, block_of, column, ranking_outputs
 from onnxdrop.predict.hashes import row_hashes
 from onnxdrop.predict.job import naming_the_way_out
 from onnxdrop.predict.loop import Loop, Stretch
@@ -175,8 +175,8 @@ class Picker:
         return [each.record for each in best]
 
     def _rank(self, batch: Batch, block: Block) -> None:
-        output = next((name for name, answer in block.answers.items() if answer.task.is_classifier), None)
-        output = next(iter(block.answers)) if output is None else output
+        outputs = ranking_outputs(self.predictor)
+        output = next((name for name in outputs if block.answers[name].task.is_classifier), outputs[0])
         scores, rows = self._scores(block, output), block.columns["row"]
         ranks = acquisition.ranks(self._method, scores, rows, self.predictor.options.sampling.seed)
         self.found.unusable += int(np.isnan(ranks).sum())

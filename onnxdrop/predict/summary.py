@@ -46,6 +46,9 @@ class Summary:
         names = answer.task.class_names
         fixed = output not in self.varying or fields["mean"].ndim == 1
         width = fields["mean"].size // rows
+        if _is_one_place(answer, fields["mean"], fixed):
+            fields = {name: v.reshape(rows, -1) if v.size > rows else v.ravel() for name, v in fields.items()}
+            answer, fixed = answer._replace(class_axis=answer.class_axis and 1), True
         narrow = fixed and width <= (_ON_A_TERMINAL if for_terminal else _NARROW)
         # The tokens lie on the first axis that holds neither rows nor classes.
         axis, token_mask = 1 + (answer.class_axis == 1), block.token_mask
@@ -118,6 +121,13 @@ def varying_outputs(model: onnx.ModelProto, inputs: Sequence[InputSpec], axes: M
     if all(is_fixed(spec.name, spec.shape) for spec in inputs):
         return set()
     return set(axes) - {value.name for value in model.graph.output if is_fixed(value.name, declared_shape(value))}
+
+
+def _is_one_place(answer: Answer, mean: Array, fixed: bool) -> bool:
+    """Whether a classifier's output has idle axes, as in [rows, classes, 1, 1]. One token or pixel may be by chance."""
+    classes = 1 if answer.class_axis is None else mean.shape[answer.class_axis]
+    is_always_so = fixed or (mean.ndim > 3 and not answer.task.labelled_by)
+    return answer.task.is_classifier and mean.ndim > 2 and mean[0].size == classes and is_always_so
 
 
 def _prediction(answer: Answer, fields: Mapping[str, Array], token_mask: Array | None) -> dict[str, Array]:

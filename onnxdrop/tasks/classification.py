@@ -1,6 +1,6 @@
 """One class for each row, token or pixel. A single score is that of the second of two classes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from onnx import TensorProto
@@ -41,9 +41,15 @@ class Classification(Task):
             decided = {"prediction": (probs > 0.5).astype(np.int64), "confidence": np.maximum(probs, 1 - probs)}
         else:
             decided = {"prediction": probs.argmax(axis).astype(np.int64), "confidence": probs.max(axis)}
-        if self.class_names and decided["prediction"].ndim <= 2:
-            decided["label"] = np.array(self.class_names, object)[decided["prediction"]]
+        prediction = decided["prediction"]
+        if self.class_names and (rank := self.label_rank(prediction.shape[1:])):
+            decided["label"] = np.array(self.class_names, object)[prediction.reshape(prediction.shape[:rank])]
         return {name: np.asarray(values) for name, values in decided.items()}
+
+    def label_rank(self, places: Sequence[int | None]) -> int | None:
+        if len(places) < 2:
+            return 1 + len(places)
+        return 1 if set(places) == {1} and not self.labelled_by else None
 
     def write_decode(self, tape: Tape, probs: str, axis: int | None, classes: int | None) -> dict[str, str]:
         best = probs if axis is None else tape.reduce("ReduceMax", probs, axis)

@@ -153,16 +153,17 @@ def test_a_portable_export_runs_without_the_library(monkeypatch, capacity):
     np.testing.assert_allclose(ReferenceEvaluator(exported).run(["logits.probs"], feeds)[0], expected, atol=1e-5)
 
 
-def test_the_seed_is_an_optional_input():
+def test_the_seed_is_an_input_on_request():
     source, feeds = classifier(), {"x": normal(3, 6)}
     source.metadata_props.add(key="author", value="someone")
     exported = mc_export(source).model
     session = onnxdrop.InferenceSession(exported.SerializeToString())
     assert [each.name for each in session.get_inputs()] == ["x"]
     assert exported.metadata_props == source.metadata_props
-    for seed, given in ((0, {}), (-5, {"onnxdrop.seed": np.array(-5)})):
+    seeded = onnxdrop.InferenceSession(mc_export(source, seed_input=True).model.SerializeToString())
+    for seed, each, given in ((0, session, {}), (-5, seeded, {"onnxdrop.seed": np.array(-5)})):
         expected = by_position(source, seed=seed).run(feeds)["logits"].std
-        np.testing.assert_allclose(session.run(["logits.std"], feeds | given)[0], expected, rtol=1e-4)
+        np.testing.assert_allclose(each.run(["logits.std"], feeds | given)[0], expected, rtol=1e-4)
 
 
 def test_rate_zero_gives_no_spread_at_all():

@@ -289,9 +289,7 @@ def test_an_int8_export_agrees_with_a_live_run(portable):
     exported = onnxdrop.mc_export(model, portable=portable, **options).model
     assert sum(each.data_type == onnx.TensorProto.INT8 for each in exported.graph.initializer) == 1
     session = (onnxruntime if portable else onnxdrop).InferenceSession(checked(exported).SerializeToString())
-    [mean] = session.run(
-        ["logits.mean"], {**feeds, schema.SEED_INPUT: np.array(0)} if len(session.get_inputs()) > 1 else feeds
-    )
+    [mean] = session.run(["logits.mean"], feeds)
     assert np.sqrt(np.mean(((mean - live.mean) / live.std) ** 2)) < 1e-3
 
 

@@ -64,11 +64,11 @@ def test_the_plan_gives_the_plain_samples_and_the_export_its_statistics(name):
     close(estimate.samples, row_by_row(path, feeds, SAMPLES, seed=5, sites=sites)[output])
 
     session = onnxdrop.InferenceSession(
-        onnxdrop.mc_export(path, samples=SAMPLES, sites=sites).model.SerializeToString()
+        onnxdrop.mc_export(path, samples=SAMPLES, seed=5, sites=sites).model.SerializeToString()
     )
     names = [value.name for value in session.get_outputs()]
     assert f"{output}.std" in names
-    for field, value in zip(names, session.run(None, {**feeds, "onnxdrop.seed": np.array(5)}), strict=True):
+    for field, value in zip(names, session.run(None, feeds), strict=True):
         close(value, getattr(estimate, field.removeprefix(f"{output}.")), 1e-2)
 
 

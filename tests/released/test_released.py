@@ -151,7 +151,8 @@ def test_a_stored_model_gives_its_outputs(run):
     "run", [run for run in RUNS if not (run.startswith("f1d8852") and "calibrated" in run) and run not in COARSE]
 )
 def test_a_model_that_is_written_again_gives_the_same_outputs(run, repeat):
-    assert_runs_as_stored(repeat(model_of(run)), run)
+    feeds_a_seed = "in/onnxdrop.seed" in read(HERE / run)
+    assert_runs_as_stored(repeat(model_of(run), *["--seed-input"] * feeds_a_seed), run)
 
 
 @pytest.mark.parametrize("kind", ["native", "portable"])

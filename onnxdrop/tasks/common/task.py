@@ -130,6 +130,10 @@ class Task:
         """The answers in some rows' statistics, which have their classes on `axis`."""
         return {}
 
+    def label_rank(self, places: Sequence[int | None]) -> int | None:
+        """How many first axes of the prediction `label` has, if a row's prediction has this shape. A map has none."""
+        return None
+
     def write_decode(self, tape: Tape, probs: str, axis: int | None, classes: int | None) -> dict[str, str]:
         """`decode` for an export, without the names. `classes` is the length of `axis`, if that is known."""
         return {}
