@@ -1,20 +1,19 @@
 """Opening text files, however they are packed and encoded."""
 
 import bz2
+import codecs
 import contextlib
 import gzip
 import io
 import itertools
 import json
 import lzma
-import math
+import re
 import zipfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Final
-
-import charset_normalizer
 
 from onnxdrop import limits
 from onnxdrop.cells import shorten
@@ -23,6 +22,11 @@ from onnxdrop.errors import InputError
 
 _PACKED: Final[dict[str, Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _BLOCK: Final = 1 << 20
+_SAMPLE: Final = 1 << 17
+_UNICODE: Final = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+_CODE_PAGES: Final = (*(f"cp{page}" for page in (874, 932, 949, *range(1250, 1259))), "gb18030", "big5hkscs")
+# A word or two with an accent fit many code pages, and the most common one is then the best bet.
+_USUAL_PAGE, _LEAST_CONFIDENCE = "cp1252", 0.015
 
 
 @dataclass(frozen=True)
@@ -113,23 +117,31 @@ _DECODER: Final = json.JSONDecoder(object_pairs_hook=_without_repeats)
 
 
 def _encoding(path: Path, context: Context) -> str:
-    """The library sees the first block that is not plain ASCII, up to the end of a character."""
-    with _unpacked(path) as file:
-        sample = first = file.read(_BLOCK)
-        while sample and sample.isascii():
-            sample = file.read(_BLOCK)
-        while not sample[-4:].isascii() and len(sample) < 2 * _BLOCK and (more := file.read(4)):
-            sample += more
-    if first.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise InputError(f"{path} is a zip archive or a workbook, not text. Save the sheet as CSV, or as .xlsx.")
-    # Left to weigh all encodings, it would take some valid UTF-8 for UTF-16.
-    among = [json.detect_encoding(first).removesuffix("-sig"), context.hint("encoding") or "cp1252"]
-    matches = charset_normalizer.from_bytes(sample, threshold=math.inf, cp_isolation=among)
-    if among[0] != "utf-8" or not matches or any("utf_8" in each.could_be_from_charset for each in matches):
-        return among[0]
-    name = among[1].replace("cp125", "Windows-125")
+    if not (sample := _telling_bytes(path)):
+        return "utf-8"
+    import chardet
+
+    found = chardet.detect(sample, include_encodings=(*_UNICODE, *_CODE_PAGES), compat_names=False)
+    if (encoding := found["encoding"] or "utf-8") in _UNICODE:
+        return encoding
+    encoding = context.hint("encoding") or (encoding if found["confidence"] >= _LEAST_CONFIDENCE else _USUAL_PAGE)
+    name = encoding.replace("cp125", "Windows-125")
     context.notices.add("encoding", f"{path} is not UTF-8, so it is read as {name}. If that is wrong, give --encoding.")
-    return among[1]
+    return encoding
+
+
+def _telling_bytes(path: Path) -> bytes:
+    """The first cells that are not ASCII, which a table's numbers would drown. Wide characters cannot be split."""
+    with _unpacked(path) as file:
+        block = file.read(_SAMPLE)
+        if block.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+            raise InputError(f"{path} is a zip archive or a workbook, not text. Save the sheet as CSV, or as .xlsx.")
+        if b"\0" in block or block.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            return block
+        while block and block.isascii():
+            block = file.read(_SAMPLE)
+        cells = re.split(rb"[\x00-\x1f,;]", block + file.readline(_SAMPLE))
+    return b" ".join(dict.fromkeys(cell for cell in cells if not cell.isascii()))
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from onnxdrop.data import arrays, images
 from onnxdrop.data.arrays import Members, Stored
 from onnxdrop.data.decoding import inner_suffix, open_text
 from onnxdrop.data.feed import Context, reading
-from onnxdrop.data.tables import delimited, records, typed
+from onnxdrop.data.tables import arrow, delimited, records, workbook
 from onnxdrop.data.tables.table import Table
 from onnxdrop.errors import InputError
 
@@ -72,9 +72,9 @@ def _open(path: Path, suffix: str, context: Context, words: bool) -> Stored | Me
             name, tensor = arrays.open_tensor(path)
             return {name: lambda: tensor} if name in context.input_names and len(context.input_names) > 1 else tensor
         case ".parquet" | ".pq" | ".feather" | ".arrow":
-            return typed.open_arrow(path, context, is_parquet=suffix in (".parquet", ".pq"))
+            return arrow.open_arrow(path, context, is_parquet=suffix in (".parquet", ".pq"))
         case ".xlsx" | ".xlsm":
-            return delimited.open_delimited(typed.sheet_as_text(path, context), context, not words, is_sheet=True)
+            return workbook.open_workbook(path, context, numeric=not words)
         case ".jsonl" | ".ndjson":
             return records.open_json_lines(open_text(path, context), context)
         case ".json":

@@ -124,7 +124,7 @@ def _read_parts(
     file, key = formats.split_key(path)
     context = Context(ReadOptions(header=header, label_column=key, label_set=label_set), widths=[1])
     opened = formats.open_file(file, None, context, words)
-    if isinstance(opened, Table) and opened.delimiter == " " and opened.head.values[0, 0].isalpha():
+    if isinstance(opened, Table) and opened.delimiter == " " and _is_prose(opened):
         opened = formats.open_file(file, None, context, words=True)  # class names with spaces in them
     if isinstance(opened, Table) and key and header is None and not any(opened.names) and key in opened.head.values[0]:
         # A number is no column's name unless it can be no position either, as the 0 that pandas writes.
@@ -140,6 +140,10 @@ def _read_parts(
         stored = opened if isinstance(opened, Stored) and key is None else pick_array(file, key, context)
         parts = [np.atleast_1d(stored.whole())]
     return parts, context.notices
+
+
+def _is_prose(table: Table) -> bool:
+    return any(holds_words(table, column) for column in range(len(table.names)))
 
 
 def _label_columns(table: Table, context: Context) -> list[int]:

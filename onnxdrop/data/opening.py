@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Final
@@ -16,6 +16,7 @@ from onnxdrop.data.arrays import Stored, array_feed, in_memory, pick, random_arr
 from onnxdrop.data.feed import Chunk, Context, Feed, Part, Role, Unchanged
 from onnxdrop.data.remembering import check_steps, inherited
 from onnxdrop.data.tables.feeding import table_feed
+from onnxdrop.data.tables.frames import DataFrame, as_frame, columns_of, frame_table, index_of, is_series
 from onnxdrop.data.tables.table import IN_MEMORY, Table, fold, table_of
 from onnxdrop.data.text import Encoder, text_steps
 from onnxdrop.data.tokenizer import Tokenizer
@@ -38,7 +39,7 @@ class RandomRows:
     count: int = 4
 
 
-Inputs = PathLike | Sequence[PathLike] | Mapping[str, Any] | RandomRows
+Inputs = PathLike | Sequence[PathLike] | Mapping[str, Any] | DataFrame | RandomRows
 
 
 def holds_arrays(columns: Mapping[str, Any], specs: Sequence[InputSpec], options: ReadOptions) -> bool:
@@ -61,6 +62,7 @@ class Opened:
     Attributes:
         is_unbatched: the model has no batch axis. It has one in `specs`, and loses it again in batches of one row.
         shared: the inputs that are the same for all rows.
+        index: that of a data frame of pandas.
     """
 
     def __init__(
@@ -93,15 +95,16 @@ class Opened:
         self.shared: dict[str, Array] = {}
         self.encoder: Encoder | None = None
 
-        given: Any = inputs
+        self.index: Any = None
+
         if isinstance(inputs, RandomRows):
             self._add_arrays("the random input", random_arrays(specs, inputs.count, inputs.seed))
             self.context.notices.add("random-input", "the input is random, so the results say nothing about real data.")
             self._finish(needed=())
         elif isinstance(inputs, Mapping):
-            self._open_columns(inputs, is_table=False)
-        elif hasattr(given, "columns") and hasattr(given, "items"):
-            self._open_columns({str(name): np.asarray(cells) for name, cells in given.items()}, is_table=True)
+            self._open_columns(inputs)
+        elif (frame := as_frame(inputs)) is not None:
+            self._open_frame(frame)
         else:
             self._open_files(inputs)
 
@@ -109,8 +112,8 @@ class Opened:
         paths = [given] if isinstance(given, str | os.PathLike) else given
         if not isinstance(paths, Iterable) or not all(isinstance(path, str | os.PathLike) for path in paths):
             raise InputError(
-                f"inputs must map names to arrays or texts, or name files, but is a {type(given).__name__}. "
-                f"The model's inputs are {list(self.specs)}."
+                "inputs must map names to arrays or texts, name files, or be a data frame, but is a "
+                f"{type(given).__name__}. The model's inputs are {list(self.specs)}."
             )
         named, unnamed = self._sort(list(paths))
         rest = [spec for spec in self.specs.values() if spec.name not in named]
@@ -122,11 +125,19 @@ class Opened:
             self._add(unnamed, rest, rest, tokenised=True)
         self._finish()
 
-    def _open_columns(self, columns: Mapping[str, Any], *, is_table: bool) -> None:
+    def _open_frame(self, frame: Any) -> None:
+        columns, self.index = columns_of(frame), index_of(frame)
+        cells = next(iter(columns.values()))
+        reads_words = self.context.options.tokenizer or any(map(takes_text, self.specs.values()))
+        if is_series(frame) and isinstance(cells[0], str | os.PathLike) and not reads_words:
+            self._open_files(list(cells))
+        else:
+            self._open_table(columns, partial(frame_table, frame))
+
+    def _open_columns(self, columns: Mapping[str, Any]) -> None:
         context, specs = self.context, list(self.specs.values())
-        is_named = any(name in columns for name in self.specs)
-        if holds_arrays(columns, specs, self._given) and (is_named or not is_table):
-            if not is_named:
+        if holds_arrays(columns, specs, self._given):
+            if not any(name in columns for name in self.specs):
                 wanted, found = listing(list(self.specs)), listing(list(columns)) or "nothing"
                 raise InputError(
                     f"the model expects {wanted}, but {IN_MEMORY} holds {found}. Give each array by its input's name."
@@ -135,14 +146,20 @@ class Opened:
             self._add_arrays(IN_MEMORY, pick(IN_MEMORY, members, specs, context))
             # A program may hold one set of options for these and for its files.
             self._finish(needed=())
-        elif PATH in columns and not context.options.tokenizer and not context.options.columns:
+        else:
+            self._open_table(columns, table_of)
+
+    def _open_table(self, columns: Mapping[str, Any], table: Callable[[Mapping[str, Any]], Table]) -> None:
+        context, specs = self.context, list(self.specs.values())
+        is_named = any(name in columns for name in self.specs)
+        if PATH in columns and not (is_named or context.options.tokenizer or context.options.columns):
             if others := [path for path in columns[PATH] if not formats.is_image(Path(str(path)))]:
                 raise InputError(f"each cell of the column {PATH!r} must name one image, but one is {others[0]!r}.")
             self._open_files(list(columns[PATH]))
         else:
             if context.options.tokenizer:
                 self._forget_text_column(columns)
-            self.feeds.append(self._table_feed(table_of(columns), specs, tokenised=True))
+            self.feeds.append(self._table_feed(table(columns), specs, tokenised=True))
             self._finish()
 
     def _forget_text_column(self, columns: Mapping[str, Any]) -> None:

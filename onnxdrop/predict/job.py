@@ -10,6 +10,7 @@ import numpy as np
 from onnxdrop.atomic import files_read
 from onnxdrop.batch import Batch
 from onnxdrop.data.opening import Inputs
+from onnxdrop.data.tables.frames import as_frame, columns_of
 from onnxdrop.errors import NanRowError, RowError
 from onnxdrop.notices import Notices
 from onnxdrop.predict import batching
@@ -75,7 +76,7 @@ class Job:
             self._of_the_rows.merge(collector.about_the_file())
             metadata = metadata_of(self.predictor, self._source.opened.context.decided)
             collector.write(metadata, self._lasting_notices())
-        return Results(collector.rows(), tuple(self.notices), metadata, collector.totals())
+        return Results(collector.rows(), tuple(self.notices), metadata, collector.totals(), self._source.opened.index)
 
     def _lasting_notices(self) -> Notices:
         return Notices(self.predictor.notices, self._source.notices, self._of_the_rows)
@@ -101,12 +102,12 @@ class Job:
         predictor, delivery = self.predictor, self._delivery
         metadata = metadata_of(predictor, {})
         metadata["settings"].pop("on_error", None)
-        is_in_memory = isinstance(self._inputs, Mapping) or hasattr(self._inputs, "columns")
+        rows = self._inputs if (frame := as_frame(self._inputs)) is None else columns_of(frame)
         calibration = predictor.calibration and predictor.calibration.members()
         listing = delivery.keep_samples, delivery.top, delivery.top_by, delivery.first, delivery.for_terminal
         return {
             "the model": predictor.engine.model_hash,
-            "an input": digest(self._files, _hash(self._inputs) if is_in_memory else self._inputs),
+            "an input": digest(self._files, _hash(rows) if isinstance(rows, Mapping) else rows),
             "a setting": digest((), metadata, calibration, predictor.card.class_names, listing, delivery.overlays),
         }
 
@@ -132,7 +133,7 @@ class Job:
             yield Step(list(in_order([blank(batch, like) for batch in waiting])), stretch.end, stretch.row_bytes, True)
 
 
-def _hash(rows: Any) -> str:
+def _hash(rows: Mapping[str, Any]) -> str:
     found = hashlib.sha256()
     for name, cells in rows.items():
         values = np.asarray(cells, object if isinstance(cells, list) else None)

@@ -10,10 +10,11 @@ from numpy.typing import ArrayLike
 
 from onnxdrop import model_io
 from onnxdrop.batch import Batch
+from onnxdrop.data.tables.frames import DataFrame, as_frame
 from onnxdrop.engine.engine import Estimates, Feeds
 from onnxdrop.engine.inputs import check_feeds, check_row_ids
 from onnxdrop.engine.report import RunReport
-from onnxdrop.errors import OptionError
+from onnxdrop.errors import InputError, OptionError
 from onnxdrop.notices import Notice
 from onnxdrop.options import FOR_SAMPLERS
 from onnxdrop.options.keywords import with_keywords
@@ -79,7 +80,7 @@ class MonteCarlo:
 
     def run(
         self,
-        inputs: Mapping[str, ArrayLike],
+        inputs: Mapping[str, ArrayLike] | DataFrame,
         row_ids: ArrayLike | None = None,
         keep_samples: bool = False,
         progress: Progress | None = None,
@@ -90,7 +91,7 @@ class MonteCarlo:
             row_ids: an integer for each row, such as its position in a data set. By default its values key its masks.
             progress: called with the number of rows done since its last call, which can be a fraction.
         """
-        feeds, count = check_feeds(self.inputs, inputs, self.predictor.engine.device)
+        feeds, count = self._feeds(inputs)
         numbers = None if row_ids is None else check_row_ids(row_ids, count)
         progress = progress or no_progress
         if self._calls_to_survey and (estimates := self._survey(feeds, count, numbers, bool(keep_samples))):
@@ -102,16 +103,25 @@ class MonteCarlo:
             feeds, ids, predictor.whole_task, keep_samples=bool(keep_samples), progress=progress
         )
 
-    def run_plain(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
+    def run_plain(self, inputs: Mapping[str, ArrayLike] | DataFrame) -> dict[str, Array]:
         """One pass with dropout off, as the model runs in deployment."""
-        engine = self.predictor.engine
-        outputs = engine.plain(*check_feeds(self.inputs, inputs, engine.device))
+        outputs = self.predictor.engine.plain(*self._feeds(inputs))
         return {name: values for name, values in outputs.items() if name in self.outputs}
 
     def __getstate__(self) -> dict[str, Any]:
         if self.predictor.options.sampling.rate == AUTO and not self.predictor.decided.is_final:
             raise OptionError("rate auto is not decided yet, so each copy would choose its own. Run some rows first.")
         return vars(self)
+
+    def _feeds(self, inputs: Any) -> tuple[Feeds, int]:
+        """A data frame is read as `infer` reads it."""
+        if not isinstance(inputs, dict) and as_frame(inputs) is not None:
+            source = self.predictor.open(inputs, lists=False, on_error="stop")
+            batch, *others = source.batches(source.total)
+            if others:
+                raise InputError("the data frame's rows do not make one batch. Give it to `onnxdrop.infer`.")
+            inputs = batch.inputs
+        return check_feeds(self.inputs, inputs, self.predictor.engine.device)
 
     def _survey(self, feeds: Feeds, count: int, numbers: Array | None, keep_samples: bool) -> Estimates | None:
         """Decide what these rows decide. If that sampled all of them, their estimates."""

@@ -9,6 +9,7 @@ from typing import Any
 import onnxdrop
 from onnxdrop.atomic import check_output, files_read, note_read
 from onnxdrop.data.opening import PathLike
+from onnxdrop.extras import require
 from onnxdrop.notices import Notice
 from onnxdrop.options.declaring import changed_in
 from onnxdrop.predict.predictor import Predictor
@@ -22,12 +23,20 @@ class Results:
         rows: plain Python values, as the lines of a .jsonl result file hold them.
         metadata: what a result file records.
         totals: the counts that `--json` prints.
+        index: that of the input, if it was a data frame of pandas.
     """
 
     rows: list[dict[str, Any]]
     notices: tuple[Notice, ...]
     metadata: dict[str, Any] = field(default_factory=dict)
     totals: dict[str, Any] = field(default_factory=dict)
+    index: Any = field(default=None, repr=False, compare=False)
+
+    def to_pandas(self) -> Any:
+        """A DataFrame of `rows`, with the input's own index, or else with the rows' positions as its index."""
+        frame = require("pandas", "pandas", "to_pandas").DataFrame(self.rows)
+        positions = [row["row"] for row in self.rows]
+        return frame.set_axis(positions if self.index is None else self.index.take(positions))
 
 
 def check_result_file(output: PathLike | None, predictor: Predictor) -> None:

@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Final
 
@@ -257,7 +257,7 @@ def select(
         picker.scan(source, progress or no_progress)
         results = picker.finish(source.notices, source.opened.context.decided, Path(output) if output else None)
     remember(monte_carlo, picker.predictor)
-    return results
+    return replace(results, index=source.opened.index)
 
 
 def open_picker(predictor: Predictor, n: int, method: str, skip: Listing, output: PathLike | None) -> Picker:

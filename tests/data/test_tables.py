@@ -38,6 +38,7 @@ SAME = {
     "tabs": CLEAN.replace(",", "\t"),
     "pipes": CLEAN.replace(",", "|"),
     "aligned with spaces": "  1.5    2      3\n    4    5.25  -6\n1200.5   0.125  9\n",
+    "single spaces": CLEAN.replace(",", " "),
     "spaces": CLEAN.replace(",", " , "),
     "spaces around quotes": ' "a" , "b" , "c" \n' + BODY,
     "blank lines": "\n\n" + CLEAN.replace("\n", "\n\n"),
@@ -124,6 +125,48 @@ def test_a_bad_file_is_an_error_that_names_the_place(tmp_path, content, message)
 def test_a_file_that_mixes_encodings_is_not_read_in_silence(tmp_path):
     source = open_source(put(tmp_path, "a.csv", "é,è,".encode() + b"\xfc\n1,2,3\n"))
     assert any("is not UTF-8" in text for text in source.notices)
+
+
+SENTENCES = {
+    "cp874": "วันนี้รถไฟมาสายสองชั่วโมง",
+    "cp932": "今日は電車が二時間遅れました",
+    "cp936": "今天的火车晚点了两个小时",
+    "cp949": "오늘 기차가 두 시간 늦었다",
+    "cp950": "今天的火車晚點了兩個小時",
+    "cp1250": "Pociąg spóźnił się dziś o dwie godziny",
+    "cp1251": "Поезд сегодня опоздал на два часа",
+    "cp1252": "Le train était déjà très en retard",
+    "cp1253": "Το τρένο άργησε δύο ώρες σήμερα",  # noqa: RUF001
+    "cp1254": "Tren bugün iki saat geç kaldı, çok kızgınım ağabey",  # noqa: RUF001
+    "cp1255": "הרכבת איחרה היום בשעתיים",
+    "cp1256": "تأخر القطار ساعتين اليوم",
+    "cp1257": "Šiandien traukinys vėlavo dvi valandas, ačiū už kantrybę",
+}
+
+
+@pytest.mark.parametrize("plain_rows", [0, 20_000])
+@pytest.mark.parametrize("page", SENTENCES)
+def test_text_in_any_windows_code_page_is_read_among_numbers(tmp_path, page, plain_rows):
+    text = "id;a;b;c\r\n" + "x;1,5;2,25;3\r\n" * plain_rows + f"{SENTENCES[page]};1;2;3\r\n" + "y;4;5;6\r\n" * 500
+    source = open_source(put(tmp_path, "a.csv", text.encode(page)), id_column="id")
+    assert [each for batch in source for each in batch.ids][plain_rows] == SENTENCES[page]
+
+
+@pytest.mark.parametrize("word", ["größe", "naïve", "Müller", "°C", "£5", "Søren"])
+def test_one_western_word_is_no_other_code_page(tmp_path, word):
+    source = open_source(put(tmp_path, "a.csv", f"id,a,b,c\n{word},1,2,3\n".encode("cp1252")), id_column="id")
+    assert next(iter(source)).ids == [word]
+
+
+@pytest.mark.parametrize("last", ["5 6.5 ?", "5 6.5 NA", "5 6.5 north"])
+def test_spaces_split_lines_that_hold_gaps_or_words_too(tmp_path, last):
+    source = open_source(put(tmp_path, "a.data", f"1 2.5 ?\n3 4.5 8\n{last}\n"), [spec("n", 2)], columns="1:2")
+    assert values(source) == [[1, 2.5], [3, 4.5], [5, 6.5]]
+
+
+def test_a_number_in_json_has_no_decimal_mark(tmp_path):
+    path = put(tmp_path, "a.json", json.dumps([{"a": 1.234, "b": "2,5", "c": "1.234"}]))
+    assert values(open_source(path, [spec("n", 3, dtype="float64")], decimal=",")) == [[1.234, 2.5, 1234]]
 
 
 def test_a_fault_far_down_the_file_names_its_own_row(tmp_path):
@@ -282,7 +325,8 @@ def test_what_the_csv_module_writes_comes_back(tmp_path_factory, rows, delimiter
     writer.writerow(["name", "a", "b", "c"])
     writer.writerows([name, *(f"{x:.9e}".replace(".", "," if comma else ".") for x in row)] for name, row in rows)
     path = put(tmp_path_factory.getbasetemp(), "written.csv", text.getvalue().encode(encoding))
-    (batch,) = open_source(path, id_column="name").batches(9)
+    # Letters at random are no language by which to tell a code page.
+    (batch,) = open_source(path, id_column="name", encoding=encoding if encoding == "cp1252" else None).batches(9)
     assert list(zip(batch.ids, batch.inputs["x"].tolist(), strict=True)) == rows
 
 

@@ -4,6 +4,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from onnxdrop.cells import listing
 from onnxdrop.data import fit
 from onnxdrop.data.feed import Context
@@ -203,11 +205,12 @@ def _features(table: Table, free: list[int], kept: list[int], spec: InputSpec, c
     """The free columns. Those that are kept, and those with no name, are features only if the model needs them."""
     unnamed = {column for column in free if not table.names[column] or table.names[column] == "Unnamed: 0"}
     if not any(table.names):
-        unnamed = {column for column in free if not any(as_text(cell).strip() for cell in table.head.values[:, column])}
+        unnamed = {column for column in free if not any(as_text(cell).strip() for cell in table.head.column(column))}
+    unnamed.update(column for column in table.index_columns if column in free)
     unlike = {column for column in kept if holds_words(table, column) or _looks_like(table, column)}
     choices = [unnamed.union(kept), unnamed | unlike, unnamed, set(kept), set()]
     left = next((each for each in choices if len(set(free) - each) == fit.width(spec)), choices[0])
-    if spare := sorted(unnamed & left - set(kept)):
+    if spare := sorted(unnamed & left - {*kept, *table.index_columns}):
         context.notices.add(
             "columns-left-out",
             f"{table.name}: left out the unnamed column {listing([column + 1 for column in spare])}.",
@@ -225,10 +228,16 @@ def _features(table: Table, free: list[int], kept: list[int], spec: InputSpec, c
 
 def is_index(table: Table, column: int) -> bool:
     """By its name or lack of one, or as a first column that counts the rows."""
-    name, cells = table.names[column], [as_text(cell).strip() for cell in table.head.values[:20, column]]
+    name = table.names[column]
+    if column in table.index_columns or _ID_NAMES.fullmatch(name) or (not name and any(table.names)):
+        return True
+    if column and not _INDEX_NAMES.fullmatch(name):
+        return False
+    cells = [as_text(cell).strip() for cell in table.head.column(column)[:20]]
     counts = column == 0 and len(cells) > 3 and any(cells == [str(n + at) for at in range(len(cells))] for n in (0, 1))
-    numbers = _INDEX_NAMES.fullmatch(name) and len(set(cells)) == len(cells) and all(map(str.isdigit, cells))
-    return counts or bool(numbers or _ID_NAMES.fullmatch(name)) or (not name and any(table.names))
+    return counts or bool(
+        _INDEX_NAMES.fullmatch(name) and len(set(cells)) == len(cells) and all(map(str.isdigit, cells))
+    )
 
 
 def _looks_like(table: Table, column: int) -> str | None:
@@ -268,7 +277,7 @@ def _is_text(table: Table, column: int) -> bool:
         return False
     if any(names.fullmatch(fold(table.names[column])) for names in (TEXT_NAMES, _QUESTIONS, _CONTEXTS)):
         return True
-    return any(_PHRASE.search(text) and not text.istitle() for text in map(as_text, table.head.values[:, column]))
+    return any(_PHRASE.search(text) and not text.istitle() for text in map(as_text, table.head.column(column)))
 
 
 def _question_and_context(table: Table, free: list[int], kept: list[int], context: Context) -> list[int]:
@@ -299,9 +308,10 @@ def _check_passage(table: Table, columns: list[int], wanted: int) -> None:
 
 
 def holds_lists(table: Table, column: int) -> bool:
-    return any(isinstance(cell, list) for cell in table.head.values[:, column])
+    cells = table.head.column(column) if table.head.may_hold_objects(column) else ()
+    return any(isinstance(cell, list | np.ndarray) for cell in cells)
 
 
 def holds_words(table: Table, column: int) -> bool:
-    cells = table.head.values[:, column]
+    cells = table.head.column(column) if table.head.may_hold_objects(column) else ()
     return any(isinstance(cell, str) and not is_missing(cell) and not is_number(cell) for cell in cells)

@@ -6,9 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Final
-
-import numpy as np
+from typing import Final
 
 from onnxdrop import limits
 from onnxdrop.data.decoding import TextFile
@@ -19,14 +17,12 @@ from onnxdrop.data.tables.header import (
     USUAL_NAMES,
     Record,
     asked_names,
-    below_title,
-    counts_up,
     filled,
-    has_header,
     usual_size,
 )
-from onnxdrop.data.tables.numbers import is_number
-from onnxdrop.data.tables.table import CHUNK_CELLS, TEXT_NAMES, Cells, Table, check_width, fold
+from onnxdrop.data.tables.layout import chunks_of, find_layout
+from onnxdrop.data.tables.numbers import is_missing, is_number
+from onnxdrop.data.tables.table import CHUNK_CELLS, TEXT_NAMES, Cells, Table, fold
 from onnxdrop.errors import InputError
 from onnxdrop.options.reading import DELIMITED
 
@@ -43,7 +39,7 @@ class _Dialect:
     quoted: bool = True
 
 
-def open_delimited(file: TextFile, context: Context, numeric: bool, is_sheet: bool = False) -> Table:
+def open_delimited(file: TextFile, context: Context, numeric: bool) -> Table:
     """`numeric` says that the table should hold numbers, so that spaces may be what separates them."""
     context.used |= DELIMITED
     # The limit is process-wide, so it is only ever raised.
@@ -51,7 +47,7 @@ def open_delimited(file: TextFile, context: Context, numeric: bool, is_sheet: bo
     path, head = file.path, _head(file)
     hint = re.fullmatch(r'"?sep=(.)"?\s*', head[0], re.IGNORECASE) if head else None
     spaced = _is_spaced(head)
-    given = "," if is_sheet else context.options.delimiter or (hint and hint[1]) or " " * spaced
+    given = context.options.delimiter or (hint and hint[1]) or " " * spaced
     lone = not (numeric or spaced) and _names_one_column(head[bool(hint) :], context)
     delimiter = given or _guess_delimiter([] if lone else head, path, numeric, context)
     dialect = _Dialect(delimiter, file.has_quotes and (delimiter != "\t" or _quotes_are_syntax(file)))
@@ -60,43 +56,22 @@ def open_delimited(file: TextFile, context: Context, numeric: bool, is_sheet: bo
         for record in itertools.takewhile(lambda record: record[0] <= len(head), _records(file, dialect))
         if filled(record[1]) and not (hint and record[0] == 1)
     ]
-    if not records:
-        raise InputError(f"{path} holds no rows.")
-    width = usual_size(len(cells) for _, cells in records)
-    check_width(path, width)
     # Without a header to end it, a title cannot be told from a text whose other cells are empty.
-    if not spaced and (numeric or not (lone or context.options.header is False)):
-        records = below_title(records, path, context, numeric)
-    names: list[str] = []
-    start = records[0][0]
-    if has_header(records, path, context, numeric):
-        start += 1
-        names = [" ".join(cell.split()) for cell in records.pop(0)[1]]
-        names[0] = names[0].removeprefix("#").strip() or names[0]
-        if not records:
-            raise InputError(f"{path} holds a header and no rows. If that line is data, give --no-header.")
-        if len(names) == len(records[0][1]) + 1 and names[0] == "#":  # as numpy.savetxt writes it
-            del names[0]
-        elif not lone and _extent(names) + 1 == usual_size(_extent(row) for _, row in records) and counts_up(records):
-            names.insert(0, "")  # R leaves the column of row names out of the header
-    width = _extent(names) if names else usual_size(_extent(cells) for _, cells in records)
-    # A last column that is seldom filled is still a column.
-    width = max(width, 0 if names else min(len(records[0][1]), max(_extent(cells) for _, cells in records)))
-    names = names[:width] or [""] * width
+    may_have_title = not spaced and (numeric or not (lone or context.options.header is False))
+    names, start, records = find_layout(records, path, context, numeric, may_have_title=may_have_title, lone=lone)
+    width = len(names)
 
     def chunks() -> Iterator[Cells]:
         unsplit = not dialect.quoted and delimiter in _DELIMITERS[:-1]
         records = _full_lines(file, delimiter, width) if unsplit else _records(file, dialect)
         rows = itertools.dropwhile(lambda record: record[0] < start, records)
-        return _chunks(rows, width, step, path, context, delimiter if unsplit else None)
+        return chunks_of(rows, width, step, path, context, delimiter if unsplit else None)
 
     line_length = sum(map(len, head)) // len(head) + 1
     step = max(1, min(CHUNK_CELLS // width, CHUNK_BYTES // line_length))
-    first = next(_chunks(records, width, len(records), path, Context(context.options)))
+    first = next(chunks_of(records, width, len(records), path, Context(context.options)))
     total = max(len(records), file.line_count - start + 1)
-    return Table(
-        str(path), names, total, first, chunks, context.options.decimal or ("." if is_sheet else None), delimiter
-    )
+    return Table(str(path), names, total, first, chunks, context.options.decimal, delimiter)
 
 
 def open_lines(file: TextFile, context: Context) -> Table:
@@ -116,7 +91,7 @@ def open_lines(file: TextFile, context: Context) -> Table:
 
     def chunks() -> Iterator[Cells]:
         records = ((line, [text.rstrip("\r\n")] * bool(text.strip())) for line, text in enumerate(file.lines(), 1))
-        return _chunks(itertools.islice(records, bool(context.options.header), None), 1, 256, path, context)
+        return chunks_of(itertools.islice(records, bool(context.options.header), None), 1, 256, path, context)
 
     first = next(chunks(), None)
     if first is None:
@@ -194,13 +169,21 @@ def _guess_delimiter(head: list[str], path: Path, numeric: bool, context: Contex
         # Lines of words above the table are a title under any delimiter.
         if numeric:
             rows = list(itertools.dropwhile(lambda cells: not any(map(is_number, cells)), rows)) or rows
-        if not rows or (delimiter == " " and (best_share or not all(map(is_number, rows[-1])))):
+        if not rows or (delimiter == " " and (best_share or not _has_numbers(rows))):
             continue
         width = usual_size(map(len, rows))
         share = sum(len(cells) == width for cells in rows) / len(rows)
         if width > 1 and share > best_share and (share >= 0.5 or delimiter == ","):
             best, best_share = delimiter, share
     return best
+
+
+def _has_numbers(rows: list[list[str]]) -> bool:
+    """Whether spaces part the cells of a table, and not the words of a text: some column holds numbers throughout."""
+    width = usual_size(map(len, rows))
+    full = [cells for cells in rows if len(cells) == width][-20:]
+    known = ([cell for cell in column if not is_missing(cell)] for column in zip(*full[len(full) > 1 :], strict=True))
+    return any(cells and all(map(is_number, cells)) for cells in known)
 
 
 def _names_one_column(head: list[str], context: Context) -> bool:
@@ -228,59 +211,3 @@ def _quotes_are_syntax(file: TextFile) -> bool:
     except csv.Error:
         return False
     return True
-
-
-def _chunks(
-    records: Iterable[tuple[int, list[str] | str]],
-    width: int,
-    step: int,
-    path: Path,
-    context: Context,
-    joint: str | None = None,
-) -> Iterator[Cells]:
-    """With a `joint`, rows are kept as lines with that delimiter, and a record may be such a line already."""
-    rows: list[Any] = []
-    lines: list[int] = []
-    faults: dict[int, str] = {}
-
-    def chunk() -> Cells:
-        return Cells(rows if joint else np.array(rows, object), done, lines, joint or ",", faults)
-
-    def tell(where: str) -> None:
-        what = f"{blank} blank {'line' if blank == 1 else 'lines'} {where}, from line {first_blank} on"
-        context.notices.add("blank-lines", f"{path}: skipped {what}. Row numbers do not count them.", about=str(path))
-
-    done = blank = reported = first_blank = hollow = 0
-    for line, cells in records:
-        if isinstance(cells, list) and (len(cells) != width or not cells[0].strip()):
-            if not filled(cells):
-                blank, first_blank, hollow = blank + 1, first_blank or line, hollow + (len(cells) == width)
-                continue
-            if len(cells) < width or _extent(cells) > width:
-                cure = "Put the cell in double quotes" if width == 1 else "Correct the line"
-                faults[done + len(rows)] = (
-                    f"{path}, row {done + len(rows) + 1} (line {line}) has {len(cells)} cells, but the table has "
-                    f"{width} columns. {cure}, or give --delimiter if the file was split wrongly."
-                )
-            cells = (cells + [""] * (width - len(cells)))[:width]
-        if blank > reported:
-            if done or rows or hollow:
-                tell("between rows")
-            else:
-                blank = first_blank = 0
-            reported, hollow = blank, 0
-        rows.append(joint.join(cells) if joint and isinstance(cells, list) else cells)
-        lines.append(line)
-        if len(rows) == step:
-            yield chunk()
-            done, rows, lines, faults = done + step, [], [], {}
-    # Blank lines at the ends shift nothing, but a line of empty cells may be a row.
-    if hollow:
-        tell("in all")
-    if rows:
-        yield chunk()
-
-
-def _extent(cells: list[str]) -> int:
-    """The number of cells up to the last that holds something."""
-    return next((len(cells) - back for back, cell in enumerate(reversed(cells)) if cell.strip()), 0)

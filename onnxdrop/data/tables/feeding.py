@@ -12,6 +12,7 @@ from onnxdrop.data import fit
 from onnxdrop.data.arrays import from_json
 from onnxdrop.data.feed import Chunk, Context, Feed, Part, Role, stack
 from onnxdrop.data.tables.columns import TEXTS, choose_columns, holds_lists, holds_words
+from onnxdrop.data.tables.header import asked_names
 from onnxdrop.data.tables.numbers import NumberReader
 from onnxdrop.data.tables.table import Cells, Table, as_text, fold
 from onnxdrop.data.tables.totals import without_totals
@@ -24,6 +25,8 @@ Converter = Callable[[Cells, NumberReader], Chunk]
 
 
 def table_feed(table: Table, specs: Sequence[InputSpec], context: Context, encoder: Encoder | None) -> Feed:
+    if any(fold(name) in asked_names(context) or name in context.input_names for name, _ in table.index):
+        table = table.with_index()
     chosen = choose_columns(table, specs, context, encoder is not None)
     fed = [spec for spec in specs if spec.name in chosen.inputs]
     converters = [_converter(table, chosen.inputs[spec.name], spec) for spec in fed]
@@ -44,9 +47,9 @@ def table_feed(table: Table, specs: Sequence[InputSpec], context: Context, encod
     def keys(cells: Cells) -> Chunk:
         found: Chunk = {}
         if chosen.ids:
-            found[Role.ID] = objects([" ".join(map(as_text, row)).strip() for row in cells.values[:, chosen.ids]])
+            found[Role.ID] = objects([" ".join(map(as_text, row)).strip() for row in cells.take(chosen.ids)])
         if chosen.kept:
-            found[Role.KEPT] = np.frompyfunc(as_text, 1, 1)(cells.values[:, chosen.kept])
+            found[Role.KEPT] = np.frompyfunc(as_text, 1, 1)(cells.take(chosen.kept))
         return found
 
     # A text or a class may well be the word "total".
@@ -90,10 +93,10 @@ def label_cells(
     With a `label_set`, a cell may be empty, a single column holds lists, and columns of those names take that order.
     """
     if label_set is not None and len(columns) == 1:
-        return np.array([label_list(cell) for cell in cells.values[:, columns[0]]])
+        return np.array([label_list(cell) for cell in cells.column(columns[0])])
     columns = in_class_order(table, columns, label_set or ())
-    block = cells.values[:, columns]
-    if len(columns) == 1 and isinstance(block[0, 0], list):
+    block = cells.take(columns)
+    if len(columns) == 1 and isinstance(block[0, 0], list | np.ndarray):
         # Labels by token differ in number from row to row.
         lists = (from_json(cell, table.place(cells, row, columns[0])) for row, cell in enumerate(block[:, 0]))
         return stack([each.whole().astype(str) for each in lists])
@@ -144,13 +147,13 @@ def _converter(table: Table, columns: list[int], spec: InputSpec) -> Converter:
 
     def convert(cells: Cells, numbers: NumberReader) -> Chunk:
         if takes_text(spec):
-            texts = objects([as_text(cell) for cell in cells.values[:, columns].flat]).reshape(-1, len(columns))
+            texts = objects([as_text(cell) for cell in cells.take(columns).flat]).reshape(-1, len(columns))
             return {spec.name: texts.reshape(-1, *shape), Role.TEXT: objects([" | ".join(row) for row in texts])}
         values, lost = cast(numbers.read(cells, columns, exact=spec.dtype.kind in "iu"), spec)
         if lost is not None:
             row, column = lost[0], columns[lost[1]]
             raise RowError(
-                f"{table.place(cells, row, column)} holds {shorten(cells.values[row, column])}, "
+                f"{table.place(cells, row, column)} holds {shorten(cells.column(column)[row])}, "
                 f"which input {spec.name!r} cannot hold as {spec.dtype}. Correct it."
             )
         return {spec.name: values.reshape(-1, *shape)}
@@ -170,7 +173,7 @@ def _nested(table: Table, cells: Cells, column: int, spec: InputSpec) -> Array:
     """A column whose cells are whole rows."""
     pattern = fit.row_pattern(spec)
     rows = []
-    for row, cell in enumerate(cells.values[:, column]):
+    for row, cell in enumerate(cells.column(column)):
         where = table.place(cells, row, column)
         values = from_json(cell, where).whole()
         shape = fit.fit_row(values.shape, pattern)
@@ -189,12 +192,13 @@ def _text_converter(table: Table, columns: list[int], encoder: Encoder) -> Conve
         raise InputError(f"a tokenizer takes one column, or two for pairs, but --columns names {len(columns)}.")
 
     def convert(cells: Cells, _: NumberReader) -> Chunk:
-        texts = [tuple(as_text(cell).strip() for cell in row) for row in cells.values[:, columns]]
+        block = cells.take(columns)
+        texts = [tuple(as_text(cell).strip() for cell in row) for row in block]
         for row, parts in enumerate(texts):
-            for column, text in zip(columns, parts, strict=True):
-                if not text or isinstance(cells.values[row, column], list | dict):
+            for column, cell, text in zip(columns, block[row], parts, strict=True):
+                if not text or isinstance(cell, list | dict):
                     raise RowError(f"{table.place(cells, row, column)} holds no text. Fill it in, or remove the row.")
-        cells_read = [as_text(cell) for cell in cells.values[:, columns[-1]]]
+        cells_read = [as_text(cell) for cell in cells.column(columns[-1])]
         return encoder.encode(texts, cells_read, cells.first, table.name)
 
     return convert

@@ -28,6 +28,7 @@ Record = tuple[int, list[str]]
 def asked_names(context: Context) -> set[str]:
     """The names of columns that the options mention."""
     asked = re.split("[,:=]", mentioned_columns(context.options))
+    asked += (context.hint("id_column") or "").split(",")
     asked += itertools.chain(*(context.options.remembered.features.values() if context.options.remembered else ()))
     return {fold(name) for name in asked if not re.fullmatch(r"[\d\s-]*", name)}
 

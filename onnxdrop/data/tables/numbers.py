@@ -46,17 +46,22 @@ class NumberReader:
         self._decimal = table.decimal
 
     def read(self, cells: Cells, columns: list[int], exact: bool = False) -> Array:
-        """Finite float64 [rows, columns]. With `exact`, int64 instead where float64 would round whole numbers."""
-        values = self._read_lines(cells, columns)
+        """Finite numbers, [rows, columns]. With `exact`, they are int64 where float64 would round whole numbers."""
+        values = cells.numbers(columns)
+        if values is None or not np.isfinite(values).all():
+            values = self._read_lines(cells, columns)
         if values is None:
-            values = self._read_block(cells.values[:, columns])
+            values = self._read_block(cells.take(columns))
         if values is None:
-            values = np.empty((len(cells.values), len(columns)))
-            for (row, at), cell in np.ndenumerate(cells.values[:, columns]):
+            values = np.empty((len(cells), len(columns)))
+            for (row, at), cell in np.ndenumerate(cells.take(columns)):
                 values[row, at] = self._read_one(cell, cells, row, columns[at])
-        if exact and np.abs(values).max(initial=0) >= 2**53:
+        if exact and values.dtype.kind == "f" and np.abs(values).max(initial=0) >= 2**53:
             with contextlib.suppress(ArithmeticError):
-                decimals = [Decimal(self.spell(str(cell)) or "") for cell in cells.values[:, columns].flat]
+                decimals = [
+                    Decimal((self.spell(cell) or "") if isinstance(cell, str) else str(cell))
+                    for cell in cells.take(columns).flat
+                ]
                 if all(value == int(value) for value in decimals):
                     return np.array(list(map(int, decimals)), np.int64).reshape(values.shape)
         return values
@@ -77,7 +82,7 @@ class NumberReader:
             return
         doubtful = None
         for chunk in self._table.chunks():
-            for cell in map(_clean, filter(_is_marked, chunk.values[:, self._columns].flat)):
+            for cell in map(_clean, filter(_is_marked, chunk.take(self._columns).flat)):
                 if not _EITHER.fullmatch(cell):
                     last = max(".,", key=cell.rfind)
                     self._decimal = last if cell.count(last) == 1 else ".,".replace(last, "")
@@ -110,17 +115,17 @@ class NumberReader:
     def _read_block(self, block: Array) -> Array | None:
         try:
             text = "\0".join(block.ravel().tolist())
+            are_texts = True
         except TypeError:
-            text = ""
-        if "," in text or "." in text or not text:
+            # A cell that is a number has no decimal mark, whatever the texts beside it have.
+            text, are_texts = "\0".join(cell for cell in block.flat if isinstance(cell, str)), False
+        if "," in text or "." in text:
             self.find_decimal_mark(block.flat)
         if "_" in text or (self._decimal == "," and "." in text):
             return None
         try:
-            if self._decimal == "," and text:
+            if self._decimal == "," and are_texts:
                 values = np.array(text.replace(",", ".").split("\0"), np.float64).reshape(block.shape)
-            elif self._decimal == ",":
-                return None
             else:
                 values = block.astype(np.float64)
         except (TypeError, ValueError, OverflowError):

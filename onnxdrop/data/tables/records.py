@@ -15,10 +15,8 @@ from onnxdrop.data.arrays import Members, Stored, from_json
 from onnxdrop.data.decoding import TextFile, load_json, open_text, parse_json
 from onnxdrop.data.feed import CHUNK_BYTES, Context, reading
 from onnxdrop.data.tables.header import asked_names
-from onnxdrop.data.tables.table import CHUNK_CELLS, Cells, Table, check_width, fold
+from onnxdrop.data.tables.table import CHUNK_CELLS, HEAD_ROWS, Cells, Table, check_width, fold
 from onnxdrop.errors import InputError
-
-_HEAD_ROWS = 200
 
 
 def open_json_lines(file: TextFile, context: Context) -> Table:
@@ -101,7 +99,7 @@ def _records_table(
     check_width(path, len(first) if named else 1)
     row_size = len(json.dumps(first))
     step = max(1, min(CHUNK_CELLS, CHUNK_BYTES // (8 * row_size)))
-    head = itertools.islice(records(), min(step, _HEAD_ROWS))
+    head = itertools.islice(records(), min(step, HEAD_ROWS))
     keys = (
         dict.fromkeys(key for _, record in head if isinstance(record, dict) for key in record) if named else {"": None}
     )

@@ -4,7 +4,7 @@ import csv
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -19,9 +19,24 @@ from onnxdrop.signature import Array
 
 # A chunk holds about this many cells.
 CHUNK_CELLS = 1 << 15
+# The first rows, by which a table's columns are told apart.
+HEAD_ROWS = 200
 # What messages call rows that came from a program.
 IN_MEMORY = "the input"
 TEXT_NAMES = re.compile(r"(text|sentence|review|comment|content|tweet|message)s?\d?")
+
+
+@dataclass(frozen=True)
+class ByColumn:
+    """Rows as a vector for each column: of numbers if it holds nothing else, and otherwise of objects."""
+
+    columns: Sequence[Array]
+
+    def __len__(self) -> int:
+        return len(self.columns[0])
+
+    def __getitem__(self, rows: slice) -> "ByColumn":
+        return ByColumn([column[rows] for column in self.columns])
 
 
 @dataclass(frozen=True)
@@ -29,14 +44,14 @@ class Cells:
     """Some rows of a table.
 
     Attributes:
-        rows: objects, [rows, columns]; or lines without quotes, which are split only if their cells are asked for.
+        rows: objects, [rows, columns]; typed columns; or lines without quotes, which are split only on demand.
         first: the number of rows before these.
         lines: the line on which each row starts, if the format has lines.
         delimiter: splits `rows`, where they are lines.
         faults: what is wrong with the rows that could not be split, by their number in the table.
     """
 
-    rows: Array | list[str]
+    rows: Array | ByColumn | list[str]
     first: int
     lines: Sequence[int] | None = None
     delimiter: str = ","
@@ -59,10 +74,34 @@ class Cells:
     @cached_property
     def values(self) -> Array:
         """Objects, [rows, columns]."""
+        if isinstance(self.rows, ByColumn):
+            return self.take(range(len(self.rows.columns)))
         if not isinstance(self.rows, list):
             return self.rows
         reader = csv.reader(self.rows, delimiter=self.delimiter, quoting=csv.QUOTE_NONE, skipinitialspace=True)
         return np.array(list(reader), object)
+
+    def take(self, columns: Sequence[int]) -> Array:
+        """Objects, [rows, these columns]."""
+        if not isinstance(self.rows, ByColumn):
+            return self.values[:, columns]
+        block = np.empty((len(self), len(columns)), object)
+        for at, column in enumerate(columns):
+            block[:, at] = self.rows.columns[column]
+        return block
+
+    def column(self, column: int) -> Array:
+        return self.take([column])[:, 0]
+
+    def numbers(self, columns: Sequence[int]) -> Array | None:
+        """[rows, these columns], if the format holds all of them as numbers."""
+        if not isinstance(self.rows, ByColumn):
+            return None
+        vectors = [self.rows.columns[column] for column in columns]
+        return None if any(each.dtype == object for each in vectors) else np.array(vectors).T
+
+    def may_hold_objects(self, column: int) -> bool:
+        return not isinstance(self.rows, ByColumn) or self.rows.columns[column].dtype == object
 
 
 @dataclass(frozen=True)
@@ -75,6 +114,8 @@ class Table:
         decimal: the decimal mark of numbers written as text, if it is known.
         delimiter: of a delimited file.
         ordered: the order of the columns is part of the format, which that of JSON's keys is not.
+        index_columns: those that hold the index of a data frame.
+        index: the levels of such an index that are no columns, by name. Each gives its cells for a slice of rows.
     """
 
     name: str
@@ -85,6 +126,28 @@ class Table:
     decimal: str | None = None
     delimiter: str | None = None
     ordered: bool = True
+    index_columns: tuple[int, ...] = ()
+    index: Sequence[tuple[str, Callable[[slice], Array]]] = ()
+
+    def with_index(self) -> "Table":
+        """With every level of the index as a column, after the others."""
+        if not self.index:
+            return self
+
+        def widened(cells: Cells) -> Cells:
+            assert isinstance(cells.rows, ByColumn)
+            levels = [level(slice(cells.first, cells.first + len(cells))) for _, level in self.index]
+            return replace(cells, rows=ByColumn([*cells.rows.columns, *levels]))
+
+        names = [*self.names, *(name for name, _ in self.index)]
+        return replace(
+            self,
+            names=names,
+            head=widened(self.head),
+            chunks=lambda: map(widened, self.chunks()),
+            index_columns=(*self.index_columns, *range(len(self.names), len(names))),
+            index=(),
+        )
 
     def place(self, cells: Cells, row: int, column: int) -> str:
         line = "" if cells.lines is None else f" (line {cells.lines[row]})"
@@ -158,12 +221,24 @@ def table_of(columns: Mapping[str, Any]) -> Table:
     }
     if len(lengths) != 1 or 0 in lengths:
         raise InputError(f"the columns {listing(list(columns))} must be lists of one length, with a cell for each row.")
-    values, step = np.stack([objects(list(cells)) for cells in columns.values()], 1), CHUNK_CELLS // len(columns) + 1
+    rows = ByColumn([as_vector(cells) for cells in columns.values()])
+    # Each column of each chunk costs a call, so a chunk is long unless its rows are huge.
+    step = max(1, min(8192, 32 * CHUNK_CELLS // len(columns)))
 
     def chunks() -> Iterator[Cells]:
-        return (Cells(values[start : start + step], start) for start in range(0, len(values), step))
+        return (Cells(rows[start : start + step], start) for start in range(0, len(rows), step))
 
-    return Table(IN_MEMORY, list(map(str, columns)), len(values), next(chunks()), chunks)
+    return Table(IN_MEMORY, list(map(str, columns)), len(rows), Cells(rows[:HEAD_ROWS], 0), chunks)
+
+
+def as_vector(cells: Any) -> Array:
+    """A column for `ByColumn`."""
+    if isinstance(cells, np.ndarray) and cells.ndim == 1 and cells.dtype.kind in "biufO":
+        return cells
+    if isinstance(cells, np.ndarray) and cells.dtype.kind in "Mm":
+        # `float` would take NumPy's times for numbers.
+        return cells.astype(str).astype(object)
+    return objects(list(cells))
 
 
 def check_width(path: Path, columns: int) -> None:
@@ -182,6 +257,8 @@ def fold(name: str) -> str:
 
 
 def as_text(cell: Any) -> str:
-    text = "" if cell is None else cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell)
+    if cell is None or (isinstance(cell, float) and cell != cell):
+        return ""
+    text = cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell)
     # JSON can spell half of a surrogate pair, which no encoder accepts.
     return text if text.isascii() else text.encode(errors="replace").decode()

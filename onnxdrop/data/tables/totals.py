@@ -28,7 +28,7 @@ def without_totals(table: Table, columns: Sequence[int], context: Context) -> It
         return
 
     def titles(cells: Cells) -> list[str | None]:
-        rows = ([as_text(cell).strip() for cell in row] for row in cells.values[:, columns])
+        rows = ([as_text(cell).strip() for cell in row] for row in cells.take(columns))
         return [next((name for name in row if fold(name).rstrip(":") in _TOTALS), None) for row in rows]
 
     ending = list(itertools.takewhile(bool, titles(replace(last, rows=last.rows[-_MOST_ROWS:]))[::-1]))
