@@ -1,11 +1,13 @@
 """Vectors whose cells are objects, and cells as messages show them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from onnxdrop.signature import Array
+
+_PIECE_BYTES = 1 << 22
 
 
 def objects(items: Sequence[object]) -> Array:
@@ -21,6 +23,15 @@ def split(items: Any, most: int) -> list[Any]:
     """As few slices as hold at most `most` items each, all of about one length."""
     size = -(-len(items) // -(-len(items) // most))
     return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+def in_pieces(values: Array) -> Iterator[memoryview]:
+    """The bytes of an array of numbers in C's order, a few megabytes at a time, so that it is never copied whole."""
+    if values.nbytes <= _PIECE_BYTES or values.size == 1:
+        yield np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
+        return
+    for part in split(values, max(_PIECE_BYTES * len(values) // values.nbytes, 1)):
+        yield from in_pieces(part[0] if len(part) == 1 and part.ndim > 1 else part)
 
 
 def listing(items: Sequence[object], most: int = 8) -> str:

@@ -1,5 +1,6 @@
 """What a row was before it became a model's input, so that an answer can be told in the user's terms."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,9 +9,10 @@ import numpy as np
 
 from onnxdrop.errors import ModelError
 from onnxdrop.schema import CENTRE, EITHER, WHOLE_IMAGE
-from onnxdrop.signature import Array, InputSpec, takes_text
+from onnxdrop.signature import Array, InputSpec, Pattern, takes_text
 
 _LARGEST_STRIDE = 64
+_MOST_CHANNELS = 16
 
 
 @dataclass(frozen=True)
@@ -130,6 +132,13 @@ def images_in(feeds: Mapping[str, Array], specs: Sequence[InputSpec]) -> Array |
         if values.ndim == 3 + (spec.row_axis is not None):
             return values[None] if spec.row_axis is None else np.moveaxis(values, spec.row_axis, 0)
     return None
+
+
+def spatial_axes(shape: Pattern) -> tuple[int, int]:
+    """Where one image has its height and width, counted from the end. Its channels are at the shorter end."""
+    first, last = (size if isinstance(size, int) else math.inf for size in (shape[0], shape[-1]))
+    is_last = len(shape) == 3 and last < first and (last <= _MOST_CHANNELS or first == shape[1])
+    return (-3, -2) if is_last else (-2, -1)
 
 
 def frame_of(image: Array) -> Frame:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from onnxdrop import limits
+from onnxdrop.cells import split
 from onnxdrop.data.feed import Context, reading
 from onnxdrop.data.hub import find_file, load_config
 from onnxdrop.data.remembering import check_steps
@@ -20,6 +21,7 @@ from onnxdrop.signature import Array
 Size = tuple[int, int]  # height, width
 
 _BILINEAR, _BICUBIC = 2, 3
+_TAKEN_PIXELS = 1 << 18
 _IMAGENET = {"image_mean": (0.485, 0.456, 0.406), "image_std": (0.229, 0.224, 0.225)}
 _CLIP = {"image_mean": (0.48145466, 0.4578275, 0.40821073), "image_std": (0.26862954, 0.26130258, 0.27577711)}
 _CROPPING = {"resample": _BICUBIC, "do_center_crop": True, "crop_size": 224}
@@ -140,7 +142,12 @@ class Preprocessing:
         mean, std = (np.broadcast_to(values, channels)[:, None] for values in (self.mean, self.std))
         # A table for each channel rounds once, and is faster than the arithmetic.
         tables = ((np.arange(256) * self.scale - mean) / std).astype(np.float32)
-        return np.stack([table.take(pixels[..., channel]) for channel, table in enumerate(tables)])
+        planes = np.empty((channels, *pixels.shape[:2]), np.float32)
+        # `take` turns its indices into int64 first, so it gets a few rows at a time.
+        for rows in split(range(len(pixels)), _TAKEN_PIXELS // pixels.shape[1] + 1):
+            for channel, table in enumerate(tables):
+                planes[channel, rows.start : rows.stop] = table.take(pixels[rows.start : rows.stop, :, channel])
+        return planes
 
 
 def _padded(image: Any, size: Size, box: tuple[int, int, int, int], fill: int) -> Any:

@@ -29,6 +29,8 @@ from onnxdrop.signature import Array
 
 # Samples that fit the last cache cost no more to hold, so the reducer takes more of them at a time.
 _CACHE_BYTES: Final = 24 << 20
+# A large image's samples would take more than all its statistics.
+_MOST_BUFFERED: Final = 128 << 20
 # The sizes of a sample's largest map for which a thread takes whole runs. Smaller ones are better batched, and larger
 # ones keep all threads busy in each layer, and would take much memory.
 _MAP_BYTES: Final = range(1 << 17, 1 << 25)
@@ -87,6 +89,7 @@ class BufferedExecutor(SplitExecutor):
         super().__init__(program, sessions, fed)
         self._scratch = scratch
         self.capacity = min(max(_CACHE_BYTES // program.plan.result_bytes, SUMS_SHARE), 3 * SUMS_SHARE)
+        self.capacity = min(self.capacity, max(_MOST_BUFFERED // program.plan.result_bytes, self._lanes))
         self.use_single_row_session = False
         self._likes: _Likes = {}
 

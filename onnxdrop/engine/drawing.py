@@ -1,6 +1,6 @@
 """Sampling for a task whose outputs have no mean. Each row runs by itself, and the task gets every pass."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -60,7 +60,9 @@ class DrawingRun(Run):
             else {n: np.concatenate([np.atleast_1d(p[n]) for p in passes]) for n in passes[0]}
         )
 
-    def estimates(self, *, keep_samples: bool = False, progress: Progress = no_progress) -> dict[str, Estimate]:
+    def estimates(
+        self, *, keep_samples: bool = False, progress: Progress = no_progress, unwanted: Collection[str] = ()
+    ) -> dict[str, Estimate]:
         if keep_samples:
             raise ModelError(
                 f"the task {self._task.name} keeps no samples, since each has a list of its own. Leave that option out."

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Final
@@ -15,12 +15,14 @@ from onnxdrop.engine.coarse_keys import write_coarse_ids
 from onnxdrop.engine.executors import Executors
 from onnxdrop.engine.keys import ContentIds
 from onnxdrop.engine.layout import Layout
+from onnxdrop.engine.padding import Padding
 from onnxdrop.engine.planner import Planner
 from onnxdrop.engine.prepared import prepare
 from onnxdrop.engine.report import RunReport
 from onnxdrop.engine.sessions import compiled
 from onnxdrop.engine.settings import Settings
 from onnxdrop.errors import InputError
+from onnxdrop.graph.geometry import Geometry
 from onnxdrop.notices import Notices
 from onnxdrop.progress import Progress, no_progress
 from onnxdrop.runtime.providers import resolve_device
@@ -120,9 +122,13 @@ class Engine:
             replay=self._executors.replay,
         )
 
+    @property
+    def geometry(self) -> Geometry | None:
+        return self._executors.planner.geometry
+
     def layout(self, feeds: Feeds) -> Layout:
         """That of inputs like these, of which a few rows are enough."""
-        return self._executors.layout(feeds)
+        return self._executors.layout(self._padding(feeds).feeds)
 
     def content_ids(self, feeds: Feeds) -> Array:
         ids = self._content_ids(feeds)
@@ -146,34 +152,40 @@ class Engine:
         *,
         keep_samples: bool = False,
         progress: Progress = no_progress,
+        unwanted: Collection[str] = (),
     ) -> Estimates:
+        """`unwanted` names spreads that the caller will not read."""
+        if self._checked_rows < _CHECKED_ROWS:
+            unwanted = set(unwanted) - {"variance"}
+
         def work(run: Any) -> Estimates:
-            estimates: Estimates = run.estimates(keep_samples=keep_samples, progress=progress)
+            estimates: Estimates = run.estimates(keep_samples=keep_samples, progress=progress, unwanted=unwanted)
             return estimates
 
-        return self._checked(self._executors.do(feeds, ids, work, whole_task), len(ids))
+        return self._checked(self._estimates(feeds, ids, work, whole_task), len(ids))
 
     def estimate_beside_plain(
         self, feeds: Feeds, ids: Array, whole_task: Task | None = None, *, keep_samples: bool = False
     ) -> tuple[Estimates, Estimates]:
         """Also the statistics with dropout off, at little further cost."""
-        both = self._executors.do(feeds, ids, lambda run: run.beside_plain(keep_samples=keep_samples), whole_task)
-        return self._checked(both[0], len(ids)), both[1]
+        padding = self._padding(feeds)
+        both = self._executors.do(
+            padding.feeds, ids, lambda run: run.beside_plain(keep_samples=keep_samples), whole_task
+        )
+        return self._checked(padding.estimates(both[0]), len(ids)), padding.estimates(both[1])
 
     def estimate_plain(self, feeds: Feeds, ids: Array, whole_task: Task | None = None) -> Estimates:
-        estimates: Estimates = self._executors.do(feeds, ids, lambda run: run.unsampled(), whole_task)
-        return estimates
+        return self._estimates(feeds, ids, lambda run: run.unsampled(), whole_task)
 
     def estimate_in_full(self, feeds: Feeds, ids: Array, whole_task: Task | None = None) -> Estimates:
         """With every sample, whatever `sure` and `tolerance` say."""
         settings = replace(self.settings, sure=None, tolerance=None)
-        estimates: Estimates = self._executors.do(feeds, ids, lambda run: run.estimates(), whole_task, settings)
-        return estimates
+        return self._estimates(feeds, ids, lambda run: run.estimates(), whole_task, settings)
 
     def plain(self, feeds: Feeds, count: int) -> dict[str, Array]:
         """The outputs and the taps of `count` rows, with dropout off."""
-        outputs: dict[str, Array] = self._executors.do(feeds, np.arange(count), lambda run: run.plain())
-        return outputs
+        padding = self._padding(feeds)
+        return padding.outputs(self._executors.do(padding.feeds, np.arange(count), lambda run: run.plain()))
 
     def plain_passes(self, feeds: Feeds, count: int) -> list[Passes]:
         """For a task that is not reduced."""
@@ -181,7 +193,21 @@ class Engine:
         def work(run: Any) -> list[Passes]:
             return [(image, iter(list(passes))) for image, passes in run.rows(1, active=False)]
 
-        return self._executors.do(feeds, np.arange(count), work)
+        return self._executors.do(self._padding(feeds).feeds, np.arange(count), work)
+
+    def _padding(self, feeds: Feeds) -> Padding:
+        return Padding(self.geometry, feeds)
+
+    def _estimates(
+        self,
+        feeds: Feeds,
+        ids: Array,
+        work: Callable[[Any], Estimates],
+        whole_task: Task | None,
+        settings: Settings | None = None,
+    ) -> Estimates:
+        padding = self._padding(feeds)
+        return padding.estimates(self._executors.do(padding.feeds, ids, work, whole_task, settings))
 
     @property
     def _executors(self) -> Executors:

@@ -1,6 +1,6 @@
 """A program's sessions: the prefix, the step for any choice of rows and samples, and the finish."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Final
@@ -26,6 +26,7 @@ Stepped = dict[str, list[Any]]
 _LIGHT_BYTES: Final = 1 << 21
 # A row whose samples' largest tensor is under this takes no longer than the calls around it.
 _SMALL_BYTES: Final = 1 << 17
+_LARGE_SUMS, _SLICE_BYTES = 1 << 24, 1 << 21
 
 
 class MistracedError(Exception):
@@ -151,8 +152,27 @@ class Executor:
         values = self._step.run({**shared, **chosen, schema.ACTIVE: np.array(active)})
         return {name: values[result] for name, result in self.program.plan.results.items()}
 
-    def finish(self, sums: Mapping[str, Any]) -> dict[str, dict[str, Array]]:
-        return self._by_field(self._finish.run({self._sums[name]: value for name, value in sums.items()}))
+    def finish(self, sums: Mapping[str, Any], unwanted: Collection[str] = ()) -> dict[str, dict[str, Array]]:
+        """Large sums go through in slices, of which the `unwanted` fields are not kept."""
+        if not any(isinstance(each, np.ndarray) and each.nbytes > _LARGE_SUMS for each in sums.values()):
+            return self._by_field(self._finish.run({self._sums[name]: value for name, value in sums.items()}))
+        few = {self._sums[name]: np.ascontiguousarray(each[:1, :, :1]) for name, each in sums.items()}
+        return {name: self._in_slices(name, each, few, unwanted) for name, each in sums.items()}
+
+    def _in_slices(self, name: str, sums: Array, few: dict[str, Array], unwanted: Collection[str]) -> dict[str, Array]:
+        """A session keeps all the memory that it ever took. `few` stands in for the other outputs' sums."""
+        ends = {field: end for field, end in self._fields[name].items() if field not in unwanted}
+        axis, found = 0 if len(sums) > sums.shape[2] else 2, dict[str, Array]()
+        for some in split(range(sums.shape[axis]), max(_SLICE_BYTES * sums.shape[axis] // max(sums.nbytes, 1), 1)):
+            at = (*[slice(None)] * axis, slice(some.start, some.stop))
+            values = self._finish.run(few | {self._sums[name]: np.ascontiguousarray(sums[at])}, list(ends.values()))
+            if len(some) == sums.shape[axis]:
+                return {field: values[end] for field, end in ends.items()}
+            for field, end in ends.items():
+                if field not in found:
+                    found[field] = np.empty((len(sums), values[end].shape[1], sums.shape[2]))
+                found[field][at] = values[end]
+        return found
 
     def run_one(self, feeds: Mapping[str, Array], ids: Indices) -> tuple[dict[str, dict[str, Array]], dict[str, Any]]:
         """The statistics of a single row and each output's shape, from one session in which all sizes are known."""

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Final
 
 from onnxdrop.engine.drawing import RowByRowFinder
@@ -15,6 +16,7 @@ from onnxdrop.engine.settings import Settings
 from onnxdrop.errors import ModelError, OptionError
 from onnxdrop.graph.branches import switch_names, take_branches
 from onnxdrop.graph.facts import Fact
+from onnxdrop.graph.geometry import Geometry
 from onnxdrop.graph.trace import Shapes, Tracer, example_shapes
 from onnxdrop.notices import Notices
 from onnxdrop.signature import Array, fixed_batch
@@ -52,6 +54,11 @@ class Planner:
                 "sure-skips-others",
                 f"a row whose classes are sure is not sampled, so it has no spread in {others[0]!r} either.",
             )
+
+    @cached_property
+    def geometry(self) -> Geometry | None:
+        """If the model takes an image."""
+        return Geometry.of(self.tracer, self.inputs)
 
     def with_settings(self, settings: Settings) -> "Planner":
         """For the same prepared model, tasks and rows. The latest plan serves both."""

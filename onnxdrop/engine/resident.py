@@ -4,7 +4,7 @@ Each size of chunk has a `Slot`. The step counts the samples itself, so nothing 
 and it can be replayed as a CUDA graph.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property
 from typing import Any, Final
 
@@ -62,7 +62,7 @@ class ResidentExecutor(Executor):
             finally:
                 slot.is_busy = False
 
-    def finish(self, sums: Mapping[str, Any]) -> dict[str, dict[str, Array]]:
+    def finish(self, sums: Mapping[str, Any], unwanted: Collection[str] = ()) -> dict[str, dict[str, Array]]:
         return super().finish({name: each.value for name, each in sums.items()})
 
     def _run_prefix(self, feeds: Mapping[str, Any]) -> dict[str, Any]:

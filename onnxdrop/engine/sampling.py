@@ -1,7 +1,7 @@
 """One Monte Carlo run: which rows and samples go through the sessions together, and when a row has had enough."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -38,6 +38,7 @@ class Run:
             self._at_a_time = min(self._at_a_time, executor.most_rows)
         self._fields: dict[str, dict[str, Array]] = {name: {} for name in self._program.outputs}
         self._kept: dict[int, dict[str, Any]] | None = None
+        self._unwanted: Collection[str] = ()
         # The model's own noise is in a plain pass too, so it takes as many of those to see what dropout adds.
         self._plain_passes = settings.samples if settings.fixed_noise else 1
         if self._layout.whole and self._at_a_time != len(ids):
@@ -60,7 +61,11 @@ class Run:
             for values, axis in [(fields["plain"], self._layout.outputs[name].axis)]
         }
 
-    def estimates(self, *, keep_samples: bool = False, progress: Progress = no_progress) -> dict[str, Estimate]:
+    def estimates(
+        self, *, keep_samples: bool = False, progress: Progress = no_progress, unwanted: Collection[str] = ()
+    ) -> dict[str, Estimate]:
+        """`unwanted` names SPREADS that the caller will not read. They are NaN, and take no room."""
+        self._unwanted = () if self._settings.tolerance else unwanted
         used = np.zeros(len(self._ids), np.int64)
         if self._executor.use_single_row_session and len(used) == 1 and not keep_samples:
             self._fields = self._shaped(*self._executor.run_one(self._feeds, self._ids))
@@ -73,6 +78,7 @@ class Run:
 
     def unsampled(self) -> dict[str, Estimate]:
         """The statistics of one plain pass, which has no spread."""
+        self._unwanted = SPREADS
         for members, shared in self._groups():
             self._stage(shared, members, np.arange(len(members)), range(self._plain_passes), dropout=False)
         return self._estimates(np.zeros(len(self._ids), np.int64))
@@ -185,7 +191,7 @@ class Run:
                 self._store(name, "samples", rows, values if how["active"] else np.full_like(values, np.nan), samples)
             progress(len(rows) * len(samples) / self._settings.samples)
         sums, shapes = ({name: each[at] for name, each in drawn.items()} for at in (0, 1))
-        found = self._executor.finish(sums)
+        found = self._executor.finish(sums, self._unwanted)
         if not how["active"]:
             for fields in found.values():
                 _zero_spreads(fields)
@@ -246,6 +252,8 @@ class Run:
 
     def _estimate(self, name: str, used: Indices, taps: tuple[Array, ...]) -> Estimate:
         output, fields = self._program.outputs[name], self._fields[name]
+        unknown = np.broadcast_to(np.nan if used.any() else 0.0, fields["mean"].shape)
+        fields |= {field: unknown for field in self._unwanted if field in output.reducer.fields}
         if self._settings.one_pass:
             _zero_spreads(fields)
         if "entropy" in fields and math.isnan(fields["entropy"].sum()):
@@ -267,7 +275,7 @@ class Run:
 
 
 def _zero_spreads(fields: dict[str, Array]) -> None:
-    fields |= {field: np.zeros_like(fields[field]) for field in SPREADS if field in fields}
+    fields |= {field: np.zeros(fields[field].shape) for field in SPREADS if field in fields}
 
 
 def _filled(rows: Indices, count: int) -> Indices:

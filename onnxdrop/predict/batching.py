@@ -18,12 +18,16 @@ from onnxdrop.notices import Notices
 MOST_BYTES_TOGETHER: Final = 1 << 28
 _GROUPS_BYTES: Final = 1 << 20
 _MOST_FIRST_ROWS: Final = 256
+# One image of this size is enough for a trial.
+_LARGE_ROW_BYTES: Final = 1 << 19
 _T = TypeVar("_T")
 
 
 def first_rows(engine: Engine, source: Source) -> tuple[Batch, Layout]:
     """Enough of them to show the layout, and that."""
-    first = _first_sound(source)
+    first = _first_sound(source, 1 if engine.geometry else TRIAL_ROWS)
+    if engine.geometry and _row_bytes(first) < _LARGE_ROW_BYTES:
+        first = _first_sound(source, TRIAL_ROWS)
     try:
         return first, engine.layout(first.inputs)
     except ModelError as error:
@@ -56,6 +60,7 @@ def windows(
     elif group > 1:
         size = group * (1 if layout.whole else max((size or _GROUPS_BYTES // _row_bytes(first)) // group, 1))
     at_first = _first_window(engine, layout, _row_bytes(first) + held(1))
+    del first
     for window in overlapped(source.windows(size, held, first=at_first), engine):
         if not together:
             yield [part for batch in window for part in cut(engine, batch, notices)]
@@ -108,9 +113,9 @@ def _first_window(engine: Engine, layout: Layout, row_bytes: int) -> int:
     return min(max(_GROUPS_BYTES // (row_bytes + result_bytes), 1), _MOST_FIRST_ROWS)
 
 
-def _first_sound(source: Source) -> Batch:
+def _first_sound(source: Source, rows: int) -> Batch:
     first_error = ""
-    for window in source.windows(TRIAL_ROWS):
+    for window in source.windows(rows):
         for batch in window:
             if not batch.errors:
                 return batch

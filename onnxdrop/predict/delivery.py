@@ -142,8 +142,9 @@ class Collector:
         if self._journal and self._delivery.output:
             with write_results(self._delivery.output, with_notices(metadata, notices), self._row_axes) as write:
                 for entry in self._journal.entries():
-                    for columns in entry["written"]:
-                        write(self._with_or_without_errors(columns))
+                    # A large image's results are let go of before the next are read.
+                    while entry["written"]:
+                        write(self._with_or_without_errors(entry["written"].pop(0)))
 
     def rows(self) -> list[dict[str, Any]]:
         if self._every_row is not None:

@@ -1,8 +1,9 @@
 """A run's results so far, in a file beside its output. The output is written from it once every row is there.
 
 The file holds the mark of the process that writes it, then frames of MessagePack: a header, and an entry for each step.
-Each frame has its length and its checksum in front, so one that a kill cut short is dropped. Nothing that is in it is
-given up until there is something to put in its place.
+Each frame has its length and its checksum in front, so one that a kill cut short is dropped. Large arrays follow their
+frame's MessagePack as they lie in memory, so that they are never copied. Nothing that is in the file is given up until
+there is something to put in its place.
 """
 
 import contextlib
@@ -10,12 +11,14 @@ import hashlib
 import io
 import itertools
 import json
+import operator
 import os
 import struct
 import sys
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, Final, Self
 
@@ -23,14 +26,16 @@ import msgspec
 import numpy as np
 
 from onnxdrop.atomic import PROCESS_MARK, cannot_write, destination, open_like, remove_temporaries
-from onnxdrop.cells import objects
+from onnxdrop.cells import in_pieces, objects
 from onnxdrop.errors import InputError, OutputError
 from onnxdrop.signature import Array
 from onnxdrop.tasks.common.findings import as_records
 from onnxdrop.writers.records import flatten, is_records
 
-_FRAME: Final = struct.Struct("<QI")
-_NUMBERS, _TEXTS, _RECORDS = 1, 2, 3
+# The bytes of the whole frame and of its MessagePack, and its checksum.
+_FRAME: Final = struct.Struct("<QQI")
+_NUMBERS, _TEXTS, _RECORDS, _LARGE = 1, 2, 3, 4
+_LARGE_BYTES: Final = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -115,18 +120,26 @@ class Journal:
             self._file.truncate(self._end or len(PROCESS_MARK))
             self._file.seek(0, io.SEEK_END)
             for each in (entry,) if self._end else (self._header, entry):
-                data = msgspec.msgpack.encode(each, enc_hook=_pack)
-                self._write(_FRAME.pack(len(data), zlib.crc32(data)))
-                self._write(data)
+                self._write_frame(each)
             self._end = self._file.tell()
         except OSError as error:
             raise cannot_write(self._output, error) from error
 
     def entries(self) -> Iterator[Entry]:
         """Each was written by this run, or checked by `resume`."""
-        return (entry for entry, _ in itertools.islice(_frames(self._file, check=False), 1, None))
+        return map(operator.itemgetter(0), itertools.islice(_frames(self._file, check=False), 1, None))
 
-    def _write(self, data: bytes) -> None:
+    def _write_frame(self, value: object) -> None:
+        large: list[Array] = []
+        data = msgspec.msgpack.encode(value, enc_hook=partial(_pack, large))
+        checksum = zlib.crc32(data)
+        for piece in itertools.chain(*map(in_pieces, large)):
+            checksum = zlib.crc32(piece, checksum)
+        self._write(_FRAME.pack(len(data) + sum(each.nbytes for each in large), len(data), checksum))
+        for piece in itertools.chain([data], *map(in_pieces, large)):
+            self._write(piece)
+
+    def _write(self, data: bytes | memoryview) -> None:
         """The file has no buffer, in which a failed write would fail again. So one call may take only a part."""
         left = memoryview(data)
         while left:
@@ -179,28 +192,45 @@ def _frames(file: IO[bytes], *, decode: bool = True, check: bool = True) -> Iter
     size = file.seek(0, io.SEEK_END)
     file.seek(len(PROCESS_MARK))
     while len(front := file.read(_FRAME.size)) == _FRAME.size:
-        length, checksum = _FRAME.unpack(front)
-        if not 0 < length <= size - file.tell():
+        length, packed, checksum = _FRAME.unpack(front)
+        if not 0 < packed <= length <= size - file.tell():
             return
-        data = file.read(length)
-        if check and zlib.crc32(data) != checksum:
+        data, large = _read(file, packed), _read(file, length - packed)
+        if check and zlib.crc32(large, zlib.crc32(data)) != checksum:
             return
-        yield msgspec.msgpack.decode(data, ext_hook=_unpack) if decode else None, file.tell()
+        yield msgspec.msgpack.decode(data, ext_hook=partial(_unpack, large)) if decode else None, file.tell()
+        del large
 
 
-def _pack(values: Array) -> msgspec.msgpack.Ext:
+def _read(file: IO[bytes], length: int) -> memoryview:
+    """One call to the system gives 2 GiB at most."""
+    data = left = memoryview(np.empty(length, np.uint8).data)
+    while left and (count := file.readinto(left)):  # type: ignore[attr-defined]
+        left = left[count:]
+    return data
+
+
+def _pack(large: list[Array], values: Array) -> msgspec.msgpack.Ext:
+    """It adds to `large` the arrays that are to follow."""
     if is_records(values):
-        return msgspec.msgpack.Ext(_RECORDS, msgspec.msgpack.encode(flatten(values), enc_hook=_pack))
+        return msgspec.msgpack.Ext(_RECORDS, msgspec.msgpack.encode(flatten(values), enc_hook=partial(_pack, large)))
     if values.dtype == object:
         # JSON, unlike MessagePack, can hold the half characters in a file's name that is not UTF-8.
         return msgspec.msgpack.Ext(_TEXTS, json.dumps([values.shape, values.ravel().tolist()]).encode())
+    if values.nbytes >= _LARGE_BYTES:
+        place = sum(each.nbytes for each in large), values.dtype.str, values.shape
+        large.append(values)
+        return msgspec.msgpack.Ext(_LARGE, msgspec.msgpack.encode(place))
     np.lib.format.write_array(buffer := io.BytesIO(), values, allow_pickle=False)
     return msgspec.msgpack.Ext(_NUMBERS, buffer.getvalue())
 
 
-def _unpack(code: int, data: memoryview) -> Array:
+def _unpack(large: memoryview, code: int, data: memoryview) -> Array:
+    if code == _LARGE:
+        offset, dtype, shape = msgspec.msgpack.decode(data)
+        return np.ndarray(shape, dtype, large, offset)
     if code == _RECORDS:
-        counts, fields = msgspec.msgpack.decode(data, ext_hook=_unpack)
+        counts, fields = msgspec.msgpack.decode(data, ext_hook=partial(_unpack, large))
         return objects(np.split(as_records(**fields), np.cumsum(counts)[:-1]))
     if code == _TEXTS:
         shape, cells = json.loads(bytes(data))

@@ -41,7 +41,7 @@ class Loop:
 
     Attributes:
         skips: a row that gives NaN is set aside with its reason. By default, as `on_error` says.
-        known: outcomes that a survey has already paid for.
+        known: outcomes that a survey has already paid for. One that is used whole is let go of.
     """
 
     predictor: Predictor
@@ -56,6 +56,7 @@ class Loop:
             self.skips = self.predictor.options.reading.on_error == "skip"
         self._known_rows = np.concatenate([np.zeros(0, np.int64), *(each.batch.rows for each in self.known)])
         self._owners = np.repeat(np.arange(len(self.known)), [len(each.batch.rows) for each in self.known])
+        self._unused, self.known = dict(enumerate(self.known)), ()
 
     def stream(
         self,
@@ -109,11 +110,12 @@ class Loop:
             )
 
     def _known_among(self, rows: Array) -> Iterator[Outcome]:
-        if not self.known:
+        if not self._unused:
             return
-        for at in np.unique(self._owners[np.isin(self._known_rows, rows)]):
-            outcome = self.known[at]
-            yield outcome.take(np.flatnonzero(np.isin(outcome.batch.rows, rows)), self.predictor.engine.inputs)
+        for at in sorted(self._unused.keys() & self._owners[np.isin(self._known_rows, rows)].tolist()):
+            is_used = np.isin(self._unused[at].batch.rows, rows)
+            outcome = self._unused.pop(at) if is_used.all() else self._unused[at]
+            yield outcome.take(np.flatnonzero(is_used), self.predictor.engine.inputs)
 
     def _salvage(self, batch: Batch, stretch: Stretch, progress: Progress) -> None:
         """A classifier's NaN stops a whole batch, which is then halved until the row is found."""

@@ -11,6 +11,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from onnxdrop.cells import in_pieces
 from onnxdrop.signature import Array
 from onnxdrop.writers.records import flatten, is_records
 from onnxdrop.writers.text import Columns, Write
@@ -107,7 +108,8 @@ def _add(
     with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
         np.lib.format.write_array_header_1_0(member, {"descr": dtype.str, "fortran_order": False, "shape": shape})
         for part in parts:
-            member.write(part.tobytes())
+            for piece in in_pieces(part):
+                member.write(piece)
 
 
 def _moved(spool: _Spool, axis: int, folder: Path) -> Iterator[Array]:

@@ -54,7 +54,7 @@ class Estimate:
 
     def fields(self) -> dict[str, NDArray[Any]]:
         """The arrays that are present, by name."""
-        return _statistics(self) | self._decided
+        return statistics_of(self) | self._decided
 
     @property
     def prediction(self) -> NDArray[Any] | None:
@@ -87,13 +87,24 @@ class Estimate:
 _E = TypeVar("_E", bound=Estimate)
 
 
-def _statistics(estimate: Estimate) -> dict[str, NDArray[Any]]:
+def statistics_of(estimate: Estimate) -> dict[str, NDArray[Any]]:
     return {each.name: v for each in fields(estimate) if isinstance(v := getattr(estimate, each.name), np.ndarray)}
+
+
+def axes_in_field(estimate: Estimate, field: str, axes: tuple[int, int]) -> tuple[int, int] | None:
+    """Where a sampled field has two axes of the output, all counted from the end. None if it lacks one of them."""
+    rank = estimate.mean.ndim
+    if field in BY_ROW:
+        return None
+    if getattr(estimate, field).ndim >= rank:
+        return axes
+    lacking = -1 if estimate.class_axis is None else estimate.class_axis - rank
+    return None if lacking in axes else (axes[0] + (axes[0] < lacking), axes[1] + (axes[1] < lacking))
 
 
 def rows_first(estimate: Estimate) -> dict[str, NDArray[Any]]:
     """The fields as the engine holds them. An output without a row axis is one row."""
-    found = _statistics(estimate)
+    found = statistics_of(estimate)
     for name, values in found.items():
         if (axis := estimate.row_axis_of(name)) != 0:
             found[name] = values[None] if axis is None else np.moveaxis(values, axis, 0)
@@ -113,7 +124,7 @@ def placed(estimate: _E, names: Iterable[str]) -> _E:
 def take_estimate(estimate: _E, rows: NDArray[Any]) -> _E:
     """That of some of its rows."""
     taken: dict[str, Any] = {"taps": tuple(each[rows] for each in estimate.taps)}
-    for name, values in _statistics(estimate).items():
+    for name, values in statistics_of(estimate).items():
         if (axis := estimate.row_axis_of(name)) is not None:
             taken[name] = values.take(rows, axis)
     return replace(estimate, **taken)
@@ -121,7 +132,7 @@ def take_estimate(estimate: _E, rows: NDArray[Any]) -> _E:
 
 def size_of(estimate: Estimate) -> int:
     """In bytes."""
-    return sum(values.nbytes for values in (*_statistics(estimate).values(), *estimate.taps))
+    return sum(values.nbytes for values in (*statistics_of(estimate).values(), *estimate.taps))
 
 
 def classes_after_rows(class_axis: int | None, row_axis: int | None) -> int | None:
