@@ -48,7 +48,7 @@ def command(
 
     predictor = selecting(model, options.drawing_a_seed(asked, calibration), calibration, method)
     picker, printer = open_picker(predictor, count, method, list(map(Path, skip or ())), output), NoticePrinter()
-    source = predictor.open(inputs or [])
+    picker.predictor, source = predictor.opened(inputs or [])
     try:
         with progress_bar(source.total, "sampling") as progress:
             picker.scan(source, progress)

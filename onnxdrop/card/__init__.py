@@ -1,5 +1,8 @@
 """What a model states about itself. Each source of facts has a file, whose `card_of` gives all that it states."""
 
+from typing import Final
+from weakref import WeakKeyDictionary
+
 from onnxdrop.card import beside, graph, metadata
 from onnxdrop.card.config import config_of
 from onnxdrop.card.facts import ModelCard
@@ -7,7 +10,11 @@ from onnxdrop.model_io import Model
 
 __all__ = ["ModelCard", "config_of", "stated_card"]
 
+_CARDS: Final[WeakKeyDictionary[Model, ModelCard]] = WeakKeyDictionary()
+
 
 def stated_card(model: Model) -> ModelCard:
     """What is in the model's own file counts before what lies beside it."""
-    return graph.card_of(model).over(metadata.card_of(model)).over(beside.card_of(model))
+    if model not in _CARDS:
+        _CARDS[model] = graph.card_of(model).over(metadata.card_of(model)).over(beside.card_of(model))
+    return _CARDS[model]

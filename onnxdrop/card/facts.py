@@ -2,7 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, Final
+
+# The output holds the scores of classes, and the graph says whether for rows or pixels, and how they are squashed.
+CLASS_SCORES: Final = "class_scores"
+# The model reads pairs of texts. Or it may: a table's two texts are then a pair if they are named as one.
+ANY_PAIR, NAMED_PAIR = "any", "named"
 
 
 @dataclass(frozen=True)
@@ -10,11 +15,13 @@ class ModelCard:
     """A field that is None or empty was not stated.
 
     Attributes:
-        problem_type: what a config of transformers says of the task.
+        task: the name of a task of the whole model, which answers with a list.
+        problem_type: what its outputs hold: the value of that name in a config of transformers, or CLASS_SCORES.
         reading: the reading options that its inputs need.
     """
 
     class_names: Sequence[str] | None = None
+    task: str | None = None
     problem_type: str | None = None
     reading: Mapping[str, Any] = field(default_factory=dict)
 

@@ -1,13 +1,39 @@
 """What a model's graph states."""
 
+import math
+
 from onnx import ModelProto, helper
 
+from onnxdrop.card import evidence
 from onnxdrop.card.facts import ModelCard
+from onnxdrop.graph import flow
 from onnxdrop.model_io import Model
 
 
 def card_of(model: Model) -> ModelCard:
-    return ModelCard()
+    return ModelCard(reading={"image_scale": 1.0} if _scales_pixels(model) else {})
+
+
+def _scales_pixels(model: Model) -> bool:
+    """Whether the first thing that it does to an image is to divide it by 255."""
+    graph = model.proto.graph
+    if len(inputs := evidence.picture_inputs(model.proto)) != 1:
+        return False
+    pixels = {inputs[0].name}
+    stored = {tensor.name: tensor for tensor in graph.initializer}
+    for node in graph.node:
+        if flow.is_standard(node, "Constant") and node.attribute[0].name == "value":
+            stored[node.output[0]] = node.attribute[0].t
+        elif pixels.isdisjoint(node.input) or flow.is_measure(node):
+            continue
+        elif flow.is_standard(node, "Cast", "Identity", "Transpose"):
+            pixels.add(node.output[0])
+        else:
+            factors = [stored[name] for name in node.input if name in stored and math.prod(stored[name].dims) == 1]
+            wanted = 1 / 255 if node.op_type == "Mul" else 255
+            is_scaling = node.op_type == "Mul" or (node.op_type == "Div" and node.input[0] in pixels)
+            return is_scaling and any(math.isclose(model.array(f).item(), wanted, rel_tol=1e-3) for f in factors)
+    return False
 
 
 def trims_margins(model: ModelProto) -> bool:

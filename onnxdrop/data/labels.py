@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-import unicodedata
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnxdrop import limits
+from onnxdrop.card.labels import in_index_order, plain_name
 from onnxdrop.cells import is_ragged, listing, shorten
 from onnxdrop.data import formats
 from onnxdrop.data.arrays import Stored
@@ -173,12 +173,7 @@ def as_labels(parts: Sequence[Array], where: str) -> Array:
         return labels.astype(np.float64)
     names, places = np.unique(labels, return_inverse=True)
     names = np.char.decode(names, errors="replace") if names.dtype.kind == "S" else names
-    return np.array([_plain(name) for name in names.tolist()])[places].reshape(labels.shape)
-
-
-def _plain(name: str) -> str:
-    """One spelling for names that look the same."""
-    return " ".join(unicodedata.normalize("NFC", name).split())
+    return np.array([plain_name(name) for name in names.tolist()])[places].reshape(labels.shape)
 
 
 class ClassNames(list[str]):
@@ -205,7 +200,7 @@ def read_class_names(source: str | os.PathLike[str]) -> list[str]:
         names, found.problem_type = _names_in(config)
     else:
         raise InputError(f"found no config.json in {text}. Give a file with a class name on each line.")
-    found += map(_plain, names or [""])
+    found += map(plain_name, names or [""])
     if not all(found):
         raise InputError(f"class {found.index('')} has no name in {text}. Name every class.")
     found.source = text
@@ -222,13 +217,6 @@ def check_class_names(names: object) -> list[str] | None:
     if listed.ndim != 1:
         raise OptionError(f"class_names must list the classes in the model's order, but is {names!r:.60}.")
     return [name.decode(errors="replace") if isinstance(name, bytes) else str(name) for name in listed]
-
-
-def in_index_order(names: Mapping[Any, Any]) -> list[Any] | None:
-    """The values of a mapping such as `id2label`, or None unless its keys count from 0, as numbers or as text."""
-    by_index = {str(index): name for index, name in names.items()}
-    indices = list(map(str, range(len(names))))
-    return [by_index[index] for index in indices] if by_index.keys() == set(indices) else None
 
 
 def _by_number(lines: list[str]) -> list[str]:

@@ -15,6 +15,7 @@ from onnxdrop.data import fit, formats, images
 from onnxdrop.data.arrays import Stored, array_feed, in_memory, pick, random_arrays
 from onnxdrop.data.feed import Chunk, Context, Feed, Part, Role, Unchanged
 from onnxdrop.data.remembering import check_steps, inherited
+from onnxdrop.data.stated import holds_texts, unopposed
 from onnxdrop.data.tables.feeding import table_feed
 from onnxdrop.data.tables.frames import DataFrame, as_frame, columns_of, frame_table, index_of, is_series
 from onnxdrop.data.tables.table import IN_MEMORY, Table, fold, table_of
@@ -22,7 +23,7 @@ from onnxdrop.data.text import Encoder, text_steps
 from onnxdrop.data.tokenizer import Tokenizer
 from onnxdrop.errors import InputError
 from onnxdrop.options.declaring import flag_of
-from onnxdrop.options.reading import KEYS, TEXT, ReadOptions
+from onnxdrop.options.reading import KEYS, PATH_OPTIONS, TEXT, ReadOptions
 from onnxdrop.signature import Array, InputSpec, takes_text
 
 PathLike = str | os.PathLike[str]
@@ -42,10 +43,12 @@ class RandomRows:
 Inputs = PathLike | Sequence[PathLike] | Mapping[str, Any] | DataFrame | RandomRows
 
 
-def holds_arrays(columns: Mapping[str, Any], specs: Sequence[InputSpec], options: ReadOptions) -> bool:
+def holds_arrays(
+    columns: Mapping[str, Any], specs: Sequence[InputSpec], options: ReadOptions, stated: Mapping[str, Any]
+) -> bool:
     """Whether these are the model's own arrays, and not a table's features, its texts or the paths of images."""
     before = options.remembered
-    tokenises = bool(before and before.options.get("tokenizer"))
+    tokenises = "tokenizer" in stated or bool(before and before.options.get("tokenizer"))
     if options.tokenizer or options.columns:
         return False
     if given := [columns[spec.name] for spec in specs if spec.name in columns]:
@@ -62,6 +65,7 @@ class Opened:
     Attributes:
         is_unbatched: the model has no batch axis. It has one in `specs`, and loses it again in batches of one row.
         shared: the inputs that are the same for all rows.
+        stated: the options that hold because the model states them.
         index: that of a data frame of pandas.
     """
 
@@ -82,8 +86,8 @@ class Opened:
             ]
         self.specs = {spec.name: spec for spec in specs}
         self._given, self._tokenizers = options, tokenizers
-        unset = {name: value for name, value in stated.items() if getattr(options, name) is None}
-        self._filled_in = ({} if options.preprocessor else unset) | inherited(options)
+        self.stated = unopposed(stated, options)
+        self._filled_in = self.stated | inherited(options)
         self.context = Context(
             dataclasses.replace(options, **self._filled_in),
             list(self.specs),
@@ -107,6 +111,8 @@ class Opened:
             self._open_frame(frame)
         else:
             self._open_files(inputs)
+        # The model brings these files again, wherever it lies, so a calibration keeps only what they do.
+        self.context.used -= self.stated.keys() & PATH_OPTIONS
 
     def _open_files(self, given: Any) -> None:
         paths = [given] if isinstance(given, str | os.PathLike) else given
@@ -136,7 +142,7 @@ class Opened:
 
     def _open_columns(self, columns: Mapping[str, Any]) -> None:
         context, specs = self.context, list(self.specs.values())
-        if holds_arrays(columns, specs, self._given):
+        if holds_arrays(columns, specs, self._given, self.stated):
             if not any(name in columns for name in self.specs):
                 wanted, found = listing(list(self.specs)), listing(list(columns)) or "nothing"
                 raise InputError(
@@ -173,7 +179,7 @@ class Opened:
 
     def _table_feed(self, table: Table, specs: list[InputSpec], tokenised: bool) -> Feed:
         context = self.context
-        tokenised = tokenised and bool(context.options.tokenizer)
+        tokenised = tokenised and bool(context.options.tokenizer) and not self._holds_ids(table)
         if tokenised and self.encoder is None:
             self.encoder = Encoder(self._tokenizer(context.options), specs, context)
             check_steps(context, TEXT, lambda options: [text_steps(self._tokenizer(options), specs, options)])
@@ -181,6 +187,12 @@ class Opened:
         if not with_rows:
             raise InputError(f"input {specs[0].name!r} is the same for all rows, so give it as .npy or .json.")
         return table_feed(table, with_rows, context, self.encoder if tokenised else None)
+
+    def _holds_ids(self, opened: object) -> bool:
+        """A tokenizer that only lies beside the model does not say that the rows are texts."""
+        if "tokenizer" not in self.stated:
+            return False
+        return not (isinstance(opened, Table) and holds_texts(opened, list(self.specs.values()), self.context.options))
 
     def _tokenizer(self, options: ReadOptions) -> Tokenizer:
         if not (place := options.tokenizer):
@@ -246,6 +258,8 @@ class Opened:
         if not words and all(spec.dtype.kind in "iu" for spec in specs) and formats.is_prose(path, context):
             raise InputError(f"{path} holds words, but input {specs[0].name!r} takes ids. For text, give --tokenizer.")
         opened = formats.open_file(path, key, context, words)
+        if tokenizer and self._holds_ids(opened):
+            opened, tokenised = formats.open_file(path, key, context, words=False), False
         if isinstance(opened, Table):
             return self._table_feed(opened, specs, tokenised)
         required = [spec for spec in specs if not spec.optional] or specs

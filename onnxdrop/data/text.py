@@ -98,11 +98,16 @@ class Encoder:
 
     def _cut_to_fit(self, texts: Sequence[tuple[str, ...]], first_row: int, where: str) -> list[Tokens]:
         with reading(where, "text for this tokenizer"):
-            encodings = self.tokenizer.encode(texts, self.length)
+            encodings = self.tokenizer.encode(list(map(self._prompted, texts)), self.length)
         for row, encoding in enumerate(encodings, first_row + 1):
             if not encoding.ids and not self._fixed:
                 raise RowError(f"row {row} of {where} gives no tokens. Fill it in, or remove the row.")
         return encodings
+
+    def _prompted(self, parts: tuple[str, ...]) -> tuple[str, ...]:
+        options = self._context.options
+        parts = ((options.prompt or "") + parts[0], *parts[1:])
+        return tuple(map(str.lower, parts)) if options.lower_case else parts
 
     def _inputs(self, padded: dict[str, list[int]]) -> dict[str, Array]:
         return {spec.name: np.array(padded[field], spec.dtype) for spec, field in self._fields.items()}

@@ -43,6 +43,7 @@ class Tokenizer:
     """From a tokenizer.json or BERT's vocab.txt, their folder, or a Hugging Face name.
 
     Attributes:
+        size: the number of tokens that it knows.
         limit: the most tokens that its model takes.
         pad_id: the id of its padding token, or 0 if it has none.
         pads_left: padding comes before the text.
@@ -74,6 +75,8 @@ class Tokenizer:
             # From version 1.0, only a compiled tokenizer encodes.
             self._backend = loaded.compile() if hasattr(loaded, "compile") else loaded
             self._vocabulary = (document.get("model") or {}).get("vocab") or ()
+            added = (token["id"] + 1 for token in document.get("added_tokens") or ())
+            self.size = max([len(self._vocabulary), *added])
             self._words = Words(document, self._backend)
             self.limit = _limit(document, config)
             self.pad_id = self._pad_id(document, config)

@@ -1,11 +1,13 @@
 """Which of a model's tensors get statistics."""
 
+import re
 from collections.abc import Sequence
 from typing import Final
 
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from onnxdrop import schema
+from onnxdrop.engine.pooling import POOLED
 from onnxdrop.engine.settings import Settings
 from onnxdrop.errors import ModelError, OptionError
 from onnxdrop.graph import flow
@@ -17,6 +19,14 @@ from onnxdrop.notices import Notices
 from onnxdrop.signature import InputSpec
 
 _RANKERS: Final = ("ArgMax", "ArgMin", "NonMaxSuppression", "TopK", "Unique")
+# What transformers returns on request: attention maps, the cache of keys and values, and every layer's states.
+_BY_PRODUCT: Final = re.compile(
+    r"(\w+[._])?(attentions|hidden_states|presents?|past_key_values?|(key|value|kv)_cache|(attn|attention)_(weights|probs|maps?))"
+    r"([._]\w+)*|(\w+[._])?(attention|hidden_state)[._]\d+",
+    re.IGNORECASE,
+)
+# What exporters call an output that they were given no name for.
+_UNNAMED: Final = re.compile(r"\d+|onnx::.*|/.*|\w+\.\d+|(add|layer_norm|softmax|transpose|cat|clone|view)(_\d+)?")
 
 
 def without_zipmap(proto: ModelProto, nodes: list[NodeProto]) -> list[NodeProto]:
@@ -38,14 +48,18 @@ def outputs_for(proto: ModelProto, nodes: flow.Nodes, settings: Settings, notice
         asked = _choose_outputs(proto, nodes, asked, Notices())
     else:
         _expose(proto, nodes, asked or ())
-    declared = {
+    declared = declared_outputs(proto)
+    if unknown := [name for name in asked or () if name not in declared]:
+        raise OptionError(f"the model has no tensor {unknown[0]!r}. Its outputs are {quoted(list(declared))}.")
+    return tuple(task.pick([declared[name] for name in asked or declared]))
+
+
+def declared_outputs(proto: ModelProto) -> dict[str, InputSpec]:
+    return {
         value.name: InputSpec(value.name, helper.tensor_dtype_to_np_dtype(kind), declared_shape(value), None)
         for value in proto.graph.output
         if (kind := value.type.tensor_type.elem_type)
     }
-    if unknown := [name for name in asked or () if name not in declared]:
-        raise OptionError(f"the model has no tensor {unknown[0]!r}. Its outputs are {quoted(list(declared))}.")
-    return tuple(task.pick([declared[name] for name in asked or declared]))
 
 
 def _expose(proto: ModelProto, nodes: flow.Nodes, asked: Sequence[str]) -> None:
@@ -61,7 +75,7 @@ def _expose(proto: ModelProto, nodes: flow.Nodes, asked: Sequence[str]) -> None:
 def _choose_outputs(
     proto: ModelProto, nodes: flow.Nodes, asked: Sequence[str] | None, notices: Notices
 ) -> tuple[str, ...]:
-    """The float outputs, or the scores of a model that returns only classes."""
+    """The main float outputs, or the scores of a model that returns only classes."""
     names = list(dict.fromkeys(value.name for value in proto.graph.output))
     floats = [v.name for v in proto.graph.output if v.type.tensor_type.elem_type in FLOATS]
     scores = _scores_of_classes(nodes, names, looked_up=not floats) if asked is None else {}
@@ -79,13 +93,31 @@ def _choose_outputs(
     if asked is None:
         if skipped := [name for name in names if name not in floats]:
             notices.add("no-statistics", f"no statistics for {quoted(skipped)}: only float tensors have them.")
-        return tuple(floats)
+        return _main_outputs(nodes, floats)
     if not asked or not set(asked) <= set(floats):
         raise OptionError(
             f"outputs must be the model's float outputs, {quoted([name for name in names if name in floats])}, or "
             f"float tensors of its main graph, but are {list(asked)}."
         )
     return tuple(dict.fromkeys(asked))
+
+
+def _main_outputs(nodes: flow.Nodes, floats: Sequence[str]) -> tuple[str, ...]:
+    """Without those that only show the way to the others. They can be many times as large."""
+    if POOLED in floats:
+        return (POOLED,)
+    first, others = floats[0], [name for name in floats[1:] if not _BY_PRODUCT.fullmatch(name)]
+    if any(map(_UNNAMED.fullmatch, others)):
+        # With no name to go by: what the first output is computed from, and that before a product of two activations.
+        way = flow.needed(nodes, [first])
+        made = {name for node in way if not is_weight(node) for name in node.output}
+        attended = [
+            name for node in way if node.op_type == "MatMul" and made.issuperset(node.input) for name in node.input
+        ]
+        # The last layer's states follow its attention, and go with those of the other layers.
+        if any(name in node.output for node in flow.needed(way, attended) for name in others):
+            others = [name for name in others if not (name in made and _UNNAMED.fullmatch(name))]
+    return (first, *others)
 
 
 def _scores_of_classes(nodes: flow.Nodes, outputs: Sequence[str], looked_up: bool) -> dict[str, str]:

@@ -7,8 +7,10 @@ from typing import Final
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from onnxdrop import model_io, schema
+from onnxdrop.card.sentences import pooling_of
 from onnxdrop.cells import listing
 from onnxdrop.engine.outputs import check_slots, is_weight, name_or_task, outputs_for, quoted, without_zipmap
+from onnxdrop.engine.pooling import add_pooling
 from onnxdrop.engine.settings import Settings
 from onnxdrop.errors import ModelError
 from onnxdrop.graph import flow
@@ -109,6 +111,8 @@ def prepare(model: model_io.Source, settings: Settings, least_opset: int = 0) ->
     graph = proto.graph
     nodes = without_zipmap(proto, flow.in_order(graph.node))
     argmaxes = {node.input[0]: attribute(node, "axis", 0) for node in nodes if flow.is_standard(node, "ArgMax")}
+    if pooling := pooling_of(model):
+        add_pooling(proto, nodes, pooling, settings.outputs)
     chosen = outputs_for(proto, nodes, settings, notices)
     for tensor, name in zip(settings.taps, settings.tapped, strict=True):
         nodes.append(helper.make_node("Cast", [tensor], [name], to=TensorProto.FLOAT))

@@ -23,7 +23,7 @@ def migrated(document: dict[str, Any], version: int) -> dict[str, Any]:
         sampling["coarse_keys"] = True
     if sampling.get("precision") == "int8":
         sampling["rounds_input"] = True
-    changed: dict[str, Any] = {"sampling": sampling, "input_digest": _digest(document)}
+    changed: dict[str, Any] = {"sampling": sampling, "input_digest": _digest(document), "ignores_card": True}
     for fit in ("monte_carlo", "one_pass"):
         changed[fit] = msgspec.convert(document.get(fit), dict[str, Any]) | {"lenient": True}
     if isinstance(document.get("reading"), dict):

@@ -76,6 +76,7 @@ class Record(Generic[_F]):
         histograms: of a table's columns by name, for `drift` too.
         over: what a label belongs to, if not to a row. The coverage is then the mean over rows of a share of those.
         target_axis: where a map of values has its targets, with the rows first, if it has such an axis.
+        ignores_card: it was made when nothing that a model states was read, and so holds without that.
         file: the file that it was loaded from. It is not stored.
     """
 
@@ -104,6 +105,7 @@ class Record(Generic[_F]):
     target_axis: Annotated[int, msgspec.Meta(ge=1, le=8)] | None = None
     ignore_index: int | None = None
     output_covers: Annotated[str, msgspec.Meta(pattern="^(image|centre)$")] | None = None
+    ignores_card: bool = False
     file: str | None = dataclasses.field(default=None, compare=False)
 
     def __post_init__(self) -> None:

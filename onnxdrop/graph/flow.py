@@ -206,11 +206,11 @@ class Tape:
             return self.op(op_type, tensor, self.constant(axes), keepdims=int(keep))
         return self.op(op_type, tensor, axes=axes, keepdims=int(keep))
 
-    def unsqueeze(self, tensor: str) -> str:
-        """With a first axis of 1."""
+    def unsqueeze(self, tensor: str, axis: int = 0) -> str:
+        """With a new axis of 1."""
         if self._opset >= 13:
-            return self.op("Unsqueeze", tensor, self.constant([0]))
-        return self.op("Unsqueeze", tensor, axes=[0])
+            return self.op("Unsqueeze", tensor, self.constant([axis]))
+        return self.op("Unsqueeze", tensor, axes=[axis])
 
     def count_to(self, vector: str) -> str:
         """0, 1, ... up to, but without, the one entry of `vector`."""

@@ -17,7 +17,7 @@ _VARIANT: Final = re.compile(
 _LISTED: Final = 12
 
 
-def plain_name(file: str) -> str:
+def base_name(file: str) -> str:
     """A file's name without its suffix, and without what marks it as a variant of another."""
     return _VARIANT.sub("", PurePosixPath(file).stem.lower())
 
@@ -35,8 +35,8 @@ def plain_file(files: Iterable[str], place: str, separator: str) -> str:
     for name in ("model.onnx", f"{ONNX_FOLDER}/model.onnx"):
         if name in found:
             return name
-    plain = [name for name in found if PurePosixPath(name).stem.lower() == plain_name(name)]
-    if len(plain) == 1 and len(set(map(plain_name, found))) == 1:
+    plain = [name for name in found if PurePosixPath(name).stem.lower() == base_name(name)]
+    if len(plain) == 1 and len(set(map(base_name, found))) == 1:
         return plain[0]
     listed = ", ".join(found[:_LISTED]) + (f" and {len(found) - _LISTED} more" if len(found) > _LISTED else "")
     raise ModelError(

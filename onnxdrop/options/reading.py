@@ -64,6 +64,8 @@ class ReadOptions:
     """Options of `Source`. Each mirrors the command-line flag of the same name, and None means "find out".
 
     Attributes:
+        pairs: whether the model reads pairs of texts, `prompt` what it puts before a text, and `lower_case` whether it
+            lowers both. Only its card states these.
         label_column: --labels, the true answers. Never a feature. For images, "folder" means each file's folder.
         label_set: if a row can have any number of labels, their names as far as they are known.
         remembered: set by `Calibration.read_options`. Its columns are found by name, and its options fill in for these.
@@ -133,6 +135,9 @@ class ReadOptions:
     on_error: str = option(
         "stop", str, "stop|skip", "With skip, go on past a row that is unreadable or gives NaN, and say why."
     )
+    pairs: str | None = None
+    prompt: str | None = None
+    lower_case: bool = False
     label_column: str | None = None
     label_set: tuple[str, ...] | None = None
     remembered: Remembered | None = None

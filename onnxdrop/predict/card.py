@@ -1,34 +1,57 @@
 """The card of a run: the caller's word and a calibration's, over what the model states."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Final
+from collections.abc import Mapping, Sequence
+from typing import Any, Final
 
 from onnxdrop.card import ModelCard, stated_card
+from onnxdrop.card.evidence import table_rows
 from onnxdrop.data.hub import find_file, load_config
 from onnxdrop.data.labels import ClassNames, check_class_names, read_class_names
 from onnxdrop.data.remembering import inherited
+from onnxdrop.data.tokenizer import Tokenizer
+from onnxdrop.errors import InputError
+from onnxdrop.fits.fit import Fit
+from onnxdrop.fits.stored import Record
 from onnxdrop.model_io import Model
 from onnxdrop.options import Options
+from onnxdrop.options.reading import PATH_OPTIONS
 from onnxdrop.tasks.common.choosing import whole_task
 
 # The options on which a card depends.
-CARD_OPTIONS: Final = ("task", "class_names", "tokenizer", "preprocessor", "remembered")
+CARD_OPTIONS: Final = ("task", "outputs", "class_names", "tokenizer", "preprocessor", "remembered")
+_ADDED_TOKENS, _SPARE_SHARE, _SPARE_ROWS = 8, 1.03, 128
 
 
-def read_card(model: Model, options: Options, remembered: Sequence[str] | None) -> ModelCard:
-    """`remembered` holds a calibration's class names."""
+def read_card(model: Model, options: Options, calibration: Record[Fit] | None) -> ModelCard:
     task, given = whole_task(options.sampling.task), _as_names(options.decision.class_names)
-    names = given or remembered
+    stated = ModelCard() if calibration and calibration.ignores_card else stated_card(model)
+    names = given or (calibration and calibration.class_names) or None
     if task and task.config_beside and not names:
         place = getattr(options.reading, task.config_beside) or inherited(options.reading).get(task.config_beside)
-        names = _names_beside(place, "text" if task.texts else "image") if place else None
-    stated = stated_card(model)
-    if not task:
-        stated = replace(stated, class_names=None)
+        names = stated.class_names or (_names_beside(place, "text" if task.texts else "image") if place else None)
     problem_type = given.problem_type if isinstance(given, ClassNames) else None
     return ModelCard(class_names=names, problem_type=problem_type).over(stated)
+
+
+def within_reach(reading: Mapping[str, Any], model: Model) -> Mapping[str, Any]:
+    """A worker on another machine lacks the files that came with a Hugging Face model, and fetches them by its name."""
+    if not (repository := model.neighbours.repository):
+        return reading
+    return {
+        **reading,
+        **{name: repository for name in PATH_OPTIONS if name in reading and not os.path.exists(reading[name])},
+    }
+
+
+def check_vocabulary(tokenizer: Tokenizer, model: Model) -> None:
+    """Refuse a tokenizer that merely lies beside the model. A table of embeddings may have a few rows to spare."""
+    size, lengths = tokenizer.size, table_rows(model.source)
+    if lengths and not any(size - _ADDED_TOKENS <= rows <= size * _SPARE_SHARE + _SPARE_ROWS for rows in lengths):
+        raise InputError(
+            f"the tokenizer beside the model has {size:,} tokens, but the model has no table of as many embeddings, so "
+            "it seems to be another model's. Give the model's own with --tokenizer."
+        )
 
 
 def _as_names(given: object) -> Sequence[str] | None:

@@ -9,7 +9,6 @@ import numpy as np
 from onnxdrop.batch import Batch
 from onnxdrop.cells import is_ragged, listing, objects
 from onnxdrop.data.feed import Chunk, split_by_shape
-from onnxdrop.data.opening import holds_arrays
 from onnxdrop.data.tables.table import fold
 from onnxdrop.errors import InputError, OptionError, RowError
 from onnxdrop.notices import Notices
@@ -48,7 +47,7 @@ class DatasetReader:
     def batches(self, columns: Columns) -> Iterator[tuple[Array, Batch]]:
         """Each can run by itself, and comes with the positions of its rows."""
         numbers, self.notices = self.numbers(columns), Notices()
-        are_arrays = holds_arrays(columns, self._predictor.engine.inputs, self._predictor.options.reading)
+        are_arrays = self._predictor.are_arrays(columns)
         try:
             for positions, part in (self._parts if are_arrays else self._table)(columns, len(numbers)):
                 source = self._predictor.open(part)

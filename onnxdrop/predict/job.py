@@ -48,7 +48,7 @@ class Job:
         self.predictor, self._inputs, self._delivery = predictor, inputs, delivery
         check_result_file(delivery.output, predictor)
         before = len(files_read())
-        self._source = predictor.open(inputs)
+        self.predictor, self._source = predictor.opened(inputs)
         self._files, self.total = files_read()[before:], self._source.total
         self._of_the_rows, self._of_this_run = Notices(), Notices()
 

@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
@@ -12,9 +12,11 @@ import numpy as np
 from onnxdrop import model_io
 from onnxdrop.batch import Batch
 from onnxdrop.card import ModelCard
+from onnxdrop.card.evidence import has_classes
 from onnxdrop.card.graph import trims_margins
 from onnxdrop.data.hub import is_repository
-from onnxdrop.data.opening import Inputs
+from onnxdrop.data.opening import Inputs, holds_arrays
+from onnxdrop.data.remembering import inherited
 from onnxdrop.data.source import Source
 from onnxdrop.data.tokenizer import Tokenizer
 from onnxdrop.engine.engine import Engine, Estimates, Feeds
@@ -25,8 +27,9 @@ from onnxdrop.fits.fit import Fit
 from onnxdrop.fits.stored import Record
 from onnxdrop.notices import Notice, Notices
 from onnxdrop.options import Options
+from onnxdrop.options.declaring import changed_in
 from onnxdrop.options.sampling import AUTO
-from onnxdrop.predict.card import CARD_OPTIONS, read_card
+from onnxdrop.predict.card import CARD_OPTIONS, check_vocabulary, read_card, within_reach
 from onnxdrop.predict.resolving import Asked, resolve, with_drawn_seed
 from onnxdrop.progress import Progress, no_progress
 from onnxdrop.runtime.providers import EXACT
@@ -129,15 +132,17 @@ class Predictor:
         self._notices = Notices()
         if calibration is not None:
             applying.check_model(calibration, like.model_hash if like else self.model.sha256())
-        self.options: Options = resolve(self.model, self.asked, calibration, self._notices)
+        self.options: Options = resolve(self.model, self.asked, calibration, self._notices, reads_texts=True)
         remembered = calibration and calibration.class_names
-        self.card: ModelCard = card or read_card(self.model, self.options, remembered or None)
+        self.card: ModelCard = card or read_card(self.model, self.options, calibration)
         if remembered and tuple(self.card.class_names or ()) != remembered:
             self._notices.add(
                 "other-names", "--class-names differs from the calibration's names, or their order, and is used."
             )
         settings = self._settings()
         self.engine = like.with_settings(settings) if like else Engine(self.model, settings)
+        if not (remembered or self.options.decision.class_names is not None or self._has_use_for_names()):
+            self.card = replace(self.card, class_names=None)
         self.whole_task = self.decided.whole_task or self._configured(self.engine.prepared.whole_task)
         self._tokenizers: dict[str, Tokenizer] = {}
         self._cards: dict[str, ModelCard] = {}
@@ -157,7 +162,7 @@ class Predictor:
         # A series of calls with the same options asks Hugging Face once. A file of names is read each time.
         key = tuple((name, changes[name]) for name in CARD_OPTIONS if name in changes)
         is_lasting = calibration is self.calibration and all(
-            name == "task" or (name != "class_names" and is_repository(str(value))) for name, value in key
+            name in ("task", "outputs") or (name != "class_names" and is_repository(str(value))) for name, value in key
         )
         card = (self._cards.get(str(key)) if key else self.card) if is_lasting else None
         found = Predictor(
@@ -213,20 +218,45 @@ class Predictor:
         """Rows that are read as this model and its task need. `changes` are further reading options."""
         reading, task = self.options.reading, self.whole_task
         texts = task.texts if task and lists else 0
+        stated = within_reach(self.card.reading, self.model)
         if (
             task
             and texts
-            and not (reading.tokenizer or (reading.remembered and reading.remembered.options.get("tokenizer")))
+            and not (self.expects_texts or {**stated, **inherited(reading), **changed_in(reading)}.get("tokenizer"))
         ):
             raise InputError(f"the task {task.name} answers in the text's own words. Give texts, and --tokenizer.")
-        return Source(
+        source = Source(
             inputs,
             self.engine.inputs,
             replace(reading, **changes),
             texts=texts,
             tokenizers=self._tokenizers,
-            stated=self.card.reading,
+            stated=stated,
         )
+        if source.opened.encoder and "tokenizer" in source.opened.stated:
+            check_vocabulary(source.opened.encoder.tokenizer, self.model)
+        return source
+
+    def opened(self, inputs: Inputs) -> tuple["Predictor", Source]:
+        """As `open`, with the predictor for those rows."""
+        source = self.open(inputs)
+        if self.expects_texts and source.opened.encoder is None:
+            return self.without_texts().opened(inputs)
+        return self, source
+
+    def are_arrays(self, columns: Mapping[str, Any]) -> bool:
+        """Whether these are the model's own inputs."""
+        return holds_arrays(columns, self.engine.inputs, self.options.reading, self.card.reading)
+
+    @property
+    def expects_texts(self) -> bool:
+        """Its task answers in a text's own words, and only because the model says so."""
+        is_stated = self.calibration is None and self.asked.get("task") in (None, AUTO)
+        return is_stated and bool(self.whole_task and self.whole_task.texts)
+
+    def without_texts(self) -> "Predictor":
+        """For rows of token ids, which get the statistics of each token."""
+        return self.with_options({"outputs": list(self.engine.outputs)})
 
     def row_ids(self, feeds: Feeds, count: int, numbers: Array | None) -> Array:
         """What keys each row's masks. Every way in asks here."""
@@ -264,6 +294,13 @@ class Predictor:
             return estimates
         goal = self.options.decision
         return estimates | {record.output: applying.apply(record, estimates[record.output], goal.coverage, goal.risk)}
+
+    def _has_use_for_names(self) -> bool:
+        """A model's own names for its classes may be those of an output that this run does not read as such."""
+        prepared, tasks = self.engine.prepared, self.engine.tasks
+        classifiers = [name for name, task in tasks.items() if task.is_classifier]
+        count = len(self.card.class_names or ())
+        return bool(prepared.whole_task) or has_classes(prepared.model.proto, count, classifiers)
 
     def _settings(self) -> Settings:
         sampling, runtime = self.options.sampling, self.options.runtime

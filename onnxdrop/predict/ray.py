@@ -16,7 +16,7 @@ from onnxdrop.cells import objects
 from onnxdrop.data import images
 from onnxdrop.data.feed import join
 from onnxdrop.data.listed import Listed, Listing
-from onnxdrop.data.opening import PATH, PathLike, holds_arrays
+from onnxdrop.data.opening import PATH, PathLike
 from onnxdrop.data.source import spread_ranks
 from onnxdrop.errors import InputError, ModelError, OptionError
 from onnxdrop.extras import require
@@ -254,12 +254,14 @@ def _surveyed(dataset: Any, predictor: Predictor, row_ids: str, workers: int, ba
         raise OptionError(f"workers and batch_size must be at least 1, but are {workers} and {batch_size}.")
     DatasetReader.check(reading := predictor.options.reading)
     may_be_images = any(len(spec.shape or "hwc") > 2 for spec in predictor.engine.inputs) and not reading.tokenizer
-    if not survey.has_questions(predictor) and not may_be_images:
+    if not (survey.has_questions(predictor) or may_be_images or predictor.expects_texts):
         return survey.decide(predictor, [], Request())[0]
     first = next(iter(dataset.limit(1).iter_batches(batch_format="numpy")), None)
     if first is None:
         raise InputError("the dataset holds no rows.")
-    if PATH in first and not holds_arrays(first, predictor.engine.inputs, reading):
+    if predictor.expects_texts and predictor.are_arrays(first):
+        predictor = predictor.without_texts()
+    if PATH in first and not predictor.are_arrays(first):
         predictor = _with_white(dataset, predictor)
     if not survey.has_questions(predictor):
         return survey.decide(predictor, [], Request())[0]

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from typing import Any, Protocol, runtime_checkable
 
 from onnxdrop import model_io
+from onnxdrop.card import stated_card
+from onnxdrop.engine.outputs import declared_outputs
 from onnxdrop.errors import ModelError, OptionError
 from onnxdrop.fits import stored
 from onnxdrop.fits.applying import check_goal
@@ -53,8 +55,13 @@ def with_drawn_seed(asked: Asked) -> dict[str, Any]:
     return {**asked, "seed": secrets.randbits(32)} if asked.get("seed", 0) is None else dict(asked)
 
 
-def resolve(model: model_io.Model, asked: Asked, calibration: Record[Fit] | None, notices: Notices) -> Options:
-    """`asked` holds what the caller gave. A calibration fills in the rest, and refuses what it does not hold for."""
+def resolve(
+    model: model_io.Model, asked: Asked, calibration: Record[Fit] | None, notices: Notices, *, reads_texts: bool = False
+) -> Options:
+    """`asked` holds what the caller gave. A calibration fills in the rest, and refuses what it does not hold for.
+
+    Only with `reads_texts` can the model's own task be one that answers in a text's words.
+    """
     values = {name: value for name, value in asked.items() if value is not None}
     if "outputs" in values:
         values["outputs"] = _output_names(model, values["outputs"])
@@ -69,6 +76,8 @@ def resolve(model: model_io.Model, asked: Asked, calibration: Record[Fit] | None
         values["task"] = plainest_task(VALUES)
     if calibration is not None:
         values = _completed(model, values, calibration)
+    elif values.get("task", AUTO) == AUTO and "outputs" not in values:
+        values["task"] = _stated_task(model, reads_texts)
     if isinstance(values.get("sites"), str) and not any(any(subgraphs(n.attribute)) for n in model.proto.graph.node):
         values["sites"] = values["sites"].removesuffix(f",{MAIN_ONLY}")
     options = Options.of(values)
@@ -84,6 +93,17 @@ def calibrated_sampling(record: Record[Fit]) -> dict[str, Any]:
     keys = {"row_keys": record.row_keys} if record.row_keys else {}
     taps = {"taps": record.novelty.taps} if record.novelty else {}
     return record.fixed | {"seed": record.seed, "calibrated": True} | keys | taps
+
+
+def _stated_task(model: model_io.Model, reads_texts: bool) -> str:
+    """The card's, if the graph has the outputs for it."""
+    if (name := stated_card(model).task) is None or ((task := task_named(name)).texts and not reads_texts):
+        return AUTO
+    try:
+        task.pick(list(declared_outputs(model.proto).values()))
+    except ModelError:
+        return AUTO
+    return name
 
 
 def _output_names(model: model_io.Model, given: Any) -> list[str]:

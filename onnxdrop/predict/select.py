@@ -253,7 +253,7 @@ def select(
     """
     with guarding():
         picker = open_picker(selecting(monte_carlo, options, calibration, method), n, method, skip, output)
-        source = picker.predictor.open(inputs)
+        picker.predictor, source = picker.predictor.opened(inputs)
         picker.scan(source, progress or no_progress)
         results = picker.finish(source.notices, source.opened.context.decided, Path(output) if output else None)
     remember(monte_carlo, picker.predictor)

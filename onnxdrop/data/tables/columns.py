@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from onnxdrop.card.facts import ANY_PAIR
 from onnxdrop.cells import listing
 from onnxdrop.data import fit
 from onnxdrop.data.feed import Context
@@ -27,6 +28,8 @@ _INDEX_NAMES = re.compile(r"(?i).*[ _.](idx|index)")
 # Two words, or a run of a script that is written without spaces.
 _PHRASE = re.compile(r"[^\W\d_]\S*\s+\S*[^\W\d_]|[\u0e00-\u0eff\u3040-\u9fff]{4}")
 _QUESTIONS, _CONTEXTS = re.compile("questions?|query"), re.compile("contexts?|passage|paragraph|document|text")
+_FIRSTS = re.compile(rf"{_QUESTIONS.pattern}|queries|premise|(sentence|text)[1a]")
+_SECONDS = re.compile(rf"{_CONTEXTS.pattern}|passages|documents|doc|answer|hypothesis|textpair|(sentence|text)[2b]")
 
 
 @dataclass(frozen=True)
@@ -247,8 +250,10 @@ def _looks_like(table: Table, column: int) -> str | None:
 
 
 def _text_columns(table: Table, free: list[int], kept: list[int], context: Context) -> list[int]:
-    """The one column with a usual name for text, or else the one that holds words."""
+    """The one column with a usual name for text, or else the one that holds words. Or the two of a pair."""
     worded = [at for at in free if holds_words(table, at)]
+    if context.options.pairs and (pair := _pair(table, [at for at in worded if at not in kept], context.options.pairs)):
+        return pair
     named = [at for at in free if TEXT_NAMES.fullmatch(fold(table.names[at]))]
     unmarked = [at for at in worded if at not in kept and not _looks_like(table, at)]
     found = next(
@@ -269,6 +274,17 @@ def _text_columns(table: Table, free: list[int], kept: list[int], context: Conte
         left = f", and {table.titles(others)} is left out" * bool(others)
         context.notices.add("text-column", f"{table.name}: the text is column {table.titles(found)}{left}.")
     return found
+
+
+def _pair(table: Table, worded: list[int], pairs: str) -> list[int]:
+    """For a model that reads pairs: the columns that are named as one, or else its only two texts."""
+    named = [[at for at in worded if names.fullmatch(fold(table.names[at]))] for names in (_FIRSTS, _SECONDS)]
+    if all(len(each) == 1 for each in named):
+        return [named[0][0], named[1][0]]
+    texts = [at for at in worded if len(worded) == 2 or _is_text(table, at) if not _looks_like(table, at)]
+    if pairs != ANY_PAIR or len(texts) != 2:
+        return []
+    return texts[::-1] if texts[1] in named[0] or texts[0] in named[1] else texts
 
 
 def _is_text(table: Table, column: int) -> bool:

@@ -6,6 +6,7 @@ from typing import Final
 
 from onnx import ValueInfoProto
 
+from onnxdrop.card.facts import CLASS_SCORES
 from onnxdrop.errors import ModelError, OptionError
 from onnxdrop.graph import flow
 from onnxdrop.graph.bounds import SOFTMAXES
@@ -80,6 +81,7 @@ class TaskChooser:
         many = not shape or (len(shape) > 1 and shape[axis] != 1)
         spatial = len(shape) > 3 and any(size != 1 for size in (*shape[1:axis], *shape[axis:][1:]))
         scores = ending or "logit" in name.lower() or any(each in self._argmaxes for each, _ in path)
+        scores = scores or (self._problem == CLASS_SCORES and len(self._graph.output) == 1 and not embedding)
         told = _PROBLEMS.get(self._problem) if scores or len(self._graph.output) == 1 else None
         if wish:
             chosen = wish
