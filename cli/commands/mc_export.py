@@ -13,7 +13,7 @@ from ..console import JsonFlag, notice, say, say_json
 from ..dropouts import counted
 
 
-@options.with_flags([*FOR_EXPORT, "coverage", "risk"])
+@options.with_flags(FOR_EXPORT)
 def command(
     model: options.Model,
     output: options.Output,
@@ -24,6 +24,10 @@ def command(
     seed_input: Annotated[
         bool, typer.Option("--seed-input", help="Take the seed from each request, as the input onnxdrop.seed.")
     ] = False,
+    with_preprocessing: Annotated[
+        bool,
+        typer.Option("--with-preprocessing", help="Take a photo's own pixels: `image`, uint8 [n, height, width, 3]."),
+    ] = False,
     as_json: JsonFlag = False,
     asked: options.Asked,
 ) -> None:
@@ -32,7 +36,8 @@ def command(
 
     options.check_needed(asked, ["coverage", "risk"], "--calibration", calibration)
     check_output(output)
-    result = mc_export(model, calibration=calibration, portable=portable, inline=inline, seed_input=seed_input, **asked)
+    form = {"portable": portable, "inline": inline, "seed_input": seed_input, "with_preprocessing": with_preprocessing}
+    result = mc_export(model, calibration=calibration, **form, **asked)
     result.save(output)
     report = result.report
     for text in report.notices:

@@ -16,18 +16,15 @@ from onnxdrop.atomic import note_read
 from onnxdrop.cells import listing, objects
 from onnxdrop.data import fit
 from onnxdrop.data.feed import Chunk, Context, Feed, Part, Role, Unchanged, reading
-from onnxdrop.data.preprocess import make_recipe
-from onnxdrop.data.remembering import check_steps
+from onnxdrop.data.image_input import PIXEL_MASK, image_input, mask_shape
 from onnxdrop.errors import InputError, RowError
 from onnxdrop.extras import require
-from onnxdrop.options.reading import IMAGE, ReadOptions
-from onnxdrop.origins import Frame, image_inputs, implied_sizes
-from onnxdrop.signature import Array, InputSpec, is_float, matches
+from onnxdrop.origins import Frame, implied_sizes
+from onnxdrop.signature import Array, InputSpec, matches
 
 SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm", ".pbm"}
 )
-_PIXEL_MASK = "pixel_mask"
 _WHITES = (2**8 - 1, 2**12 - 1, 2**16 - 1)
 # Pillow goes by a file's content, and would hand PostScript to another program.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
@@ -59,29 +56,9 @@ def list_images(folder: Path, context: Context) -> list[Path]:
 def image_feed(paths: Sequence[Path], specs: Sequence[InputSpec], unfed: Sequence[InputSpec], context: Context) -> Feed:
     """It also fills those of the `unfed` inputs that only describe the image."""
     require("PIL.Image", "image", "reading images")
-    context.used |= IMAGE
-    spec = _image_input(specs)
-    pattern = list(fit.row_pattern(spec) or (3, None, None))
-    # An input without a channel axis is grey.
-    layout = "hw" if len(pattern) == 2 else "hwc" if pattern[2] in (1, 3) and pattern[0] not in (1, 3) else "chw"
-    sizes = dict(zip(layout, pattern, strict=True))
-    channels = sizes.get("c", 1) if isinstance(sizes.get("c", 1), int) else 3
-    if channels not in (1, 3):
-        raise InputError(f"input {spec.name!r} expects {spec.describe()}, but an image has 1 or 3 channels. Use .npy.")
-    height, width = sizes["h"], sizes["w"]
-    scaled = is_float(spec.dtype)
-    model_size = (height, width) if isinstance(height, int) and isinstance(width, int) else None
-    recipe = make_recipe(model_size, scaled, context.options)
-    recipe.check_channels(channels, f"input {spec.name!r}")
-
-    def describe(options: ReadOptions) -> list[object]:
-        steps = make_recipe(model_size, scaled, options)
-        resizing = steps.size, steps.shortest, steps.longest, steps.resample, steps.crop, steps.bgr
-        return [steps.scaling(), resizing, (steps.pad, steps.fill, steps.stride)]
-
-    check_steps(context, IMAGE, describe)
+    taken = image_input(specs, unfed, context)
+    spec, layout, recipe = taken.spec, taken.layout, taken.recipe
     context.images += paths
-    filled = [each for each in unfed if each.name in (_PIXEL_MASK, *implied_sizes((0, 0))) and each is not spec]
     labelled = context.options.label_column == "folder"
     if labelled:
         context.used.add("label_column")
@@ -89,20 +66,20 @@ def image_feed(paths: Sequence[Path], specs: Sequence[InputSpec], unfed: Sequenc
     def load(path: Path, file: Unchanged, _: slice) -> Chunk:
         try:
             with reading(path, "an image", RowError):
-                image = _decode(path, "L" if channels == 1 else "RGB", context)
+                image = _decode(path, "L" if taken.channels == 1 else "RGB", context)
                 pixels = recipe.pixels(image)
         finally:
             file.check()
-        planes = recipe.normalise(pixels) if scaled else pixels.transpose(2, 0, 1)
+        planes = recipe.normalise(pixels) if taken.is_scaled else pixels.transpose(2, 0, 1)
         values = planes[0] if layout == "hw" else planes.transpose(1, 2, 0) if layout == "hwc" else planes
-        if not matches(values.shape, pattern):
+        if not matches(values.shape, taken.pattern):
             raise InputError(
                 f"input {spec.name!r} expects {spec.describe()}, but preprocessing makes {path} "
                 f"{list(values.shape)}. Check --preprocessor, or give --image-size."
             )
         size, given = (image.height, image.width), (pixels.shape[0], pixels.shape[1])
         frame = Frame(size, given, recipe.seen(*size), partial(_picture, path, context), is_padded=bool(recipe.pad))
-        chunk: Chunk = {each.name: _described(each, given) for each in filled}
+        chunk: Chunk = {each.name: _described(each, given) for each in taken.described}
         return chunk | {spec.name: fit.convert(values[None], spec, str(path)), Role.ORIGIN: objects([frame])}
 
     def keys(path: Path) -> Chunk:
@@ -115,7 +92,7 @@ def image_feed(paths: Sequence[Path], specs: Sequence[InputSpec], unfed: Sequenc
 
     note_read(*paths)
     files = list(map(Unchanged, paths))
-    return Feed(str(paths[0]), len(paths), tuple(each.name for each in (spec, *filled)), parts)
+    return Feed(str(paths[0]), len(paths), tuple(each.name for each in (spec, *taken.described)), parts)
 
 
 def brightest(paths: Iterable[Path]) -> int:
@@ -158,25 +135,14 @@ def _white(path: Path, highest: int, context: Context) -> int:
 
 
 def _described(spec: InputSpec, given: tuple[int, int]) -> Array:
-    """One of the sizes, or DETR's mask of the pixels that are no padding. DETR's images have none."""
-    if spec.name != _PIXEL_MASK:
-        return np.array([implied_sizes(given)[spec.name]], spec.dtype)
-    sizes = zip(fit.row_pattern(spec) or given, given, strict=False)
-    return np.ones((1, *(size if isinstance(size, int) else side for size, side in sizes)), spec.dtype)
+    if spec.name == PIXEL_MASK:
+        return np.ones((1, *mask_shape(spec, given)), spec.dtype)
+    return np.array([implied_sizes(given)[spec.name]], spec.dtype)
 
 
 def _picture(path: Path, context: Context) -> Array:
     with reading(path, "an image"):
         return np.asarray(_decode(path, "RGB", context))
-
-
-def _image_input(specs: Sequence[InputSpec]) -> InputSpec:
-    if len(found := image_inputs(specs)) == 1:
-        return found[0]
-    if found:
-        raise InputError(f"images fit {listing([spec.name for spec in found])}. Give each as INPUT=PATH.")
-    expected = listing([f"{spec.name}: {spec.describe()}" for spec in specs])
-    raise InputError(f"images need an input such as [batch, 3, height, width], but the model has {expected}.")
 
 
 @contextlib.contextmanager

@@ -75,23 +75,24 @@ class Preprocessing:
     fill: int = 114
     stride: int | None = None
 
-    def resized(self, height: int, width: int) -> Size:
+    def resized(self, height: Any, width: Any) -> Size:
+        """Here and in `window` the sides are ints, or Numbers of an export, which no `if` can look at."""
         if self.pad and self.size:
-            ratio = min(self.size[0] / height, self.size[1] / width)
+            ratio = np.minimum(self.size[0] / height, self.size[1] / width)
             # Ultralytics rounds, and YOLOX cuts off.
-            whole = round if self.pad == CENTRED else math.floor
-            return max(whole(height * ratio), 1), max(whole(width * ratio), 1)
+            whole: Any = round if self.pad == CENTRED else math.floor
+            return whole(np.maximum(height * ratio, 1)), whole(np.maximum(width * ratio, 1))
         if self.size or not self.shortest:
             return self.size or (height, width)
-        short, long = sorted((height, width))
-        if self.longest and long / short * self.shortest > self.longest:
-            exact = self.longest * short / long
-            sides = max(1, round(exact)), int(exact * long / short)
-        else:
-            sides = self.shortest, int(self.shortest * long / short)
-        return sides if height <= width else sides[::-1]
+        short, long = np.minimum(height, width), np.maximum(height, width)
+        exact = self.shortest
+        if self.longest:
+            exact = np.where(long / short * exact > self.longest, self.longest * short / long, exact)
+        shorter, longer = round(np.maximum(exact, 1)), exact * long / short
+        is_tall = height > width
+        return math.floor(np.where(is_tall, longer, shorter)), math.floor(np.where(is_tall, shorter, longer))
 
-    def window(self, height: int, width: int) -> tuple[Size, tuple[int, int, int, int]]:
+    def window(self, height: Any, width: Any) -> tuple[Size, tuple[int, int, int, int]]:
         """The size after resizing, and the left, top, right and bottom of what the model sees of that.
 
         Padding lies outside the resized image.
@@ -120,7 +121,9 @@ class Preprocessing:
         if self.pad:
             image = _padded(image, (height, width), box, self.fill)
         else:
-            image = image.resize((width, height), self.resample).crop(box)
+            is_tall = is_height_first((image.height, image.width), (height, width))
+            halfway = image.resize((image.width, height) if is_tall else (width, image.height), self.resample)
+            image = halfway.resize((width, height), self.resample).crop(box)
         pixels = np.atleast_3d(np.asarray(image))
         return pixels[..., ::-1] if self.bgr else pixels
 
@@ -136,18 +139,26 @@ class Preprocessing:
                 f"{len(self.std)}. Give one value, or one for each channel."
             )
 
+    def scaled(self, planes: Any) -> Any:
+        """float64 [..., channels, height, width], as an array or as a Number of an export."""
+        mean, std = (np.reshape(values, (-1, 1, 1)) for values in (self.mean, self.std))
+        return (planes * self.scale - mean) / std
+
     def normalise(self, pixels: Array) -> Array:
         """float32 [channels, height, width]."""
-        channels = pixels.shape[2]
-        mean, std = (np.broadcast_to(values, channels)[:, None] for values in (self.mean, self.std))
         # A table for each channel rounds once, and is faster than the arithmetic.
-        tables = ((np.arange(256) * self.scale - mean) / std).astype(np.float32)
-        planes = np.empty((channels, *pixels.shape[:2]), np.float32)
+        tables = np.broadcast_to(self.scaled(np.arange(256))[:, 0].astype(np.float32), (pixels.shape[2], 256))
+        planes = np.empty((len(tables), *pixels.shape[:2]), np.float32)
         # `take` turns its indices into int64 first, so it gets a few rows at a time.
         for rows in split(range(len(pixels)), _TAKEN_PIXELS // pixels.shape[1] + 1):
             for channel, table in enumerate(tables):
                 planes[channel, rows.start : rows.stop] = table.take(pixels[rows.start : rows.stop, :, channel])
         return planes
+
+
+def is_height_first(size: tuple[Any, Any], resized: Size) -> Any:
+    """The order of the two passes changes the rounding. This is Pillow 13's, and is kept on every version."""
+    return size[0] - resized[0] > 2 * np.maximum(size[1] - resized[1], 0)
 
 
 def _padded(image: Any, size: Size, box: tuple[int, int, int, int], fill: int) -> Any:

@@ -20,6 +20,7 @@ from onnxdrop.engine.planner import Planner
 from onnxdrop.engine.prepared import PreparedModel, prepare
 from onnxdrop.engine.program import NO_SUMS, Output, Program
 from onnxdrop.engine.sampling import SPREADS
+from onnxdrop.engine.serving import Preprocess, add_preprocessing, store_class_names, write_label
 from onnxdrop.engine.sessions import MC_OPSET, in_precision, nothing_reduced, spared_weights
 from onnxdrop.engine.settings import Settings
 from onnxdrop.errors import ModelError, OptionError
@@ -36,7 +37,8 @@ from onnxdrop.passes.portable import NARROW, check_inline, make_portable
 from onnxdrop.passes.result import Result, TriedResult
 from onnxdrop.runtime.providers import EXACT, resolve_device
 from onnxdrop.signature import fixed_batch
-from onnxdrop.tasks.common.estimate import BY_ROW
+from onnxdrop.tasks.common.estimate import BY_ROW, outputs_for_names
+from onnxdrop.tasks.common.task import Task
 
 # The first with Range, and with a Loop whose values may change their shapes.
 _LEAST_OPSET: Final = 11
@@ -92,9 +94,15 @@ class ExportReport:
 
 
 def build_export(
-    model: model_io.Model, settings: Settings, form: Form, amend: Amendment | None = None
+    model: model_io.Model,
+    settings: Settings,
+    form: Form,
+    amend: Amendment | None = None,
+    *,
+    class_names: Callable[[PreparedModel, Mapping[str, Task]], Sequence[str] | None],
+    preprocess: Preprocess | None = None,
 ) -> Result[ExportReport]:
-    """`amend` builds a calibration in."""
+    """`amend` builds a calibration in. `class_names` gives those that suit the outputs' tasks, if any do."""
     portable, inline, seed_input = form
     check_inline(portable, inline)
     if (listed := settings.listed) and not listed.is_classifier:
@@ -133,17 +141,24 @@ def build_export(
     ends: list[ValueInfoProto] = []
     # These come last, so that the statistics keep their positions among the outputs.
     answers: list[ValueInfoProto] = []
+    labels: list[ValueInfoProto] = []
+    tasks = {name: planner.tasks[name] for name in statistics}
+    classes = class_names(prepared, tasks)
+    named = _named({name: program.outputs[name] for name in statistics}, classes) if classes else set()
     for name, fields in statistics.items():
         output = program.outputs[name]
         fields |= amend.write(tape, fields, taps, output) if amend else {}
         ends += [_end(tape, declared[name], output, field, tensor, amend) for field, tensor in fields.items()]
-        classes = None if output.axis is None else output.place.shape[output.axis - 1]
-        decided = output.task.write_decode(tape, fields.get("probs", ""), output.axis, classes)
+        decided = output.task.write_decode(tape, fields.get("probs", ""), output.axis, _columns(output))
         answers += [
             _end(tape, declared[name], output, field, decided[field]) for field in decided if field not in fields
         ]
-    ends += answers
+        if classes and name in named:
+            labels += write_label(tape, name, output, (decided | fields)["prediction"], classes)
+    ends += answers + labels
     proto = _finished(prepared, flow.needed(tape.nodes, [value.name for value in ends]), ends)
+    if classes:
+        store_class_names(proto, classes)
     if seed_input:
         proto.graph.input.append(helper.make_tensor_value_info(schema.SEED_INPUT, _INT64, []))
     else:
@@ -151,6 +166,8 @@ def build_export(
         proto.graph.initializer.append(numpy_helper.from_array(np.array(settings.seed, np.int64), schema.SEED_INPUT))
     spared = spared_weights(prepared.model, replace(settings, precision=precision))
     built, reduced = in_precision(prepared.model.with_proto(proto), precision, spared, portable)
+    if preprocess:
+        add_preprocessing(built.proto, planner.inputs, preprocess)
     notices = Notices(planner.notices, layout.notices(plan))
     if precision != EXACT and not reduced:
         notices.append(nothing_reduced(precision))
@@ -165,10 +182,20 @@ def build_export(
     elif (moved := with_lowest_opset(built)) is not built:
         old, new, built = standard_opset(built.proto), standard_opset(moved.proto), moved
         notices.add("opset", f"lowered the opset from {old} to {new}, for which onnxruntime has more CUDA kernels.")
-    tasks, names = {name: planner.tasks[name].name for name in statistics}, tuple(value.name for value in ends)
-    how = settings.samples, settings.seed, plan.kind, plan.reason, prepared.sites, tasks, names, tuple(notices)
+    meanings, names = {name: task.name for name, task in tasks.items()}, tuple(value.name for value in ends)
+    how = settings.samples, settings.seed, plan.kind, plan.reason, prepared.sites, meanings, names, tuple(notices)
     report = ExportReport(*how, layout.rows, layout.reason, layout.row_axes(planner.inputs), precision)
     return TriedResult(built, report)
+
+
+def _columns(output: Output) -> int | None:
+    return 1 if output.axis is None else output.place.shape[output.axis - 1]
+
+
+def _named(outputs: Mapping[str, Output], class_names: Sequence[str]) -> set[str]:
+    """A number of classes that only a run knows is taken to be right."""
+    counts = {name: each.task.class_count(_columns(each) or len(class_names)) for name, each in outputs.items()}
+    return outputs_for_names(counts, class_names)
 
 
 def _for_any_shape(planner: Planner) -> Program:

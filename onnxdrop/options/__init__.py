@@ -7,7 +7,7 @@ from typing import Any, Final, Self
 
 from onnxdrop.options.decision import Decision
 from onnxdrop.options.declaring import Flag, names_in
-from onnxdrop.options.reading import ReadOptions
+from onnxdrop.options.reading import IMAGE, ReadOptions
 from onnxdrop.options.sampling import Runtime, Sampling
 
 # With the heading of each in `--help`.
@@ -31,7 +31,12 @@ ANSWERING: Final = ("class_names", "output_covers", "coverage", "risk")
 FOR_SAMPLERS: Final = (*names_in(Sampling), *DEVICE)
 FOR_SELECT: Final = (*names_in(Sampling), *names_in(Runtime), *names_in(ReadOptions), "class_names")
 FOR_INFER: Final = tuple(dict.fromkeys((*FOR_SELECT, *ANSWERING)))
-FOR_EXPORT: Final = names_in(Sampling, without=["tolerance", "min_samples", "sure", "min_score", "box_format"])
+PREPROCESSING: Final = tuple(name for name in READING if name in IMAGE and name != "image_white")
+FOR_EXPORT: Final = (
+    *names_in(Sampling, without=["tolerance", "min_samples", "sure", "min_score", "box_format"]),
+    *PREPROCESSING,
+    *("class_names", "coverage", "risk"),
+)
 _FOR_LABELLED: Final = (*names_in(Sampling, without=["outputs", "min_score", "box_format"]), *DEVICE, *READING)
 FOR_CALIBRATE: Final = (*_FOR_LABELLED, *names_in(Decision))
 FOR_EVALUATE: Final = (*_FOR_LABELLED, *names_in(Decision, without=["method", "novelty", "false_alarm", "max_cost"]))

@@ -12,7 +12,7 @@ from onnxdrop.fits import applying, stored
 from onnxdrop.fits.applying import CalibratedEstimate
 from onnxdrop.fits.fit import Fit
 from onnxdrop.notices import Notice, Notices
-from onnxdrop.options import DEVICE
+from onnxdrop.options import DEVICE, PREPROCESSING
 from onnxdrop.options.decision import check_coverage, check_risk
 from onnxdrop.options.keywords import with_keywords
 from onnxdrop.options.reading import ReadOptions
@@ -71,7 +71,7 @@ class Calibration:
         resolve(loaded, asked, self.record, Notices())
         return MonteCarlo(loaded, **calibrated_sampling(self.record) | asked)
 
-    @with_keywords(["coverage", "risk", "seed", "row_keys"])
+    @with_keywords(["coverage", "risk", "seed", "row_keys", "class_names", *PREPROCESSING])
     def mc_export(
         self,
         model: model_io.Source,
@@ -79,10 +79,13 @@ class Calibration:
         portable: bool = False,
         inline: bool = False,
         seed_input: bool = False,
+        with_preprocessing: bool = False,
         **options: Any,
     ) -> Result[ExportReport]:
         """As `onnxdrop.mc_export`, with the calibrated settings, and with outputs that are what `apply` gives."""
-        return export(model_io.load(model), options, self.record, Form(portable, inline, seed_input))
+        return export(
+            model_io.load(model), options, self.record, Form(portable, inline, seed_input), with_preprocessing
+        )
 
     def check(self, model_hash: str, coverage: float | None = None, risk: float | None = None) -> None:
         """Refuse another model, or a coverage or a risk that the held-out rows cannot support."""

@@ -5,11 +5,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Final
 
 from onnxdrop.card import ModelCard, stated_card
-from onnxdrop.card.evidence import table_rows
+from onnxdrop.card.evidence import has_classes, table_rows
 from onnxdrop.data.hub import find_file, load_config
 from onnxdrop.data.labels import ClassNames, check_class_names, read_class_names
 from onnxdrop.data.remembering import inherited
 from onnxdrop.data.tokenizer import Tokenizer
+from onnxdrop.engine.prepared import PreparedModel
 from onnxdrop.errors import InputError
 from onnxdrop.fits.fit import Fit
 from onnxdrop.fits.stored import Record
@@ -17,6 +18,7 @@ from onnxdrop.model_io import Model
 from onnxdrop.options import Options
 from onnxdrop.options.reading import PATH_OPTIONS
 from onnxdrop.tasks.common.choosing import whole_task
+from onnxdrop.tasks.common.task import Task
 
 # The options on which a card depends.
 CARD_OPTIONS: Final = ("task", "outputs", "class_names", "tokenizer", "preprocessor", "remembered")
@@ -32,6 +34,21 @@ def read_card(model: Model, options: Options, calibration: Record[Fit] | None) -
         names = stated.class_names or (_names_beside(place, "text" if task.texts else "image") if place else None)
     problem_type = given.problem_type if isinstance(given, ClassNames) else None
     return ModelCard(class_names=names, problem_type=problem_type).over(stated)
+
+
+def usable_names(
+    card: ModelCard,
+    options: Options,
+    calibration: Record[Fit] | None,
+    prepared: PreparedModel,
+    tasks: Mapping[str, Task],
+) -> Sequence[str] | None:
+    """A model's own names for its classes may be those of an output that this run does not read as such."""
+    is_given = options.decision.class_names is not None or bool(calibration and calibration.class_names)
+    classifiers = [name for name, task in tasks.items() if task.is_classifier]
+    if is_given or prepared.whole_task or has_classes(prepared.model.proto, len(card.class_names or ()), classifiers):
+        return card.class_names
+    return None
 
 
 def within_reach(reading: Mapping[str, Any], model: Model) -> Mapping[str, Any]:

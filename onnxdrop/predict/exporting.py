@@ -1,9 +1,14 @@
 """A predictor as one ONNX model."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from onnxdrop import model_io
+from onnxdrop.data.feed import Context
+from onnxdrop.data.photo_nodes import write_photo_input
+from onnxdrop.data.remembering import inherited
+from onnxdrop.data.stated import unopposed
 from onnxdrop.engine.export import ExportReport, Form, build_export
 from onnxdrop.engine.settings import Settings
 from onnxdrop.errors import OptionError
@@ -13,13 +18,16 @@ from onnxdrop.fits.fit import Fit
 from onnxdrop.fits.stored import Record
 from onnxdrop.notices import Notices
 from onnxdrop.options import FOR_EXPORT
+from onnxdrop.options.declaring import flag_of
 from onnxdrop.options.keywords import with_keywords
+from onnxdrop.options.reading import IMAGE
 from onnxdrop.options.sampling import AUTO, CONTENT
 from onnxdrop.passes.result import Result
+from onnxdrop.predict.card import read_card, usable_names
 from onnxdrop.predict.resolving import Asked, CalibrationSource, record_of, resolve, with_drawn_seed
 
 
-@with_keywords([*FOR_EXPORT, "coverage", "risk"])
+@with_keywords(FOR_EXPORT)
 def mc_export(
     model: model_io.Source,
     *,
@@ -27,6 +35,7 @@ def mc_export(
     portable: bool = False,
     inline: bool = False,
     seed_input: bool = False,
+    with_preprocessing: bool = False,
     **options: Any,
 ) -> Result[ExportReport]:
     """A model with the same inputs, whose outputs `OUTPUT.FIELD` are what `infer` gives for these options.
@@ -37,11 +46,15 @@ def mc_export(
         portable: also define the operators in standard ONNX, so that the model runs without the library.
         inline: with `portable`, write standard operators alone, for a runtime that has no functions.
         seed_input: take the seed from each request, as the int64 scalar `onnxdrop.seed`.
+        with_preprocessing: take a photo's own pixels, as `image`, uint8 [n, height, width, 3].
     """
-    return export(model_io.load(model), options, record_of(calibration), Form(portable, inline, seed_input))
+    form = Form(portable, inline, seed_input)
+    return export(model_io.load(model), options, record_of(calibration), form, with_preprocessing)
 
 
-def export(model: model_io.Model, asked: Asked, record: Record[Fit] | None, form: Form) -> Result[ExportReport]:
+def export(
+    model: model_io.Model, asked: Asked, record: Record[Fit] | None, form: Form, with_preprocessing: bool
+) -> Result[ExportReport]:
     notices = Notices()
     if record is not None:
         applying.check_model(record, model.sha256())
@@ -58,16 +71,23 @@ def export(model: model_io.Model, asked: Asked, record: Record[Fit] | None, form
             f"the calibration was made with {flag}, but an exported model always draws every sample. "
             f"Calibrate again without {flag}."
         )
+    for name in (name for name in asked if name in IMAGE and not with_preprocessing):
+        raise OptionError(f"{flag_of(name)} has no effect without --with-preprocessing. Add that, or leave it out.")
+    card = read_card(model, options, record)
+    reading = replace(options.reading, **unopposed(card.reading, options.reading) | inherited(options.reading))
+    preprocess = partial(write_photo_input, Context(reading)) if with_preprocessing else None
+    names = partial(usable_names, card, options, record)
+    build = partial(build_export, model, form=form, class_names=names, preprocess=preprocess)
     if record is None:
         if asked.keys() & {"coverage", "risk"}:
             raise OptionError("coverage and risk have no effect without a calibration. Give one, or leave them out.")
-        return build_export(model, Settings(**vars(sampling)), form)
+        return build(Settings(**vars(sampling), problem_type=card.problem_type))
 
     record = _without_rows(model, record, goal.risk, notices)
     # Keyed by position, all requests of one row would share their masks, and so one error.
     row_keys = sampling.row_keys or (CONTENT if sampling.keys_by_content(numbered=False) else None)
     settings = Settings(**vars(replace(sampling, row_keys=row_keys, taps=sampling.taps if record.novelty else ())))
-    built = build_export(model, settings, form, applying.amendment(record, goal.coverage, goal.risk))
+    built = build(settings, amend=applying.amendment(record, goal.coverage, goal.risk))
     told = tuple(Notices(built.report.notices, notices))
     built.report = replace(built.report, coverage=goal.coverage, risk=goal.risk, notices=told)
     return built

@@ -12,7 +12,6 @@ import numpy as np
 from onnxdrop import model_io
 from onnxdrop.batch import Batch
 from onnxdrop.card import ModelCard
-from onnxdrop.card.evidence import has_classes
 from onnxdrop.card.graph import trims_margins
 from onnxdrop.data.hub import is_repository
 from onnxdrop.data.opening import Inputs, holds_arrays
@@ -29,7 +28,7 @@ from onnxdrop.notices import Notice, Notices
 from onnxdrop.options import Options
 from onnxdrop.options.declaring import changed_in
 from onnxdrop.options.sampling import AUTO
-from onnxdrop.predict.card import CARD_OPTIONS, check_vocabulary, read_card, within_reach
+from onnxdrop.predict.card import CARD_OPTIONS, check_vocabulary, read_card, usable_names, within_reach
 from onnxdrop.predict.resolving import Asked, resolve, with_drawn_seed
 from onnxdrop.progress import Progress, no_progress
 from onnxdrop.runtime.providers import EXACT
@@ -141,8 +140,8 @@ class Predictor:
             )
         settings = self._settings()
         self.engine = like.with_settings(settings) if like else Engine(self.model, settings)
-        if not (remembered or self.options.decision.class_names is not None or self._has_use_for_names()):
-            self.card = replace(self.card, class_names=None)
+        names = usable_names(self.card, self.options, calibration, self.engine.prepared, self.engine.tasks)
+        self.card = replace(self.card, class_names=names)
         self.whole_task = self.decided.whole_task or self._configured(self.engine.prepared.whole_task)
         self._tokenizers: dict[str, Tokenizer] = {}
         self._cards: dict[str, ModelCard] = {}
@@ -294,13 +293,6 @@ class Predictor:
             return estimates
         goal = self.options.decision
         return estimates | {record.output: applying.apply(record, estimates[record.output], goal.coverage, goal.risk)}
-
-    def _has_use_for_names(self) -> bool:
-        """A model's own names for its classes may be those of an output that this run does not read as such."""
-        prepared, tasks = self.engine.prepared, self.engine.tasks
-        classifiers = [name for name, task in tasks.items() if task.is_classifier]
-        count = len(self.card.class_names or ())
-        return bool(prepared.whole_task) or has_classes(prepared.model.proto, count, classifiers)
 
     def _settings(self) -> Settings:
         sampling, runtime = self.options.sampling, self.options.runtime

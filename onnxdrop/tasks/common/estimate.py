@@ -148,7 +148,12 @@ def class_axis_of(estimate: Estimate) -> int | None:
 def named_outputs(estimates: Mapping[str, Estimate], class_names: Sequence[str]) -> set[str]:
     """The outputs that have as many classes as there are names."""
     sizes = {name: 1 if e.class_axis is None else e.mean.shape[e.class_axis] for name, e in estimates.items()}
-    counts = {name: count for name, e in estimates.items() if (count := task_named(e.task).class_count(sizes[name]))}
+    return outputs_for_names({n: task_named(e.task).class_count(sizes[n]) for n, e in estimates.items()}, class_names)
+
+
+def outputs_for_names(classes: Mapping[str, int | None], class_names: Sequence[str]) -> set[str]:
+    """`classes` has each output's number of them, or None if it has none."""
+    counts = {name: count for name, count in classes.items() if count}
     if not counts:
         raise InputError("--class-names is given, but no output is a classifier's. Give --task classification.")
     named = {name for name, count in counts.items() if count == len(class_names)}
