@@ -23,9 +23,12 @@ _HEIGHT, _WIDTH = 2, 3
 
 
 class Axis(NamedTuple):
-    """Each is a Number, or an int. `start` and `stop` bound what is wanted of the resized side, and may lie past it."""
+    """`start` and `stop` bound what is wanted of the resized side, and may lie past it.
 
-    length: Any
+    What is known beforehand stays an int, as OpenVINO never finishes compiling float64 arithmetic on constants.
+    """
+
+    length: Number
     resized: Any
     start: Any
     stop: Any
@@ -72,7 +75,7 @@ def write_resize(tape: Tape, planes: str, rows: Axis, columns: Axis, resample: i
 
 
 def _resize_along(tape: Tape, planes: str, at: int, axis: Axis, reach: int, weight_at: Callable[[Any], Any]) -> str:
-    length, resized, start, stop = (Number.of(tape, each) for each in axis)
+    length, resized, start, stop = axis
     scale = length / resized
     blur = np.maximum(scale, 1)
 
@@ -92,10 +95,10 @@ def _resize_along(tape: Tape, planes: str, at: int, axis: Axis, reach: int, weig
         return [np.minimum(np.maximum(sums + 0.5, 0), 255).cast(TensorProto.UINT8)]
 
     count = stop - start
-    (strips,) = tape.loop(((count + _STRIP - 1) // _STRIP).cast(), {}, [TensorProto.UINT8], strip)
+    (strips,) = tape.loop(Number.of(tape, (count + _STRIP - 1) // _STRIP).cast(), {}, [TensorProto.UINT8], strip)
     sizes = (0, -1) if at == _WIDTH else (-1, tape.size(planes, _WIDTH))
     joined = tape.reshape(tape.moveaxis(strips, 5, 0, at), 0, 0, *sizes)
-    return tape.op("Slice", joined, tape.constant([0]), count.cast(), tape.constant([at]))
+    return tape.op("Slice", joined, tape.constant([0]), Number.of(tape, count).cast(), tape.constant([at]))
 
 
 def write_interpolation(tape: Tape, planes: str, rows: Axis, columns: Axis, fill: int) -> str:
@@ -117,8 +120,8 @@ def write_interpolation(tape: Tape, planes: str, rows: Axis, columns: Axis, fill
 
 def _neighbours(tape: Tape, axis: Axis) -> tuple[str, str, Number, Number]:
     """For each wanted pixel: the two that it lies between, how far from the first, and whether it is no padding."""
-    length, resized, start, stop = (Number.of(tape, each) for each in axis)
-    centres = Number.of(tape, tape.count_to((stop - start).cast())) + start + 0.5
+    length, resized, start, stop = axis
+    centres = Number.of(tape, tape.count_to(Number.of(tape, stop - start).cast())) + start + 0.5
     place = length / resized * centres - 0.5
     before = np.floor(place)
     first, second = (np.minimum(np.maximum(each, 0), length - 1).cast() for each in (before, before + 1))

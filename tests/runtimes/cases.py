@@ -12,6 +12,7 @@ from onnx import TensorProto
 from onnx.inliner import inline_local_functions
 
 import onnxdrop
+from tests.mc.graphs import model as graph_of
 from tests.passes.portable.test_functions import KEYS, LAYOUTS, every_operator, values, window_model
 
 MODELS = Path(__file__).parents[2] / "models"
@@ -50,9 +51,24 @@ def cases(inline):
     yield "content", keyed, {"x": rows}, 1e-3
     maps = onnxdrop.mc_export(RELEASED / "segmenter.onnx", row_keys="content", **form).model
     yield "maps", maps, {maps.graph.input[0].name: np.load(RELEASED / "images.npy")}, 1e-3
+    named = onnxdrop.mc_export(digits, class_names=list("abcdefghié"), **form).model
+    yield "labels", named, {"x": table[:5]}, 1e-3
+    steps = {"with_preprocessing": True, "image_scale": 1 / 255, "image_size": (20, 20), "samples": 4}
+    echo = graph_of("g (float[n,3,h,w] x) => (float[n,3,h,w] y) { y = Dropout(x) }")
+    for name, shape, more in (
+        ("wide", (2, 50, 90, 3), {"image_resize": 22}),
+        ("tall", (1, 90, 25, 3), {}),
+        ("padded", (1, 33, 50, 3), {"image_pad": "centre"}),
+    ):
+        served = onnxdrop.mc_export(echo, **steps, **more, **form).model
+        # OpenVINO has no float64, so a few pixels are off by one.
+        photos = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
+        yield f"photos-{name}", served, {"image": photos}, 0.03 if inline else 1e-3
 
 
 def encoded(array):
+    if array.dtype == object:
+        return {"type": "string", "dims": array.shape, "texts": array.ravel().tolist()}
     return {"type": array.dtype.name, "dims": array.shape, "hex": array.tobytes().hex()}
 
 

@@ -22,6 +22,8 @@ def check(folder, name, inputs, outputs, tolerance):
         if tolerance is None:
             assert np.isfinite(results[key]).all(), f"{name}: {key} is not finite"
             assert (results[key] != again[key]).any(), f"{name}: {key} is the same on two runs"
+        elif "texts" in stored:
+            assert results[key].ravel().tolist() == stored["texts"], f"{name}: {key}"
         else:
             found, wanted = results[key].astype(float), decoded(stored).astype(float)
             np.testing.assert_allclose(found, wanted, atol=tolerance + 1e-6, rtol=1e-3, err_msg=f"{name}: {key}")

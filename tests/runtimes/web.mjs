@@ -28,6 +28,10 @@ for (const { name, inputs, outputs, tolerance } of cases) {
   const feeds = Object.fromEntries(Object.entries(inputs).map(([key, value]) => [key, tensor(value)]));
   const [results, again] = [await session.run(feeds), await session.run(feeds)];
   for (const [key, stored] of Object.entries(outputs)) {
+    if (stored.texts) {
+      assert.deepEqual(results[key].data, stored.texts, `${name}: ${key}`);
+      continue;
+    }
     const [got, wanted] = [results[key], tensor(stored)];
     assert.deepEqual(got.dims, wanted.dims, `${name}: the shape of ${key}`);
     if (tolerance === null) {
