@@ -1,7 +1,7 @@
 """What a model expects as input: the meeting point of readers and samplers."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,20 @@ Pattern = Sequence[int | str | None]
 
 
 @dataclass(frozen=True)
+class Feature:
+    """What a model states of one column of a table.
+
+    Attributes:
+        categories: those that it knows. With `refuses_others`, it has no answer for any other value.
+        missing: what it takes for a gap, if it has a way to treat one.
+    """
+
+    categories: tuple[str | float, ...] = ()
+    refuses_others: bool = False
+    missing: str | float | None = None
+
+
+@dataclass(frozen=True)
 class InputSpec:
     """One input of a model.
 
@@ -23,6 +37,7 @@ class InputSpec:
         row_axis: the axis that runs over rows, or None for an input that all rows share. It takes any number of
             rows, even where `shape` fixes its size.
         optional: the model holds a default value.
+        features: one for each value of a row, if the model states anything of them.
     """
 
     name: str
@@ -30,6 +45,7 @@ class InputSpec:
     shape: tuple[int | str | None, ...] | None
     row_axis: int | None
     optional: bool = False
+    features: tuple[Feature, ...] = field(default=(), repr=False, compare=False)
 
     def describe(self) -> str:
         """Such as `float32 [batch, 3, 224, 224]`."""

@@ -66,6 +66,7 @@ def calibrate(
     predictor = Predictor(model, _as_it_will_be_used(with_output(options, output)))
     decision = predictor.options.decision
     problem = load_problem(predictor, inputs, labels, of_the_files)
+    predictor = problem.named(predictor)
     check_recipe(decision, problem)
     check_rows(len(problem.rows), fewest_rows(decision.coverage), decision.coverage)
     halves = split(problem.rows, predictor.options.sampling.seed)

@@ -3,17 +3,21 @@
 import contextlib
 import os
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from onnxdrop.batch import Batch
-from onnxdrop.data import Source, read_labels
+from onnxdrop.data import Source
+from onnxdrop.data.feed import FOLDER
 from onnxdrop.data.formats import SUFFIXES, split_key
-from onnxdrop.data.labels import read_label_sets
+from onnxdrop.data.label_tables import Wanted
+from onnxdrop.data.labels import read_label_sets, read_row_labels
 from onnxdrop.data.opening import Inputs, PathLike
 from onnxdrop.data.tables.feeding import label_list
+from onnxdrop.data.tables.ids import Ids
 from onnxdrop.errors import InputError, OptionError
 from onnxdrop.notices import Notices
 from onnxdrop.origins import Frame, frame_of, images_in
@@ -61,6 +65,20 @@ class Examples:
         self.hashes = np.concatenate(hashes)[order]
         self.kept = {name: np.concatenate(parts)[order] for name, parts in kept.items()}
 
+    def wanted(self, classes: Sequence[str] | None = None) -> Wanted:
+        """What the readers of labels need to know of these rows."""
+        return Wanted(self.count, lambda: self._row_ids, classes or (), self.source.opened.context.options.label_set)
+
+    @cached_property
+    def _row_ids(self) -> list[Ids]:
+        feeds, column = self.source.opened.feeds, self.source.opened.context.options.id_column
+        found = [each for feed in feeds for each in feed.ids() if len(each.cells) == self.count]
+        if len(self.ids) == self.count:
+            cells, are_files = [self.ids[row] for row in range(self.count)], self.are_image_files and not column
+            if not any(each.cells == cells for each in found):
+                found.insert(0, Ids(column, cells, are_files=are_files))
+        return found
+
 
 def open_whole(predictor: Predictor, inputs: Inputs, **changes: Any) -> Source:
     """For a command that needs every row, with its statistics and not its lists."""
@@ -105,8 +123,10 @@ def _array_of_sets(labels: Any) -> NDArray[Any]:
 
 def label_column(labels: ArrayLike | PathLike, inputs: Inputs) -> str | None:
     """The column that `labels` names, or None if it is a file or an array."""
-    if not isinstance(labels, str) or isinstance(inputs, Mapping) or os.path.isfile(labels):
+    if not isinstance(labels, str) or os.path.isfile(labels):
         return None
+    if isinstance(inputs, Mapping):
+        return labels if labels in inputs or labels == FOLDER else None
     file, _ = split_key(labels)
     # A missing file is reported as one, not as a missing column.
     return None if file.suffix.lower() in SUFFIXES or labels.startswith(("/", "./", "../")) else labels
@@ -133,9 +153,7 @@ def written_labels(
     if column is not None:
         return rows.source.labels()
     if isinstance(labels, str | os.PathLike):
-        if are_sets:
-            return read_label_sets(labels, rows.count, classes, notices)
-        return read_labels(labels, notices, rows=rows.count, classes=classes)
+        return (read_label_sets if are_sets else read_row_labels)(labels, rows.wanted(classes), notices)
     return _array_of_sets(labels) if are_sets else _array(labels)
 
 

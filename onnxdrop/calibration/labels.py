@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from onnxdrop.card.labels import plain_name
+from onnxdrop.cells import listing
 from onnxdrop.errors import InputError
 from onnxdrop.fits.fit import Ints, Labels
 from onnxdrop.notices import Notices
@@ -51,6 +53,23 @@ def check_count(class_names: Sequence[str] | None, columns: int) -> None:
         raise InputError(
             f"the model has {columns} classes, but {len(class_names)} class names were given. Give one each."
         )
+
+
+def folder_classes(folders: NDArray[Any], columns: int, class_names: Sequence[str] | None) -> list[str] | None:
+    """The folders' names in the order that torchvision, Keras and Hugging Face's datasets number them.
+
+    None if they are the classes' own indices or names.
+    """
+    found = np.unique(folders)
+    if np.isin(as_numbers(found), np.arange(columns)).all() or (_by_name(found, class_names or ()) >= 0).any():
+        return None
+    if len(found) != columns:
+        raise InputError(
+            f"the model has {columns} classes, but the images lie in {len(found)} folders: "
+            f"{listing(found.tolist(), 4)}. Give a folder for each class, or list the classes in the model's order "
+            "with --class-names."
+        )
+    return list(found.tolist())
 
 
 def as_numbers(cells: NDArray[Any]) -> Floats:
@@ -133,9 +152,16 @@ def as_classes(
     )
 
 
+def _as_words(text: str) -> tuple[str, ...]:
+    return tuple(plain_name(text).casefold().replace("_", " ").split())
+
+
 def _by_name(cells: NDArray[Any], names: Sequence[str]) -> Ints:
-    """Each cell's class, or -1. An exact match comes first, then one in another letter case, then an equal number."""
-    spellings: list[Callable[[str], object]] = [str.strip, lambda text: text.strip().casefold(), _number]
+    """Each cell's class, or -1. An exact match comes first, then one in another letter case, then an equal number.
+
+    Last comes one with other spaces or underscores, as a folder's name has.
+    """
+    spellings: list[Callable[[str], object]] = [str.strip, lambda text: text.strip().casefold(), _number, _as_words]
     indexes: list[dict[object, list[int]]] = [{} for _ in spellings]
     for position, name in enumerate(names):
         for spell, index in zip(spellings, indexes, strict=True):

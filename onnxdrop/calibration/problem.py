@@ -16,6 +16,8 @@ from onnxdrop.calibration.examples import Examples, open_labelled, written_label
 from onnxdrop.calibration.label_sample import USUALLY_IGNORED, LabelSample, Truth
 from onnxdrop.calibration.pixels import PixelTruth, ValueTruth
 from onnxdrop.calibration.tokens import TokenTruth
+from onnxdrop.data.feed import FOLDER
+from onnxdrop.data.label_tables import in_rows_order
 from onnxdrop.data.labels import read_label_rows
 from onnxdrop.data.masks import Masks, open_masks, streamed
 from onnxdrop.data.opening import Inputs, PathLike
@@ -44,6 +46,7 @@ class Problem:
         first: the first rows, and the `layout` that they have.
         label_sample: a sample of the rows' pixels or tokens, if those are labelled. `labels` then holds theirs.
         target_axis: where a map of values has its targets, with the rows first, if it has such an axis.
+        folder_names: the classes, if only the images' folders name them.
     """
 
     output: str
@@ -56,6 +59,11 @@ class Problem:
     layout: Layout
     label_sample: LabelSample | None
     target_axis: int | None
+    folder_names: Sequence[str] | None = None
+
+    def named(self, predictor: Predictor) -> Predictor:
+        """With the folders as the names of its classes, if it has no others."""
+        return predictor.with_options({"class_names": self.folder_names}) if self.folder_names else predictor
 
     @property
     def classes(self) -> bool:
@@ -105,6 +113,7 @@ def load_problem(
     if fit.calibrator == LABELS:
         reading["label_set"] = tuple(names or ())
     examples, column = open_labelled(predictor, inputs, labels, masks=task.labelled_by == PIXELS, **reading)
+    labels = in_rows_order(labels, examples.wanted(names), notices)
     left_out = _seen_before(predictor, examples, notices)
     first = next(Loop(predictor, STATISTICS, notices=notices).outcomes(examples.source))
     estimate = first.estimates[output]
@@ -113,6 +122,7 @@ def load_problem(
         # A first text of one token looks like a row with one class.
         Loop(predictor, STATISTICS).run(examples.largest, longest := Stretch())
         grid = grid_of(longest.outcomes[0].estimates[output])
+    folder_names = None
     positions = np.delete(np.arange(examples.count), left_out)
     if math.prod(grid) > 1:
         check_row_axis(estimate, output)
@@ -139,6 +149,10 @@ def load_problem(
         columns = from_estimate(estimate, output, decision.head).center.shape[1]
         columns = task.class_count(columns) or columns
         written = written_labels(examples, labels, column, names or (), notices)
+        if fit is ClassifierFit and column == FOLDER and examples.are_image_files and _may_name_classes(predictor):
+            folders = np.concatenate(list(examples.source.written_labels()))
+            if ordered := label_forms.folder_classes(folders, columns, names):
+                folder_names, names, written = None if names else ordered, ordered, folders
         if fit.calibrator == LABELS:
             encoded = label_sets.encode(written, examples.count, columns, names, notices)
         else:
@@ -155,7 +169,14 @@ def load_problem(
         layout=engine.layout(first.batch.inputs),
         label_sample=label_sample,
         target_axis=axis if label_sample and fit.calibrator == VALUES else None,
+        folder_names=folder_names,
     )
+
+
+def _may_name_classes(predictor: Predictor) -> bool:
+    """Neither the caller nor a calibration has named them."""
+    record = predictor.calibration
+    return predictor.options.decision.class_names is None and not (record and record.class_names)
 
 
 def _seen_before(predictor: Predictor, examples: Examples, notices: Notices) -> range:
@@ -200,7 +221,7 @@ def _truth(
     classes: int,
     notices: Notices,
 ) -> Truth:
-    source, count, decision = examples.source, examples.count, predictor.options.decision
+    source, decision = examples.source, predictor.options.decision
     if len(grid) > 1:
         masks = _masks(examples, labels, column, notices)
         return PixelTruth(masks, examples, grid, classes, decision.ignore_index, predictor.output_covers, notices)
@@ -214,5 +235,5 @@ def _truth(
             "pixels. Masks need an output such as [batch, classes, height, width]."
         )
     else:
-        written = read_label_rows(labels, count, notices)
+        written = read_label_rows(labels, examples.wanted(), notices)
     return TokenTruth(written, examples, classes, predictor.card.class_names, decision.ignore_index, notices)

@@ -15,6 +15,7 @@ import numpy as np
 
 from onnxdrop.cells import listing, objects
 from onnxdrop.data import fit
+from onnxdrop.data.features import FeatureMatcher
 from onnxdrop.data.feed import CHUNK_BYTES, Chunk, Context, Feed, Part, Role, reading
 from onnxdrop.data.preprocess import pixel_scaler
 from onnxdrop.errors import InputError, RowError
@@ -114,6 +115,8 @@ def array_feed(name: str, arrays: Mapping[str | Role, Stored], specs: Sequence[I
         if isinstance(key, str) and holds_pixels(arrays[key].dtype, row, by_name[key])
     }
 
+    matchers = {spec.name: FeatureMatcher(spec) for spec in specs if spec.features}
+
     def column(key: str | Role) -> Iterator[Array]:
         array, (axis, row) = arrays[key], layouts[key]
         for part in [array.whole()[None]] if axis is None else array.slices(axis, step):
@@ -130,10 +133,18 @@ def array_feed(name: str, arrays: Mapping[str | Role, Stored], specs: Sequence[I
         for name in (name for name in by_name if name in raw):
             values = scalers[name](raw[name][rows]) if name in scalers else raw[name][rows]
             with reading(where := arrays[name].where, "an array"):
+                if matcher := matchers.get(name):
+                    place = functools.partial(_place, where, start + rows.start)
+                    values = matcher.matched(values.reshape(len(values), -1), place).reshape(values.shape)
                 values = chunk[name] = fit.convert(values, by_name[name], where, start + rows.start)
-            if is_float(values.dtype) and name not in told and not np.isfinite(values).all():
+            if not is_float(values.dtype) or name in told:
+                continue
+            sound = np.isfinite(values)
+            if matcher:
+                sound |= np.isnan(values) & matcher.takes_gaps.reshape(values.shape[1:])
+            if not sound.all():
                 told.add(name)
-                first = start + rows.start + int(np.argwhere(~np.isfinite(values))[0, 0]) + 1
+                first = start + rows.start + int(np.argwhere(~sound)[0, 0]) + 1
                 text = f"{where} holds NaN or infinity, first in row {first}. The model gets it as is."
                 context.notices.add("not-finite-input", text, about=f"{where} {name}")
         return chunk
@@ -147,6 +158,10 @@ def array_feed(name: str, arrays: Mapping[str | Role, Stored], specs: Sequence[I
             yield Part(len(columns[0]), functools.partial(convert, raw, index * step, told), roles.copy)
 
     return Feed(name, total, tuple(by_name), parts, Role.ID in arrays)
+
+
+def _place(where: str, first_row: int, row: int, column: int) -> str:
+    return f"{where}, row {first_row + row + 1}, column {column + 1}"
 
 
 def pick(path: Path | str, members: Members, specs: Sequence[InputSpec], context: Context) -> dict[str | Role, Stored]:

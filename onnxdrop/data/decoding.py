@@ -31,12 +31,17 @@ _USUAL_PAGE, _LEAST_CONFIDENCE = "cp1252", 0.015
 
 @dataclass(frozen=True)
 class TextFile:
-    """Text that has been decoded from end to end. `line_count` may count a last, empty line."""
+    """Text that has been decoded from end to end.
+
+    Attributes:
+        line_count: it may count a last, empty line.
+        last_quote: the last line that holds a double quote, or 0.
+    """
 
     path: Path
     open: Callable[[], contextlib.AbstractContextManager[IO[str]]]
     line_count: int
-    has_quotes: bool
+    last_quote: int
 
     def lines(self) -> Iterator[str]:
         """Each line with its ending, without byte-order marks, which joined files have in their middle too."""
@@ -55,7 +60,7 @@ def inner_suffix(path: Path) -> str:
 
 def open_text(path: Path, context: Context, longest: int | None = None) -> TextFile:
     context.used.add("encoding")
-    longest, lines, run, quotes = longest or limits.LINE_CHARACTERS, 0, 0, False
+    longest, lines, run, last_quote = longest or limits.LINE_CHARACTERS, 0, 0, 0
     with reading(path, "text"):
         encoding = context.options.encoding or _encoding(path, context)
 
@@ -71,14 +76,17 @@ def open_text(path: Path, context: Context, longest: int | None = None) -> TextF
         while text := file.read(_BLOCK):
             if "\0" in text:
                 raise InputError(f"{path} holds NUL bytes, so it is not {encoding} text. Check it, or give --encoding.")
-            lines, quotes = lines + (text.count("\n") or text.count("\r")), quotes or '"' in text
+            if (quote := text.rfind('"')) >= 0:
+                breaks = text.count("\n", 0, quote) + text.count("\r", 0, quote) - text.count("\r\n", 0, quote)
+                last_quote = lines + breaks + 1
+            lines += text.count("\n") or text.count("\r")
             end = max(text.rfind("\n"), text.rfind("\r"))
             if (run := run + len(text) if end < 0 else len(text) - end - 1) > longest:
                 raise InputError(
                     f"line {lines + 1} of {path} is over the limit of {longest:,} characters. "
                     "Put each row on a line of its own."
                 )
-    return TextFile(path, opened, lines + (run > 0), quotes)
+    return TextFile(path, opened, lines + (run > 0), last_quote)
 
 
 def load_json(file: TextFile) -> Any:

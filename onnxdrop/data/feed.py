@@ -13,13 +13,16 @@ import numpy as np
 
 from onnxdrop.atomic import note_read
 from onnxdrop.cells import is_ragged, objects
+from onnxdrop.data.tables.ids import Ids
 from onnxdrop.errors import InputError, OnnxdropError, RowError
 from onnxdrop.notices import Notices
 from onnxdrop.options.reading import ReadOptions
-from onnxdrop.signature import Array
+from onnxdrop.signature import Array, Feature
 
 # Large enough to hide Python's overhead, and small enough to stay in cache.
 CHUNK_BYTES = 1 << 20
+# As a column of labels, it stands for the folder that holds each image.
+FOLDER = "folder"
 _NEAR_ROWS = 3
 
 
@@ -92,6 +95,7 @@ class Feed:
         inputs: the model's inputs that it provides.
         parts: starts a pass. Given False, it may leave the model's inputs out.
         has_id_column: its ids come from the id column, rather than from the names of files.
+        ids: reads all that could name a table's rows, whether or not it was asked for.
     """
 
     name: str
@@ -99,6 +103,7 @@ class Feed:
     inputs: tuple[str, ...]
     parts: Callable[[bool], Iterator[Part]]
     has_id_column: bool = False
+    ids: Callable[[], Sequence[Ids]] = tuple
 
     def chunks(self, *, with_inputs: bool = True, skips_errors: bool = False) -> Iterator[Chunk]:
         for part in self.parts(with_inputs):
@@ -122,6 +127,7 @@ class Context:
 
     Attributes:
         widths: the numbers of cells in a row of the model's inputs, where those are fixed.
+        stated: what the model states of the columns of all its inputs.
         texts: how many a row must hold, if the last is read whole, in windows. Else 0.
         used: the options that some reader has a use for. `decided` holds those that the data decided.
         features: for each input, the names of the columns that the first table gave it. It had `width` columns.
@@ -135,6 +141,7 @@ class Context:
     widths: Sequence[int | None] = ()
     texts: int = 0
     notices: Notices = field(default_factory=Notices)
+    stated: Sequence[Feature] = ()
     used: set[str] = field(default_factory=set)
     decided: dict[str, Any] = field(default_factory=dict)
     features: dict[str, list[str]] = field(default_factory=dict)

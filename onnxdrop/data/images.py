@@ -15,7 +15,7 @@ from onnxdrop import limits
 from onnxdrop.atomic import note_read
 from onnxdrop.cells import listing, objects
 from onnxdrop.data import fit
-from onnxdrop.data.feed import Chunk, Context, Feed, Part, Role, Unchanged, reading
+from onnxdrop.data.feed import FOLDER, Chunk, Context, Feed, Part, Role, Unchanged, reading
 from onnxdrop.data.image_input import PIXEL_MASK, image_input, mask_shape
 from onnxdrop.errors import InputError, RowError
 from onnxdrop.extras import require
@@ -59,7 +59,7 @@ def image_feed(paths: Sequence[Path], specs: Sequence[InputSpec], unfed: Sequenc
     taken = image_input(specs, unfed, context)
     spec, layout, recipe = taken.spec, taken.layout, taken.recipe
     context.images += paths
-    labelled = context.options.label_column == "folder"
+    labelled = context.options.label_column == FOLDER
     if labelled:
         context.used.add("label_column")
 

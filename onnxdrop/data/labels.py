@@ -14,16 +14,18 @@ from onnxdrop import limits
 from onnxdrop.card.labels import in_index_order, plain_name
 from onnxdrop.cells import is_ragged, listing, shorten
 from onnxdrop.data import formats
-from onnxdrop.data.arrays import Stored
+from onnxdrop.data.arrays import Members, Stored
 from onnxdrop.data.decoding import inner_suffix, load_json, open_text
 from onnxdrop.data.feed import Context
 from onnxdrop.data.hub import find_file, is_repository
-from onnxdrop.data.tables.columns import LABEL_NAMES, holds_words, is_index
-from onnxdrop.data.tables.feeding import in_class_order, label_cells, label_list
+from onnxdrop.data.joining import find_join
+from onnxdrop.data.label_tables import Wanted, join_of, mapping_table, table_labels
+from onnxdrop.data.tables.columns import holds_words
+from onnxdrop.data.tables.feeding import label_list
 from onnxdrop.data.tables.header import COUNTING_HEADER, FIRST_LINE
-from onnxdrop.data.tables.numbers import NumberReader, is_number
-from onnxdrop.data.tables.table import Table, fold
-from onnxdrop.data.tables.totals import without_totals
+from onnxdrop.data.tables.ids import Ids
+from onnxdrop.data.tables.numbers import is_number
+from onnxdrop.data.tables.table import Table, as_text
 from onnxdrop.errors import InputError, OptionError
 from onnxdrop.notices import Notices
 from onnxdrop.options.reading import ReadOptions
@@ -43,18 +45,22 @@ def read_labels(
     What was skipped is appended to `notices`. The number of `rows` and the names of the `classes` tell whether a
     first line is a header.
     """
-    parts = _read_fitting(os.fspath(path), rows, [] if notices is None else notices, False, classes)
-    return as_labels(parts, str(formats.split_key(os.fspath(path))[0]))
+    return read_row_labels(path, Wanted(rows, classes=classes), [] if notices is None else notices)
 
 
-def read_label_rows(path: str | os.PathLike[str], rows: int, notices: Notices) -> list[Any]:
+def read_row_labels(path: str | os.PathLike[str], wanted: Wanted, notices: list[Any]) -> NDArray[Any]:
+    """As `read_labels`, in the order of the rows if the file has their ids."""
+    return as_labels(_read_fitting(os.fspath(path), wanted, notices), str(formats.split_key(os.fspath(path))[0]))
+
+
+def read_label_rows(path: str | os.PathLike[str], wanted: Wanted, notices: Notices) -> list[Any]:
     """For labels by token: what a file holds for each row, as a text or an array. The rows may differ in length."""
     file, key = formats.split_key(os.fspath(path))
     words = key is None and inner_suffix(file) in (".txt", ".json", "")
-    return [row for part in _read_fitting(os.fspath(path), rows, notices, words, ()) for row in part]
+    return [row for part in _read_fitting(os.fspath(path), wanted, notices, words) for row in part]
 
 
-def read_label_sets(path: str | os.PathLike[str], rows: int, names: Sequence[str], notices: Notices) -> NDArray[Any]:
+def read_label_sets(path: str | os.PathLike[str], wanted: Wanted, notices: Notices) -> NDArray[Any]:
     """For rows with any number of labels: a table with a column for each label, or each row's list as text."""
     file, key = formats.split_key(os.fspath(path))
     if key is None and inner_suffix(file) in (".txt", ""):
@@ -62,12 +68,12 @@ def read_label_sets(path: str | os.PathLike[str], rows: int, names: Sequence[str
         context = Context(ReadOptions())
         lines = [line.strip() for line in open_text(file, context).lines()]
         notices.merge(context.notices)
-        return np.array(lines[:rows] if not any(lines[rows:]) else lines)
+        return np.array(lines[: wanted.rows] if not any(lines[wanted.rows :]) else lines)
     if key is None and inner_suffix(file) == ".json":
         listed = load_json(open_text(file, Context(ReadOptions()), limits.JSON_BYTES))
         if isinstance(listed, list) and not any(isinstance(each, dict) for each in listed):
             return np.array([label_list(each) for each in listed])
-    return as_labels(_read_fitting(os.fspath(path), rows, notices, False, names, tuple(names)), str(file))
+    return read_row_labels(path, wanted, notices)
 
 
 def pick_array(file: Path, key: str | None, context: Context) -> Stored:
@@ -81,31 +87,24 @@ def pick_array(file: Path, key: str | None, context: Context) -> Stored:
     return next(iter(opened.values()))()
 
 
-def _read_fitting(
-    path: str,
-    rows: int | None,
-    notices: list[Any],
-    words: bool,
-    classes: Sequence[str],
-    label_set: tuple[str, ...] | None = None,
-) -> list[Array]:
+def _read_fitting(path: str, wanted: Wanted, notices: list[Any], words: bool = False) -> list[Array]:
     """Where the first line may be a header, it is taken so that there are as many labels as `rows`.
 
     A line that could be a label is never dropped: with one label too many, every row would get the next one's.
     """
-    parts, told = _read_parts(path, None, words, classes, label_set)
+    rows, (parts, told) = wanted.rows, _read_parts(path, None, words, wanted)
     extra = 0 if rows is None else sum(map(len, parts)) - rows
     if extra == 1 and told.has(FIRST_LINE):
-        if _could_be_labels(parts, classes):
+        if _could_be_labels(parts, wanted.classes):
             raise InputError(
                 f"there are {rows} input rows, but {path} has {rows} labels after its first line, "
                 f"{shorten(parts[0][0].tolist())}, which could be a label too. If it is the header, name the column, "
                 "as in --labels FILE:NAME. Otherwise give one label for each row."
             )
-        parts, told = _read_parts(path, True, words, classes, label_set)
+        parts, told = _read_parts(path, True, words, wanted)
         told.add("label-header", f"{path}: its first line is taken as a header, which gives a label for each row.")
     elif extra == -1 and told.has(COUNTING_HEADER):
-        parts, told = _read_parts(path, False, words, classes, label_set)
+        parts, told = _read_parts(path, False, words, wanted)
         told.add("label-header", f"{path}: its first line is taken as data, which gives a label for each row.")
     notices += [each for each in told if rows is None or each.code != FIRST_LINE]
     return parts
@@ -118,49 +117,54 @@ def _could_be_labels(parts: list[Array], classes: Sequence[str]) -> bool:
     return again or is_number(first) or first.casefold() in {name.casefold() for name in classes}
 
 
-def _read_parts(
-    path: str, header: bool | None, words: bool, classes: Sequence[str], label_set: tuple[str, ...] | None
-) -> tuple[list[Array], Notices]:
+def _read_parts(path: str, header: bool | None, words: bool, wanted: Wanted) -> tuple[list[Array], Notices]:
     file, key = formats.split_key(path)
-    context = Context(ReadOptions(header=header, label_column=key, label_set=label_set), widths=[1])
-    opened = formats.open_file(file, None, context, words)
-    if isinstance(opened, Table) and opened.delimiter == " " and _is_prose(opened):
-        opened = formats.open_file(file, None, context, words=True)  # class names with spaces in them
+    context = Context(ReadOptions(header=header, label_column=key, label_set=wanted.label_set), widths=[1])
+    opened = (None if key else _by_id(file, wanted)) or formats.open_file(file, None, context, words)
     if isinstance(opened, Table) and key and header is None and not any(opened.names) and key in opened.head.values[0]:
         # A number is no column's name unless it can be no position either, as the 0 that pandas writes.
         is_position = key.isdigit() and 1 <= int(key) <= len(opened.names)
         if not is_position:
-            return _read_parts(path, True, words, classes, label_set)
-    if isinstance(opened, Table):
-        columns = in_class_order(opened, opened.select(key) if key else _label_columns(opened, context), classes)
-        numbers = NumberReader(opened, columns)
-        chunks = without_totals(opened, [] if 0 in columns else [0], context)
-        parts = [label_cells(opened, each.sound(slice(0, len(each))), columns, numbers, label_set) for each in chunks]
-    else:
-        stored = opened if isinstance(opened, Stored) and key is None else pick_array(file, key, context)
-        parts = [np.atleast_1d(stored.whole())]
-    return parts, context.notices
+            return _read_parts(path, True, words, wanted)
+    if not isinstance(opened, Table):
+        return [_array_labels(file, key, opened, wanted, context)], context.notices
+    table = opened.with_index() if wanted.ids else opened
+    join = join_of(table, key, wanted)
+    if join and 0 not in join.used and header is None and context.notices.has(FIRST_LINE):
+        return _read_parts(path, True, words, wanted)
+    if (
+        not join
+        and table.delimiter == " "
+        and not words
+        and any(holds_words(table, at) for at in range(len(table.names)))
+    ):
+        return _read_parts(path, header, True, wanted)  # class names with spaces in them
+    return table_labels(table, key, join, wanted, context), context.notices
 
 
-def _is_prose(table: Table) -> bool:
-    return any(holds_words(table, column) for column in range(len(table.names)))
+def _by_id(file: Path, wanted: Wanted) -> Table | None:
+    """A JSON object whose keys are the rows' ids."""
+    if not (wanted.ids and file.suffix.lower() == ".json" and file.is_file()):
+        return None
+    with contextlib.suppress(InputError):
+        document = load_json(open_text(file, Context(ReadOptions()), limits.JSON_BYTES))
+        if isinstance(document, dict) and not any(isinstance(each, dict) for each in document.values()):
+            table = mapping_table(document, str(file))
+            join = join_of(table, None, wanted)
+            return table if join and join.share else None
+    return None
 
 
-def _label_columns(table: Table, context: Context) -> list[int]:
-    every = list(range(len(table.names)))
-    columns = [at for at in every if not is_index(table, at)] or every[-1:]
-    named = [at for at in columns if LABEL_NAMES.fullmatch(table.names[at])]
-    label_set = set(map(fold, context.options.label_set or ()))
-    if label_set and label_set <= set(map(fold, table.names)):
-        columns = [at for at in every if fold(table.names[at]) in label_set]
-    elif len(named) == 1 and any(holds_words(table, at) for at in columns):
-        columns = named
-    if left := [at for at in every if at not in columns]:
-        context.notices.add(
-            "label-columns",
-            f"{table.name}: the labels are {table.titles(columns)}, and {table.titles(left)} is left out.",
-        )
-    return columns
+def _array_labels(file: Path, key: str | None, opened: Stored | Members, wanted: Wanted, context: Context) -> Array:
+    if isinstance(opened, Stored) and key is None:
+        return np.atleast_1d(opened.whole())
+    labels = np.atleast_1d(pick_array(file, key, context).whole())
+    assert not isinstance(opened, Stored)
+    rows = wanted.ids() if wanted.ids and len(opened) > 1 else ()
+    names = [each.name for each in rows if each.name and each.name in opened]
+    ids = [Ids(name, list(map(as_text, opened[name]().whole().ravel().tolist()))) for name in names]
+    join = find_join(rows, [each for each in ids if len(each.cells) == len(labels)])
+    return join.ordered(labels, str(file), context.notices) if join else labels
 
 
 def as_labels(parts: Sequence[Array], where: str) -> Array:

@@ -13,11 +13,12 @@ import numpy as np
 from onnxdrop.cells import listing
 from onnxdrop.data import fit, formats, images
 from onnxdrop.data.arrays import Stored, array_feed, in_memory, pick, random_arrays
-from onnxdrop.data.feed import Chunk, Context, Feed, Part, Role, Unchanged
+from onnxdrop.data.feed import FOLDER, Chunk, Context, Feed, Part, Role, Unchanged
 from onnxdrop.data.remembering import check_steps, inherited
 from onnxdrop.data.stated import holds_texts, unopposed
 from onnxdrop.data.tables.feeding import table_feed
 from onnxdrop.data.tables.frames import DataFrame, as_frame, columns_of, frame_table, index_of, is_series
+from onnxdrop.data.tables.ids import Ids, joined_ids
 from onnxdrop.data.tables.table import IN_MEMORY, Table, fold, table_of
 from onnxdrop.data.text import Encoder, text_steps
 from onnxdrop.data.tokenizer import Tokenizer
@@ -51,6 +52,13 @@ def holds_arrays(
     tokenises = "tokenizer" in stated or bool(before and before.options.get("tokenizer"))
     if options.tokenizer or options.columns:
         return False
+    if any(spec.features for spec in specs) and all(fit.width(spec) == 1 for spec in specs):
+        # A column for each input is a table, whose cells may be gaps or categories of another type.
+        return any(
+            np.ndim(columns[spec.name][:1]) > 1
+            for spec in specs
+            if isinstance(columns.get(spec.name), list | np.ndarray)
+        )
     if given := [columns[spec.name] for spec in specs if spec.name in columns]:
         return not (tokenises and isinstance(next(iter(given[0]), None), str))
     return not (tokenises or PATH in columns or (before and before.features))
@@ -93,6 +101,7 @@ class Opened:
             list(self.specs),
             list(map(fit.width, specs)),
             texts,
+            stated=[feature for spec in specs for feature in spec.features],
             features=dict(options.remembered.features) if options.remembered else {},
         )
         self.feeds: list[Feed] = []
@@ -136,7 +145,7 @@ class Opened:
         cells = next(iter(columns.values()))
         reads_words = self.context.options.tokenizer or any(map(takes_text, self.specs.values()))
         if is_series(frame) and isinstance(cells[0], str | os.PathLike) and not reads_words:
-            self._open_files(list(cells))
+            self._open_listed_images(list(cells), frame_table(frame, columns))
         else:
             self._open_table(columns, partial(frame_table, frame))
 
@@ -161,12 +170,27 @@ class Opened:
         if PATH in columns and not (is_named or context.options.tokenizer or context.options.columns):
             if others := [path for path in columns[PATH] if not formats.is_image(Path(str(path)))]:
                 raise InputError(f"each cell of the column {PATH!r} must name one image, but one is {others[0]!r}.")
-            self._open_files(list(columns[PATH]))
+            self._open_listed_images(list(columns[PATH]), table(columns))
         else:
             if context.options.tokenizer:
                 self._forget_text_column(columns)
             self.feeds.append(self._table_feed(table(columns), specs, tokenised=True))
             self._finish()
+
+    def _open_listed_images(self, paths: list[Any], table: Table) -> None:
+        """Their table may also hold their ids, their labels and columns to keep."""
+        options = self.context.options
+        by_folder = options.label_column == FOLDER and FOLDER not in table.names
+        own = dataclasses.replace(options, label_column=None if by_folder else options.label_column, remembered=None)
+        beside = dataclasses.replace(self.context, options=own, used=set())
+        keys = table_feed(table, [], beside, None)
+        self.context.used |= beside.used - ({"label_column"} if by_folder else set())
+        self.context.kept = beside.kept
+        self._open_files(paths)
+        if own.id_column or own.label_column or own.keep_columns:
+            self.feeds.append(keys)
+        else:
+            self.feeds[0] = dataclasses.replace(self.feeds[0], ids=keys.ids)
 
     def _forget_text_column(self, columns: Mapping[str, Any]) -> None:
         """A program need not call a row's one text as the calibration's file did."""
@@ -326,7 +350,10 @@ def _chain(feeds: list[Feed]) -> Feed:
             for part in feed.parts(with_inputs):
                 yield dataclasses.replace(part, convert=partial(convert, feed, part))
 
-    return Feed(feeds[0].name, sum(feed.total for feed in feeds), feeds[0].inputs, parts, feeds[0].has_id_column)
+    def ids() -> list[Ids]:
+        return joined_ids([feed.ids() for feed in feeds])
+
+    return dataclasses.replace(feeds[0], total=sum(feed.total for feed in feeds), parts=parts, ids=ids)
 
 
 def _misfit(feed: Feed, first: Feed) -> InputError:

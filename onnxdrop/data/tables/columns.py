@@ -101,10 +101,7 @@ def _remembered(table: Table, features: dict[str, list[str]], context: Context) 
     wanted = [name for names in features.values() for name in names]
     unnamed = not any(table.names) or (all(name.isdigit() for name in table.names if name) and not wanted[0].isdigit())
     if unnamed and len(features.get(TEXTS, ())) <= len(table.names):
-        context.notices.add(
-            "columns-in-order",
-            f"{table.name} does not name its columns, so they are taken to be {listing(wanted, 4)}, in order.",
-        )
+        _tell_in_order(table, wanted, context)
         return {}
     if missing := [name for name in wanted if table.find(name) is None]:
         raise InputError(
@@ -112,6 +109,13 @@ def _remembered(table: Table, features: dict[str, list[str]], context: Context) 
             f"{table.describe_columns()} Rename them, or choose the features with --columns."
         )
     return {key: [column for name in names for column in table.select(name)] for key, names in features.items()}
+
+
+def _tell_in_order(table: Table, names: list[str], context: Context) -> None:
+    context.notices.add(
+        "columns-in-order",
+        f"{table.name} does not name its columns, so they are taken to be {listing(names, 4)}, in order.",
+    )
 
 
 def _selections(
@@ -158,10 +162,14 @@ def _assign(
     assigned = {name: _in_first_order(table, columns, name, context) for name, columns in by_input.items()}
     required = [spec for spec in specs if not spec.optional and spec.name not in assigned]
     for spec in () if plain else specs:
-        column = None if spec.name in assigned else table.find(spec.name)
+        column = None if spec.name in assigned else _namesake(table, spec.name)
         if column in free and (len(required) > 1 or holds_lists(table, column) or fit.width(spec) == 1):
             assigned[spec.name] = _in_first_order(table, [column], spec.name, context)
     missing = [spec for spec in required or specs[: not assigned] if spec.name not in assigned]
+    ordered, widths = plain or free, [fit.width(spec) for spec in specs]
+    if len(missing) > 1 and not assigned and not any(table.names) and widths == [1] * len(ordered):
+        _tell_in_order(table, [spec.name for spec in specs], context)
+        return {spec.name: [column] for spec, column in zip(specs, ordered, strict=True)}
     if len(missing) > 1 and not assigned:
         raise InputError(
             f"the model has the inputs {listing([spec.name for spec in missing])}, and {table.name} has no columns of "
@@ -174,6 +182,18 @@ def _assign(
         else:
             assigned[spec.name] = _as_before(table, _features(table, free, kept, spec, context), spec, context)
     return assigned
+
+
+def _namesake(table: Table, name: str) -> int | None:
+    """An exporter writes an underscore for each character of a column's name that is no letter or digit."""
+    if (column := table.find(name)) is not None:
+        return column
+    alike = [
+        at
+        for at, each in enumerate(table.names)
+        if each and fold(re.sub(r"\W", "_", each)) == fold(re.sub(r"\W", "_", name))
+    ]
+    return alike[0] if len(alike) == 1 else None
 
 
 def _in_first_order(table: Table, columns: list[int], name: str, context: Context) -> list[int]:

@@ -10,6 +10,7 @@ from typing import Final
 
 from onnxdrop import limits
 from onnxdrop.data.decoding import TextFile
+from onnxdrop.data.features import tells_spaces_apart
 from onnxdrop.data.feed import CHUNK_BYTES, Context
 from onnxdrop.data.tables.header import (
     FIRST_LINE,
@@ -37,6 +38,7 @@ _BY_R = re.compile(r'"[^"]*"( "[^"]*")*\n"[^"]*" (["\d-]|NA|TRUE|FALSE)')
 class _Dialect:
     delimiter: str
     quoted: bool = True
+    keeps_spaces: bool = False
 
 
 def open_delimited(file: TextFile, context: Context, numeric: bool) -> Table:
@@ -50,7 +52,8 @@ def open_delimited(file: TextFile, context: Context, numeric: bool) -> Table:
     given = context.options.delimiter or (hint and hint[1]) or " " * spaced
     lone = not (numeric or spaced) and _names_one_column(head[bool(hint) :], context)
     delimiter = given or _guess_delimiter([] if lone else head, path, numeric, context)
-    dialect = _Dialect(delimiter, file.has_quotes and (delimiter != "\t" or _quotes_are_syntax(file)))
+    quoted = file.last_quote > 0 and (delimiter != "\t" or _quotes_are_syntax(file))
+    dialect = _Dialect(delimiter, quoted, delimiter != " " and any(map(tells_spaces_apart, context.stated)))
     records = [
         record
         for record in itertools.takewhile(lambda record: record[0] <= len(head), _records(file, dialect))
@@ -60,9 +63,11 @@ def open_delimited(file: TextFile, context: Context, numeric: bool) -> Table:
     may_have_title = not spaced and (numeric or not (lone or context.options.header is False))
     names, start, records = find_layout(records, path, context, numeric, may_have_title=may_have_title, lone=lone)
     width = len(names)
+    # Many writers quote only the header.
+    has_quoted_rows = quoted and file.last_quote >= start
+    unsplit = not (has_quoted_rows or dialect.keeps_spaces) and delimiter in _DELIMITERS[:-1]
 
     def chunks() -> Iterator[Cells]:
-        unsplit = not dialect.quoted and delimiter in _DELIMITERS[:-1]
         records = _full_lines(file, delimiter, width) if unsplit else _records(file, dialect)
         rows = itertools.dropwhile(lambda record: record[0] < start, records)
         return chunks_of(rows, width, step, path, context, delimiter if unsplit else None)
@@ -71,7 +76,9 @@ def open_delimited(file: TextFile, context: Context, numeric: bool) -> Table:
     step = max(1, min(CHUNK_CELLS // width, CHUNK_BYTES // line_length))
     first = next(chunks_of(records, width, len(records), path, Context(context.options)))
     total = max(len(records), file.line_count - start + 1)
-    return Table(str(path), names, total, first, chunks, context.options.decimal, delimiter)
+    # Between commas, only a quoted cell can have a decimal comma.
+    decimal = context.options.decimal or ("." if delimiter == "," and not has_quoted_rows else None)
+    return Table(str(path), names, total, first, chunks, decimal, delimiter)
 
 
 def open_lines(file: TextFile, context: Context) -> Table:
@@ -123,7 +130,9 @@ def _split(lines: Iterable[str], dialect: _Dialect, strict: bool) -> Iterator[Re
         padded = re.compile(f'(?<=[^"{re.escape(dialect.delimiter)} ]") +(?={re.escape(dialect.delimiter)}|\r?$)')
         lines = (padded.sub("", line) if '" ' in line else line for line in lines)
     quoting: Final = csv.QUOTE_MINIMAL if dialect.quoted else csv.QUOTE_NONE
-    reader = csv.reader(lines, delimiter=dialect.delimiter, quoting=quoting, skipinitialspace=True, strict=strict)
+    reader = csv.reader(
+        lines, delimiter=dialect.delimiter, quoting=quoting, skipinitialspace=not dialect.keeps_spaces, strict=strict
+    )
     line = 1
     try:
         for cells in reader:

@@ -26,8 +26,10 @@ Record = tuple[int, list[str]]
 
 
 def asked_names(context: Context) -> set[str]:
-    """The names of columns that the options mention."""
+    """The names of columns that the options mention, or that the model has an input for."""
     asked = re.split("[,:=]", mentioned_columns(context.options))
+    if context.stated:
+        asked += [name for name, width in zip(context.input_names, context.widths, strict=True) if width == 1]
     asked += (context.hint("id_column") or "").split(",")
     asked += itertools.chain(*(context.options.remembered.features.values() if context.options.remembered else ()))
     return {fold(name) for name in asked if not re.fullmatch(r"[\d\s-]*", name)}
@@ -77,6 +79,7 @@ def _is_header(records: Sequence[Record], context: Context) -> bool | None:
     first = records[0][1]
     if asked_names(context) & set(map(fold, first)):
         return True
+    categories = {each.strip() for feature in context.stated for each in feature.categories if isinstance(each, str)}
     body = [cells for _, cells in records[1:21]]
     above_numbers = [
         cell
@@ -88,6 +91,8 @@ def _is_header(records: Sequence[Record], context: Context) -> bool | None:
         return True
     if above_numbers:
         return not any(map(is_number, above_numbers)) and not all(map(is_missing, above_numbers))
+    if any(cell.strip() in categories for cells in (first, *body) for cell in cells if cell.strip()):
+        return not any(cell.strip() in categories for cell in first if cell.strip())
     repeated = any(cell == cells[0] for cell in first[:1] for cells in body)
     if not repeated and any(_is_usual_name(first, column, body) for column in range(len(first))):
         return True

@@ -11,6 +11,9 @@ from onnxdrop.data.tables.header import Record, below_title, counts_up, has_head
 from onnxdrop.data.tables.table import Cells, as_text, check_width
 from onnxdrop.errors import InputError
 
+# A line's number, and its cells or the line itself.
+_Unsplit = tuple[int, list[Any] | str]
+
 
 class TableLayout(NamedTuple):
     """A name for each column, which is empty without a header; the first line of data; and the first records of it."""
@@ -48,7 +51,7 @@ def find_layout(
 
 
 def chunks_of(
-    records: Iterable[tuple[int, list[Any] | str]],
+    records: Iterable[_Unsplit],
     width: int,
     step: int,
     path: Path,
@@ -68,9 +71,11 @@ def chunks_of(
         context.notices.add("blank-lines", f"{path}: skipped {what}. Row numbers do not count them.", about=str(path))
 
     done = blank = reported = first_blank = hollow = 0
+    if context.stated and all(each.missing is not None for each in context.stated):
+        records = _with_rows_of_gaps(records, width)
     for line, cells in records:
         if isinstance(cells, list) and (len(cells) != width or not as_text(cells[0]).strip()):
-            if not _extent(cells):
+            if not (_extent(cells) or isinstance(cells, _Gaps)):
                 blank, first_blank, hollow = blank + 1, first_blank or line, hollow + (len(cells) == width)
                 continue
             if len(cells) < width or _extent(cells) > width:
@@ -96,6 +101,23 @@ def chunks_of(
         tell("in all")
     if rows:
         yield chunk()
+
+
+class _Gaps(list[Any]):
+    """A row of empty cells."""
+
+
+def _with_rows_of_gaps(records: Iterable[_Unsplit], width: int) -> Iterator[_Unsplit]:
+    """For a model that fills in every column: empty cells are a row, unless only such follow, as in a spreadsheet."""
+    waiting: list[_Unsplit] = []
+    for line, cells in records:
+        if isinstance(cells, list) and not _extent(cells):
+            waiting.append((line, cells))
+            continue
+        yield from ((at, _Gaps(empty) if len(empty) == width else empty) for at, empty in waiting)
+        waiting.clear()
+        yield line, cells
+    yield from waiting
 
 
 def _extent(cells: list[Any]) -> int:

@@ -5,12 +5,13 @@ import math
 import re
 from collections.abc import Iterable
 from decimal import Decimal
+from functools import partial
 from typing import Any, TypeGuard
 
 import numpy as np
 
 from onnxdrop.cells import shorten
-from onnxdrop.data.tables.table import Cells, Table
+from onnxdrop.data.tables.table import Cells, Table, as_text
 from onnxdrop.errors import InputError, RowError
 from onnxdrop.signature import Array
 
@@ -25,7 +26,9 @@ _TYPOGRAPHY = str.maketrans({"\u2212": "-", "\u2019": "'", "\u200b": None})
 # Full-width digits and signs, as East Asian keyboards type them, and the spaces that group thousands.
 _TYPOGRAPHY |= {code + 0xFEE0: chr(code) for code in b"0123456789+-.,"} | dict.fromkeys((0xA0, 0x2009, 0x202F), " ")
 _TRUTH = {"true": "1", "false": "0"}
-_MISSING = {"", "-", "?", "na", "n/a", "nan", "null", "none", "inf", "-inf", "#n/a", "#value!", "#div/0!", "#ref!"}
+_GAPS = {"", "-", "?", "na", "n/a", "nan", "null", "none", "<na>", "\\n", "#n/a"}
+_MISSING = {*_GAPS, "inf", "-inf", "#value!", "#div/0!", "#ref!"}
+_USUAL_GAPS = frozenset({None, "", "?", "NA", "N/A", "null", "NULL"})
 
 
 def is_number(cell: str) -> bool:
@@ -34,8 +37,24 @@ def is_number(cell: str) -> bool:
     return _ANY.fullmatch(cell) is not None or cell.lower() in _TRUTH
 
 
+def is_gap(cell: str) -> bool:
+    """Whether the cell says that its value is not known."""
+    return cell.strip().lower() in _GAPS
+
+
 def is_missing(cell: str) -> bool:
+    """Whether the cell is a gap, or stands for a number that could not be computed."""
     return cell.strip().lower() in _MISSING
+
+
+def plain_number(cell: str, mark: str = ".") -> str | None:
+    """The cell as `float` reads it, or None if it is no number under this decimal mark."""
+    cell = _clean(cell)
+    if _GROUPED[mark].fullmatch(cell):
+        cell = re.sub(r"[,' ]" if mark == "." else r"[.' ]", "", cell)
+    if mark == ",":
+        cell = "" if "." in cell else cell.replace(",", ".")
+    return cell if _PLAIN.fullmatch(cell) else _TRUTH.get(cell.lower())
 
 
 class NumberReader:
@@ -45,36 +64,30 @@ class NumberReader:
         self._table, self._columns, self._fallback = table, columns, fallback
         self._decimal = table.decimal
 
-    def read(self, cells: Cells, columns: list[int], exact: bool = False) -> Array:
-        """Finite numbers, [rows, columns]. With `exact`, they are int64 where float64 would round whole numbers."""
-        values = cells.numbers(columns)
-        if values is None or not np.isfinite(values).all():
-            values = self._read_lines(cells, columns)
-        if values is None:
-            values = self._read_block(cells.take(columns))
-        if values is None:
+    def read(self, cells: Cells, columns: list[int], takes_gaps: Array, exact: bool = False) -> Array:
+        """Finite numbers, [rows, columns], and NaN for a gap in a column that `takes_gaps`.
+
+        With `exact`, they are int64 where float64 would round whole numbers.
+        """
+        for way in (Cells.numbers, self._read_lines, partial(self._read_block, takes_gaps=takes_gaps)):
+            values = way(cells, columns)
+            if values is not None and (np.isfinite(values) | (np.isnan(values) & takes_gaps)).all():
+                break
+        else:
             values = np.empty((len(cells), len(columns)))
             for (row, at), cell in np.ndenumerate(cells.take(columns)):
-                values[row, at] = self._read_one(cell, cells, row, columns[at])
+                is_left_out = takes_gaps[at] and is_gap(as_text(cell))
+                values[row, at] = np.nan if is_left_out else self._read_one(cell, cells, row, columns[at])
         if exact and values.dtype.kind == "f" and np.abs(values).max(initial=0) >= 2**53:
+            spelled = (self.spell(cell) if isinstance(cell, str) else str(cell) for cell in cells.take(columns).flat)
             with contextlib.suppress(ArithmeticError):
-                decimals = [
-                    Decimal((self.spell(cell) or "") if isinstance(cell, str) else str(cell))
-                    for cell in cells.take(columns).flat
-                ]
+                decimals = [Decimal(text or "") for text in spelled]
                 if all(value == int(value) for value in decimals):
                     return np.array(list(map(int, decimals)), np.int64).reshape(values.shape)
         return values
 
     def spell(self, cell: str) -> str | None:
-        """The cell as `float` reads it, or None if it is no number."""
-        cell = _clean(cell)
-        mark = self._decimal or "."
-        if _GROUPED[mark].fullmatch(cell):
-            cell = re.sub(r"[,' ]" if mark == "." else r"[.' ]", "", cell)
-        if mark == ",":
-            cell = "" if "." in cell else cell.replace(",", ".")
-        return cell if _PLAIN.fullmatch(cell) else _TRUTH.get(cell.lower())
+        return plain_number(cell, self._decimal or ".")
 
     def find_decimal_mark(self, cells: Iterable[object]) -> None:
         """Once one of `cells` has a mark, learn the decimal one from the first cell in the table that shows it."""
@@ -107,12 +120,16 @@ class NumberReader:
         if self._decimal == "," != cells.delimiter:
             lines = [line.replace(",", ".") for line in lines]
         try:
-            values = np.loadtxt(lines, delimiter=cells.delimiter, usecols=columns, comments=None, ndmin=2)
+            return np.loadtxt(lines, delimiter=cells.delimiter, usecols=columns, comments=None, ndmin=2)
         except ValueError:
             return None
-        return values if np.isfinite(values).all() else None
 
-    def _read_block(self, block: Array) -> Array | None:
+    def _read_block(self, cells: Cells, columns: list[int], takes_gaps: Array) -> Array | None:
+        block = cells.take(columns)
+        if takes_gaps.any():
+            with contextlib.suppress(TypeError):
+                gaps = np.fromiter(map(_USUAL_GAPS.__contains__, block.flat), bool, block.size)
+                block[gaps.reshape(block.shape)] = "nan"
         try:
             text = "\0".join(block.ravel().tolist())
             are_texts = True
@@ -125,12 +142,10 @@ class NumberReader:
             return None
         try:
             if self._decimal == "," and are_texts:
-                values = np.array(text.replace(",", ".").split("\0"), np.float64).reshape(block.shape)
-            else:
-                values = block.astype(np.float64)
+                return np.array(text.replace(",", ".").split("\0"), np.float64).reshape(block.shape)
+            return block.astype(np.float64)
         except (TypeError, ValueError, OverflowError):
             return None
-        return values if np.isfinite(values).all() else None
 
     def _read_one(self, cell: object, cells: Cells, row: int, column: int) -> float:
         spelled = self.spell(cell) if isinstance(cell, str) else cell
