@@ -80,6 +80,11 @@ def print_totals(results: "Results", device: str, output: Path | None, overlays:
     samples = "one pass each" if asked == 1 else f"{asked} samples each"
     if totals["samples_used"] != asked:
         samples = f"{totals['samples_used']:.1f} samples each on average"
+    if (had_dropout := results.metadata.get("trained_with_dropout")) is not None:
+        rate = results.metadata["settings"].get("rate")
+        samples += " at the trained sites" * had_dropout + (
+            f" at a rate of {rate:g}" if isinstance(rate, float) else ""
+        )
     say(f"\n{count:,} {'row' if count == 1 else 'rows'}, {samples}, seed {results.metadata['seed']}, on {device}.")
     if totals["skipped"]:
         say(f"Skipped {totals['skipped']:,}: the column `error` gives each one's reason.")

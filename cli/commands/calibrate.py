@@ -55,7 +55,7 @@ def _describe(record: "Record[Fit]", promised: str) -> None:
         trials = [
             (
                 trial.sites,
-                f"{trial.rate:g}",
+                "-" if trial.rate is None else f"{trial.rate:g}",
                 "-" if trial.passes is None else f"{trial.passes:.1f}",
                 "over the cost limit" if trial.log_loss is None else f"{trial.log_loss:.4f}",
             )

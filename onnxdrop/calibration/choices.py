@@ -9,12 +9,14 @@ from onnxdrop.calibration import search
 from onnxdrop.calibration.observing import observe
 from onnxdrop.calibration.problem import STATISTICS, Problem
 from onnxdrop.calibration.search import Placement
+from onnxdrop.card import config_of
 from onnxdrop.fits.fit import Ints
 from onnxdrop.fits.stored import Trial
 from onnxdrop.notices import Notices
 from onnxdrop.options.sampling import AUTO
 from onnxdrop.passes.find import has_dropout
 from onnxdrop.passes.sites import choose_sites, survey_sites
+from onnxdrop.passes.sites.config import Config
 from onnxdrop.passes.sites.site import DEFAULT_RATE
 from onnxdrop.passes.sites.spec import EXISTING
 from onnxdrop.passes.sites.survey import share_of_work
@@ -76,7 +78,7 @@ def _search(
     few_rows = np.sort(tuning[: search.MOST_IMAGES if problem.over == PIXELS else search.MOST_ROWS])
     left = 1.0
 
-    def losses_of(sites: str, rate: float) -> Floats:
+    def losses_of(sites: str, rate: float | None) -> Floats:
         nonlocal left
         share, left = left * TRIAL_SHARE, left * (1 - TRIAL_SHARE)
         trial = predictor.with_options(few_samples | {"sites": sites, "rate": rate})
@@ -87,6 +89,8 @@ def _search(
         )
 
     first, candidates = rate, list(found.candidates)
+    if first is None and candidates[-1].as_trained:
+        first = DEFAULT_RATE
     while first is None:
         widest = predictor.with_options(few_samples | {"sites": candidates[-1].sites, "rate": AUTO})
         try:
@@ -96,7 +100,7 @@ def _search(
             if not candidates:
                 raise
     best, trials = search.search(candidates, first, rate is None, losses_of)
-    trials += [Trial(each.sites, trials[0].rate, each.passes, None) for each in found.dearer]
+    trials += [each.trial(first, at_trained_rates=rate is None) for each in found.dearer]
     return Choices({"sites": best.sites, "rate": best.rate}, trials, left)
 
 
@@ -109,11 +113,11 @@ def _open_choices(
     may_skip: bool,
     notices: Notices,
 ) -> _Open:
-    own = has_dropout(model)
+    own, config = has_dropout(model), config_of(model)
     if sites is None and not own:
-        shares = survey_sites(model.proto, own).shares
+        shares = survey_sites(model.proto, own, config).shares
         within, over = (
-            [each._replace(sites=_spelled_out(model, each.sites)) for each in group]
+            [_spelled_out(model, each, config) for each in group]
             for group in search.placements(shares, samples, max_cost, notices, may_skip)
         )
         return _Open(None, within, over, within[0].passes)
@@ -123,21 +127,21 @@ def _open_choices(
             f"the cost limit has no effect: {'the sites are given' if sites else 'the model has dropout'}, and --sure "
             "is chosen only for a classifier of rows that has none, at a limit above 1.",
         )
+    # A stored calibration must follow neither a later default nor the files beside the model.
+    sites = sites and choose_sites(model.proto, sites, rate, own, config).basis.spec
     passes = search.cost(share_of_work(model.proto, sites, own), samples) if may_skip else None
     if sites is None:
         return _Open(EXISTING, [], [], passes)
-    sites = sites if own else _spelled_out(model, sites)
     low, high = (choose_sites(model.proto, sites, each, own) for each in search.RATES[:2])
     # The model was trained with its own rates, and one `rate` would replace those too.
     is_open = rate is None and not low.existing and low.sites != high.sites
     return _Open(sites, [Placement(sites, None)] if is_open else [], [], passes)
 
 
-def _spelled_out(model: model_io.Model, sites: str) -> str:
-    """`auto` as the kinds that it stands for today, so that a stored calibration does not follow a later default."""
-    limits = [item for item in sites.split(",") if item != "auto"]
-    if not all(item.startswith(("last=", "in=")) for item in limits):
-        return sites
-    chosen = choose_sites(model.proto, sites, None, False).sites
-    explicit = ",".join([*dict.fromkeys(site.kind for site in chosen), *limits])
-    return explicit if choose_sites(model.proto, explicit, None, False).sites == chosen else sites
+def _spelled_out(model: model_io.Model, placement: Placement, config: Config) -> Placement:
+    """`auto` as the kinds that it stands for here and today."""
+    as_stated = choose_sites(model.proto, placement.sites, None, False, config).basis
+    if not as_stated.is_trained:
+        return placement._replace(sites=as_stated.spec)
+    at_any_rate = choose_sites(model.proto, placement.sites, DEFAULT_RATE, False, config).basis
+    return Placement(at_any_rate.spec, placement.passes, as_stated.spec)

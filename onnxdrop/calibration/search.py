@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -22,10 +23,16 @@ DEFAULT_COST = 10.0
 
 
 class Placement(NamedTuple):
-    """A value for `sites`, and its cost in plain passes, if that is known."""
+    """A value for `sites`, its cost in plain passes if that is known, and the same sites with their trained rates."""
 
     sites: str
     passes: float | None
+    as_trained: str | None = None
+
+    def trial(self, rate: float, at_trained_rates: bool) -> Trial:
+        if at_trained_rates and self.as_trained:
+            return Trial(self.as_trained, None, self.passes, None)
+        return Trial(self.sites, rate, self.passes, None)
 
 
 def cost(work: float | None, samples: int) -> float:
@@ -73,30 +80,30 @@ def placements(
 
 
 def search(
-    candidates: Sequence[Placement], first: float, climb: bool, losses_of: Callable[[str, float], Floats]
+    candidates: Sequence[Placement], first: float, climb: bool, losses_of: Callable[[str, float | None], Floats]
 ) -> tuple[Trial, list[Trial]]:
     """The winner, and every trial. `candidates` come cheapest first, and `losses_of` gives each row's log loss.
 
-    The sites are compared at the rate `first`. The cheapest within a standard error of the best wins, because on so
-    few rows the best is often luck. With `climb`, it then climbs RATES, or descends them, while the loss falls.
+    The sites are compared at the rate `first`, or with `climb` at their trained rates if they have any. The cheapest
+    within a standard error of the best wins, because on so few rows the best is often luck. With `climb`, it then
+    climbs RATES, or descends them, while the loss falls.
     """
-    losses = [losses_of(candidate.sites, first) for candidate in candidates]
-    trials = [
-        Trial(candidate.sites, first, candidate.passes, float(each.mean()))
-        for candidate, each in zip(candidates, losses, strict=True)
-    ]
+    planned = [candidate.trial(first, at_trained_rates=climb) for candidate in candidates]
+    losses = [losses_of(trial.sites, trial.rate) for trial in planned]
+    trials = [replace(trial, log_loss=float(each.mean())) for trial, each in zip(planned, losses, strict=True)]
     lowest = min(losses, key=lambda each: each.mean())
-    best = next(trial for trial, each in zip(trials, losses, strict=True) if _close(each - lowest))
+    at = next(at for at, each in enumerate(losses) if _close(each - lowest))
+    best, sites = trials[at], candidates[at].sites
     if climb:
         above = sorted({rate for rate in (*RATES, *survey.RATES) if rate > first})
         for ladder in (above, [rate for rate in RATES[::-1] if rate < first]):
             for step in ladder:
-                loss = float(losses_of(best.sites, step).mean())
-                trials.append(Trial(best.sites, step, best.passes, loss))
+                loss = float(losses_of(sites, step).mean())
+                trials.append(Trial(sites, step, best.passes, loss))
                 if best.log_loss is None or loss >= best.log_loss:
                     break
                 best = trials[-1]
-            if best.rate != first:
+            if best is not trials[at]:
                 break
     return best, trials
 

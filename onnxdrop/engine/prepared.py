@@ -25,7 +25,8 @@ from onnxdrop.options.sampling import AUTO
 from onnxdrop.passes.conversion import EnabledSite
 from onnxdrop.passes.enable import Wanted, switch_on
 from onnxdrop.passes.portable.opset import raise_opset
-from onnxdrop.passes.sites.site import KINDS
+from onnxdrop.passes.sites import Basis
+from onnxdrop.passes.sites.spec import USUAL
 from onnxdrop.passes.strip import strip
 from onnxdrop.tasks.common.choosing import suggested_task
 from onnxdrop.tasks.common.task import Task
@@ -40,7 +41,8 @@ class PreparedModel:
 
     Attributes:
         model: its graph also takes `onnxdrop.keys` and `onnxdrop.active`.
-        placed: onnxdrop chose the sites, as the model has none of its own and the caller named none.
+        basis: where the choice of sites came from.
+        placed: nothing says that the model bears dropout at these sites: onnxdrop guessed them, or it had none.
         noise: the outputs of nodes that draw random numbers which the keys do not govern.
         ranking: the outputs that can differ between samples, or for one pass between rows. Only those rank rows.
         ragged: the outputs whose shapes may depend on values, as a list of detections does.
@@ -55,6 +57,7 @@ class PreparedModel:
     model: model_io.Model
     outputs: tuple[str, ...]
     sites: tuple[EnabledSite, ...]
+    basis: Basis
     placed: bool
     noise: frozenset[str]
     ranking: tuple[str, ...]
@@ -102,7 +105,7 @@ def prepare(model: model_io.Source, settings: Settings, least_opset: int = 0) ->
             "mc-export wrote this model, so its outputs are statistics already. Run it in onnxruntime as it is, or "
             "give the original model."
         )
-    switched, sites, notices = (_switched_off if settings.one_pass else _switched_on)(model, settings)
+    switched, sites, basis, notices = (_switched_off if settings.one_pass else _switched_on)(model, settings)
     proto = inlined(switched.proto)
     if (opset := standard_opset(proto)) < least_opset:
         notices.add(
@@ -156,7 +159,8 @@ def prepare(model: model_io.Source, settings: Settings, least_opset: int = 0) ->
         model=switched.with_proto(_rebuilt(proto, nodes, ends)),
         outputs=chosen,
         sites=sites,
-        placed=settings.sites in (None, AUTO, [AUTO]) and {site.kind in KINDS for site in sites} == {True},
+        basis=basis,
+        placed=basis.had_no_dropout or (basis.is_usual and settings.sites in (None, AUTO, [AUTO], USUAL, [USUAL])),
         noise=noise,
         ranking=tuple(name for name in chosen if name in varying) or chosen,
         ragged=frozenset(flow.downstream(nodes, sieved)).intersection(ends),
@@ -169,7 +173,7 @@ def prepare(model: model_io.Source, settings: Settings, least_opset: int = 0) ->
     )
 
 
-_Switched = tuple[model_io.Model, tuple[EnabledSite, ...], Notices]
+_Switched = tuple[model_io.Model, tuple[EnabledSite, ...], Basis, Notices]
 
 
 def _switched_on(model: model_io.Model, settings: Settings) -> _Switched:
@@ -178,7 +182,8 @@ def _switched_on(model: model_io.Model, settings: Settings) -> _Switched:
         sites=settings.sites, rate=settings.rate, inputs=("keys", "active"), keep_clipped=settings.keep_clipped
     )
     enabled = switch_on(model, wanted)
-    return enabled.loaded, enabled.report.sites, Notices(Notice("sites", text) for text in enabled.report.notices)
+    report = enabled.report
+    return enabled.loaded, report.sites, report.basis, Notices(Notice("sites", text) for text in report.notices)
 
 
 def _switched_off(model: model_io.Model, _: Settings) -> _Switched:
@@ -188,7 +193,7 @@ def _switched_off(model: model_io.Model, _: Settings) -> _Switched:
     known = {value.name for value in plain.proto.graph.input}
     for name, dtype, shape in ((schema.KEYS, TensorProto.INT64, [None, 4]), (schema.ACTIVE, TensorProto.BOOL, [])):
         plain.proto.graph.input.extend([helper.make_tensor_value_info(name, dtype, shape)] * (name not in known))
-    return plain, (), Notices(Notice("stripped", text) for text in stripped.report.notices)
+    return plain, (), Basis(""), Notices(Notice("stripped", text) for text in stripped.report.notices)
 
 
 def _hides_sites(nodes: flow.Nodes, called: flow.Nodes) -> bool:

@@ -225,6 +225,8 @@ def _tell_of_the_figures(predictor: Predictor, problem: Problem, measured: Measu
 def _settings(predictor: Predictor) -> dict[str, Any]:
     used = predictor.engine.settings
     sites = used.sites or ("none" if used.one_pass else "existing" if has_dropout(predictor.model) else "auto")
+    if (basis := predictor.engine.prepared.basis).is_trained:
+        sites = basis.spec
     always = {
         "samples": used.samples,
         "seed": used.seed,

@@ -5,7 +5,8 @@ from typing import Any, Final
 import msgspec
 
 from onnxdrop.options.sampling import CONTENT
-from onnxdrop.passes.sites.spec import MAIN_ONLY
+from onnxdrop.passes.sites.site import FURTHER_KINDS
+from onnxdrop.passes.sites.spec import AUTO, MAIN_ONLY, TRAINED, USUAL
 
 # They held a hash of so many bytes for each different row, up to this many.
 _HASH_BYTES, _MOST_HASHES = 6, 4096
@@ -17,8 +18,8 @@ def migrated(document: dict[str, Any], version: int) -> dict[str, Any]:
     if version >= 3:
         return document
     sampling = msgspec.convert(document.get("sampling"), dict[str, Any]) | _DEFAULTS_OF_THEN
-    if version == 1 and isinstance(sampling.get("sites"), str) and sampling["sites"] != "existing":
-        sampling["sites"] += f",{MAIN_ONLY}"
+    if isinstance(sites := sampling.get("sites"), str):
+        sampling["sites"] = _without_config(sites) + f",{MAIN_ONLY}" * (version == 1 and sites != "existing")
     if version == 1 or document.get("row_keys") == CONTENT:
         sampling["coarse_keys"] = True
     if sampling.get("precision") == "int8":
@@ -29,6 +30,19 @@ def migrated(document: dict[str, Any], version: int) -> dict[str, Any]:
     if isinstance(document.get("reading"), dict):
         changed["reading"] = document["reading"] | {"assumes_scale": True}
     return document | changed
+
+
+def _without_config(sites: str) -> str:
+    """They knew no config, so `auto` was the usual sites, and today's further words were names of tensors."""
+    items = []
+    for item in sites.split(","):
+        name = item.partition("=")[0].strip()
+        if name in (TRAINED, USUAL, *FURTHER_KINDS):
+            items.append(f"tensor:{item.strip()}")
+        else:
+            items.append(item.replace(AUTO, USUAL, 1) if name == AUTO else item)
+    only_limits = all(item.strip().startswith(("last=", "in=")) for item in items)
+    return ",".join([USUAL] * only_limits + items)
 
 
 def _digest(document: dict[str, Any]) -> dict[str, Any] | None:

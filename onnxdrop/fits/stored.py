@@ -51,10 +51,13 @@ def stored_sampling(sampling: Sampling) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Trial:
-    """One candidate of the search. `passes` is its cost, if known; `log_loss` is None if that is over the limit."""
+    """One candidate of the search. `passes` is its cost, if known; `log_loss` is None if that is over the limit.
+
+    `rate` is None where the sites have their own.
+    """
 
     sites: str
-    rate: _Rate
+    rate: _Rate | None
     passes: Amount | None
     log_loss: Annotated[float, msgspec.Meta(le=1e308)] | None
 

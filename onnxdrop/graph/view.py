@@ -135,6 +135,12 @@ class Node(gs.Node):  # type: ignore[misc]
         self.outputs.insert(index, self.scope.define(name))
         self.proto.output.insert(index, name)
 
+    def rename_output(self, old: Value, name: str) -> Value:
+        """`old` keeps its readers, and needs another producer."""
+        index = self.outputs.index(old)
+        self.outputs[index], self.proto.output[index] = self.scope.define(name), name
+        return self.scope.find(name)
+
     def delete_output(self, index: int) -> None:
         del self.proto.output[index]
         value = self.outputs.pop(index)

@@ -58,16 +58,17 @@ class Sampling:
         None,
         str,
         "SPEC",
-        "Where dropout goes: a comma list of auto (the default), existing, a kind (embedding, attention, "
-        "attention-out, ffn, hidden, conv, head) or a tensor's name or glob, each with an optional =RATE, and last=N "
-        "for the last N blocks. `onnxdrop inspect` lists the sites.",
+        "Where dropout goes: a comma list of auto (the default), trained (as the model's config says), usual, "
+        "existing, a kind (embedding, attention, attention-out, ffn, hidden, conv, head) or a tensor's name or glob, "
+        "each with an optional =RATE, and last=N for the last N blocks. `onnxdrop inspect` lists the sites.",
     )
     rate: float | str | None = option(
         None,
         str,
         "P",
-        "The share of elements to drop, from 0 to below 1. By default each node keeps its own, and new ones get 0.1. "
-        "Where rows are read, auto lowers that until the model's answers stand, as it does for the usual sites anyway.",
+        "The share of elements to drop, from 0 to below 1. By default each node keeps its own, and new ones get the "
+        "config's, or 0.1. Where rows are read, auto lowers that until the model's answers stand, as it does for the "
+        "usual sites anyway.",
         parse=_rate,
     )
     task: str | Mapping[str, str] = option(

@@ -1,6 +1,7 @@
 """Writing the custom nodes of `enable`."""
 
 import itertools
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Final
@@ -65,6 +66,7 @@ class Conversion:
         self._keeps_switches = keeps_switches and "active" not in inputs
         self._groups: list[_Group] = []
         self._tensors = by_flat_name(self._view)
+        self._dropped: dict[tuple[str, tuple[str, ...]], Value] = {}
         self._origins: dict[int, list[Found | Site]] = {}
         self.clipped: dict[Found | Site, str] = {}  # After `apply`, the quantiser that clips what each of these keeps.
         self.always_on = False  # Whether `apply` met a node that has no switch of the model's own.
@@ -168,11 +170,15 @@ class Conversion:
 
     def _insert(self, site: Site, number: int) -> _Group:
         x = self._tensors[site.tensor]
+        if site.is_returned:
+            return self._insert_last(site, x, number)
         scope, made = x.scope, [self._tensors[name] for name in site.consumers]
         # A subgraph's input stands for the node that feeds it, and a holder's output for the subgraph's own.
         consumers = {each.producer or each.scope.holder for each in made if each.scope.lies_in(scope)}
         if scope.holder and not all(each.scope.lies_in(scope) for each in made):
             consumers.add(scope.copy_output(x, self._view.names.fresh(f"{schema.PREFIX}result")))
+        # A second site before the same readers comes after the first.
+        x = self._dropped.get((site.tensor, site.consumers), x)
         readers = [reader for reader in x.readers if not consumers.isdisjoint(reader.holders)]
         first = min((n for each in readers for n in each.holders if n.scope is scope), key=lambda node: node.order)
         group = _Group(site.kind, site.rate, number)
@@ -183,12 +189,29 @@ class Conversion:
             floats = build.op("DequantizeLinear", x, *grid)
             element, shape = self._types.element(grid[0]), self._types.shape(x)
         else:
-            floats, (element, shape) = x, self._type(x, x, f"the site {site.tensor!r}")
+            floats, (element, shape) = x, self._type(self._tensors[site.tensor], x, f"the site {site.tensor!r}")
         node = self._node(build, floats, y, group, site.shared_axes, self._variant or "inverted", y)
         scope.declare(node.outputs[0], element, shape)
         dropped = build.op("QuantizeLinear", node.outputs[0], *grid) if grid else node.outputs[0]
         for reader in readers:
             redirect(reader, x, dropped)
+        self._dropped[site.tensor, site.consumers] = dropped
+        group.nodes.append((node, scope))
+        return group
+
+    def _insert_last(self, site: Site, y: Value, number: int) -> _Group:
+        """The new node takes over the name of an output."""
+        maker, scope, group = y.producer, y.scope, _Group(site.kind, site.rate, number)
+        assert maker is not None
+        element, shape = self._type(y, y, f"the site {site.tensor!r}")
+        name = self._view.names.fresh(f"{schema.PREFIX}{site.kind}.{number}")
+        x = maker.rename_output(y, f"{name}.input")
+        scope.declare(x, element, shape)
+        after = min((node for node in scope.nodes if node.order > maker.order), key=lambda n: n.order, default=None)
+        node = self._node(
+            Builder(self._view, scope, name, after), x, y.name, group, (), self._variant or "inverted", name
+        )
+        node.order = node.order if after else (math.inf, len(scope.nodes), math.inf)
         group.nodes.append((node, scope))
         return group
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Final
 
 from onnxdrop import model_io, schema
+from onnxdrop.card import config_of
 from onnxdrop.errors import ModelError, OptionError
 from onnxdrop.graph.reach import reaching
 from onnxdrop.passes import batch_norm, removal, wiring
@@ -18,7 +19,7 @@ from onnxdrop.passes.find import Analysis, can_drop
 from onnxdrop.passes.found import DEAD, Found
 from onnxdrop.passes.portable import check_inline, make_portable, remove_portable
 from onnxdrop.passes.result import Result, TriedResult
-from onnxdrop.passes.sites import choose_sites
+from onnxdrop.passes.sites import Basis, choose_sites
 from onnxdrop.passes.sites.site import Site
 from onnxdrop.passes.surgeon import takes_graphs
 
@@ -33,6 +34,7 @@ class EnableReport:
         sites: in the order of the entries of `onnxdrop.ratio`.
         inputs: the names of the graph inputs that were added.
         frozen: the number of BatchNormalization nodes that were taken out of training mode.
+        basis: where the choice of sites came from.
     """
 
     mode: str
@@ -40,6 +42,7 @@ class EnableReport:
     inputs: tuple[str, ...]
     frozen: int
     notices: tuple[str, ...]
+    basis: Basis
 
 
 @dataclass(frozen=True)
@@ -75,8 +78,9 @@ def enable(
     Args:
         mode: "mc" keeps dropout on and freezes BatchNormalization. "train" leaves BatchNormalization as it is, and a
             dropout that the model's caller could switch stays on that switch.
-        sites: where dropout goes. By default the model's own, or else the usual places for its family.
-        rate: the share of elements to drop. By default each node keeps its own.
+        sites: where dropout goes. By default the model's own, or else those of its config, or else the usual ones.
+        rate: the share of elements to drop. By default each node keeps its own. A model that was trained without
+            dropout needs one.
         variant: "inverted", "classic" or "alpha". By default each node keeps its own.
         inputs: any of "keys", "ratio" and "active". Each becomes a graph input, named `onnxdrop.keys` and so on.
         portable: also define the operators in standard ONNX, so that the model runs without the library.
@@ -90,7 +94,9 @@ def enable(
     for name in inputs:
         _check_choice("each of inputs", name, tuple(wiring.INPUTS))
 
-    return switch_on(model_io.load(model), Wanted(mode, sites, rate, variant, tuple(inputs), portable, inline))
+    result = switch_on(model_io.load(model), Wanted(mode, sites, rate, variant, tuple(inputs), portable, inline))
+    result.report.basis.check_rate(rate)
+    return result
 
 
 def switch_on(
@@ -108,7 +114,8 @@ def switch_on(
     view = analysis.view
     found = [each for each in analysis.dropouts() if each.node.scope not in view.training]
     idle = bool(found) and rate is None and not can_drop(found)
-    choice = choose_sites(proto, sites, rate, bool(found) and not (idle and sites in (None, "auto")))
+    has_dropout = bool(found) and not (idle and sites in (None, "auto", "usual"))
+    choice = choose_sites(proto, sites, rate, has_dropout, config_of(model))
     notices = list(choice.notices)
     norms = [node for node in batch_norm.in_training_mode(view, analysis.constants) if node.scope not in view.training]
     if proto.ir_version < 3:
@@ -158,7 +165,8 @@ def switch_on(
         remove_portable(proto)
         notices += make_portable(proto, wanted.inline)
     added = tuple(name for key, name in wiring.INPUTS.items() if key in inputs)
-    return TriedResult(edited, EnableReport(mode, enabled, added, len(norms) if mode == "mc" else 0, tuple(notices)))
+    frozen = len(norms) if mode == "mc" else 0
+    return TriedResult(edited, EnableReport(mode, enabled, added, frozen, tuple(notices), choice.basis))
 
 
 def _check_choice(what: str, value: object, choices: Sequence[str]) -> None:

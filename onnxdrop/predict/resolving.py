@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, Protocol, runtime_checkable
 
 from onnxdrop import model_io
-from onnxdrop.card import stated_card
+from onnxdrop.card import config_of, stated_card
 from onnxdrop.engine.outputs import declared_outputs
 from onnxdrop.errors import ModelError, OptionError
 from onnxdrop.fits import stored
@@ -172,9 +172,9 @@ def _is_same_dropout(model: model_io.Model, asked: Asked, fixed: Mapping[str, An
         return True
     if fixed.get("one_pass"):
         return False
-    own = has_dropout(model)
+    own, config = has_dropout(model), config_of(model)
     try:
-        wanted, made = (choose_sites(model.proto, each["sites"], each["rate"], own) for each in (given, fixed))
+        wanted, made = (choose_sites(model.proto, each["sites"], each["rate"], own, config) for each in (given, fixed))
     except ModelError:
         return False
     return (wanted.existing, wanted.existing_rate, wanted.sites) == (made.existing, made.existing_rate, made.sites)

@@ -12,6 +12,7 @@ from onnxdrop.data.opening import PathLike
 from onnxdrop.extras import require
 from onnxdrop.notices import Notice
 from onnxdrop.options.declaring import changed_in
+from onnxdrop.passes.sites.site import DEFAULT_RATE
 from onnxdrop.predict.predictor import Predictor
 from onnxdrop.writers.results import check_format
 
@@ -58,6 +59,12 @@ def metadata_of(predictor: Predictor, decided: Mapping[str, Any]) -> dict[str, A
     settings |= {name: getattr(used, name) for name in changed_in(options.sampling) if name not in ("samples", "seed")}
     if (rate := options.sampling.rate if used.rate is None else used.rate) is not None:
         settings["rate"] = rate
+    basis = engine.prepared.basis
+    follows_config = record is None and (basis.is_trained or basis.had_no_dropout)
+    if follows_config:
+        settings["sites"] = basis.spec
+        if basis.had_no_dropout and used.rate is None:
+            settings["rate"] = DEFAULT_RATE
     settings |= (
         changed_in(options.runtime) | {"device": str(engine.device)} | changed_in(options.reading) | dict(decided)
     )
@@ -71,6 +78,8 @@ def metadata_of(predictor: Predictor, decided: Mapping[str, Any]) -> dict[str, A
         "tasks": {name: task.name for name, task in engine.tasks.items()},
         "settings": {name: list(value) if isinstance(value, tuple) else value for name, value in settings.items()},
     }
+    if follows_config:
+        metadata["trained_with_dropout"] = basis.is_trained
     if record:
         goal = {
             "file": record.file and os.path.basename(record.file),

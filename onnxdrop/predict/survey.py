@@ -223,7 +223,9 @@ def _find_rate(
         way_out = _fewer_sites(predictor, batches, request, plains)
         raise WreckedError(f"dropout wrecks the model's answers: {damage}. {way_out}")
     notices[:] = [each for each in notices if each.code != "rate"]
-    notices.add("rate", f"chose {lower[at]:g} as the rate. At a higher one, {damage}. --rate sets another.")
+    # For a model that had no dropout, any rate is a choice. The metadata has it.
+    if not base.prepared.basis.had_no_dropout or predictor.options.sampling.rate == AUTO:
+        notices.add("rate", f"chose {lower[at]:g} as the rate. At a higher one, {damage}. --rate sets another.")
     # The last rate that stood is the highest.
     [(engine, outcomes)] = standing
     base.keep(engine)

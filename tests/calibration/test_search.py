@@ -18,13 +18,15 @@ CANDIDATES = [Placement("head", 1.0), Placement("auto", 30.0)]
 
 
 def test_the_cost_limit_splits_the_placements():
-    assert placements(SHARES, 31, None, []) == ([("head", 1), ("auto,last=1", 7)], [("auto,last=2", 13), ("auto", 31)])
+    within, over = placements(SHARES, 31, None, [])
+    assert within == [Placement("head", 1), Placement("auto,last=1", 7)]
+    assert over == [Placement("auto,last=2", 13), Placement("auto", 31)]
     assert placements(SHARES, 31, 31, [])[1] == []
 
 
 def test_only_a_limit_that_was_asked_for_can_rule_out_every_placement():
     notices = Notices()
-    assert placements([Share("auto", 2, None)], 30, None, notices) == ([("auto", 30)], [])
+    assert placements([Share("auto", 2, None)], 30, None, notices) == ([Placement("auto", 30)], [])
     assert "30.0 plain passes" in notices[0]
     with pytest.raises(ModelError, match=r"limit is 10\. Raise --max-cost"):
         placements([Share("auto", 2, None)], 30, 10, [])

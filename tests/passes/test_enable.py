@@ -7,7 +7,7 @@ from onnxdrop import model_io, ops
 from onnxdrop.errors import ModelError, OptionError
 from onnxdrop.passes.enable import Wanted, switch_on
 from onnxdrop.passes.sites import Site
-from onnxdrop.passes.sites.choose import Choice
+from onnxdrop.passes.sites.choose import Basis, Choice
 from onnxdrop.reference.dropout import dropout, keep_mask
 from tests.passes.graphs import CONSTANTS, checked, every_node, op_types, parse, run, run_reference
 
@@ -183,9 +183,8 @@ def test_a_new_site_is_declared_rewires_only_its_consumer_and_comes_out_again():
 def test_a_site_on_quantised_values_comes_out_again(monkeypatch):
     model = parse("""(float[64] x) => (float[64] y) <float s = {0.25}, uint8 z = {8}> {
         q = QuantizeLinear(x, s, z) y = DequantizeLinear(q, s, z) }""")
-    choice = Choice(
-        sites=(Site("q", ("y",), "head", 0.5, quantization=("s", "z")),), existing=False, existing_rate=None, notices=()
-    )
+    site = Site("q", ("y",), "head", 0.5, quantization=("s", "z"))
+    choice = Choice(sites=(site,), existing=False, existing_rate=None, notices=(), basis=Basis("head=0.5"))
     monkeypatch.setattr("onnxdrop.passes.enable.choose_sites", lambda *_: choice)
     with pytest.raises(ModelError, match="would clip what dropout keeps"):
         enable(model)

@@ -10,15 +10,46 @@ from dataclasses import dataclass, replace
 from onnx import ModelProto
 
 from onnxdrop import schema
-from onnxdrop.errors import ModelError
+from onnxdrop.errors import ModelError, OptionError
+from onnxdrop.passes.sites.config import Config, training_of
 from onnxdrop.passes.sites.family import family_of
 from onnxdrop.passes.sites.find import Findings, find
 from onnxdrop.passes.sites.flow import Flow
-from onnxdrop.passes.sites.site import DEFAULT_RATE, KINDS, NAMED, Site
-from onnxdrop.passes.sites.spec import AUTO, EXISTING, Spec, checked_rate, parse
+from onnxdrop.passes.sites.further import with_further
+from onnxdrop.passes.sites.site import DEFAULT_RATE, KINDS, NAMED, PATHS, Site
+from onnxdrop.passes.sites.spec import AUTO, EXISTING, TRAINED, USUAL, WORDS, Spec, checked_rate, parse
+from onnxdrop.passes.sites.trained import MisfitError, Trained, trained_sites
 
 # Where two choices fall on the same values, the earlier kind gets the site.
-_PRECEDENCE = (NAMED, "head", "ffn", "attention-out", "attention", "embedding", "hidden", "conv")
+_PRECEDENCE = (NAMED, "head", "ffn", "attention-out", "attention", "embedding", "ffn-hidden", "hidden", "conv")
+# Training applies these on top of any other.
+_STACKING = ("head-in", "feature-projection", "stack-out", *PATHS)
+_BEFORE_BLOCKS = ("embedding", "feature-projection")
+
+
+@dataclass(frozen=True)
+class Basis:
+    """What a choice of sites rests on.
+
+    Attributes:
+        spec: a value for `--sites` that chooses the same at the same `--rate`, with no config and in any release.
+        is_usual: the sites are the usual ones for the model's family.
+        is_trained: they are those of its config.
+        had_no_dropout: its config says that it was trained without, and some new site has no rate of its own.
+    """
+
+    spec: str
+    is_usual: bool = False
+    is_trained: bool = False
+    had_no_dropout: bool = False
+
+    def check_rate(self, rate: object) -> None:
+        """For a caller that sees no rows, on which it could try one."""
+        if self.had_no_dropout and rate is None:
+            raise OptionError(
+                f"the model's config says that it was trained without dropout, so a rate of {DEFAULT_RATE} may ruin "
+                "its answers. Give --rate. `onnxdrop mc-infer MODEL ROWS` finds a safe one, and names it at its end."
+            )
 
 
 @dataclass(frozen=True)
@@ -34,10 +65,19 @@ class Choice:
     existing_rate: float | None
     sites: tuple[Site, ...]
     notices: tuple[str, ...]
+    basis: Basis
 
 
-def choose_sites(model: ModelProto, spec: str | Sequence[str] | None, rate: float | None, has_dropout: bool) -> Choice:
-    """Resolve `spec`, where None is "auto". An item's own rate beats `rate`. The model is only read.
+def choose_sites(
+    model: ModelProto,
+    spec: str | Sequence[str] | None,
+    rate: float | None,
+    has_dropout: bool,
+    config: Config | None = None,
+) -> Choice:
+    """Resolve `spec`, where None is "auto". An item's own rate beats `rate`, which beats those of the model's `config`.
+
+    The model is only read.
 
     Raises:
         OptionError: `spec` or `rate` is never valid.
@@ -46,20 +86,76 @@ def choose_sites(model: ModelProto, spec: str | Sequence[str] | None, rate: floa
     parsed = parse(spec)
     if rate is not None:
         rate = checked_rate(rate, "rate")
-    if has_dropout and not parsed.patterns and parsed.last is None and parsed.words.keys() <= {AUTO, EXISTING}:
-        return Choice(True, _first(parsed.words.get(EXISTING), parsed.words.get(AUTO), rate), (), ())
-    return choose_among(find(Flow(model, parsed.main_only)), parsed, rate, has_dropout)
+    if has_dropout and not parsed.patterns and parsed.last is None and parsed.words.keys() <= {AUTO, USUAL, EXISTING}:
+        own = _first(*map(parsed.words.get, (EXISTING, AUTO, USUAL)), rate)
+        return Choice(True, own, (), (), Basis(str(parsed)))
+    return choose_among(find(flow_for(model, parsed)), parsed, rate, has_dropout, config)
 
 
-def choose_among(findings: Findings, spec: Spec, rate: float | None, has_dropout: bool) -> Choice:
+def flow_for(model: ModelProto, spec: Spec) -> Flow:
+    return Flow(model, spec.main_only, fixed_queries=spec.fixed_queries)
+
+
+def choose_among(
+    findings: Findings, spec: Spec, rate: float | None, has_dropout: bool, config: Config | None = None
+) -> Choice:
+    word = next((each for each in (AUTO, TRAINED) if each in spec.words), None)
+    follows_config = word == TRAINED or (word == AUTO and not has_dropout)
+    trained, misfit = _stated(findings, config or {}, strict=follows_config)
+    if word == TRAINED and not trained:
+        why = misfit or "no config.json of this model lies beside it"
+        raise ModelError(
+            f"sites asks for the dropout that the model was trained with, but {why}. Give the sites and rates "
+            f"yourself, as in ffn=0.1,head=0.2. {_what_there_is(findings, has_dropout)}"
+        )
+    others = {name: own for name, own in spec.words.items() if name != word}
+    if word and follows_config and trained and trained.rates:
+        own = spec.words[word]
+        kinds = {kind: _first(own, stated if rate is None else None) for kind, stated in trained.rates.items()}
+        # An embedding comes before every block.
+        kinds = {kind: each for kind, each in kinds.items() if not (spec.last and kind in _BEFORE_BLOCKS)}
+        kinds |= {name: _first(each, kinds.get(name)) for name, each in others.items()}
+        even = spec.even_paths or (trained.even_paths and not kinds.keys().isdisjoint(PATHS))
+        spec = replace(spec, words=kinds, fixed_queries=trained.findings.flow.fixed_queries, even_paths=even)
+        choice = _choose(trained.findings, spec, rate, has_dropout, says_so=False)
+        notices = dict.fromkeys((*trained.notices, *choice.notices))
+        return replace(choice, notices=tuple(notices), basis=Basis(str(spec), is_trained=True))
+
+    had_none = bool(trained and not trained.rates)
+    if word:
+        spec = replace(spec, words={USUAL: spec.words[word], **others})
+    choice = _choose(findings, spec, rate, has_dropout, says_so=not had_none)
+    if follows_config and misfit:
+        told = f"the sites that the model was trained with are not used: {misfit}. --sites gives them by kind."
+        choice = replace(choice, notices=(told, *choice.notices))
+    lacks_rate = None in (spec.words | spec.patterns).values()
+    return replace(choice, basis=replace(choice.basis, had_no_dropout=had_none and lacks_rate and not has_dropout))
+
+
+def _stated(findings: Findings, config: Config, *, strict: bool) -> tuple[Trained | None, str | None]:
+    """The config's dropout in this graph, or else why it has none there. Only if `strict` is a bad rate an error."""
+    try:
+        training = training_of(config)
+        return (trained_sites(findings, training) if training else None), None
+    except MisfitError as error:
+        return None, str(error)
+    except ModelError:
+        if strict:
+            raise
+        return None, None
+
+
+def _choose(findings: Findings, spec: Spec, rate: float | None, has_dropout: bool, *, says_so: bool) -> Choice:
+    """For a spec that needs no config. With `says_so`, a notice tells of the usual sites."""
     if EXISTING in spec.words and not has_dropout:
         raise ModelError(
             f"sites asks for the model's existing dropout, but it has none: an export in eval mode drops it. "
             f"{_what_there_is(findings, has_dropout)}"
         )
-    existing = has_dropout and not spec.words.keys().isdisjoint((AUTO, EXISTING))
-    guessed = AUTO in spec.words and not has_dropout
-    kinds = {kind: own for kind, own in spec.words.items() if kind in KINDS}
+    existing = has_dropout and not spec.words.keys().isdisjoint((USUAL, EXISTING))
+    guessed = USUAL in spec.words and not has_dropout
+    kinds = {kind: own for kind, own in spec.words.items() if kind not in (USUAL, EXISTING)}
+    findings = with_further(findings, kinds)
     present = {site.kind for site in findings.sites}
     for kind in kinds:
         if kind not in present:
@@ -75,12 +171,14 @@ def choose_among(findings: Findings, spec: Spec, rate: float | None, has_dropout
                 f"the model has no dropout, and no layer to put it at.{hints} {_by_name(findings.flow)} "
                 "`onnxdrop calibrate --method one-pass` needs no dropout."
             )
-        kinds = {kind: _first(kinds.get(kind), spec.words[AUTO]) for kind in (*family.kinds, *kinds)}
+        kinds = {kind: _first(kinds.get(kind), spec.words[USUAL]) for kind in (*family.kinds, *kinds)}
 
     def at(own: float | None) -> float:
         return next(each for each in (own, rate, DEFAULT_RATE) if each is not None)
 
     sites = [replace(site, rate=at(kinds[site.kind])) for site in findings.sites if site.kind in kinds]
+    if not spec.even_paths:
+        sites = _with_rising_paths(sites)
     notices: list[str] = []
     if spec.last is not None:
         sites = _last_blocks(sites, spec, notices)
@@ -89,15 +187,30 @@ def choose_among(findings: Findings, spec: Spec, rate: float | None, has_dropout
     sites = _vacant(findings.flow, _distinct(findings.flow, sites), existing, notices)
     if not sites and not existing:
         raise ModelError("every chosen site already has an onnxdrop node. Choose the sites 'existing' to use them.")
-    if guessed:
+    if guessed and says_so:
         notices.insert(
             0,
             f"the model has no dropout, so it gets the usual placement for a {family.name}: {_summary(sites)}. "
             "The rate is not calibrated.",
         )
     notices.extend(each.notice for each in findings.unseen if guessed or not kinds.keys().isdisjoint(each.kinds))
-    existing_rate = _first(spec.words.get(EXISTING), spec.words.get(AUTO), rate) if existing else None
-    return Choice(existing, existing_rate, tuple(sites), tuple(notices))
+    existing_rate = _first(spec.words.get(EXISTING), spec.words.get(USUAL), rate) if existing else None
+    if guessed:
+        chosen = (*(site.kind for site in sites), *spec.words)
+        spec = replace(spec, words={kind: kinds[kind] for kind in chosen if kind in kinds})
+    return Choice(existing, existing_rate, tuple(sites), tuple(notices), Basis(str(spec), is_usual=guessed))
+
+
+def _with_rising_paths(sites: list[Site]) -> list[Site]:
+    """Stochastic depth rises evenly from nothing in the first block to its rate in the last."""
+    totals, seen, kept = Counter(site.kind for site in sites), Counter[str](), []
+    for site in sites:
+        if site.kind not in PATHS:
+            kept.append(site)
+        elif before := seen[site.kind]:
+            kept.append(replace(site, rate=site.rate * before / (totals[site.kind] - 1)))
+        seen[site.kind] += 1
+    return kept
 
 
 def _first(*rates: float | None) -> float | None:
@@ -122,7 +235,12 @@ def _last_blocks(sites: list[Site], spec: Spec, notices: list[str]) -> list[Site
     if "embedding" in spec.words:
         notices.append(f"last={spec.last} leaves out the embedding, which comes before every block.")
     first = blocks[-spec.last]
-    return [site for site in sites if site.kind == "head" or (site.block is not None and site.block >= first)]
+    last_end = [site for site in sites if site.kind == "stack-out"][-1:]
+    return [
+        site
+        for site in sites
+        if site.kind in ("head", "head-in") or site in last_end or (site.block is not None and site.block >= first)
+    ]
 
 
 def _named(findings: Findings, pattern: str, has_dropout: bool) -> list[Site]:
@@ -131,7 +249,7 @@ def _named(findings: Findings, pattern: str, has_dropout: bool) -> list[Site]:
     glob = re.compile(fnmatch.translate(pattern))
     matches = [pattern] if pattern in names else [name for name in names if glob.match(name)]
     if not matches:
-        close = difflib.get_close_matches(pattern, [AUTO, EXISTING, *KINDS, *_usable(flow, names)], n=3)
+        close = difflib.get_close_matches(pattern, [*WORDS, *_usable(flow, names)], n=3)
         hint = f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
         raise ModelError(
             f"sites has {pattern!r}, which is no kind of site and matches no tensor.{hint} "
@@ -161,7 +279,7 @@ def _distinct(flow: Flow, sites: list[Site]) -> list[Site]:
     """No value passes two of the new nodes in a row: the last hidden layer's output is also the head's input."""
     taken: set[tuple[str, str]] = set()
     claimed: dict[str, str] = {}
-    kept = []
+    kept = [site for site in sites if site.kind in _STACKING]
     # Of two patterns that match one tensor, the later one sets its rate.
     for site in (each for kind in _PRECEDENCE for each in reversed(sites) if each.kind == kind):
         *_, source = flow.upstream(site.tensor)

@@ -85,6 +85,14 @@ def find(flow: Flow) -> Findings:
     )
 
 
+def site_before(flow: Flow, kind: str, tensor: str, consumers: tuple[FlowNode, ...]) -> Site | None:
+    """Outside every block. None if integer operators hide it."""
+    place = _Place(kind, tensor, consumers)
+    if (usable := _before_quantizer(flow, place) or _with_quantization(flow, place)) is None:
+        return None
+    return Site(usable.tensor, tuple(node.output for node in usable.consumers), kind, quantization=usable.quantization)
+
+
 def _takes_expectation(flow: Flow, lineage: Lineage, tensor: str) -> bool:
     """Whether a layer on `tensor` only weighs probabilities, as a detector does with the bins of a box's edges."""
     origin = lineage.origins[tensor]
@@ -102,7 +110,8 @@ def _embeddings(flow: Flow, lineage: Lineage) -> Iterator[_Place]:
         # Embeddings that are projected to the stream's width (ALBERT, ELECTRA) are dropped before the projection.
         projected = origin.table is not None and origin.stage is not Stage.LOOKUP
         after_ffn = origin.merged and origin.stage is Stage.DENSE
-        if not (origin.past_attention or projected or after_ffn):
+        is_blank = origin.stage is Stage.INPUT and not set(flow.filled).isdisjoint(flow.upstream(residual.fork))
+        if not (origin.past_attention or projected or after_ffn or is_blank):
             served.add(origin.table)
             yield _Place("embedding", residual.fork, flow.inner_readers(residual.fork))
     for node, tensor in lineage.layers.items():
@@ -125,8 +134,15 @@ def _branches(flow: Flow, lineage: Lineage) -> Iterator[_Place]:
             origin = lineage.origins[tensor]
             if origin.attended:
                 yield _Place("attention-out", tensor, (node,), depth)
-            elif origin.stage is Stage.DENSE:
+            # A fixed query makes its product with the keys look like a dense layer, and their mask like a residual.
+            elif origin.stage is Stage.DENSE and (not flow.fixed_queries or ends_ffn(lineage, tensor)):
                 yield _Place("ffn", tensor, (node,), depth)
+
+
+def ends_ffn(lineage: Lineage, tensor: str) -> bool:
+    """Whether it comes of a layer that reads an activation."""
+    layer = lineage.origins[tensor].layer
+    return layer in lineage.layers and lineage.origins[lineage.layers[layer]].activated
 
 
 def _terms(flow: Flow, lineage: Lineage, residual: Residual) -> list[tuple[str, FlowNode]]:

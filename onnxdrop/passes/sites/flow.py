@@ -49,14 +49,15 @@ class Flow:
     Attributes:
         nodes: in an order in which they can run. Unless `main_only`, subgraphs that hold layers are among them.
         carried: the inputs of loops' bodies.
+        filled: with `fixed_queries`, the constants that are repeated for each row. They then count as varying.
         varying: the position of each tensor that depends on the inputs' values, not only on their shapes.
         readers: for each varying tensor, the nodes that read its values.
         integers: the varying tensors that are known not to be floats.
     """
 
-    def __init__(self, model: ModelProto, main_only: bool = False) -> None:
+    def __init__(self, model: ModelProto, main_only: bool = False, *, fixed_queries: bool = False) -> None:
         graph = model.graph
-        self.model = model
+        self.model, self.main_only, self.fixed_queries = model, main_only, fixed_queries
         self.outputs = {each.name for each in graph.output}
         nodes, inner = flattened(
             graph, lambda node: not main_only and any(_op(each) in operators.LAYERS for each in nested([node]))
@@ -71,11 +72,12 @@ class Flow:
         self.readers: dict[str, list[FlowNode]] = defaultdict(list)
         self._declared = {each.name: each for each in (*inner, *graph.value_info, *graph.output, *graph.input)}
         self.integers = {name for name in self.inputs if self._declared_integer(name)}
+        self.filled = _filled(self.nodes, self.inputs) if fixed_queries else []
         for position, node in enumerate(self.nodes):
             node.data = tuple(name for name in node.reads if name in self.varying)
             for name in node.data:
                 self.readers[name].append(node)
-            if node.data or node.op == ENTER:
+            if node.data or node.op == ENTER or node.output in self.filled:
                 self.varying.update(dict.fromkeys(node.outputs, position))
                 integer = self._makes_integers(node)
                 self.integers.update(name for name in node.outputs if integer or self._declared_integer(name))
@@ -166,6 +168,18 @@ class Flow:
         if node.op == "QGemm":
             return bool(node.input(7))
         return node.op in operators.NEVER_FLOAT or node.op.startswith("QLinear")
+
+
+def _filled(nodes: list[FlowNode], inputs: list[str]) -> list[str]:
+    """What is made from nothing but constants and the inputs' sizes, and has one of those sizes."""
+    varying, sized, found = set(inputs), set[str](), []
+    for node in nodes:
+        if not varying.isdisjoint(node.reads):
+            varying.update(node.outputs)
+        elif not (varying.isdisjoint(node.inputs) and sized.isdisjoint(node.inputs)):
+            sized.update(node.outputs)
+            found += [node.output] * (node.op in ("ConstantOfShape", "Expand", "Tile"))
+    return found
 
 
 def _handed_on(proto: NodeProto, wanted: set[str]) -> set[str]:

@@ -77,7 +77,7 @@ class Lineage:
 
 
 def follow(flow: Flow) -> Lineage:
-    lineage = Lineage(dict.fromkeys([*flow.inputs, *flow.carried], Origin()))
+    lineage = Lineage(dict.fromkeys([*flow.inputs, *flow.carried, *flow.filled], Origin()))
     for node in flow.nodes:
         if not node.data:
             continue

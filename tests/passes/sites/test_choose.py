@@ -3,7 +3,7 @@
 import pytest
 
 from onnxdrop.errors import ModelError, OptionError
-from onnxdrop.passes.sites import Choice, choose_sites, survey_sites
+from onnxdrop.passes.sites import Basis, Choice, choose_sites, survey_sites
 
 ROWS = "float[n, 8] x"
 MLP = "h = Gemm (x, W) a = Relu (h) g = Gemm (a, W) b = Relu (g) y = Gemm (b, W)"
@@ -22,7 +22,7 @@ def test_an_items_rate_beats_the_common_rate_which_beats_the_default(transformer
 
 @pytest.mark.parametrize("spec", [None, "auto", "existing"])
 def test_a_models_own_dropout_is_the_default(build, spec):
-    assert choose_sites(build(MLP, ROWS), spec, None, True) == Choice(True, None, (), ())
+    assert choose_sites(build(MLP, ROWS), spec, None, True) == Choice(True, None, (), (), Basis(spec or "auto"))
     assert choose_sites(build(MLP, ROWS), spec, 0.3, True).existing_rate == 0.3
 
 
