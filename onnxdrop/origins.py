@@ -141,6 +141,12 @@ def spatial_axes(shape: Pattern) -> tuple[int, int]:
     return (-3, -2) if is_last else (-2, -1)
 
 
+def size_of_image(images: Array) -> tuple[int, int]:
+    """The height and width of an input that holds one image or several."""
+    down, across = spatial_axes(images.shape[-3:])
+    return images.shape[down], images.shape[across]
+
+
 def frame_of(image: Array) -> Frame:
     """For an input that came as an array with three axes, and so is its own image."""
     last = image.shape[2] <= 4 < image.shape[0]

@@ -8,6 +8,7 @@ from onnxdrop.card import evidence, sentences
 from onnxdrop.card.config import config_of, is_among_strangers, is_timm
 from onnxdrop.card.facts import ANY_PAIR, CLASS_SCORES, NAMED_PAIR, ModelCard
 from onnxdrop.card.labels import as_names, timm_names
+from onnxdrop.graph.detectors import DetectorFacts
 from onnxdrop.model_io import Model
 from onnxdrop.model_io.choosing import base_name
 
@@ -25,7 +26,7 @@ def card_of(model: Model) -> ModelCard:
     reading = _text_reading(model, config, architecture, names) | _image_reading(model, config)
     if "ForObjectDetection" in architecture:
         # Its scores may have one more column, for the background.
-        return ModelCard(class_names=names, task="boxes", reading=reading)
+        return ModelCard(class_names=names, task="boxes", detector=DetectorFacts(), reading=reading)
     if "ForQuestionAnswering" in architecture:
         return ModelCard(task="answers", reading=reading)
     if names and not evidence.has_classes(model.source, len(names)):

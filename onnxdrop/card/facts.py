@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Final
 
+from onnxdrop.graph.detectors import DetectorFacts
+
 # The output holds the scores of classes, and the graph says whether for rows or pixels, and how they are squashed.
 CLASS_SCORES: Final = "class_scores"
 # The model reads pairs of texts. Or it may: a table's two texts are then a pair if they are named as one.
@@ -23,6 +25,7 @@ class ModelCard:
     class_names: Sequence[str] | None = None
     task: str | None = None
     problem_type: str | None = None
+    detector: DetectorFacts | None = None
     reading: Mapping[str, Any] = field(default_factory=dict)
 
     def over(self, other: "ModelCard") -> "ModelCard":

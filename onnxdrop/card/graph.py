@@ -1,17 +1,19 @@
 """What a model's graph states."""
 
 import math
+from dataclasses import replace
 
 from onnx import ModelProto, helper
 
-from onnxdrop.card import evidence
+from onnxdrop.card import detectors, evidence
 from onnxdrop.card.facts import ModelCard
 from onnxdrop.graph import flow
 from onnxdrop.model_io import Model
 
 
 def card_of(model: Model) -> ModelCard:
-    return ModelCard(reading={"image_scale": 1.0} if _scales_pixels(model) else {})
+    card = detectors.card_of_layers(model)
+    return replace(card, reading={**card.reading, "image_scale": 1.0}) if _scales_pixels(model) else card
 
 
 def _scales_pixels(model: Model) -> bool:

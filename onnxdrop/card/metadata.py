@@ -2,9 +2,10 @@
 
 import ast
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Final
 
-from onnxdrop.card import evidence
+from onnxdrop.card import detectors, evidence
 from onnxdrop.card.facts import CLASS_SCORES, ModelCard
 from onnxdrop.card.labels import as_names
 from onnxdrop.model_io import Model
@@ -22,6 +23,9 @@ _RANGES: Final[dict[str, dict[str, Any]]] = {
 
 def card_of(model: Model) -> ModelCard:
     entries = {each.key.lower(): each.value for each in model.proto.metadata_props}
+    values = {key: text if (value := _literal(text)) is None else value for key, text in entries.items()}
+    if (detector := detectors.card_of_metadata(model, values)).task:
+        return replace(detector, class_names=as_names(values.get("names")))
     if entries.get("author") == "Ultralytics":
         return _ultralytics(entries)
     listed = (as_names(_literal(entries[key])) for key in _NAME_KEYS if key in entries)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from onnxdrop.engine.layout import INDEPENDENT, BatchAxisFinder, Layout, Place
+from onnxdrop.engine.listing import list_of_pass
 from onnxdrop.engine.plan import FOLDED, Plan
 from onnxdrop.engine.sampling import Run
 from onnxdrop.errors import ModelError
@@ -43,11 +44,11 @@ class RowByRowFinder(BatchAxisFinder):
 
 
 class DrawingRun(Run):
-    """What the task tells of its reading is added to `notices`."""
+    """What the task tells of its reading is added to `notices`. With `is_decoded`, it gets its list of each pass."""
 
-    def __init__(self, task: Task, notices: Notices, *arguments: Any) -> None:
+    def __init__(self, task: Task, notices: Notices, is_decoded: bool, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._task, self._notices = task, notices
+        self._task, self._notices, self._is_decoded = task, notices, is_decoded
 
     def plain(self) -> dict[str, Array]:
         """The outputs of one image after another, joined on their first axis."""
@@ -76,7 +77,8 @@ class DrawingRun(Run):
     def rows(self, passes: int, *, active: bool, progress: Progress = no_progress) -> Iterator[Passes]:
         given = np.asarray(self._feeds[self._task.row_input(self._specs, []).name])
         for row in range(len(self._ids)):
-            yield given, self._passes(row, range(passes), active)
+            drawn = self._passes(row, range(passes), active)
+            yield given, (list_of_pass(self._task, each, given) for each in drawn) if self._is_decoded else drawn
             progress(1.0)
 
     def _passes(self, row: int, samples: range, active: bool) -> Iterator[dict[str, Array]]:

@@ -27,9 +27,10 @@ from onnxdrop.notices import Notices
 from onnxdrop.progress import Progress, no_progress
 from onnxdrop.runtime.providers import resolve_device
 from onnxdrop.signature import Array, takes_text
+from onnxdrop.tasks.common.choosing import plainest_task
 from onnxdrop.tasks.common.distributions import check_means
 from onnxdrop.tasks.common.estimate import Estimate, class_axis_of, rows_first
-from onnxdrop.tasks.common.task import Passes, Task
+from onnxdrop.tasks.common.task import OWN_OPTIONS, VALUES, Passes, Task
 
 Feeds = dict[str, Array]
 Estimates = dict[str, Estimate]
@@ -64,7 +65,8 @@ class Engine:
         self._sibling: Engine | None = None
         self._checked_rows = 0
         self.inputs, self.outputs = planner.inputs, self.prepared.outputs
-        self.tasks = {name: planner.tasks[name] for name in self.outputs}
+        whole_task = self.prepared.whole_task if self.prepared.sampled else None
+        self.tasks = {name: whole_task or planner.tasks[name] for name in self.outputs}
         self._content_ids = ContentIds(self.inputs)
         if self.device.notice:
             self.notices.add("device", self.device.notice)
@@ -184,6 +186,9 @@ class Engine:
 
     def plain(self, feeds: Feeds, count: int) -> dict[str, Array]:
         """The outputs and the taps of `count` rows, with dropout off."""
+        if self.prepared.sampled:
+            as_values = {"task": plainest_task(VALUES), "outputs": self.outputs, **dict.fromkeys(OWN_OPTIONS)}
+            return self.with_settings(replace(self.asked, **as_values)).plain(feeds, count)  # type: ignore[arg-type]
         padding = self._padding(feeds)
         return padding.outputs(self._executors.do(padding.feeds, np.arange(count), lambda run: run.plain()))
 

@@ -19,6 +19,7 @@ from onnxdrop.engine.buffered import BufferedExecutor, Scratch, is_buffered
 from onnxdrop.engine.drawing import DrawingRun
 from onnxdrop.engine.executor import Executor, MistracedError
 from onnxdrop.engine.layout import TOGETHER, Layout
+from onnxdrop.engine.listing import ListingRun
 from onnxdrop.engine.lookups import check_indices, table_sizes
 from onnxdrop.engine.planner import Planner
 from onnxdrop.engine.program import Program
@@ -87,8 +88,12 @@ class Executors:
     ) -> _T:
         """Give `work` a Run. Try again with a plan that trusts no traced size, or on a GPU with smaller batches."""
         check_indices(feeds, self._table_sizes)
-        drawn = None if self.planner.is_reduced else whole_task or self._prepared.whole_task
-        run = partial(DrawingRun, drawn, self._notices) if drawn else Run
+        task, is_drawn = whole_task or self._prepared.whole_task, not self.planner.is_reduced
+        run: Callable[..., object] = Run
+        if task and is_drawn:
+            run = partial(DrawingRun, task, self._notices, bool(self._prepared.sampled))
+        elif task and self._prepared.sampled:
+            run = partial(ListingRun, task)
 
         def attempt() -> _T:
             given = self._bucketed(feeds) if self._device.name == "cuda" else feeds
@@ -111,7 +116,7 @@ class Executors:
                     if executor.program.plan.is_tried:
                         executor = self._executor(given, "the rows of a dropout are not where a trial found them")
                         continue
-                    if drawn or not self._prepared.ragged:
+                    if is_drawn or not self._prepared.ragged:
                         raise
                     raise ModelError(f"{self._prepared.about_lists()} The run stopped because {error}") from error
 

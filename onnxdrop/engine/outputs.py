@@ -134,8 +134,8 @@ def _scores_of_classes(nodes: flow.Nodes, outputs: Sequence[str], looked_up: boo
     return {name: scores[name] for name in outputs if name in scores}
 
 
-def check_slots(nodes: flow.Nodes, outputs: Sequence[str], suggested: str | None) -> None:
-    """Refuse an output whose order or choice of items dropout can change."""
+def sorted_outputs(nodes: flow.Nodes, outputs: Sequence[str]) -> dict[str, str]:
+    """Those whose order or choice of items dropout can change, each with the node that does so."""
 
     def forgets_order(node: NodeProto) -> bool:
         return flow.is_standard(node, "Shape", "Size", "OneHot") or node.op_type.startswith(("Reduce", "Scatter"))
@@ -148,9 +148,13 @@ def check_slots(nodes: flow.Nodes, outputs: Sequence[str], suggested: str | None
             after |= dict.fromkeys(node.output, flow.describe(ranker))
         elif not forgets_order(node) and (read := [after[name] for name in flow.reads(node) if name in after]):
             after |= dict.fromkeys(node.output, read[0])
-    for name in (name for name in outputs if name in after):
+    return {name: after[name] for name in outputs if name in after}
+
+
+def check_slots(nodes: flow.Nodes, outputs: Sequence[str], suggested: str | None) -> None:
+    for name, ranker in sorted_outputs(nodes, outputs).items():
         raise ModelError(
-            f"{name!r} follows {after[name]}, so a slot of it can hold another item in each sample, and its mean "
+            f"{name!r} follows {ranker}, so a slot of it can hold another item in each sample, and its mean "
             f"would mix them. {name_or_task(suggested)} tensors whose slots keep their meaning with --outputs, such "
             "as the scores before that node."
         )

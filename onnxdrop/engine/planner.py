@@ -35,7 +35,8 @@ class Planner:
         probe = Probe(prepared, settings.threads)
         chooser = TaskChooser(self.tracer, prepared.argmaxes, settings.problem_type, probe.output)
         asked = settings.task if isinstance(settings.task, Mapping) else dict.fromkeys(prepared.outputs, settings.task)
-        self.tasks = chooser.tasks({**asked, **dict.fromkeys(settings.tapped, plainest_task(VALUES))})
+        asked = {**asked, **dict.fromkeys(settings.tapped, plainest_task(VALUES))}
+        self.tasks = prepared.sampled or chooser.tasks(asked)
         self.is_reduced = all(task.is_reduced for task in self.tasks.values())
         finder = BatchAxisFinder if self.is_reduced else RowByRowFinder
         self.finder = finder(prepared, self.tracer, self.tasks, settings.rows, probe)

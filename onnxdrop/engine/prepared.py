@@ -12,6 +12,7 @@ from onnxdrop.cells import listing
 from onnxdrop.engine.outputs import check_slots, is_weight, name_or_task, outputs_for, quoted, without_zipmap
 from onnxdrop.engine.pooling import add_pooling
 from onnxdrop.engine.settings import Settings
+from onnxdrop.engine.studying import study, with_sampled
 from onnxdrop.errors import ModelError
 from onnxdrop.graph import flow
 from onnxdrop.graph.facts import attribute, declared_shape
@@ -51,6 +52,7 @@ class PreparedModel:
         argmaxes: the tensors whose largest entry the model looks for, if only for an output that is left out, with
             the axis.
         whole_task: the task of the whole model, if one was asked for. `suggested_task` is one that it seems to need.
+        sampled: the tensors that this task samples in place of the `outputs`, if it does, with their own tasks.
         branch_nodes: they stand in for the graph's, where a call's inputs decide some If.
     """
 
@@ -66,6 +68,7 @@ class PreparedModel:
     couples_rows: bool
     argmaxes: dict[str, int]
     whole_task: Task | None
+    sampled: dict[str, Task]
     suggested_task: str | None
     notices: tuple[Notice, ...]
     branch_nodes: flow.Nodes | None = None
@@ -155,8 +158,11 @@ def prepare(model: model_io.Source, settings: Settings, least_opset: int = 0) ->
     # An output that the caller names is taken to have slots that keep their meaning.
     if settings.outputs is None and (listed is None or listed.is_reduced):
         check_slots(nodes, chosen, suggested)
+    rebuilt = switched.with_proto(_rebuilt(proto, nodes, ends))
+    whole_task = study(model, rebuilt, called, chosen, settings, notices)
+    rebuilt, sampled = with_sampled(rebuilt, whole_task)
     return PreparedModel(
-        model=switched.with_proto(_rebuilt(proto, nodes, ends)),
+        model=rebuilt,
         outputs=chosen,
         sites=sites,
         basis=basis,
@@ -167,7 +173,8 @@ def prepare(model: model_io.Source, settings: Settings, least_opset: int = 0) ->
         hidden_sites=_hides_sites(nodes, called),
         couples_rows=any(node.op_type in DYNAMIC_QUANTISERS for node in everything),
         argmaxes=argmaxes,
-        whole_task=listed.for_graph([*nodes, *called], chosen) if listed else None,
+        whole_task=whole_task,
+        sampled=sampled,
         suggested_task=suggested,
         notices=tuple(notices),
     )

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Final
 
 from onnxdrop.errors import OptionError
+from onnxdrop.graph.detectors import DetectorFacts
 from onnxdrop.options.declaring import store
 from onnxdrop.options.sampling import Sampling
 from onnxdrop.schema import PREFIX
@@ -20,12 +21,15 @@ class Settings(Sampling):
 
     Attributes:
         problem_type: what the model's config says of its task.
+        detector: what its card says of its boxes, and `classes` the number of their names.
         fixed_noise: the model's own random numbers are the same in every engine, so that two can be compared.
     """
 
     threads: int | None = None
     device: str = "cpu"
     problem_type: str | None = None
+    detector: DetectorFacts | None = None
+    classes: int | None = None
     fixed_noise: bool = False
 
     def __post_init__(self) -> None:

@@ -1,6 +1,7 @@
 """What a detector's file says about its outputs."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Final
 
 from onnxdrop.graph import flow
@@ -9,6 +10,22 @@ from onnxdrop.graph.facts import attribute
 
 NMS: Final = "NonMaxSuppression"
 _PICKS: Final = (*MOVES, "Concat", "Gather", "GatherElements", "GatherND", "Pad", "Slice", "Split")
+
+
+@dataclass(frozen=True)
+class DetectorFacts:
+    """What a model that is known to detect states besides.
+
+    Attributes:
+        is_list: it returns its best detections, and not every candidate.
+        overlap: from which its own package suppresses a box. At 1 it suppresses none.
+    """
+
+    is_list: bool = False
+    is_rotated: bool = False
+    has_poses: bool = False
+    box_format: str | None = None
+    overlap: float | None = None
 
 
 def keeps_centres(nodes: flow.Nodes, outputs: Iterable[str]) -> bool:

@@ -51,6 +51,13 @@ def usable_names(
     return None
 
 
+def card_settings(card: ModelCard, options: Options) -> dict[str, Any]:
+    """What an engine is told of it. Only the reading of a detector's outputs goes by the number of names."""
+    task = whole_task(options.sampling.task)
+    classes = len(card.class_names) if task and not task.is_reduced and card.class_names else None
+    return {"problem_type": card.problem_type, "detector": card.detector, "classes": classes}
+
+
 def within_reach(reading: Mapping[str, Any], model: Model) -> Mapping[str, Any]:
     """A worker on another machine lacks the files that came with a Hugging Face model, and fetches them by its name."""
     if not (repository := model.neighbours.repository):

@@ -28,7 +28,7 @@ from onnxdrop.notices import Notice, Notices
 from onnxdrop.options import Options
 from onnxdrop.options.declaring import changed_in
 from onnxdrop.options.sampling import AUTO
-from onnxdrop.predict.card import CARD_OPTIONS, check_vocabulary, read_card, usable_names, within_reach
+from onnxdrop.predict.card import CARD_OPTIONS, card_settings, check_vocabulary, read_card, usable_names, within_reach
 from onnxdrop.predict.resolving import Asked, resolve, with_drawn_seed
 from onnxdrop.progress import Progress, no_progress
 from onnxdrop.runtime.providers import EXACT
@@ -301,7 +301,7 @@ class Predictor:
             **vars(replace(sampling, rate=self.decided.rate) if is_open else sampling),
             threads=runtime.threads,
             device=runtime.device,
-            problem_type=self.card.problem_type,
+            **card_settings(self.card, self.options),
         )
 
     def _configured(self, task: Task | None) -> Task | None:

@@ -1,4 +1,8 @@
-"""The objects in an image. A detector's outputs have no mean, so each sample is read as boxes, which are matched."""
+"""The objects in an image.
+
+Where a head's candidates keep their places, the reducer takes the statistics of each, and their means are suppressed
+once. Where the graph sorts them, each sample is read as boxes, which are matched.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,37 +14,35 @@ from onnxdrop.batch import Batch
 from onnxdrop.cells import objects
 from onnxdrop.errors import InputError, ModelError, OptionError
 from onnxdrop.graph import flow
-from onnxdrop.graph.detectors import NMS, keeps_centres
+from onnxdrop.graph.detectors import NMS, DetectorFacts, keeps_centres
+from onnxdrop.graph.endings import PROBABILITIES
 from onnxdrop.notices import Notices
-from onnxdrop.origins import Frame, frame_of, image_inputs, implied_sizes
+from onnxdrop.origins import Frame, image_inputs, implied_sizes, size_of_image
 from onnxdrop.signature import Array, InputSpec
 from onnxdrop.tasks.common.damage import CLEAR, Evidence, lost
-from onnxdrop.tasks.common.estimate import Estimate, Floats, rows_first
+from onnxdrop.tasks.common.estimate import Estimate, rows_first
 from onnxdrop.tasks.common.findings import RowList, as_records, misfit
-from onnxdrop.tasks.common.task import Passes, Sample, Task
-from onnxdrop.tasks.detection.detector import BOX_FORMATS, CENTRES, EXPECTED, NAME, Detector, Hints, majority
+from onnxdrop.tasks.common.task import Passes, Sample, Study, Task
+from onnxdrop.tasks.detection import decoding, lists
+from onnxdrop.tasks.detection.detections import Detections, by_row
+from onnxdrop.tasks.detection.formats import BOX_FORMATS, CENTRES, Geometry
+from onnxdrop.tasks.detection.heads import Head, find_head
+from onnxdrop.tasks.detection.hints import EXPECTED, FAINT_SCORE, NAME, ROTATED, Hints, Size
 from onnxdrop.tasks.detection.matching import Detected, gather, partners
+from onnxdrop.tasks.multilabel import Multilabel
+from onnxdrop.tasks.regression import Regression
 
 _WAITING_BYTES: Final = 1 << 23
-
-
-@dataclass(frozen=True, kw_only=True)
-class Detections(Estimate):
-    """A detector's objects, each shaped [rows, objects, ...] with the likeliest first, and padded with NaN.
-
-    `mean` is the box, as x1, y1, x2, y2 in the pixels of the model's input, and `std` the spread of each. Those and
-    `probs` are over the samples that found the object, and `share` is the share of the samples that did.
-    """
-
-    share: Floats
 
 
 @dataclass(frozen=True)
 class Boxes(Task):
     """
     Attributes:
-        suppresses: the graph holds a NonMaxSuppression. `graph_format` is that of the boxes which it leaves, if known.
-        verdicts: how the outputs are read where only their values tell, for all images alike.
+        head: how its candidates are read, unless the model lists its detections. `geometry` is that of such a list.
+        is_sorted: a place of the outputs can hold another candidate in each sample.
+        is_stated: the model says what it is, so that its reading needs no notice.
+        keeps_faint: objects under the least score are listed too, for a calibration to judge.
     """
 
     name, listing, is_reduced = NAME, "objects", False
@@ -49,9 +51,12 @@ class Boxes(Task):
 
     min_score: float | None = None
     box_format: str | None = None
-    suppresses: bool = False
-    graph_format: str | None = None
-    verdicts: Mapping[str, bool] = field(default_factory=dict)
+    hints: Hints = field(default_factory=Hints)
+    head: Head | None = None
+    geometry: Geometry | None = None
+    is_sorted: bool = True
+    is_stated: bool = False
+    keeps_faint: bool = False
 
     def __post_init__(self) -> None:
         if self.box_format not in (None, *BOX_FORMATS):
@@ -59,27 +64,67 @@ class Boxes(Task):
 
     @classmethod
     def suits(cls, nodes: flow.Nodes) -> bool:
-        has_boxes = any("box" in name.lower() for node in nodes for name in node.output)
-        return has_boxes or any(flow.is_standard(node, NMS) for node in flow.nested(nodes))
+        return _suppresses(nodes) or any("box" in name.lower() for node in nodes for name in node.output)
 
     @classmethod
     def pick(cls, outputs: Sequence[InputSpec]) -> list[str]:
         """Feature maps and masks have four axes. What the others hold shows only in a run."""
-        lists = [each for each in outputs if len(each.shape or ()) < 4 or (each.shape or ())[1] == 1]
-        if not any(each.shape is None or len(each.shape) > 1 for each in lists):
+        tables = [each for each in outputs if len(each.shape or ()) < 4 or (each.shape or ())[1] == 1]
+        if not any(each.shape is None or len(each.shape) > 1 for each in tables):
             raise misfit(cls.name, EXPECTED, outputs)
-        return [each.name for each in lists]
+        return [each.name for each in tables]
 
     @classmethod
-    def for_graph(cls, nodes: flow.Nodes, outputs: Sequence[str]) -> Self:
-        return cls(suppresses=cls.suits(nodes), graph_format=CENTRES if keeps_centres(nodes, outputs) else None)
+    def for_graph(cls, study: Study, notices: Notices) -> Self:
+        task, facts = cls(**study.options), study.detector or DetectorFacts()
+        if facts.is_rotated:
+            raise ModelError(ROTATED)
+        image = task.row_input(study.inputs, study.outputs)
+        hints = Hints(
+            suppresses=_suppresses(study.nodes),
+            is_list=facts.is_list,
+            box_format=task.box_format or (CENTRES if keeps_centres(study.nodes, study.outputs) else facts.box_format),
+            min_score=task.min_score,
+            classes=study.classes,
+            overlap=facts.overlap,
+        )
+        tried = None if hints.suppresses or hints.is_list else study.trial(image)
+        head = tried and find_head(tried[1], tried[0], hints)
+        is_stated = study.detector is not None
+        task = replace(task, hints=hints, head=head, is_stated=is_stated, keeps_faint=study.is_calibrated)
+        if head and not is_stated:
+            notices.add("detector", f"{head.describe()}, from a score of {task.least:g} (--min-score).")
+        return replace(task, is_sorted=study.is_sorted or not head)
+
+    @property
+    def least(self) -> float:
+        """The score from which an object counts as found."""
+        return self.hints.least(self.head.least) if self.head else lists.least_score(self.hints)
+
+    def write_sampled(self, tape: flow.Tape, rows: str) -> dict[str, Task]:
+        if self.head is None:
+            return {}
+        decoding.write_candidates(tape, self.head, rows, self.least)
+        if self.is_sorted:
+            return dict.fromkeys((decoding.BOXES, decoding.SCORES), self)
+        return {decoding.BOXES: Regression(), decoding.SCORES: Multilabel(PROBABILITIES)}
+
+    def write_list(self, tape: flow.Tape, fields: Mapping[str, Mapping[str, str]], sides: str) -> dict[str, str]:
+        assert self.head is not None
+        boxes, scores = fields[decoding.BOXES], fields[decoding.SCORES]
+        return decoding.write_objects(tape, boxes, scores, sides, self.head, self._least_listed)
+
+    def listed(self, found: Mapping[str, Array], samples_used: Array) -> Detections:
+        std, drawn = found["std"], np.maximum(samples_used, 1)[found["row"], None]
+        fields = {name: found[name] for name in ("mean", "std", "probs", "share", "entropy", "mutual_information")}
+        fields |= {"variance": std**2, "stderr": std / np.sqrt(drawn), "score": found["confidence"]}
+        return self._detections(by_row(fields, found["row"], len(samples_used)), samples_used)
 
     def decided(self, plain_passes: Iterable[Passes]) -> Self:
-        readers = []
-        for image, passes in plain_passes:
-            readers.append(Detector(self._hints(None), _size(image)))
-            readers[-1].read(next(passes))
-        return replace(self, verdicts={**majority(readers), **self.verdicts})
+        if self.head or self.geometry:
+            return self
+        images = ((lists.read_lines(next(passes), self.hints), _size(image)) for image, passes in plain_passes)
+        return replace(self, geometry=lists.geometry_of(images, self.hints))
 
     def row_input(self, specs: Sequence[InputSpec], outputs: Sequence[str]) -> InputSpec:
         for image in image_inputs(specs):
@@ -91,15 +136,10 @@ class Boxes(Task):
         )
 
     def gather(self, rows: Iterable[Passes], samples: int, notices: Notices) -> dict[str, Estimate]:
-        images = []
-        for image, passes in rows:
-            reader = Detector(self._hints(self.verdicts), _size(image))
-            images.append(gather(_read(reader, passes)))
-            notices.merge(reader.notices)
+        images = [gather(self._detected(passes, _size(image), notices)) for image, passes in rows]
         fields: dict[str, Any] = {name: _padded([each[name] for each in images]) for name in images[0]}
         fields["probs"][fields["share"] > 0] = np.nan_to_num(fields["probs"][fields["share"] > 0])
-        used = np.full(len(images), samples, np.int64)
-        return {str(self.listing): Detections(task=self.name, row_axis=0, class_axis=2, samples_used=used, **fields)}
+        return {str(self.listing): self._detections(fields, np.full(len(images), samples, np.int64))}
 
     def aligned(self, found: Estimate, wanted: Estimate) -> dict[str, Array]:
         """The fields are NaN for an object that `found` lacks."""
@@ -120,7 +160,7 @@ class Boxes(Task):
     def compare(self, plain: Estimate, sampled: Estimate, token_mask: Array | None) -> list[Evidence]:
         before, after = rows_first(plain)["probs"], self.aligned(sampled, plain)
         best, sure = before.argmax(-1), before.max(-1)
-        kept = (after["probs"].argmax(-1) == best) & (after["probs"].max(-1) * after["share"] >= sure / 2)
+        kept = (after["probs"].argmax(-1) == best) & (after["score"] >= sure / 2)
         return [Evidence(_lost_objects, np.stack([best, sure, kept], -1))]
 
     def decode(self, fields: Mapping[str, Array], axis: int | None) -> dict[str, Array]:
@@ -136,21 +176,45 @@ class Boxes(Task):
         fields = rows_first(estimate)
         return [self._objects({name: v[at] for name, v in fields.items()}, frame) for at, frame in enumerate(frames)]
 
-    def _hints(self, verdicts: Mapping[str, bool] | None) -> Hints:
-        classes = len(self.class_names) if self.class_names else None
-        return Hints(self.suppresses, self.box_format or self.graph_format, self.min_score, classes, verdicts)
+    @property
+    def _least_listed(self) -> float:
+        # Among boxes that are matched, faint ones would take the partners of clear ones.
+        return min(self.least, FAINT_SCORE) if self.keeps_faint and not self.is_sorted else self.least
+
+    def _detections(self, fields: Mapping[str, Any], samples_used: Array) -> Detections:
+        return Detections(task=self.name, row_axis=0, class_axis=2, samples_used=samples_used, **fields)
+
+    def _detected(self, passes: Iterator[dict[str, Array]], size: Size, notices: Notices) -> list[Detected]:
+        """What each pass of one image finds."""
+        if self.head:
+            return [Detected(each["mean"], each["probs"]) for each in passes]
+        read = _read(passes, self.hints)
+        # The surveyed images may have been empty.
+        if (geometry := self.geometry or lists.geometry_of(((lines, size) for lines in read), self.hints)) is None:
+            return [Detected(np.zeros((0, 4)), lines.scores[:0]) for lines in read]
+        lists.check_geometry(read, size, geometry)
+        if not self.is_stated:
+            notices.add(
+                "detector",
+                f"{read[0].name} is read as a list of detections, as {geometry.describe()} (--box-format), from a "
+                f"score of {self.least:g} (--min-score).",
+            )
+        return [lists.detected(lines, size, geometry, self.hints) for lines in read]
 
     def _objects(self, image: Mapping[str, Array], frame: Frame | None) -> RowList:
         """From one image's statistics, which may end in padding."""
-        fields = {name: values[image["share"] > 0] for name, values in image.items() if values.ndim}
+        boxes = frame.objects(image["mean"]) if frame else image["mean"]
+        is_listed, scale = (boxes[:, 2:] > boxes[:, :2]).all(axis=1), frame.scale if frame else 1
+        fields = {name: values[is_listed] for name, values in image.items() if values.ndim}
         decided, names = self.decode(fields, None), self.class_names
         records = as_records(
-            box=frame.objects(fields["mean"]) if frame else fields["mean"],
-            box_std=fields["std"] * (frame.scale if frame else 1),
+            box=boxes[is_listed],
+            box_std=fields["std"] * scale,
+            **{"margin": fields["margin"] * scale} if "margin" in fields else {},
             prediction=decided["prediction"],
             **{"label": objects([names[at] for at in decided["prediction"]])} if names else {},
             confidence=decided["confidence"],
-            **{name: fields[name] for name in ("share", "mutual_information", "probs")},
+            **{name: fields[name] for name in ("share", "mutual_information", "probs", "score")},
         )
         of_row = {name: fields[name].max(initial=0) for name in ("entropy", "mutual_information")}
         return RowList(records, of_row | {"samples_used": image["samples_used"]})
@@ -159,22 +223,26 @@ class Boxes(Task):
 TASK = Boxes
 
 
-def _size(image: Array) -> tuple[int, int]:
+def _suppresses(nodes: flow.Nodes) -> bool:
+    return any(flow.is_standard(node, NMS) for node in flow.nested(nodes))
+
+
+def _size(image: Array) -> Size:
     if image.ndim not in (3, 4):
         raise misfit(NAME, "an image as input", {"its input": image})
-    return frame_of(image if image.ndim == 3 else image[0]).size
+    return size_of_image(image)
 
 
-def _read(reader: Detector, passes: Iterator[dict[str, Array]]) -> list[Detected]:
+def _read(passes: Iterator[dict[str, Array]], hints: Hints) -> list[lists.Lines]:
     """Each run of the model empties the caches. So passes are read several at a time, and matched at the end."""
-    found: list[Detected] = []
+    found: list[lists.Lines] = []
     waiting: list[dict[str, Array]] = []
     for outputs in passes:
         waiting.append(outputs)
         if len(waiting) * sum(each.nbytes for each in outputs.values()) > _WAITING_BYTES:
-            found += map(reader.read, waiting)
+            found += (lists.read_lines(each, hints) for each in waiting)
             waiting = []
-    return [*found, *map(reader.read, waiting)]
+    return [*found, *(lists.read_lines(each, hints) for each in waiting)]
 
 
 def _lost_objects(table: Array) -> str | None:

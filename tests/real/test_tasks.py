@@ -138,24 +138,6 @@ def test_detr_finds_what_its_processor_does(portrait):
     assert {"person", "tie"} <= {each["label"] for each in row["objects"]}
 
 
-def test_a_raw_yolo_head_keeps_its_object_under_dropout(portrait):
-    model, reading = gallery.fetch("320n.onnx"), ReadOptions(image_size=(320, 320))
-    pixels = (
-        np.float32([Image.open(portrait).resize((320, 320), Image.Resampling.BILINEAR)]).transpose(0, 3, 1, 2) / 255
-    )
-    head = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"]).run(None, {"images": pixels})[0][0]
-    x, y, width, height, *scores = head[:, head[4:].max(0).argmax()]
-    wanted = np.array([x - width / 2, y - height / 2, x + width / 2, y + height / 2]) * np.tile([512, 600], 2) / 320
-    plain = infer(model, "boxes", portrait, image_size=(320, 320))[0]["objects"][0]
-    np.testing.assert_allclose([*plain["box"], *plain["probs"]], [*wanted, *scores], atol=1e-2)
-    found = onnxdrop.infer(onnxdrop.MonteCarlo(model, task="boxes"), portrait, read_options=reading)
-    face = found.rows[0]["objects"][0]
-    assert (face["label"], face["share"]) == (plain["label"], 1)
-    np.testing.assert_allclose(face["box"], wanted, atol=10)
-    assert min(face["box_std"]) > 0
-    assert "placement for a convolutional detector" in found.notices[0]
-
-
 def test_a_raw_yolox_head_puts_its_boxes_around_letters():
     page = gallery.inputs("common_det.onnx")
     (row,) = infer(gallery.fetch("common_det.onnx"), "boxes", page)

@@ -53,6 +53,12 @@ ENDINGS = {
         "float[n, 7, 126] head",
         "both = Concat<axis = 2>(centres, chances) all = Pad(both, to_grid) head = Transpose<perm = [0, 2, 1]>(all)",
     ),
+    "sorted": (
+        "float[n, 6, 4] boxes, float[n, 6, 3] scores",
+        """last = Add(second, second) best = ReduceMax(chances, last) six = Constant<value_ints = [6]>()
+        top, order = TopK<axis = 1>(best, six)
+        boxes = GatherND<batch_dims = 1>(corners, order) scores = GatherND<batch_dims = 1>(chances, order)""",
+    ),
     "detr": (
         "float[n, 6, 4] logits, float[n, 6, 4] pred_boxes",
         "pred_boxes = Div(centres, sides) own = Add(raw, penalty) logits = Pad(own, to_nothing)",
@@ -98,3 +104,23 @@ def detector(folder, ending, batch="n"):
 def images(*greys):
     """At 0.5, a plain pass gives exactly CANDIDATES and LOGITS. At 0 it finds nothing."""
     return np.float32(greys).reshape(-1, 1, 1, 1) * np.ones((3, HEIGHT, WIDTH), np.float32)
+
+
+def constant(outputs, size=(HEIGHT, WIDTH), **metadata):
+    """A detector that returns these arrays for any image. Dropout reaches them, and moves none by a bit."""
+    make = onnx.helper.make_node
+    nodes = [make("Dropout", ["image"], ["dropped"]), make("ReduceMean", ["dropped"], ["m"], keepdims=0)]
+    nodes.append(make("Mul", ["m", "zero"], ["z"]))
+    weights, ends = [onnx.numpy_helper.from_array(np.float32(0), "zero")], []
+    for name, values in outputs.items():
+        weights.append(tensor := onnx.numpy_helper.from_array(values, f"{name}.values"))
+        nodes += [
+            make("Cast", ["z"], [f"{name}.z"], to=tensor.data_type),
+            make("Add", [tensor.name, f"{name}.z"], [name]),
+        ]
+        ends.append(onnx.helper.make_tensor_value_info(name, tensor.data_type, values.shape))
+    image = onnx.helper.make_tensor_value_info("image", 1, [1, 3, *size])
+    graph = onnx.helper.make_graph(nodes, "detector", [image], ends, weights)
+    model = onnx.helper.make_model(graph, ir_version=8, opset_imports=[onnx.helper.make_opsetid("", 15)])
+    onnx.helper.set_model_props(model, metadata)
+    return model

@@ -10,15 +10,16 @@ from scipy.special import expit
 from scipy.stats import entropy
 
 import onnxdrop
-from onnxdrop.errors import InputError, ModelError, OptionError
+from onnxdrop.errors import ModelError, OptionError
 from onnxdrop.predict.journal import Header, Journal
 from onnxdrop.predict.ray import Sampler
-from onnxdrop.tasks.detection.detector import Detector, Hints
+from onnxdrop.tasks.detection import matching
 from onnxdrop.tasks.detection.matching import Detected, gather
 from tests.predict.models import DIGIT_ROWS, DIGITS, read_rows, segmenter
-from tests.tasks.detectors import CLASSES, ENDINGS, HEIGHT, OBJECTS, WIDTH, detector, images
+from tests.tasks.detectors import CLASSES, ENDINGS, HEIGHT, OBJECTS, WIDTH, constant, detector, images
 
 SCORES = expit([2.1, 2, 0.1])
+HEADS = ("yolo", "detr")
 
 
 def objects(model, *greys, names=None, **options):
@@ -42,9 +43,10 @@ def test_at_rate_0_the_objects_are_those_of_the_plain_pass(ending, batch, tmp_pa
 
 
 @pytest.mark.parametrize("ending", ENDINGS)
-def test_every_ending_gives_the_same_spread_under_the_same_masks(ending, tmp_path):
+def test_every_ending_of_a_kind_gives_the_same_spread_under_the_same_masks(ending, tmp_path):
+    like = "yolo" if ending in HEADS else "one list"
     found, wanted = (
-        objects(detector(tmp_path, each), 0.5, 0.45, min_score=0.5, names=list("abc")) for each in (ending, "one list")
+        objects(detector(tmp_path, each), 0.5, 0.45, min_score=0.5, names=list("abc")) for each in (ending, like)
     )
     for ours, theirs in zip(found, wanted, strict=True):
         for name in ("box", "box_std", "share", "confidence"):
@@ -69,6 +71,45 @@ def test_the_statistics_are_those_of_each_object_and_not_of_each_slot(tmp_path):
     assert 0.4 < found[1]["share"] < 0.9
 
 
+def test_a_heads_statistics_are_those_of_each_candidate(tmp_path):
+    model = detector(tmp_path, "yolo")
+    inner = onnxdrop.MonteCarlo(model, 200, outputs=["corners", "chances"], task="regression")
+    drawn = {name: each.samples[:, 0] for name, each in inner.run({"image": images(0.5)}, [0], True).items()}
+    found = {each["prediction"]: each for each in objects(model, 0.5, samples=200, min_score=0.51)[0]}
+    assert sorted(found) == [0, 1, 2]
+    for at, label in enumerate(CLASSES):
+        boxes, scores = drawn["corners"][:, at], drawn["chances"][:, at].astype(float)
+        own = scores[:, label]
+        np.testing.assert_allclose(found[label]["box"], boxes.mean(0), atol=1e-3)
+        np.testing.assert_allclose(found[label]["box_std"], boxes.std(0, ddof=1), atol=1e-3)
+        np.testing.assert_allclose(found[label]["probs"], scores.mean(0), atol=1e-6)
+        assert found[label]["share"] == np.mean(own >= 0.51)
+        information = entropy([own.mean(), 1 - own.mean()]) - entropy([own, 1 - own]).mean()
+        assert found[label]["mutual_information"] == pytest.approx(information, abs=1e-6)
+    assert 0.4 < found[1]["share"] < 0.9
+
+
+def test_candidates_that_the_graph_sorts_are_matched(tmp_path):
+    found, wanted = (
+        objects(detector(tmp_path, each), 0.5, 0.45, min_score=0.5, names=list("abc"))
+        for each in ("sorted", "one list")
+    )
+    for ours, theirs in zip(found, wanted, strict=True):
+        for name in ("box", "box_std", "share", "confidence", "score"):
+            np.testing.assert_allclose(column(ours, name), column(theirs, name), atol=3e-3)
+
+
+def test_a_sample_is_compared_with_a_bounded_number_of_objects(monkeypatch):
+    generator, sizes, partners = np.random.default_rng(0), [], matching.partners
+    monkeypatch.setattr(
+        matching, "partners", lambda found, known: sizes.append(len(known.boxes)) or partners(found, known)
+    )
+    strays = (np.tile(generator.uniform(0, 1e5, (40, 2)), 2) + np.array([0, 0, 5, 5]) for _ in range(100))
+    fields = gather(Detected(np.vstack([OBJECTS, each]), np.full((43, 1), 0.5)) for each in strays)
+    assert max(sizes) == max(sizes[:10])
+    assert fields["share"].tolist() == [1] * 3 + [0.01] * 4000
+
+
 @given(st.integers(0, 2**32))
 def test_the_order_of_a_samples_list_changes_nothing(seed):
     generator = np.random.default_rng(seed)
@@ -82,71 +123,6 @@ def test_an_object_whose_class_changes_is_one_object():
     fields = gather(Detected(OBJECTS[:1].astype(float), np.eye(2)[[at % 2]]) for at in range(4))
     assert (fields["share"].tolist(), fields["probs"].tolist()) == ([1], [[0.5, 0.5]])
     assert fields["mutual_information"] == pytest.approx(np.log(2))
-
-
-def centres(boxes):
-    return np.hstack([(boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2]])
-
-
-def filled(lines, count, filler=0.0):
-    return np.float32([*lines, *np.full((count - len(lines), *np.shape(lines)[1:]), filler)])[None]
-
-
-def yolox():
-    """The three objects belong to the first cells of the finest map."""
-    given = centres(OBJECTS) / 8
-    return filled(
-        np.c_[given[:, 0] - range(3), given[:, 1], np.log(given[:, 2:]), SCORES, HOT], 126, -0.0
-    ) - np.float32(np.pad(np.ones((123, 4)), ((3, 0), (0, 4))))
-
-
-HOT, SIDES = np.eye(3)[CLASSES], np.array([WIDTH, HEIGHT] * 2)
-OUTPUTS = {
-    "YOLOv5": {"y": filled(np.c_[centres(OBJECTS), np.sqrt(SCORES), HOT * np.sqrt(SCORES)[:, None]], 378)},
-    "YOLOX": {"y": yolox()},
-    "YOLOv10": {"y": filled([*np.c_[OBJECTS, SCORES, CLASSES], [1, 1, 9, 9, 0.01, 0]], 300)},
-    "shares of the sides": {"y": filled(np.c_[centres(OBJECTS) / SIDES, HOT * SCORES[:, None]], 126).swapaxes(1, 2)},
-    "padded with -1": {"y": filled(np.c_[OBJECTS, SCORES, CLASSES], 9, -1)},
-    "padded with repeats": {"y": np.float32(np.c_[OBJECTS, SCORES, CLASSES][[0, 1, 2, 2, 2]])},
-    "OpenVINO": {"y": filled(np.c_[[0] * 3, CLASSES, SCORES, OBJECTS / SIDES], 9)[None]},
-    "MMDeploy": {"dets": filled(np.c_[OBJECTS, SCORES], 5), "labels": np.array([[*CLASSES, -1, -1]])},
-    "TensorFlow": {
-        "detection_boxes": filled((OBJECTS / SIDES)[:, [1, 0, 3, 2]], 5, 0.5) + np.float32([0, 0, 1e-7, 1e-7]),
-        "detection_classes": filled(CLASSES, 5),
-        "detection_scores": filled(SCORES, 5, 0.9),
-        "num_detections": np.float32([3]),
-    },
-    "RT-DETR": {
-        "logits": filled(np.where(HOT, np.c_[[2.1, 2, 0.1]], -9), 8, -9),
-        "pred_boxes": filled(centres(OBJECTS) / SIDES, 8, 0.5),
-    },
-    "unnamed floats": {"a": filled(OBJECTS, 4), "b": filled(CLASSES, 4), "c": filled(SCORES, 4), "d": np.float32([3])},
-    "landmarks": {
-        "landmarks": filled(np.ones((3, 10)), 3),
-        "b": filled(OBJECTS, 3),
-        "c": filled(HOT * SCORES[:, None], 3),
-    },
-    "a count": {"y": filled(np.c_[OBJECTS, SCORES, CLASSES], 9, 1), "num_dets": np.float32([[3]])},
-    "a score for each class": {"a": filled(OBJECTS, 50), "b": filled(HOT * SCORES[:, None], 50)},
-}
-
-
-@pytest.mark.parametrize("classes", [None, 3])
-@pytest.mark.parametrize("kind", OUTPUTS)
-def test_the_outputs_of_other_detectors(kind, classes):
-    boxes, scores = Detector(Hints(classes=classes), (HEIGHT, WIDTH)).read(OUTPUTS[kind])
-    np.testing.assert_allclose(boxes, OBJECTS, atol=1e-4)
-    np.testing.assert_allclose(scores.max(1), SCORES, atol=1e-6)
-    assert scores.argmax(1).tolist() == CLASSES
-
-
-def test_a_head_that_can_be_read_in_two_ways_needs_the_class_names():
-    outputs = {"y": filled(np.c_[centres(OBJECTS), SCORES, HOT], 126)}
-    with pytest.raises(ModelError, match=r"4 classes, or a box, an objectness and 3\. Give --class-names"):
-        Detector(Hints(), (HEIGHT, WIDTH)).read(outputs)
-    assert Detector(Hints(classes=3), (HEIGHT, WIDTH)).read(outputs).scores.argmax(1).tolist() == CLASSES
-    with pytest.raises(InputError, match="gives 2 names, but the detector has"):
-        Detector(Hints(classes=2), (HEIGHT, WIDTH)).read(OUTPUTS["YOLOv5"])
 
 
 def test_the_caller_can_name_the_format(tmp_path):
@@ -186,13 +162,15 @@ def test_every_way_in_and_every_format_agree(suffix, cli, tmp_path):
     np.testing.assert_allclose(boxes, [each["box"] for found in wanted for each in found], atol=1e-4)
 
 
-def test_a_batch_gives_each_image_its_own_objects(tmp_path):
-    sampler = onnxdrop.MonteCarlo(detector(tmp_path, "padded"), task="boxes")
+@pytest.mark.parametrize(("ending", "output", "shape"), [("padded", "found", (10, 6)), ("yolo", "head", (7, 126))])
+def test_a_batch_gives_each_image_its_own_objects(ending, output, shape, tmp_path, monkeypatch):
+    monkeypatch.setattr("onnxdrop.engine.listing._SAMPLE_BYTES", 1)
+    sampler = onnxdrop.MonteCarlo(detector(tmp_path, ending), task="boxes")
     together = sampler.run({"image": images(0.5, 0.3)})["objects"]
     alone = sampler.run({"image": images(0.3)})["objects"]
     np.testing.assert_array_equal(together.mean[1, : alone.share.size], alone.mean[0])
     assert together.prediction[0].tolist() in ([2, 0, 1], [0, 2, 1])
-    assert sampler.run_plain({"image": images(0.5, 0.3)})["found"].shape == (2, 10, 6)
+    assert sampler.run_plain({"image": images(0.5, 0.3)})[output].shape == (2, *shape)
 
 
 def test_lists_outlast_a_journal(tmp_path):
@@ -218,7 +196,7 @@ def test_a_model_that_is_no_detector_is_named_with_its_outputs(cli, tmp_path):
     with pytest.raises(ModelError, match=r"expects boxes .* has 'logits' \(float32 \[batch, 4, h, w\]\)"):
         onnxdrop.MonteCarlo(segmenter(tmp_path), task="boxes")
     with pytest.raises(ModelError, match=r"has 'y' \(float32 \[1, 1000\]\)"):
-        Detector(Hints(), (8, 8)).read({"y": np.ones((1, 1000), np.float32)})
+        onnxdrop.MonteCarlo(constant({"y": np.ones((1, 1000), np.float32)}), task="boxes")
 
 
 @pytest.mark.parametrize(
@@ -230,9 +208,9 @@ def test_options_that_cannot_hold(options, tmp_path):
         onnxdrop.MonteCarlo(detector(tmp_path, "yolo"), **{"task": "boxes"} | options)
 
 
-def test_a_detector_cannot_be_exported(tmp_path):
+def test_a_detector_that_sorts_cannot_be_exported(tmp_path):
     with pytest.raises(OptionError, match="cannot be exported"):
-        onnxdrop.mc_export(detector(tmp_path, "yolo"), task="boxes")
+        onnxdrop.mc_export(detector(tmp_path, "one list"), task="boxes")
 
 
 def test_dropout_that_loses_the_objects_is_reported(tmp_path):
@@ -281,43 +259,6 @@ def test_a_thin_object_that_moves_stays_one_object():
         Detected(np.array([[x, 0, x + 10, 99.0] for x in each]), np.ones((len(each), 1))) for each in shifts
     )
     assert fields["share"].tolist() == [1, 1 / 7]
-
-
-@pytest.mark.parametrize("batched", [False, True])
-@pytest.mark.parametrize("count", range(8))
-@pytest.mark.parametrize("classes", range(1, 6))
-def test_no_number_of_detections_or_classes_changes_an_outputs_role(classes, count, batched):
-    boxes, labels = np.float32(np.arange(count)[:, None] * 10 + [0, 0, 9, 8]), np.arange(count) % classes
-    best = np.float32(0.9 - np.arange(count) / 100)
-    probs = np.where(np.eye(classes)[labels], best[:, None], (1 - best[:, None]) / max(classes - 1, 1)).astype("f")
-    for outputs in (
-        {"conf": best, "dets": boxes, "labels": labels},
-        {"0": boxes, "1": np.float32(labels), "2": best},
-        {"boxes": boxes, "probs": probs, "labels": labels},
-        {"scores": probs, "dets": boxes},
-        {"y": np.float32(np.c_[boxes, best, labels, -np.ones((count, 32))])},
-    ):
-        given = {name: values[None] if batched else values for name, values in outputs.items()}
-        found = Detector(Hints(suppresses=True), (HEIGHT, WIDTH)).read(given)
-        np.testing.assert_allclose(found.boxes, boxes)
-        np.testing.assert_allclose(found.scores.max(1), best)
-        assert found.scores.argmax(1).tolist() == labels.tolist()
-
-
-@pytest.mark.parametrize("background", [False, True])
-def test_the_candidates_of_one_class_are_suppressed(background):
-    scores = np.float32([[0.9], [0.7], [0.6], [0.8], [0.01], [0.01], [0.01], [0.01]])
-    outputs = {
-        "boxes": filled([*OBJECTS, OBJECTS[0] + 1], 8),
-        "scores": np.c_[1 - scores, scores] if background else scores,
-    }
-    found = Detector(Hints(classes=1), (HEIGHT, WIDTH)).read(outputs | {"scores": outputs["scores"][None]})
-    np.testing.assert_allclose(np.c_[found.boxes, found.scores], np.c_[OBJECTS, scores[:3]])
-
-
-def test_a_name_too_few_is_no_objectness():
-    with pytest.raises(InputError, match="gives 2 names, but the detector has 3"):
-        Detector(Hints(classes=2), (HEIGHT, WIDTH)).read(OUTPUTS["shares of the sides"])
 
 
 @pytest.mark.real

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Final, Self
+from typing import Any, ClassVar, Final, NamedTuple, Self
 
 from onnxdrop.batch import Batch
+from onnxdrop.graph.detectors import DetectorFacts
 from onnxdrop.graph.flow import Nodes, Tape
 from onnxdrop.notices import Notices
 from onnxdrop.schema import Reading
@@ -23,6 +24,29 @@ OWN_OPTIONS: Final = ("min_score", "box_format")
 Sample = Callable[[dict[str, Array], Array, bool], dict[str, Estimate]]
 # A row's input, and the model's outputs in each of its passes.
 Passes = tuple[Array, Iterator[dict[str, Array]]]
+# The height and width of a made-up image, and the outputs of a plain pass on it.
+Tried = tuple[tuple[int, int], dict[str, Array]]
+
+
+class Study(NamedTuple):
+    """What a task of the whole model can learn of it before any row.
+
+    Attributes:
+        options: those of OWN_OPTIONS that were given.
+        classes: the number of class names, and `detector` what the model's card states.
+        is_sorted: dropout can change the order or the choice of the items in some output.
+        trial: runs the model, given the input that takes its image. None if that fails.
+    """
+
+    nodes: Nodes
+    inputs: Sequence[InputSpec]
+    outputs: Sequence[str]
+    options: Mapping[str, Any]
+    classes: int | None
+    detector: DetectorFacts | None
+    is_sorted: bool
+    is_calibrated: bool
+    trial: Callable[[InputSpec], Tried | None]
 
 
 @dataclass(frozen=True)
@@ -80,7 +104,7 @@ class Task:
         return [each.name for each in outputs]
 
     @classmethod
-    def for_graph(cls, nodes: Nodes, outputs: Sequence[str]) -> Self:
+    def for_graph(cls, study: Study, notices: Notices) -> Self:
         """A task of the whole model, with what the graph says about its outputs."""
         return cls()
 
@@ -105,6 +129,24 @@ class Task:
 
     def row_input(self, specs: Sequence[InputSpec], outputs: Sequence[str]) -> InputSpec:
         """For a task that is not reduced: the input of which each row runs by itself."""
+        raise NotImplementedError
+
+    def write_sampled(self, tape: Tape, rows: str) -> "dict[str, Task]":
+        """For such a task: tensors to sample in place of the outputs, if it has any, each with its own task.
+
+        `rows` holds their number, shaped [1].
+        """
+        return {}
+
+    def write_list(self, tape: Tape, fields: Mapping[str, Mapping[str, str]], sides: str) -> dict[str, str]:
+        """From those tensors' statistics: the fields of the entries of all rows' lists, and each one's `row`.
+
+        `sides` holds the width and the height of the input.
+        """
+        raise NotImplementedError
+
+    def listed(self, found: Mapping[str, Array], samples_used: Array) -> Estimate:
+        """What `write_list` gave, by row."""
         raise NotImplementedError
 
     def gather(self, rows: Iterable[Passes], samples: int, notices: Notices) -> dict[str, Estimate]:

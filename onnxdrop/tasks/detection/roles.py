@@ -8,6 +8,8 @@ import re
 from collections.abc import Mapping
 from typing import Final, NamedTuple
 
+import numpy as np
+
 from onnxdrop.signature import Array
 
 _COUNT, _LABEL, _SCORE, _BOX, _OTHER = (
@@ -75,3 +77,17 @@ def roles_of(outputs: Mapping[str, Array]) -> Roles | None:
 
 def are_scores(values: Array) -> bool:
     return bool(values.min(initial=0) >= -_ROUNDING and values.max(initial=0) <= 1 + _ROUNDING)
+
+
+def background_of(scores: Array) -> int | None:
+    """Of [candidates, classes]. What a softmax leaves over must go to a background, which comes first or last."""
+    if scores.shape[1] < 2 or not np.allclose(scores.sum(axis=1), 1, atol=1e-2):
+        return None
+    return 0 if scores[:, 0].sum() >= scores[:, -1].sum() else scores.shape[1] - 1
+
+
+def table_of(values: Array) -> Array:
+    """Without the leading axes of size 1 that a batch adds."""
+    while values.ndim > 2 and len(values) == 1:
+        values = values[0]
+    return values

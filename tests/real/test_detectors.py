@@ -1,0 +1,68 @@
+"""Published detectors, with no flags, beside their own packages."""
+
+import numpy as np
+import pytest
+from matplotlib import cbook
+from PIL import Image, ImageDraw, ImageFont
+
+import onnxdrop
+from onnxdrop.tasks.detection.matching import overlaps
+from tests import detector_packages, gallery
+
+
+def saved(folder, images):
+    paths = [folder / f"{at}.png" for at in range(len(images))]
+    for path, image in zip(paths, images, strict=True):
+        image.save(path)
+    return paths
+
+
+@pytest.fixture
+def portraits(tmp_path):
+    """Wide, tall and square, and both smaller and larger than the model's input."""
+    with cbook.get_sample_data("grace_hopper.jpg") as file:
+        photo = Image.open(file).convert("RGB")
+    cuts = [photo.crop(box) for box in ((0, 60, 512, 381), (131, 0, 400, 600), (0, 0, 512, 512))]
+    return saved(tmp_path, [*cuts, cuts[0].resize((1733, 1087)), cuts[1].resize((97, 216))])
+
+
+@pytest.fixture
+def pages(tmp_path):
+    images = [Image.new("RGB", size, (230, 220, 160)) for size in ((1300, 500), (450, 1100), (900, 900))]
+    for image in images:
+        for at, letter in enumerate("AK4B"):
+            place = np.multiply(image.size, 0.05 + 0.18 * at).tolist()
+            ImageDraw.Draw(image).text(place, letter, (160, 20, 60 * at), ImageFont.load_default(190))
+    return saved(tmp_path, images)
+
+
+def table(row, *fields):
+    return np.column_stack([[each[name] for each in row["objects"]] for name in fields])
+
+
+def test_a_yolov8_finds_what_ultralytics_does(portraits, tmp_path):
+    model = gallery.fetch("320n.onnx")
+    rows = onnxdrop.infer(model, portraits, rate=0, samples=2).rows
+    for row, wanted in zip(rows, detector_packages.ultralytics(model, portraits, tmp_path), strict=True):
+        found = table(row, "box", "confidence", "prediction")
+        assert found.shape == wanted.shape
+        assert overlaps(found[:, :4], wanted[:, :4]).diagonal().min() > 0.95
+        np.testing.assert_allclose(found[:, 4:], wanted[:, 4:], atol=0.02)
+
+
+def test_a_yolox_finds_what_its_package_does(pages, tmp_path):
+    rows = onnxdrop.infer(gallery.fetch("common_det.onnx"), pages, rate=0, samples=2, min_score=0.1).rows
+    for row, wanted in zip(rows, detector_packages.ddddocr(pages, tmp_path), strict=True):
+        assert len(row["objects"]) == len(wanted) >= 2
+        assert overlaps(table(row, "box"), wanted).max(axis=0).min() > 0.95
+
+
+def test_dropout_does_not_raise_a_faces_confidence(portraits):
+    model = gallery.fetch("320n.onnx")
+    sampled, plain = onnxdrop.infer(model, portraits[:3]), onnxdrop.infer(model, portraits[:3], rate=0, samples=2)
+    assert {each.code for each in sampled.notices} <= {"sites"}
+    for ours, theirs in zip(sampled.rows, plain.rows, strict=True):
+        face, wanted = ours["objects"][0], theirs["objects"][0]
+        assert wanted["confidence"] - 0.15 < face["confidence"] < wanted["confidence"] + 0.03
+        np.testing.assert_allclose(face["box"], wanted["box"], atol=10)
+        assert min(face["box_std"]) > 0
