@@ -21,7 +21,7 @@ def card_of(model: Model) -> ModelCard:
     if not model.neighbours.folders or is_among_strangers(model):
         return ModelCard()
     config = config_of(model)
-    architecture = str((config.get("architectures") or [""])[:1])
+    architecture = str(config.get("architectures"))
     names = timm_names(config) if is_timm(config) else as_names(config.get("id2label"))
     reading = _text_reading(model, config, architecture, names) | _image_reading(model, config)
     if "ForObjectDetection" in architecture:
@@ -74,6 +74,8 @@ def _image_reading(model: Model, config: dict[str, Any]) -> dict[str, Any]:
     neighbours, inputs = model.neighbours, evidence.picture_inputs(model.source)
     if not inputs:
         return {}
+    if is_timm(config):
+        return {"preprocessor": str(neighbours.find("config.json"))}
     is_own = model.path is not None and base_name(model.path.name) == "model"
     if not (config or is_own or any(value.name == "pixel_values" for value in inputs)):
         return {}

@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 
 from onnxdrop import limits
+from onnxdrop.card.config import is_timm
 from onnxdrop.cells import split
 from onnxdrop.data.feed import Context, reading
 from onnxdrop.data.hub import find_file, load_config
 from onnxdrop.data.remembering import check_steps
+from onnxdrop.data.timm import timm_steps
 from onnxdrop.errors import InputError
 from onnxdrop.options.reading import CENTRED, IMAGE, SCALING, UNPADDED, ReadOptions
 from onnxdrop.signature import Array
@@ -57,6 +59,7 @@ class Preprocessing:
     Attributes:
         size: resize to exactly this.
         shortest: or resize the shorter side to this, while the longer stays within `longest`.
+        rounds_margin: half a pixel before a crop goes to the even number, as in torchvision, and not down.
         pad: CENTRED or TOP_LEFT, where the image lies. It keeps its shape, as large as fits `size`, and the rest is the
             grey `fill`. It is then resized bilinearly with no antialiasing, as OpenCV does for a detector's training.
         stride: with `pad`, each side is padded only until it lacks a multiple of this to `size`.
@@ -67,6 +70,7 @@ class Preprocessing:
     longest: int | None = None
     resample: int = _BILINEAR
     crop: Size | None = None
+    rounds_margin: bool = False
     scale: float = 1 / 255
     mean: Sequence[float] = (0.0,)
     std: Sequence[float] = (1.0,)
@@ -105,7 +109,8 @@ class Preprocessing:
             top, left = (down // 2, across // 2) if self.pad == CENTRED else (0, 0)
             return (height, width), (-left, -top, width + across - left, height + down - top)
         rows, columns = self.crop or (height, width)
-        top, left = (height - rows) // 2, (width - columns) // 2
+        half: Any = round if self.rounds_margin else math.floor
+        top, left = half((height - rows) / 2), half((width - columns) / 2)
         return (height, width), (left, top, left + columns, top + rows)
 
     def seen(self, height: int, width: int) -> tuple[float, float, float, float]:
@@ -175,7 +180,7 @@ def _padded(image: Any, size: Size, box: tuple[int, int, int, int], fill: int) -
 
 def make_recipe(model_size: Size | None, scaled: bool, options: ReadOptions) -> Preprocessing:
     """The config's steps, overridden by the options. `scaled` is false for a model that takes bytes."""
-    recipe = _from_config(options.preprocessor) if options.preprocessor else Preprocessing(size=model_size)
+    recipe = _from_config(options.preprocessor, model_size) if options.preprocessor else Preprocessing(size=model_size)
     size = options.image_size or model_size or recipe.crop or recipe.size
     if options.image_resize:
         crop = size or (options.image_resize, options.image_resize)
@@ -227,17 +232,42 @@ def _states_scaling(options: ReadOptions) -> bool:
     return is_assumed or bool(options.preprocessor) or any(getattr(options, name) is not None for name in SCALING)
 
 
-def _from_config(place: str) -> Preprocessing:
+def can_follow(place: str) -> bool:
+    """Whether onnxdrop knows the steps in this config."""
+    try:
+        return bool(_from_config(place, None))
+    except InputError:
+        return False
+
+
+def _config_file(place: str) -> Path:
+    if Path(place).is_file():
+        return Path(place)
     # From version 5, transformers saves a processor's steps as one member of another file.
-    path = Path(place) if Path(place).is_file() else find_file(place, "processor_config.json", "image", needed=False)
-    if path is None or not (Path(place).is_file() or "image_processor" in load_config(path)):
-        path = find_file(place, "preprocessor_config.json", "image")
-    if path is None:
-        raise InputError(
-            f"found no preprocessor_config.json in {place}. Check the name and the connection, "
-            "or give --image-size, --image-mean and --image-std."
-        )
+    path = find_file(place, "processor_config.json", "image", needed=False)
+    if path and "image_processor" in load_config(path):
+        return path
+    if path := find_file(place, "preprocessor_config.json", "image", needed=False):
+        return path
+    if (path := find_file(place, "config.json", "image")) and is_timm(load_config(path)):
+        return path
+    raise InputError(
+        f"found no preprocessor_config.json in {place}. Check the name and the connection, "
+        "or give --image-size, --image-mean and --image-std."
+    )
+
+
+def _from_config(place: str, model_size: Size | None) -> Preprocessing:
+    path = _config_file(place)
     stored = load_config(path)
+    with reading(path, "an image processor's config"):
+        recipe = Preprocessing(**timm_steps(stored, model_size)) if is_timm(stored) else _of_transformers(stored, path)
+        if not all(map(math.isfinite, (recipe.scale, *recipe.mean, *recipe.std))) or min(recipe.std) <= 0:
+            raise ValueError("its scale, mean and std must be finite, and its std positive")
+    return recipe
+
+
+def _of_transformers(stored: dict[str, Any], path: Path) -> Preprocessing:
     stored = inner if isinstance(inner := stored.get("image_processor"), dict) else stored
     given = {key: value for key, value in stored.items() if value is not None}
     kind = str(given.get("image_processor_type") or given.get("feature_extractor_type") or "ViT")
@@ -258,20 +288,17 @@ def _from_config(place: str) -> Preprocessing:
         )
     assumed = _FAMILIES[family]
     config = {"image_mean": 0.5, "image_std": 0.5, **assumed, **given}
-    with reading(path, "an image processor's config"):
-        recipe = Preprocessing(
-            **(_resizing(config) if config.get("do_resize", True) else {}),
-            resample=int(config.get("resample", _BILINEAR)),
-            scale=float(config.get("rescale_factor", 1 / 255)) if config.get("do_rescale", True) else 1.0,
-            bgr=bool(config.get("do_flip_channel_order")),
-        )
-        if config.get("do_center_crop"):
-            recipe = dataclasses.replace(recipe, crop=_size(config["crop_size"]))
-        if config.get("do_normalize", True):
-            mean, std = (tuple(map(float, np.ravel(config[key]))) for key in ("image_mean", "image_std"))
-            recipe = dataclasses.replace(recipe, mean=mean, std=std)
-        if not all(map(math.isfinite, (recipe.scale, *recipe.mean, *recipe.std))) or min(recipe.std) <= 0:
-            raise ValueError("its scale, mean and std must be finite, and its std positive")
+    recipe = Preprocessing(
+        **(_resizing(config) if config.get("do_resize", True) else {}),
+        resample=int(config.get("resample", _BILINEAR)),
+        scale=float(config.get("rescale_factor", 1 / 255)) if config.get("do_rescale", True) else 1.0,
+        bgr=bool(config.get("do_flip_channel_order")),
+    )
+    if config.get("do_center_crop"):
+        recipe = dataclasses.replace(recipe, crop=_size(config["crop_size"]))
+    if config.get("do_normalize", True):
+        mean, std = (tuple(map(float, np.ravel(config[key]))) for key in ("image_mean", "image_std"))
+        recipe = dataclasses.replace(recipe, mean=mean, std=std)
     return recipe
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from onnxdrop.data.feed import Context
 from onnxdrop.errors import InputError
 from onnxdrop.options.declaring import flag_of
-from onnxdrop.options.reading import IMAGE, PATH_OPTIONS, TEXT, ReadOptions, Remembered
+from onnxdrop.options.reading import IMAGE, PATH_OPTIONS, SCALING, TEXT, ReadOptions, Remembered
 
 
 def how_read(context: Context) -> Remembered:
@@ -50,6 +50,10 @@ def check_steps(context: Context, names: Collection[str], describe: Callable[[Re
     context.steps = lambda: digest(options)
     if before is None:
         return
+    place = next(filter(None, (getattr(options, name) for name in PATH_OPTIONS if name in names)), "onnxdrop")
+    if before.steps and before.options.keys().isdisjoint((*PATH_OPTIONS, *SCALING)):
+        # Its steps were those of the files beside the model.
+        names = [name for name in names if name not in PATH_OPTIONS]
     then = dataclasses.replace(
         options, **{name: before.options.get(name, getattr(ReadOptions, name)) for name in names}
     )
@@ -63,7 +67,6 @@ def check_steps(context: Context, names: Collection[str], describe: Callable[[Re
     parts = zip(expected.split("-"), digest(options).split("-"), strict=False) if expected else ()
     if is_other_white or any(old != new for old, new in parts):
         if not changed:
-            place = next(filter(None, (getattr(options, name) for name in PATH_OPTIONS if name in names)), "onnxdrop")
             raise InputError(
                 f"the calibration was made on rows that were read otherwise than {place} reads these. Give the "
                 "--tokenizer or --preprocessor that it was made with, or calibrate again."

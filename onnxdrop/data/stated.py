@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Final
 
+from onnxdrop.data.preprocess import can_follow
 from onnxdrop.data.remembering import inherited
 from onnxdrop.data.tables.table import Table
 from onnxdrop.options.reading import IMAGE, SCALING, ReadOptions
@@ -20,6 +21,8 @@ def unopposed(stated: Mapping[str, Any], options: ReadOptions) -> dict[str, Any]
     if not given.isdisjoint(SCALING):
         # A mean and a std hold for one scale. They are also the way round a processor that onnxdrop does not know.
         overridden.update(SCALING)
+        if "preprocessor" in stated and not can_follow(stated["preprocessor"]):
+            overridden.add("preprocessor")
     if not given.isdisjoint(("image_size", "image_pad")):
         overridden.add("image_resize")
     return {name: value for name, value in stated.items() if name not in overridden}

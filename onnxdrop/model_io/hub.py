@@ -40,9 +40,10 @@ def fetch(repository: str, file: str | None) -> Path:
 
 
 def fetch_beside(repository: str, model: Path, name: str) -> None:
-    """A file of the model's external data."""
-    if not os.path.exists(model.parent / name) and (snapshot := snapshot_of(model)):
-        download(repository, (model.parent / name).relative_to(snapshot).as_posix(), snapshot.name)
+    """A file of the model's external data. One that lies outside its folder is left for the loader to refuse."""
+    path, snapshot = Path(os.path.normpath(model.parent / name)), snapshot_of(model)
+    if snapshot and path.is_relative_to(model.parent) and not os.path.exists(path):
+        download(repository, path.relative_to(snapshot).as_posix(), snapshot.name)
 
 
 def download(repository: str, name: str, revision: str | None = None) -> Path:

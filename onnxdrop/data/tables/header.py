@@ -19,7 +19,9 @@ TITLE_LINES = 6
 _LEAST_SCALE = 8
 # The codes of the notices that a first line was taken as data, or as a header, though it could be the other.
 FIRST_LINE, COUNTING_HEADER = "first-line", "counting-header"
-USUAL_NAMES = re.compile(rf"{TEXT_NAMES.pattern}|(question|label|class|category|target|name|truth|id|y)s?\d?")
+USUAL_NAMES = re.compile(
+    rf"{TEXT_NAMES.pattern}|query|premise|(question|label|class|category|target|name|truth|id|y)s?\d?"
+)
 
 # The line on which a record starts, and its cells.
 Record = tuple[int, list[str]]
