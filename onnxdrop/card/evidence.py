@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from onnx import ModelProto, TensorProto, ValueInfoProto
 
+from onnxdrop.card.classes import class_labels
 from onnxdrop.graph.facts import declared_shape
 from onnxdrop.model_io import external
 
@@ -46,6 +47,6 @@ def has_classes(proto: ModelProto, count: int, among: Collection[str] | None = N
             return True
         # In [rows, tokens, 768], the open axis is not that of the classes.
         is_open = not any(isinstance(size, int) and size > 1 for size in sizes)
-        if is_open and not wanted.isdisjoint(weight_lengths(proto)):
+        if is_open and not wanted.isdisjoint({*weight_lengths(proto), len(class_labels(proto.graph) or ())} - {0}):
             return True
     return False

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Final
 
 from onnxdrop.graph.detectors import DetectorFacts
+from onnxdrop.signature import Feature
 
 # The output holds the scores of classes, and the graph says whether for rows or pixels, and how they are squashed.
 CLASS_SCORES: Final = "class_scores"
@@ -19,6 +20,7 @@ class ModelCard:
     Attributes:
         task: the name of a task of the whole model, which answers with a list.
         problem_type: what its outputs hold: the value of that name in a config of transformers, or CLASS_SCORES.
+        features: by input, what the graph does with each column of a table.
         reading: the reading options that its inputs need.
     """
 
@@ -26,6 +28,7 @@ class ModelCard:
     task: str | None = None
     problem_type: str | None = None
     detector: DetectorFacts | None = None
+    features: Mapping[str, tuple[Feature, ...]] = field(default_factory=dict)
     reading: Mapping[str, Any] = field(default_factory=dict)
 
     def over(self, other: "ModelCard") -> "ModelCard":

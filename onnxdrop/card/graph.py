@@ -6,13 +6,16 @@ from dataclasses import replace
 from onnx import ModelProto, helper
 
 from onnxdrop.card import detectors, evidence
+from onnxdrop.card.classes import class_labels
 from onnxdrop.card.facts import ModelCard
+from onnxdrop.card.features import features_of
 from onnxdrop.graph import flow
 from onnxdrop.model_io import Model
 
 
 def card_of(model: Model) -> ModelCard:
-    card = detectors.card_of_layers(model)
+    graph = model.proto.graph
+    card = detectors.card_of_layers(model).over(ModelCard(class_names=class_labels(graph), features=features_of(graph)))
     return replace(card, reading={**card.reading, "image_scale": 1.0}) if _scales_pixels(model) else card
 
 

@@ -15,21 +15,19 @@ from onnxdrop.signature import Array, Feature, InputSpec, is_float, takes_text
 
 # Names a cell by its row and its column in a block, for a message.
 Place = Callable[[int, int], str]
-# Gives a text as `float` reads it, or None if it is no number.
-Spell = Callable[[str], str | None]
 
 
 class FeatureMatcher:
-    """For one input that has `features`.
+    """For one input that has `features`. `decimal` is the mark of its table, if that is known.
 
     Attributes:
         takes_gaps: by column.
     """
 
-    def __init__(self, spec: InputSpec, spell: Spell = plain_number) -> None:
+    def __init__(self, spec: InputSpec, decimal: str | None = None) -> None:
         self._spec = spec
         self.takes_gaps = np.array([each.missing is not None for each in spec.features])
-        self._texts = [_Categories(each, spell) for each in spec.features] if takes_text(spec) else []
+        self._texts = [_Categories(each, decimal) for each in spec.features] if takes_text(spec) else []
         self._strict = [at for at, each in enumerate(spec.features) if each.refuses_others]
 
     def matched(self, block: Array, place: Place) -> Array:
@@ -70,14 +68,14 @@ class FeatureMatcher:
 class _Categories:
     """Those of a column of texts. A cell that is none of them exactly may be one but for its spaces or its type."""
 
-    def __init__(self, feature: Feature, spell: Spell) -> None:
-        self._feature, self._spell = feature, spell
+    def __init__(self, feature: Feature, decimal: str | None) -> None:
+        self._feature, self._marks = feature, decimal or ".,"
         self._missing = None if feature.missing is None else str(feature.missing)
         known = [*map(str, feature.categories), *([] if self._missing is None else [self._missing])]
         self._exact = {each: each for each in known}
         self._alike: dict[object, list[str]] = {}
         for each in self._exact:
-            for key in _keys(each, plain_number):
+            for key in _keys(each, "."):
                 self._alike.setdefault(key, []).append(each)
 
     def match(self, cells: list[object]) -> list[str | None]:
@@ -91,7 +89,7 @@ class _Categories:
             return self._missing if self._missing is not None or self._feature.refuses_others else ""
         if text in self._exact:
             return text
-        for key in _keys(text, self._spell):
+        for key in _keys(text, self._marks):
             if alike := self._alike.get(key):
                 return alike[0] if len(alike) == 1 else None
         if self._missing is not None and is_gap(text):
@@ -103,11 +101,11 @@ def _text_or_gap(cell: object) -> str | None:
     return None if cell is None or (isinstance(cell, float | np.floating) and cell != cell) else as_text(cell)
 
 
-def _keys(text: str, spell: Spell) -> list[object]:
+def _keys(text: str, marks: str) -> list[object]:
     """What a text has in common with its other spellings: its words, and its value as a number or a truth."""
     keys: list[object] = [" ".join(unicodedata.normalize("NFC", text).split())]
     with contextlib.suppress(ArithmeticError), np.errstate(all="ignore"):
-        number = Decimal(spell(text) or "")
+        number = Decimal(plain_number(text, marks[0]) or plain_number(text, marks[-1]) or "")
         keys.append(number if number == number.to_integral_value() else float(np.float32(number)))
     return keys
 

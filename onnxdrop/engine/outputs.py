@@ -7,6 +7,7 @@ from typing import Final
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from onnxdrop import schema
+from onnxdrop.card.classes import class_labels
 from onnxdrop.engine.pooling import POOLED
 from onnxdrop.engine.settings import Settings
 from onnxdrop.errors import ModelError, OptionError
@@ -91,7 +92,9 @@ def _choose_outputs(
             "Export it with its logits or scores as an output, or name that tensor with --outputs."
         )
     if asked is None:
-        if skipped := [name for name in names if name not in floats]:
+        # The label that scikit-learn's exports return beside their scores comes back as the results' own.
+        labels = {"label", "output_label"} if class_labels(proto.graph) else set()
+        if skipped := [name for name in names if name not in {*floats, *labels}]:
             notices.add("no-statistics", f"no statistics for {quoted(skipped)}: only float tensors have them.")
         return _main_outputs(nodes, floats)
     if not asked or not set(asked) <= set(floats):

@@ -61,7 +61,9 @@ def _infer_command(predictor: Predictor, record: Record[Fit], model: object) -> 
 def _decision(predictor: Predictor) -> dict[str, Any]:
     names, record = predictor.card.class_names, predictor.calibration
     options = changed_in(dataclasses.replace(predictor.options.decision, class_names=None))
-    options["class_names"] = names.source if isinstance(names, ClassNames) else names
+    # The names that the model states need no flag.
+    if predictor.options.decision.class_names is not None or (record and record.class_names):
+        options["class_names"] = names.source if isinstance(names, ClassNames) else names
     # A user who left novelty out of one file wants it out of the next. One with no reference had no such choice.
     if record and record.reference and record.novelty is None:
         options["novelty"] = False

@@ -12,6 +12,7 @@ from onnxdrop.calibration.examples import Examples, label_column, open_unlabelle
 from onnxdrop.calibration.observing import Observed, observe, with_taps
 from onnxdrop.calibration.problem import STATISTICS, Problem, load_problem, with_output
 from onnxdrop.calibration.recipe import check_recipe, find_features
+from onnxdrop.data.label_tables import in_rows_order
 from onnxdrop.data.opening import Inputs, PathLike
 from onnxdrop.errors import InputError, OptionError
 from onnxdrop.evaluation import dense
@@ -78,8 +79,9 @@ def evaluate(
     predictor, notices = Predictor(model, with_output(options, output), record_of(calibration)), Notices()
     grouped = _keeping(predictor, by, inputs)
     problem = load_problem(predictor, inputs, labels, notices, **grouped)
+    predictor = problem.named(predictor)
     _check(predictor, problem, has_ood=ood is not None)
-    cells = _groups_of(by, problem)
+    cells = _groups_of(in_rows_order(by, problem.examples.wanted(), notices, "the groups"), problem)
     unknown = None if ood is None else open_unlabelled(predictor, ood, label_column(labels, inputs), grouped)
 
     try:

@@ -50,7 +50,8 @@ class MonteCarlo:
     def __init__(self, model: model_io.Source, **options: Any) -> None:
         self.predictor = Predictor(model, options)
         engine = self.predictor.engine
-        self.inputs, self.outputs, self.couples_rows = engine.inputs, engine.outputs, engine.prepared.couples_rows
+        self.inputs = self.predictor.inputs
+        self.outputs, self.couples_rows = engine.outputs, engine.prepared.couples_rows
         self.tasks = {name: task.name for name, task in engine.tasks.items()}
         self._surveyed_rows = 0
         self._calls_to_survey = _SURVEYED_CALLS if survey.has_questions(self.predictor) else 0

@@ -191,6 +191,15 @@ class Predictor:
         found.engine = Engine(self.model, found._settings())
         return found
 
+    @cached_property
+    def inputs(self) -> list[InputSpec]:
+        """The engine's, with what the model states of their columns."""
+        stated = self.card.features
+        return [
+            replace(spec, features=stated.get(spec.name, ())) if spec.row_axis == 0 else spec
+            for spec in self.engine.inputs
+        ]
+
     @property
     def notices(self) -> Notices:
         """A run can add to them."""
@@ -226,7 +235,7 @@ class Predictor:
             raise InputError(f"the task {task.name} answers in the text's own words. Give texts, and --tokenizer.")
         source = Source(
             inputs,
-            self.engine.inputs,
+            self.inputs,
             replace(reading, **changes),
             texts=texts,
             tokenizers=self._tokenizers,
@@ -245,7 +254,7 @@ class Predictor:
 
     def are_arrays(self, columns: Mapping[str, Any]) -> bool:
         """Whether these are the model's own inputs."""
-        return holds_arrays(columns, self.engine.inputs, self.options.reading, self.card.reading)
+        return holds_arrays(columns, self.inputs, self.options.reading, self.card.reading)
 
     @property
     def expects_texts(self) -> bool:

@@ -140,6 +140,8 @@ def test_frames_are_joined_by_their_indexes_or_their_ids():
     assert accuracy(MODEL, frame, pd.Series(truth)) == 1
     labels = pl.DataFrame({"id": list(series.index), "label": series.to_numpy()})
     assert accuracy(MODEL, pl.from_pandas(frame.reset_index(names="id")), labels, id_column="id") == 1
+    groups = onnxdrop.evaluate(MODEL, frame[:81], series, by=series.map({0: "even", 1: "odd"})).groups
+    assert (groups["even"].rows, groups["odd"].rows) == (41, 40)
     with pytest.raises(InputError, match="1 of the 90 rows has no label in the labels"):
         accuracy(MODEL, frame, series[1:])
 

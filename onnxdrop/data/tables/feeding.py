@@ -159,7 +159,7 @@ def _converters(table: Table, inputs: list[Fed], numbers: NumberReader) -> list[
         if len(columns) == 1 and holds_lists(table, columns[0]):
             converters.append(partial(_nested, table, columns[0], spec))
         elif takes_text(spec):
-            converters.append(_string_converter(table, columns, spec, numbers))
+            converters.append(_string_converter(table, columns, spec))
         else:
             numeric.setdefault(spec.dtype.kind in "iu", []).append((spec, columns))
     return [_number_converter(table, group, numbers, exact) for exact, group in numeric.items()] + converters
@@ -179,8 +179,8 @@ def _place(table: Table, cells: Cells, columns: list[int], row: int, at: int) ->
     return table.place(cells, row, columns[at])
 
 
-def _string_converter(table: Table, columns: list[int], spec: InputSpec, numbers: NumberReader) -> Converter:
-    shape, matcher = _row_shape(table, columns, spec), FeatureMatcher(spec, numbers.spell)
+def _string_converter(table: Table, columns: list[int], spec: InputSpec) -> Converter:
+    shape, matcher = _row_shape(table, columns, spec), FeatureMatcher(spec, table.decimal)
 
     def convert(cells: Cells) -> Chunk:
         block = cells.take(columns)
