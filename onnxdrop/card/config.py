@@ -41,7 +41,8 @@ def _fits(config: dict[str, Any], proto: ModelProto) -> bool:
     if isinstance(width, int) and width not in lengths:
         return False
     vocabulary = config.get("vocab_size")
-    if isinstance(vocabulary, int):
+    # BEiT's vocabulary is one of image patches, which only its pretraining has.
+    if isinstance(vocabulary, int) and "num_channels" not in config:
         # The encoder of a speech or an image model is a file of its own, with no vocabulary.
         is_part = config.get("is_encoder_decoder") and not evidence.token_inputs(proto)
         return vocabulary < _LEAST_VOCABULARY or vocabulary in lengths or bool(is_part)
