@@ -99,12 +99,14 @@ class Passage:
 
     Attributes:
         firsts: the first token of each word, and then the number of tokens.
-        spans: [words, 2], where each word starts and ends in `text`.
+        spans: [words, 2], where each word starts and ends in `text`. A punctuation mark is a word.
+        joined: for each word, whether the tokenizer takes it as a part of the one before.
     """
 
     text: str
     firsts: Array
     spans: Array
+    joined: Array
     windows: list[Window]
 
 

@@ -10,6 +10,7 @@ from onnxdrop.cells import listing, objects
 from onnxdrop.data import fit
 from onnxdrop.data.feed import Chunk, Context, Role, reading
 from onnxdrop.data.tokenizer import Tokenizer, Tokens
+from onnxdrop.data.windows import TAGGING_LENGTH, tagging_windows
 from onnxdrop.data.words import LostError
 from onnxdrop.errors import InputError, RowError
 from onnxdrop.options.reading import TEXT, ReadOptions
@@ -84,9 +85,15 @@ class Encoder:
             raise RowError(f"the tokenizer rewrites {where}, so its token {error} has no place in the text.") from None
         if not len(spans):
             raise RowError(f"{where} gives no tokens. Fill it in, or remove the row.")
-        overlap, windows = min(_OVERLAP, self.length // 2, room * 3 // 4), []
-        for first in range(0, max(len(own) - overlap, 1), room - overlap):
-            held = own[first : first + room]
+        if self._context.texts == 2:
+            overlap = min(_OVERLAP, self.length // 2, room * 3 // 4)
+            parts = [range(at, at + room) for at in range(0, max(len(own) - overlap, 1), room - overlap)]
+        else:
+            is_ours = len(own) > room and not (self._fixed or self._context.options.max_length)
+            parts = list(tagging_windows(text, firsts, spans, min(room, TAGGING_LENGTH) if is_ours else room))
+        windows = []
+        for part in parts:
+            first, held = part.start, own[part.start : part.stop]
             ids, types = (
                 each[: own.start] + each[held.start : held.stop] + each[own.stop :]
                 for each in (tokens.ids, tokens.type_ids)
@@ -94,7 +101,7 @@ class Encoder:
             padded = self._pad(Tokens(ids, types, False))
             lead = padded["attention_mask"].index(1)
             windows.append(Window(self._inputs(padded), range(first, first + len(held)), lead + own.start, lead))
-        return Passage(text, firsts, spans, windows)
+        return Passage(text, firsts, spans, self.tokenizer.joined(text, spans), windows)
 
     def _cut_to_fit(self, texts: Sequence[tuple[str, ...]], first_row: int, where: str) -> list[Tokens]:
         with reading(where, "text for this tokenizer"):

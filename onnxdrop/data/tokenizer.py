@@ -124,6 +124,10 @@ class Tokenizer:
         """As `Words.find`, for the text's ids without the special ones. It may raise LostError."""
         return self._words.find(text, ids)
 
+    def joined(self, text: str, spans: Array) -> Array:
+        """As `Words.joined`."""
+        return self._words.joined(text, spans)
+
     def _encode(self, texts: Sequence[tuple[str, ...]], specials: bool = True) -> list[Any]:
         inputs = [parts if len(parts) == 2 else parts[0] for parts in texts]
         return list(self._backend.encode_batch(inputs, add_special_tokens=specials))

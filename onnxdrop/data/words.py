@@ -26,6 +26,7 @@ _BYTE_TOKEN: Final = re.compile(r"<0x([0-9A-F]{2})>")
 _IDEOGRAPH: Final = re.compile("[\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0002fa1f]")
 # Thai, Lao, Tibetan, Burmese, Khmer and kana have no spaces between words, so each token counts as one.
 _UNSPACED: Final = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff]")
+_WIDE_MARK: Final = re.compile("[\u3001-\u303f\uff01-\uff65]")
 _SPACE: Final = "\u2581"
 
 
@@ -47,6 +48,9 @@ class Words:
         self._has_pieces = model.get("type") != "WordLevel"
         self._fuses = bool(model.get("fuse_unk")) or "unk_id" in model
         self._splits = "Whitespace" if '"Whitespace"' in splitting else "BERT" if "Bert" in splitting else None
+        self._runs_to_space = self._has_pieces and not (
+            self._prefix or self._suffix or self._splits or '"Punctuation"' in splitting
+        )
         steps = document.get("normalizer") or {}
         self._keeps_accents = not (
             steps.get("lowercase") if steps.get("strip_accents") is None else steps["strip_accents"]
@@ -69,6 +73,18 @@ class Words:
                 spans.append([start, end])
             opener = None
         return np.array([*firsts, len(ids)], np.int64), np.array(spans, np.int64).reshape(-1, 2)
+
+    def joined(self, text: str, spans: Array) -> Array:
+        """Which of the words that `find` gave continue the one before, for the tokenizer.
+
+        SentencePiece and byte-level BPE mark nothing but spaces, so their words run on through punctuation.
+        """
+        joined = np.zeros(len(spans), bool)
+        if self._runs_to_space:
+            for at in np.flatnonzero(spans[1:, 0] == spans[:-1, 1]) + 1:
+                edge = text[spans[at, 0] - 1 : spans[at, 0] + 1]
+                joined[at] = not any(each.search(edge) for each in (_IDEOGRAPH, _UNSPACED, _WIDE_MARK))
+        return joined
 
     def _continues(self, token: str, text: str, last_end: int, start: int) -> bool:
         if self._prefix or not self._has_pieces:

@@ -1,7 +1,8 @@
 """Named entities: a tagger's classes for word pieces, joined into words and then into spans of the text."""
 
-import functools
+import itertools
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any, Final, Self
 
@@ -15,20 +16,12 @@ from onnxdrop.origins import Passage
 from onnxdrop.signature import Array, InputSpec
 from onnxdrop.tasks.classification import Classification
 from onnxdrop.tasks.common.findings import RowList, as_records, misfit
+from onnxdrop.tasks.common.schemes import BEGINNINGS, ENDS, OUTSIDE, tags_of
 from onnxdrop.tasks.common.task import TOKENS, Sample
 from onnxdrop.tasks.common.windows import most_samples, sample_windows
 
-OUTSIDE: Final = "O"
+_ABBREVIATION: Final = re.compile(r"(\w{1,2}\.){2,}")
 _EXPECTED: Final = "one output with a score for each token and label, shaped [batch, tokens, labels]"
-# A word begins an entity, is inside it, ends it (or is its last), or is a single one (or a unit).
-_SCHEMES: Final = [
-    re.compile(each, re.IGNORECASE | re.DOTALL)
-    for each in (
-        r"(?P<place>[BIELSU])[-_](?P<kind>.+)",
-        r"(?P<kind>.+)[-_](?P<place>[BIELSU])",
-        "(?P<place>[BI])(?P<kind>)",
-    )
-]
 _BY_TOKEN: Final = ("probs", "entropy", "mutual_information", "abstain")
 
 
@@ -70,20 +63,24 @@ def find_entities(
 ) -> RowList:
     """`windows` holds the statistics of each, by output. A word has the label of its first piece, as in training."""
     words = _by_word(passage, windows)
-    tags = _tags(tuple(names))
-    groups: list[range] = []
+    tags, best = tags_of(tuple(names)), words["probs"].argmax(1)
+    is_outside = np.array([kind == OUTSIDE for _, kind in tags])[best]
+    entities: list[list[range]] = []
     kinds: list[str] = []
     is_open = False
-    for at, best in enumerate(words["probs"].argmax(1).tolist()):
-        place, kind = tags[best]
-        if is_open and kind == kinds[-1] and place not in ("B", "S", "U"):
-            groups[-1] = range(groups[-1].start, at + 1)
+    whole = _whole_words(passage, is_outside)
+    for word in whole:
+        place, kind = tags[best[word[0]]]
+        if is_open and kind == kinds[-1] and place not in BEGINNINGS:
+            entities[-1].append(word)
         elif kind != OUTSIDE:
-            groups.append(range(at, at + 1))
+            entities.append([word])
             kinds.append(kind)
-        is_open = kind != OUTSIDE and place not in ("E", "L", "S", "U")
-    starts, ends = passage.spans[[each[0] for each in groups], 0], passage.spans[[each[-1] for each in groups], 1]
-    confidence = words["probs"].max(1)
+        is_open = kind != OUTSIDE and place not in ENDS
+    groups = [[word[0] for word in each] for each in entities]
+    starts = passage.spans[[each[0] for each in groups], 0]
+    ends = passage.spans[[_last_word(passage, each[-1], is_outside) for each in entities], 1]
+    confidence, labelled = words["probs"].max(1), [word[0] for word in whole]
     fields = {
         "text": objects([passage.text[start:end] for start, end in zip(starts, ends, strict=True)]),
         "start": starts,
@@ -95,18 +92,36 @@ def find_entities(
     if "abstain" in words:
         fields["abstain"] = np.array([words["abstain"][each].any() for each in groups], bool)
     # A word that is left outside can be as doubtful as one that is found.
-    of_row = {name: words[name].max() for name in ("entropy", "mutual_information")}
+    of_row = {name: words[name][labelled].max() for name in ("entropy", "mutual_information")}
     return RowList(as_records(**fields), of_row | {"samples_used": most_samples(windows)})
 
 
-@functools.lru_cache(8)
-def _tags(names: tuple[str, ...]) -> list[tuple[str, str]]:
-    """Each label's place in an entity, and its type, by the scheme that most of the labels follow."""
-    scheme = max(_SCHEMES, key=lambda each: sum(bool(each.fullmatch(name)) for name in names))
-    return [
-        (found["place"].upper(), found["kind"] or "entity") if (found := scheme.fullmatch(name)) else ("", name)
-        for name in names
-    ]
+def _whole_words(passage: Passage, is_outside: Array) -> list[range]:
+    """The tokenizer's words, as ranges of the passage's. Training labels only the first piece of each.
+    A bracket or a quotation mark before a word is one by itself, unless the model takes it into an entity.
+    """
+    starts, whole = np.flatnonzero(~passage.joined).tolist(), []
+
+    for start, stop in itertools.pairwise([*starts, len(passage.spans)]):
+        while stop - start > 1 and is_outside[start] and _is_mark(passage, start):
+            whole.append(range(start, start + 1))
+            start += 1
+        whole.append(range(start, stop))
+    return whole
+
+
+def _last_word(passage: Passage, word: range, is_outside: Array) -> int:
+    """That of an entity which ends with `word`. An abbreviation keeps its last full stop."""
+    last, (start, _) = word[-1], passage.spans[word[0]]
+    while last > word[0] and is_outside[last] and _is_mark(passage, last):
+        if _ABBREVIATION.fullmatch(passage.text, start, passage.spans[last, 1]):
+            break
+        last -= 1
+    return last
+
+
+def _is_mark(passage: Passage, at: int) -> bool:
+    return all(unicodedata.category(each)[0] == "P" for each in passage.text[slice(*passage.spans[at])])
 
 
 def _by_word(passage: Passage, windows: Sequence[Mapping[str, Mapping[str, Array]]]) -> dict[str, Array]:

@@ -16,7 +16,7 @@ import onnxdrop
 from onnxdrop.data import ReadOptions
 from onnxdrop.data.tokenizer import Tokenizer
 from onnxdrop.tasks.detection.matching import overlaps
-from tests import gallery, real_models
+from tests import documents, gallery, real_models
 from tests.real_models import DETR, NER, SQUAD
 
 TEXTS = [
@@ -42,6 +42,16 @@ def test_entities_equal_those_of_the_pipeline():
         ours = [(each["label"], each["start"], each["end"], each["confidence"]) for each in row["entities"]]
         assert ours == [(e["entity_group"], e["start"], e["end"], pytest.approx(e["score"], abs=1e-4)) for e in wanted]
     assert [len(row["entities"]) > 3 for row in found] == [True, True, False, True]
+
+
+def test_a_long_document_is_tagged_at_least_as_well_as_by_the_pipeline():
+    text, known = documents.report(seed=9)
+    (row,) = infer(real_models.ner(), "entities", {"text": [text]}, tokenizer=NER)
+    ours = {(each["label"], each["start"], each["end"]) for each in row["entities"]}
+    found = transformers.pipeline("ner", NER, aggregation_strategy="first")(text, stride=128)
+    theirs = {(each["entity_group"], each["start"], each["end"]) for each in found}
+    assert len(ours & known) >= len(theirs & known) > 0.9 * len(known)
+    assert len(ours - known) <= len(theirs - known)
 
 
 def reference_answers(question, context, length):

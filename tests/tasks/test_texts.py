@@ -11,8 +11,10 @@ from hypothesis import strategies as st
 import onnxdrop
 from onnxdrop.data import ReadOptions
 from onnxdrop.data.tokenizer import Tokenizer
+from onnxdrop.data.windows import tagging_windows
 from onnxdrop.errors import InputError, ModelError, OptionError
 from onnxdrop.predict.ray import Sampler
+from onnxdrop.tasks.common.schemes import tags_of
 from tests.data.specs import put
 from tests.passes.graphs import parse
 from tests.predict.models import read_rows
@@ -196,7 +198,7 @@ def test_what_does_not_fit_is_named(tmp_path):
         ModelError, match=r"\[batch, tokens, labels\], but the model has 'end_logits' \(float32 \[n, t\]"
     ):
         onnxdrop.MonteCarlo(reader, task="entities")
-    with pytest.raises(InputError, match=r"Give texts, and --tokenizer"):
+    with pytest.raises(InputError, match=r"needs texts and their --tokenizer"):
         onnxdrop.infer(onnxdrop.MonteCarlo(reader, task="answers"), {"input_ids": [[1, 2]]})
     with pytest.raises(InputError, match="the question in row 1 of the input takes 23 of a window's 16"):
         rows(reader, {"question": ["who " * 20], "context": ["Ada"]}, 16)
@@ -223,6 +225,72 @@ def test_other_schemes_of_labels(labels, tagging):
     given = {"read_options": ReadOptions(tokenizer=folder), "class_names": labels.split()}
     (row,) = onnxdrop.infer(sampler, {"text": ["Ada Love Ada met"]}, **given).rows
     assert [each["text"] for each in row["entities"]] == ["Ada Love", "Ada"]
+
+
+@pytest.mark.parametrize(
+    ("labels", "wanted"),
+    [
+        ("O E-MAIL PER U-BOAT", "E-MAIL PER U-BOAT"),
+        ("O B-DAY E-MAIL PHONE", "B-DAY E-MAIL PHONE"),
+        ("O B-PER I-PER E-MAIL B-E-MAIL", "B:PER I:PER E-MAIL B:E-MAIL"),
+        ("O B-VITAMIN-E I-VITAMIN-E B-HEPATITIS-B", "B:VITAMIN-E I:VITAMIN-E B:HEPATITIS-B"),
+        ("O B-CELL-B B-CELL-I GENE-B", "B:B-CELL I:B-CELL B:GENE"),
+        ("O I-PER I-LOC", "I:PER I:LOC"),
+        ("O B-PER M-PER E-PER S-LOC", "B:PER M:PER E:PER S:LOC"),
+    ],
+)
+def test_the_whole_list_of_labels_decides_the_scheme(labels, wanted):
+    assert [":".join(filter(None, tag)) for tag in tags_of(tuple(labels.split()))] == ["O", *wanted.split()]
+
+
+PIECES = {"_ask": "O", "_O": "B-PER", "_St": "B-PER", "_John": "I-PER", "_U": "B-PER", "_(": "O", "Ada": "B-PER"}
+PIECES |= {"Dun": "B-PER", "lavy": "O", "S": "O", "_": "O"} | dict.fromkeys("'.,)", "O")
+
+
+@pytest.mark.parametrize("space", ["\u2581", "\u0120"], ids=["SentencePiece", "byte-level"])
+@pytest.mark.parametrize(
+    ("text", "wanted"),
+    [
+        ("ask O'Dunlavy ask", ["O'Dunlavy"]),
+        ("ask St. John, O'Dunlavy.", ["St. John", "O'Dunlavy"]),
+        ("ask'Dun U.S., ask", ["U.S."]),
+        ("ask (Ada)", ["Ada"]),
+    ],
+)
+def test_a_word_runs_to_the_next_space_if_the_tokenizer_marks_only_spaces(space, text, wanted, tmp_path):
+    pieces = [piece.replace("_", space) for piece in PIECES]
+    if space == "\u2581":
+        splitting = {"type": "Metaspace", "replacement": space, "prepend_scheme": "always"}
+        pieces.append("<unk>")
+        model = {"type": "Unigram", "unk_id": len(PIECES), "vocab": [[piece, -1] for piece in pieces]}
+    else:
+        splitting = {"type": "ByteLevel", "add_prefix_space": True, "trim_offsets": True, "use_regex": True}
+        merges = {(piece[:at], piece[at]): None for piece in pieces for at in range(1, len(piece))}
+        pieces = list(dict.fromkeys([*pieces, *(each for pair in merges for each in pair)]))
+        model = {
+            "type": "BPE",
+            "vocab": {each: at for at, each in enumerate(pieces)},
+            "merges": list(map(" ".join, merges)),
+        }
+    document = {"version": "1.0", "added_tokens": [], "pre_tokenizer": splitting, "model": model}
+    path = save(tmp_path, "entities")
+    put(tmp_path, "tokenizer.json", json.dumps(document))
+    tagger, labels = onnx.load(path), [LABELS.index(PIECES.get(each.replace(space, "_"), "O")) for each in pieces]
+    tagger.graph.initializer[-1].CopyFrom(onnx.numpy_helper.from_array(9 * np.eye(6, dtype="f")[labels], "table"))
+    onnx.save(tagger, path)
+    assert [each["text"] for each in rows(path, {"text": [text]})[0]["entities"]] == wanted
+
+
+@given(st.lists(st.tuples(st.integers(1, 4), st.booleans()), min_size=1, max_size=60), st.integers(1, 40))
+def test_a_taggers_windows_cover_the_text(words, room):
+    text = "".join("w. " if ends else "ww " for _, ends in words)
+    firsts, starts = np.cumsum([0, *(pieces for pieces, _ in words)]), 3 * np.arange(len(words))
+    windows = list(tagging_windows(text, firsts, np.stack([starts, starts + 2], 1), room))
+    assert {at for each in windows for at in each} == set(range(firsts[-1]))
+    assert max(map(len, windows)) <= room
+    if room >= 16:
+        assert {end for each in windows for end in (each.start, each.stop)} <= set(firsts)
+        assert sum(map(len, windows)) <= 3 * firsts[-1]
 
 
 @pytest.mark.parametrize(
