@@ -15,7 +15,12 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "models" / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
-NEEDS_EXTRAS = re.compile(r"^import (torch|ray)$|--tokenizer|tokenizer=|--preprocessor", re.MULTILINE)
+# An example names a published model by its repository, or by one of these folders.
+FOLDERS = ("distilbert", "resnet50", "ner", "squad", "detr")
+NEEDS_EXTRAS = re.compile(
+    rf'^import (torch|ray)$|--tokenizer|tokenizer=|--preprocessor|Xenova/|(onnxdrop \S+ |\(")({"|".join(FOLDERS)})\b',
+    re.MULTILINE,
+)
 _NUMBER = re.compile(r"-?\d+\.\d+")
 
 

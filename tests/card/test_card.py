@@ -220,7 +220,8 @@ def test_flags_are_the_way_round_a_processor_that_is_not_known(tmp_path):
 
 def attending(folder, maps, states):
     """One layer of attention, which also returns its maps and the states before it."""
-    signature = f"(float[n, 4, 8] x) => (float[n, 4, 8] last, float[n, 4, 4] {maps}, float[n, 4, 8] {states}, float[n, 4, 8] head)"
+    outputs = f"float[n, 4, 8] last, float[n, 4, 4] {maps}, float[n, 4, 8] {states}, float[n, 4, 8] head"
+    signature = f"(float[n, 4, 8] x) => ({outputs})"
     body = f"""{states} = Dropout(x, r) k = Transpose <perm = [0, 2, 1]> ({states}) s = MatMul({states}, k)
         {maps} = Softmax <axis = -1> (s) last = MatMul({maps}, {states}) head = MatMul({states}, w)"""
     return save_model(folder, signature, body, w=(8, 8))

@@ -1,12 +1,15 @@
 """The examples that need an extra or a real model. Ray's is in test_ray.py, which has a cluster."""
 
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 import sklearn.datasets
 
+from onnxdrop import model_io
 from tests import manual, real_models
+from tests.published import publish
 
 HEAVY = {
     page: blocks
@@ -19,10 +22,13 @@ HEAVY = {
 @pytest.mark.parametrize("page", HEAVY, ids=manual.title)
 def test_the_examples_give_what_the_page_shows(page, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    Path("distilbert.onnx").symlink_to(real_models.distilbert())
-    Path("resnet50.onnx").symlink_to(real_models.resnet50())
-    for name in ("ner", "squad", "detr") if page.stem == "tasks" else ():
-        Path(f"{name}.onnx").symlink_to(getattr(real_models, name)())
+    text = "".join(text for _, text in HEAVY[page])
+    for name in (name for name in manual.FOLDERS if re.search(rf"\b{name}\b", text)):
+        model = getattr(real_models, name)()
+        publish(Path(name), getattr(real_models, name.upper().removesuffix("50")), model)
+        Path(f"{name}.onnx").symlink_to(model)
+    # A first fetch shows its progress.
+    model_io.load(real_models.MINILM)
     shutil.copy(manual.ROOT / "docs" / "images" / "coffee.jpg", ".")
     Path("photos").mkdir()
     for photo in (Path(sklearn.datasets.__file__).parent / "images").glob("*.jpg"):

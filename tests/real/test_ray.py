@@ -11,6 +11,7 @@ from onnxdrop.errors import SetupError
 from onnxdrop.runtime.providers import cuda_problem
 from tests import agreement, manual
 from tests.calibration.examples import scenes, segmenter
+from tests.card import folders
 from tests.predict.models import DIGIT_ROWS, DIGITS
 from tests.ray_cluster import local_cluster
 from tests.tasks.test_texts import save
@@ -93,6 +94,17 @@ def test_picks_and_lists_equal_those_of_one_process(ray, tmp_path):
     assert [list(row["entities"]) for row in sorted(rows, key=lambda row: row["row"])] == [
         r["entities"] for r in wanted
     ]
+
+
+def test_a_folder_brings_its_task_tokenizer_and_labels(ray, tmp_path):
+    config = {"architectures": ["OwnForTokenClassification"], "id2label": {"0": "O", "1": "B-X", "2": "I-X"}}
+    folders.text_model(folders.with_vocabulary(folders.write(tmp_path, config=config)), pooled=False)
+    for columns, field in (({"text": ["good film", "bad w1 w2 w3"]}, "entities"), (folders.IDS, "out.label")):
+        ((name, cells),) = columns.items()
+        dataset = ray.data.from_items([{"row": at, name: cell} for at, cell in enumerate(cells)])
+        found, wanted = onnxdrop.ray.infer(dataset, tmp_path, workers=1), onnxdrop.infer(tmp_path, columns)
+        assert any(row[field] for row in wanted.rows)
+        assert ([row[field] for row in found.rows], found.notices) == ([row[field] for row in wanted.rows], ())
 
 
 def test_images_of_different_sizes_get_their_calibrated_masks(ray, tmp_path):
