@@ -46,7 +46,8 @@ Labels = Annotated[
         "--labels",
         metavar="FILE|COLUMN",
         help="The true answers: a file with one for each row, or a column of INPUT. Classes are numbers from 0, or "
-        "names from --class-names. A segmentation takes a folder of masks, or one array of them.",
+        "names from --class-names. A segmentation takes a folder of masks, or one array of them. A detector takes "
+        "COCO's annotations, or a folder of YOLO's text files.",
     ),
 ]
 OutputName = Annotated[

@@ -67,7 +67,8 @@ def print_lists(results: "Results", task: "Task") -> None:
     if ranked_by := results.totals["ranked_by"]:
         say(f"The most uncertain rows, by {ranked_by}:")
     print_records(
-        lines, [name for name in names if name != "probs" and not (name == "prediction" and "label" in names)]
+        lines,
+        [name for name in names if name not in ("probs", "score") and not (name == "prediction" and "label" in names)],
     )
 
 

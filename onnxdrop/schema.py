@@ -75,6 +75,8 @@ RATIO: Final = "onnxdrop.ratio"
 ACTIVE: Final = "onnxdrop.active"
 # The optional input of a model whose outputs are the statistics.
 SEED_INPUT: Final = "onnxdrop.seed"
+# In an export that takes photos: what leads x1, y1, x2, y2 back to their pixels. A scale, a shift, and two limits.
+FRAME: Final = "onnxdrop.frame"
 
 # What a map covers of its input. Calibrations hold these.
 WHOLE_IMAGE, CENTRE = "image", "centre"

@@ -10,6 +10,7 @@ import onnx
 import pytest
 
 import onnxdrop
+from tests.calibration import scenes as detected
 from tests.calibration import splits
 from tests.calibration.examples import scenes, segmenter
 from tests.mc.graphs import model, normal
@@ -96,6 +97,11 @@ def drawn(folder, proto, draw, rows, options=(), **fitting):
     return Job(folder / "m.onnx", {"x": x}, dict(options), labels, ({"x": other}, its_labels), fitting)
 
 
+def labelled_boxes(folder):
+    columns, labels = detected.arrays(ROWS, 0)
+    return Job(detected.detector(folder), columns, {}, labels, detected.arrays(100, 1), {"recall": 0.8})
+
+
 def tokens(folder):
     path, (ids, other) = tagger(folder), np.random.default_rng(0).integers(0, 64, (2, 30, 7))
     labels = [onnxdrop.MonteCarlo(path).run_plain({"input_ids": each})["logits"].argmax(2) for each in (ids, other)]
@@ -123,12 +129,16 @@ MAKERS = {
     "boxes": lambda folder: Job(
         detectors.detector(folder, "yolo"), {"image": detectors.images(0.5, 0.4, 0.45)}, {"task": "boxes"}
     ),
+    "labelled boxes": labelled_boxes,
+    "listed boxes": lambda folder: Job(
+        detectors.detector(folder, "one list"), {"image": detectors.images(0.5, 0.4, 0.45)}, {"task": "boxes"}
+    ),
     "entities": lambda folder: texts(folder, "entities"),
     "answers": lambda folder: texts(folder, "answers"),
 }
 BY_ROW = ["classification", "placed sites", "probabilities", "regression", "multilabel"]
-LABELLED = [*BY_ROW, "segmentation", "masks at a recall", "depth", "tokens"]
-LISTS = ["boxes", "entities", "answers"]
+LABELLED = [*BY_ROW, "segmentation", "masks at a recall", "depth", "tokens", "labelled boxes"]
+LISTS = ["listed boxes", "entities", "answers"]
 
 
 def cases(names=tuple(MAKERS), plain=True):

@@ -11,6 +11,7 @@ from onnxdrop import tasks
 from onnxdrop.predict.ray import Sampler
 from tests import agreement
 from tests.agreement import BY_ROW, LABELLED, LISTS, MAKERS, assert_same, cases, without_keys
+from tests.tasks.detectors import assert_lists
 
 EXPORTED = [name for name in MAKERS if name not in LISTS]
 
@@ -75,8 +76,12 @@ def test_an_export_gives_them(job, portable, cli):
         onnxdrop.mc_export(job.model, portable=portable, **job.keywords).model.SerializeToString() == path.read_bytes()
     )
     session = (onnxruntime if portable else onnxdrop).InferenceSession(path)
-    for output, values in zip(session.get_outputs(), session.run(None, job.columns), strict=True):
-        assert_same(values, np.array([row[output.name] for row in rows]), output.name)
+    outputs = dict(zip((each.name for each in session.get_outputs()), session.run(None, job.columns), strict=True))
+    if "objects" in rows[0]:
+        assert_lists(outputs, rows)
+        return
+    for name, values in outputs.items():
+        assert_same(values, np.array([row[name] for row in rows]), name)
 
 
 @over(LABELLED)
@@ -84,6 +89,11 @@ def test_evaluate_scores_them(job, cli):
     rows, method = job.command(cli), "monte_carlo_calibrated" if job.calibration else "monte_carlo"
     found = onnxdrop.evaluate(job.model, job.columns, job.labels, **job.keywords)
     figures = {name: getattr(each, method) for name, each in found.metrics.items()}
+    if found.task == "boxes":
+        there = sum(not each["iscrowd"] for each in job.labels["annotations"])
+        listed = sum(len(row["objects"]) for row in rows)
+        assert figures["precision"].value * listed == pytest.approx(figures["recall"].value * there, rel=0.1)
+        return
     if found.task == "regression":
         errors = column(rows, "mean").reshape(job.labels.shape) - job.labels
         assert figures["rmse"].value == pytest.approx(np.sqrt(np.mean(errors**2)), 1e-4)
@@ -113,4 +123,10 @@ def test_a_calibrated_row_gets_its_decision_whatever_rows_it_comes_with(job, cli
         assert_same(without_keys(onnxdrop.infer(job.model, part, **job.keywords).rows), wanted[rows])
     calibration = onnxdrop.Calibration.load(job.calibration)
     estimate = calibration.monte_carlo(job.model).run(job.columns)[calibration.output]
-    assert_same(calibration.apply(estimate).std, column(wanted, "std"))
+    spreads = calibration.apply(estimate).std
+    if "objects" in wanted[0]:
+        assert_same(
+            spreads[~np.isnan(spreads)], np.ravel([each["box_std"] for row in wanted for each in row["objects"]])
+        )
+    else:
+        assert_same(spreads, column(wanted, "std"))

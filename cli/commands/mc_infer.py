@@ -24,9 +24,13 @@ Output = Annotated[
         "--output",
         "-o",
         metavar="FILE",
-        help="Write every row's results: .csv, .tsv, .npz, .parquet, .jsonl or .json.",
+        help="Write every row's results: .csv, .tsv, .npz, .parquet, .jsonl, .json, or for boxes .coco.json.",
         readable=False,
     ),
+]
+Annotations = Annotated[
+    Path | None,
+    typer.Option("--labels", metavar="FILE", help="COCO's annotations, which give the ids for -o NAME.coco.json."),
 ]
 KeepSamples = Annotated[bool, typer.Option("--keep-samples", help="Also write each sample, not only the statistics.")]
 Top = Annotated[int | None, typer.Option("--top", metavar="K", min=1, help="List the K most uncertain rows.")]
@@ -48,6 +52,7 @@ def command(
     inputs: options.InputPaths = None,
     *,
     output: Output = None,
+    labels: Annotations = None,
     top: Top = None,
     top_by: TopBy = None,
     keep_samples: KeepSamples = False,
@@ -71,6 +76,7 @@ def command(
 
     delivery = Delivery(
         output=output,
+        labels=labels,
         resume=resume,
         keep_samples=keep_samples,
         overlays=overlays,

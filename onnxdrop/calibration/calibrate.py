@@ -33,6 +33,7 @@ from onnxdrop.predict.predictor import Predictor
 from onnxdrop.predict.survey import survey
 from onnxdrop.progress import Progress, no_progress
 from onnxdrop.signature import Array
+from onnxdrop.tasks.common.task import ROWS
 
 # A copy among the tuning rows makes its row seem usual, so this share of repeated rows draws a notice.
 _FEW_REPEATS: Final = 0.1
@@ -59,6 +60,7 @@ def calibrate(
             A model with a class for each pixel takes masks: a folder, or [rows, height, width]. One with a class for
             each token takes a list for each row, by token or by word. A multilabel output takes 0 or 1 for each label,
             or a list of each row's labels. A map of values takes such maps, with NaN where there is none.
+            A detector takes COCO's annotations, a folder of YOLO's labels, or for each image rows of a box and a class.
         output: the output that the labels belong to, if there are several.
         progress: gets the share of the work done since its last call.
     """
@@ -74,7 +76,8 @@ def calibrate(
     predictor, _ = survey(_for_one_output(predictor, problem), problem.examples.source, STATISTICS)
     choices = choose(predictor, problem, halves[0], advance, of_the_fit)
     predictor.engine.release()
-    predictor = predictor.with_options(choices.options)
+    decided = predictor.whole_task.scoring().decided if predictor.whole_task and problem.annotations else {}
+    predictor = predictor.with_options(choices.options | decided)
     features = find_features(predictor, problem) if decision.novelty else None
     predictor = with_taps(predictor, problem, features.taps if features else ())
 
@@ -102,6 +105,8 @@ def _as_it_will_be_used(asked: Mapping[str, Any]) -> dict[str, Any]:
 
 def _for_one_output(predictor: Predictor, problem: Problem) -> Predictor:
     """With its task spelled out, so that a stored calibration does not follow a later guess."""
+    if problem.annotations:
+        return predictor
     task = predictor.options.sampling.task
     task = task if isinstance(task, str) else task.get(problem.output, AUTO)
     if task == AUTO:
@@ -118,12 +123,12 @@ def _tell_of_novelty(decision: Decision, problem: Problem, novelty: Novelty | No
         notices.add(
             "no-novelty", f"a calibration of {problem.over} has no novelty, and nothing for `drift` to compare with."
         )
-    elif not novelty:
+    elif not novelty and not problem.annotations:
         notices.add(
             "no-novelty",
             "rows get no novelty: the model has no last features of one size, or under 10 tuning rows differ in them.",
         )
-    elif novelty.false_alarm > decision.false_alarm != DEFAULT_FALSE_ALARM:
+    elif novelty and novelty.false_alarm > decision.false_alarm != DEFAULT_FALSE_ALARM:
         notices.add(
             "false-alarm",
             f"{len(problem.rows):,} rows cannot hold a false-alarm rate of {decision.false_alarm:g}, so the rate is "
@@ -178,7 +183,7 @@ def _fitted(
         notices.merge(fit.notices(seen.sampled, problem.labels, tuning, sampled=not settings.one_pass))
     if rare := sharing(fit, decision.coverage, names):
         notices.add("shared-threshold", rare)
-    signals = {} if label_sample else reference.signals(fit, seen.sampled, measured.get("novelty"))
+    signals = {} if problem.over != ROWS else reference.signals(fit, seen.sampled, measured.get("novelty"))
     of_held_out = {name: values[held_out] for name, values in signals.items()}
     is_scalar = sum(values.size for values in problem.first.inputs.values()) == len(problem.first.rows)
     return Record(
@@ -188,7 +193,8 @@ def _fitted(
         rows=len(problem.rows),
         seed=settings.seed,
         coverage=decision.coverage,
-        sampling=stored_sampling(settings),
+        sampling=stored_sampling(settings)
+        | ({"outputs": settings.outputs} if problem.annotations and settings.outputs else {}),
         search=tuple(trials),
         notices=tuple(notices),
         monte_carlo=fit,
@@ -201,9 +207,10 @@ def _fitted(
         head=decision.head,
         risk=decision.risk,
         reference=reference.pack(of_held_out, has_classes=problem.classes, blur=is_scalar) or None,
-        histograms=None if label_sample else _histograms(predictor, problem, halves) or None,
+        histograms=None if problem.over != ROWS else _histograms(predictor, problem, halves) or None,
         novelty=novelty,
-        over=problem.over if label_sample else None,
+        over=None if problem.over == ROWS else problem.over,
+        category_ids=problem.annotations.category_ids if problem.annotations else None,
         target_axis=problem.target_axis,
         ignore_index=decision.ignore_index,
         output_covers=decision.output_covers,

@@ -24,7 +24,7 @@ from onnxdrop.predict import survey
 from onnxdrop.predict.predictor import Predictor
 from onnxdrop.progress import Progress
 from onnxdrop.tasks.common.estimate import Floats
-from onnxdrop.tasks.common.task import CLASSES, PIXELS
+from onnxdrop.tasks.common.task import CLASSES, OBJECTS, PIXELS
 
 # What one trial of the search moves the progress by, as a share of the work that is left.
 TRIAL_SHARE: Final = 0.08
@@ -75,7 +75,7 @@ def _search(
     predictor: Predictor, problem: Problem, found: _Open, rate: float | None, tuning: Ints, progress: Progress
 ) -> Choices:
     few_samples = {"samples": min(predictor.options.sampling.samples, search.MOST_SAMPLES), "tolerance": None}
-    few_rows = np.sort(tuning[: search.MOST_IMAGES if problem.over == PIXELS else search.MOST_ROWS])
+    few_rows = np.sort(tuning[: search.MOST_IMAGES if problem.over in (PIXELS, OBJECTS) else search.MOST_ROWS])
     left = 1.0
 
     def losses_of(sites: str, rate: float | None) -> Floats:

@@ -9,6 +9,7 @@ import numpy as np
 
 from onnxdrop.calibration.examples import Examples
 from onnxdrop.calibration.label_sample import LabelSample, Tally
+from onnxdrop.calibration.objects import observe_objects
 from onnxdrop.calibration.problem import Problem
 from onnxdrop.engine.layout import Layout
 from onnxdrop.errors import InputError, ModelError
@@ -107,6 +108,10 @@ def observe(
     positions = np.arange(others.count) if others else problem.positions if only is None else only
     is_wanted = np.zeros(examples.count, bool)
     is_wanted[positions] = True
+    if problem.annotations:
+        is_annotated, has_plain = problem.annotations.is_annotated, plain_too and only is None
+        sampled, plain, seconds = observe_objects(predictor, examples, is_wanted, is_annotated, progress, has_plain)
+        return Observed(sampled, plain, seconds, {}, (), None)
     request = Request(
         keep_samples=converge and not problem.label_sample, plain_too=plain_too and only is None, lists=False
     )

@@ -14,8 +14,11 @@ from onnxdrop.calibration import chance, label_sets
 from onnxdrop.calibration import labels as label_forms
 from onnxdrop.calibration.examples import Examples, open_labelled, written_labels
 from onnxdrop.calibration.label_sample import USUALLY_IGNORED, LabelSample, Truth
+from onnxdrop.calibration.objects import check_objects, read_annotations
 from onnxdrop.calibration.pixels import PixelTruth, ValueTruth
 from onnxdrop.calibration.tokens import TokenTruth
+from onnxdrop.cells import objects
+from onnxdrop.data.annotations.truth import Annotations
 from onnxdrop.data.feed import FOLDER
 from onnxdrop.data.label_tables import in_rows_order
 from onnxdrop.data.labels import read_label_rows
@@ -32,7 +35,7 @@ from onnxdrop.notices import Notice, Notices
 from onnxdrop.predict.loop import Loop, Stretch
 from onnxdrop.predict.predictor import Predictor, Request
 from onnxdrop.tasks.common.estimate import rows_first
-from onnxdrop.tasks.common.task import CLASSES, LABELS, PIXELS, ROWS, VALUES
+from onnxdrop.tasks.common.task import CLASSES, LABELS, OBJECTS, PIXELS, ROWS, VALUES
 
 STATISTICS = Request(lists=False)
 
@@ -46,7 +49,9 @@ class Problem:
         first: the first rows, and the `layout` that they have.
         label_sample: a sample of the rows' pixels or tokens, if those are labelled. `labels` then holds theirs.
         target_axis: where a map of values has its targets, with the rows first, if it has such an axis.
-        folder_names: the classes, if only the images' folders name them.
+        folder_names: the classes, if only the images' folders or the annotations name them.
+        annotations: a detector's. `labels` then holds each image's TrueObjects.
+        least: a detector's, and `least_listed` too: see `Scoring`.
     """
 
     output: str
@@ -60,6 +65,9 @@ class Problem:
     label_sample: LabelSample | None
     target_axis: int | None
     folder_names: Sequence[str] | None = None
+    annotations: Annotations | None = None
+    least: float = 0
+    least_listed: float = 0
 
     def named(self, predictor: Predictor) -> Predictor:
         """With the folders as the names of its classes, if it has no others."""
@@ -73,7 +81,7 @@ class Problem:
     @property
     def over(self) -> str:
         """What a label belongs to, in the plural."""
-        return self.label_sample.truth.over if self.label_sample else ROWS
+        return self.label_sample.truth.over if self.label_sample else OBJECTS if self.annotations else ROWS
 
     @property
     def rows(self) -> Ints:
@@ -88,7 +96,9 @@ class Problem:
         """Refuse labels of which the model knows nothing, and return reasons to doubt others."""
         if not self.classes:
             return chance.check_values(plain, self.labels)
-        if self.fit.calibrator == LABELS:
+        if self.annotations:
+            check_objects(plain, self.labels)
+        elif self.fit.calibrator == LABELS:
             chance.check_labels(plain, self.labels)
         else:
             chance.check_classes(plain, self.labels, self.over)
@@ -110,6 +120,8 @@ def load_problem(
     output = _labelled_output(predictor)
     task = engine.tasks[output]
     fit = fit_for(task.name, output, decision.head)
+    if fit.calibrator == OBJECTS:
+        return _load_objects(predictor, fit, Examples(predictor, inputs, **reading), labels, notices)
     if fit.calibrator == LABELS:
         reading["label_set"] = tuple(names or ())
     examples, column = open_labelled(predictor, inputs, labels, masks=task.labelled_by == PIXELS, **reading)
@@ -173,6 +185,31 @@ def load_problem(
     )
 
 
+def _load_objects(predictor: Predictor, fit: type[Fit], examples: Examples, labels: Any, notices: Notices) -> Problem:
+    assert predictor.whole_task is not None
+    if predictor.options.decision.ignore_index is not None:
+        raise OptionError("--ignore-index is for pixels and tokens. Mark a region as a crowd in COCO's annotations.")
+    scoring = predictor.whole_task.decided([]).scoring()
+    annotations, first = read_annotations(predictor, examples, labels), next(iter(examples.source))
+    positions = np.delete(np.arange(examples.count), _seen_before(predictor, examples, notices))
+    return Problem(
+        output=OBJECTS,
+        fit=fit,
+        columns=len(annotations.is_annotated),
+        examples=examples,
+        positions=positions,
+        labels=objects(annotations.images)[positions],
+        first=first,
+        layout=predictor.engine.layout(first.inputs),
+        label_sample=None,
+        target_axis=None,
+        folder_names=None if predictor.card.class_names else annotations.names,
+        annotations=annotations,
+        least=scoring.least,
+        least_listed=scoring.least_listed,
+    )
+
+
 def _may_name_classes(predictor: Predictor) -> bool:
     """Neither the caller nor a calibration has named them."""
     record = predictor.calibration
@@ -199,7 +236,7 @@ def _labelled_output(predictor: Predictor) -> str:
     classifiers = [name for name, task in tasks.items() if task.calibrator == CLASSES]
     names = [name for name in classifiers if not tasks[name].labelled_by] or classifiers
     names = names or [name for name, task in tasks.items() if task.calibrator == LABELS]
-    if len(tasks) == 1 or not any(task.calibrator for task in tasks.values()):
+    if len(tasks) == 1 or (not names and predictor.whole_task) or not any(task.calibrator for task in tasks.values()):
         return next(iter(tasks))
     if len(names) != 1:
         raise ModelError(f"the model has the outputs {list(tasks)}. Name the labelled one with --output-name.")

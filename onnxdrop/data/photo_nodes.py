@@ -13,11 +13,13 @@ from onnxdrop.errors import InputError
 from onnxdrop.graph.flow import Tape
 from onnxdrop.graph.numbers import Number
 from onnxdrop.origins import implied_sizes
+from onnxdrop.schema import FRAME
 from onnxdrop.signature import InputSpec, matches
 
 PHOTO: Final = "image"
 # Pillow's weights of red, green and blue in a grey, out of 2^16.
 _GREY: Final = (19595, 38470, 7471)
+_FAR: Final = 1e30
 
 
 def write_photo_input(
@@ -40,6 +42,7 @@ def write_photo_input(
         planes = write_resize(tape, planes, *axes, recipe.resample)
     made = {each.name: _write_described(tape, each, planes) for each in taken.described}
     made[spec.name] = _write_values(tape, taken, planes)
+    made[FRAME] = _write_frame(tape, *axes, is_padded=bool(recipe.pad))
     count = 1 if spec.row_axis is None else spec.shape[spec.row_axis] if spec.shape else None
     return helper.make_tensor_value_info(PHOTO, TensorProto.UINT8, [count or "n", "height", "width", 3]), made
 
@@ -54,6 +57,17 @@ def _check_size(taken: ImageInput) -> None:
                 f"input {taken.spec.name!r} expects {taken.spec.describe()}, but preprocessing makes a photo "
                 f"{list(shape)}. Check --preprocessor, or give --image-size."
             )
+
+
+def _write_frame(tape: Tape, rows: Axis, columns: Axis, *, is_padded: bool) -> str:
+    """What a Frame knows, for a task that tells places in the photo."""
+    by_axis = []
+    for axis in (columns, rows):
+        length, resized, start, _ = (Number.of(tape, each) for each in axis)
+        limits = (0, length) if is_padded else (-_FAR, _FAR)
+        lines = (Number.of(tape, each).name for each in (length / resized, start * length / resized, *limits))
+        by_axis.append(tape.reshape(tape.op("Concat", *lines, axis=0), 4, 1))
+    return tape.op("Concat", *by_axis, *by_axis, axis=1)
 
 
 def _write_grey(tape: Tape, planes: str) -> str:

@@ -15,6 +15,7 @@ from onnxdrop import model_io, schema
 from onnxdrop.engine.coarse_keys import write_coarse_ids
 from onnxdrop.engine.keys import write_content_ids
 from onnxdrop.engine.layout import TOGETHER
+from onnxdrop.engine.list_export import write_list_outputs
 from onnxdrop.engine.plan import FOLDED, Plan
 from onnxdrop.engine.planner import Planner
 from onnxdrop.engine.prepared import PreparedModel, prepare
@@ -105,14 +106,10 @@ def build_export(
     """`amend` builds a calibration in. `class_names` gives those that suit the outputs' tasks, if any do."""
     portable, inline, seed_input = form
     check_inline(portable, inline)
-    if (listed := settings.listed) and not listed.is_classifier:
-        raise OptionError(
-            f"the task {listed.name} is decoded from each sample outside the graph, so it cannot be exported. Use "
-            "mc-infer or `onnxdrop.infer`."
-        )
     precision = resolve_device("cpu", settings.precision).precision
     prepared = prepare(model, settings, _LEAST_OPSET)
     planner = Planner(prepared, settings)
+    _check_task(planner)
     program = _for_any_shape(planner)
     plan, layout = program.plan, program.layout
     tape = flow.Tape(prepared.model.proto, [*plan.prefix, *plan.suffix], "export")
@@ -137,26 +134,19 @@ def build_export(
                 else tape.op("Reshape", flat, sizes)
             )
     taps = [tape.reshape(statistics.pop(name)["mean"], 0, -1) for name in settings.tapped]
-    declared = {value.name: value for value in prepared.model.proto.graph.output}
-    ends: list[ValueInfoProto] = []
-    # These come last, so that the statistics keep their positions among the outputs.
-    answers: list[ValueInfoProto] = []
-    labels: list[ValueInfoProto] = []
-    tasks = {name: planner.tasks[name] for name in statistics}
+    whole_task = prepared.whole_task if prepared.sampled else None
+    tasks = {name: whole_task or planner.tasks[name] for name in prepared.outputs}
     classes = class_names(prepared, tasks)
-    named = _named({name: program.outputs[name] for name in statistics}, classes) if classes else set()
-    for name, fields in statistics.items():
-        output = program.outputs[name]
-        fields |= amend.write(tape, fields, taps, output) if amend else {}
-        ends += [_end(tape, declared[name], output, field, tensor, amend) for field, tensor in fields.items()]
-        decided = output.task.write_decode(tape, fields.get("probs", ""), output.axis, _columns(output))
-        answers += [
-            _end(tape, declared[name], output, field, decided[field]) for field in decided if field not in fields
-        ]
-        if classes and name in named:
-            labels += write_label(tape, name, output, (decided | fields)["prediction"], classes)
-    ends += answers + labels
+    if whole_task:
+        first = next(iter(program.outputs.values()))
+        amended = amend and (lambda tape, fields: amend.write(tape, fields, taps, first))
+        named = replace(whole_task, class_names=classes)
+        ends = write_list_outputs(tape, named, statistics, planner.inputs, amended, is_framed=bool(preprocess))
+    else:
+        ends = _write_outputs(tape, prepared, program, statistics, taps, amend, classes)
     proto = _finished(prepared, flow.needed(tape.nodes, [value.name for value in ends]), ends)
+    if whole_task and preprocess:
+        proto.graph.input.append(helper.make_tensor_value_info(schema.FRAME, _DOUBLE, [4, 4]))
     if classes:
         store_class_names(proto, classes)
     if seed_input:
@@ -171,7 +161,7 @@ def build_export(
     notices = Notices(planner.notices, layout.notices(plan))
     if precision != EXACT and not reduced:
         notices.append(nothing_reduced(precision))
-    if listed:
+    if (listed := settings.listed) and not whole_task:
         notices.add(
             "tokens-only", f"the export gives each token's classes. Joining them into {listed.listing} needs the text."
         )
@@ -186,6 +176,51 @@ def build_export(
     how = settings.samples, settings.seed, plan.kind, plan.reason, prepared.sites, meanings, names, tuple(notices)
     report = ExportReport(*how, layout.rows, layout.reason, layout.row_axes(planner.inputs), precision)
     return TriedResult(built, report)
+
+
+def _check_task(planner: Planner) -> None:
+    task = planner.prepared.whole_task
+    if task and not planner.is_reduced:
+        # It may have a reason of its own.
+        task.decided([])
+        raise OptionError(
+            f"the model sorts or suppresses its {task.listing} itself, so they are matched across the samples outside "
+            "the graph, and it cannot be exported. Use mc-infer, name the tensors before that step with --outputs, or "
+            "export the model without it."
+        )
+    if task and not (task.is_classifier or planner.prepared.sampled):
+        raise OptionError(
+            f"the task {task.name} is decoded from each sample outside the graph, so it cannot be exported. Use "
+            "mc-infer or `onnxdrop.infer`."
+        )
+
+
+def _write_outputs(
+    tape: flow.Tape,
+    prepared: PreparedModel,
+    program: Program,
+    statistics: Mapping[str, dict[str, str]],
+    taps: Sequence[str],
+    amend: Amendment | None,
+    classes: Sequence[str] | None,
+) -> list[ValueInfoProto]:
+    declared = {value.name: value for value in prepared.model.proto.graph.output}
+    ends: list[ValueInfoProto] = []
+    # These come last, so that the statistics keep their positions among the outputs.
+    answers: list[ValueInfoProto] = []
+    labels: list[ValueInfoProto] = []
+    named = _named({name: program.outputs[name] for name in statistics}, classes) if classes else set()
+    for name, fields in statistics.items():
+        output = program.outputs[name]
+        fields |= amend.write(tape, fields, taps, output) if amend else {}
+        ends += [_end(tape, declared[name], output, field, tensor, amend) for field, tensor in fields.items()]
+        decided = output.task.write_decode(tape, fields.get("probs", ""), output.axis, _columns(output))
+        answers += [
+            _end(tape, declared[name], output, field, decided[field]) for field in decided if field not in fields
+        ]
+        if classes and name in named:
+            labels += write_label(tape, name, output, (decided | fields)["prediction"], classes)
+    return ends + answers + labels
 
 
 def _columns(output: Output) -> int | None:

@@ -23,6 +23,9 @@ BASELINE, CANDIDATE = "one_pass_calibrated", "monte_carlo_calibrated"
 TITLES = {
     "accuracy": ("accuracy", 1),
     "mean_iou": ("mean IoU", 1),
+    "average_precision": ("mAP", 1),
+    "average_precision_50": ("mAP at 0.5", 1),
+    "average_precision_all": ("mAP with faint objects", 1),
     "recall": ("recall", 0),
     "precision": ("precision", 1),
     "rmse": ("RMSE", -1),
@@ -36,6 +39,7 @@ TITLES = {
     "coverage": ("coverage", 0),
     "set_size": ("set size", 0),
     "width": ("interval width", 0),
+    "margin": ("margin over size", 0),
     "abstain_rate": ("abstain rate", 0),
     "answered": ("share answered", 1),
     "answered_error": ("error if answered", 0),
@@ -143,9 +147,9 @@ def verdict(classes: bool, comparisons: Mapping[str, Comparison], cost: float, a
 
     One figure decides, since one test has the error rate that it claims, where the best of ten would not. It is what
     the caller's goal leaves to gain: the share answered at a risk, or the precision at a recall. With neither it is
-    the log loss, which is a proper score.
+    the log loss, which is a proper score, or a detector's average precision.
     """
-    name, goal = "log_loss", ""
+    name, goal = "average_precision_all" if "average_precision_all" in comparisons else "log_loss", ""
     if asked.risk:
         name, goal = "answered", f" at a risk of {asked.risk:g}"
     elif asked.recall and comparisons["precision"].difference:

@@ -12,6 +12,7 @@ from onnxdrop.calibration.recipe import fit_method, fit_novelty
 from onnxdrop.evaluation import metrics, scoring, unknown
 from onnxdrop.evaluation.by_class import Judged
 from onnxdrop.evaluation.dense import moved_tally, sample_metrics
+from onnxdrop.evaluation.objects import JudgedObjects
 from onnxdrop.fits.classifier import ClassifierFit
 from onnxdrop.fits.features import Features
 from onnxdrop.fits.fit import Fit, Ints, Labels, Raw, split
@@ -34,7 +35,7 @@ class Measured(NamedTuple):
 
     scored: scoring.Scored
     metrics: dict[str, metrics.Metric]
-    judged: Judged | None
+    judged: Judged | JudgedObjects | None
     fit: Fit | None
 
 
@@ -84,6 +85,9 @@ class CrossFit:
         else:
             pairs = zip(self._halves, novel, strict=True)
             fitted = [fit_method(self._decision, problem, seen, *each, sampled=sampled) for each in pairs]
+        if problem.annotations:
+            objects = JudgedObjects(problem, raw, row_folds, fitted, self._coverage)
+            return Measured(objects.scored(), objects.metrics(), objects, fitted[0])
 
         def scored_on(raw: Raw, labels: Labels, folds: Sequence[Ints]) -> scoring.Scored:
             parts = [

@@ -22,6 +22,7 @@ from onnxdrop.evaluation.deploying import deploying_command
 from onnxdrop.evaluation.evaluation import Evaluation
 from onnxdrop.evaluation.evidence import ChartData, list_doubtful
 from onnxdrop.evaluation.groups import check_groups, column_cells, groups
+from onnxdrop.evaluation.objects import JudgedObjects
 from onnxdrop.evaluation.thumbnails import thumbnails
 from onnxdrop.evaluation.unknown import detections
 from onnxdrop.fits.features import Features
@@ -98,7 +99,7 @@ def evaluate(
     methods = [name for name in METHODS if name.startswith("one_pass") or not settings.one_pass]
     cross_fit = CrossFit(problem, every, record, decision, features, settings.seed)
     measured = {method: cross_fit.measure(method, deployed=method == methods[-1]) for method in methods}
-    resamples, lead = dense.RESAMPLES if label_sample else MOST_RESAMPLES, measured[methods[-1]]
+    resamples, lead = MOST_RESAMPLES if problem.over == ROWS else dense.RESAMPLES, measured[methods[-1]]
     assert lead.fit is not None
     measures = {method: each.metrics for method, each in measured.items()}
     comparisons = compare(measures, len(problem.rows), ood_rows, settings.seed, resamples)
@@ -133,7 +134,7 @@ def evaluate(
         groups={} if cells is None else groups(cells, lead.scored, label_sample),
         over=problem.over,
         guarantee=guarantee(lead.fit, record.over or ROWS if record else problem.over, decision.coverage),
-        by_class=lead.judged.figures(predictor.card.class_names) if lead.judged else {},
+        by_class=lead.judged.figures(predictor.card.class_names or problem.folder_names) if lead.judged else {},
         class_iou=dense.class_iou(
             {name: tallies[name] for name in methods if name in tallies}, predictor.card.class_names
         ),
@@ -153,6 +154,8 @@ def _keeping(predictor: Predictor, by: object, inputs: Inputs) -> dict[str, Any]
 def _groups_of(by: str | ArrayLike | None, problem: Problem) -> Array | None:
     if by is None:
         return None
+    if problem.annotations:
+        raise OptionError("--by is not for a detector. Evaluate the images of each group by themselves.")
     cells = check_groups(
         column_cells(by, problem.examples) if isinstance(by, str) else np.asarray(by), problem.examples.count
     )
@@ -161,7 +164,7 @@ def _groups_of(by: str | ArrayLike | None, problem: Problem) -> Array | None:
 
 def _check(predictor: Predictor, problem: Problem, *, has_ood: bool) -> None:
     record, decision, count = predictor.calibration, predictor.options.decision, len(problem.rows)
-    if problem.label_sample and has_ood:
+    if problem.over != ROWS and has_ood:
         raise OptionError(
             f"--ood needs one answer a row, but the model has one for each of a row's {problem.over}. Leave it out."
         )
@@ -170,7 +173,7 @@ def _check(predictor: Predictor, problem: Problem, *, has_ood: bool) -> None:
         check_recipe(decision, problem, 1 - 1 / FOLDS)
     elif count < FEWEST_ROWS:
         raise InputError(f"{count} labelled rows are too few to evaluate on. Give at least {FEWEST_ROWS}.")
-    elif bool(problem.label_sample) != bool(record.over):
+    elif (problem.over != ROWS) != bool(record.over):
         raise InputError(
             f"the calibration is for {record.over or ROWS}, but on these inputs the model answers for {problem.over}. "
             "Calibrate on inputs of this shape."
@@ -211,7 +214,7 @@ def _tell_of_the_figures(predictor: Predictor, problem: Problem, measured: Measu
         notices.add("shared-threshold", rare if record else f"in a fold's fit, {rare}")
     if risk and lead.abstain is not None and lead.abstain.all():
         notices.add("few-rows", f"these rows are too few to show a risk of {risk:g}, so all abstain. Give more rows.")
-    if problem.classes and (errors := int(lead.risk.sum())) < FEW_ERRORS:
+    if problem.classes and not problem.annotations and (errors := int(lead.risk.sum())) < FEW_ERRORS:
         notices.add(
             "few-errors",
             f"the model is wrong on {errors} of the {problem.over}, too few for reliable intervals. Give more rows.",
@@ -244,8 +247,11 @@ def _settings(predictor: Predictor) -> dict[str, Any]:
 def _chart_data(
     predictor: Predictor, problem: Problem, seen: Observed, measured: Mapping[str, Measured], lead: Measured
 ) -> ChartData:
-    captions, spread = problem.examples.captions, seen.sampled.spread.mean(axis=1)
-    if problem.label_sample:
+    captions = problem.examples.captions
+    spread = lead.judged.spread() if isinstance(lead.judged, JudgedObjects) else seen.sampled.spread.mean(axis=1)
+    if isinstance(lead.judged, JudgedObjects):
+        doubtful = lead.judged.doubtful(problem.positions, captions)
+    elif problem.label_sample:
         doubtful = dense.list_doubtful(lead.scored, problem.label_sample, captions)
     else:
         doubtful = list_doubtful(

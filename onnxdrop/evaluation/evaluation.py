@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,9 +10,10 @@ from onnxdrop.evaluation.by_class import ClassFigures
 from onnxdrop.evaluation.comparison import CANDIDATE, METHODS, TITLES, Comparison
 from onnxdrop.evaluation.evidence import ChartData
 from onnxdrop.evaluation.groups import Group
+from onnxdrop.evaluation.objects import ObjectFigures
 from onnxdrop.evaluation.unknown import KNOWN_ANSWERED, Detection
 from onnxdrop.notices import Notice
-from onnxdrop.tasks.common.task import ROWS
+from onnxdrop.tasks.common.task import OBJECTS, ROWS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +31,7 @@ class Evaluation:
         warnings: reasons not to trust the figures.
         ood_scores: by score, how well it finds the unknown rows: `auroc` and `answered`.
         groups: for each value of `by`, how the calibration's method, or else calibrated MC, fares.
-        over: what a label belongs to: "rows", "pixels", "tokens" or "words".
+        over: what a label belongs to: "rows", "pixels", "tokens", "words" or "objects".
         guarantee: what the coverage promises, as a sentence.
         by_class: for each class or label, how that same method fares.
         class_iou: for pixels, each class's intersection over union, under "one_pass" and "monte_carlo".
@@ -53,7 +55,7 @@ class Evaluation:
     groups: dict[str, Group]
     over: str
     guarantee: str
-    by_class: dict[str, ClassFigures]
+    by_class: Mapping[str, ClassFigures | ObjectFigures]
     class_iou: dict[str, dict[str, float | None]]
     evidence: ChartData = field(repr=False, compare=False)
 
@@ -99,12 +101,13 @@ def tables(evaluation: Evaluation, most_classes: int | None = None) -> list[list
     if most_classes is not None and len(listed) > most_classes:
         title = f"class (the {most_classes} least covered of {len(listed)})"
         listed = sorted(listed, key=lambda pair: 2 if pair[1].coverage is None else pair[1].coverage)[:most_classes]
-    classes = [[title, "rows", "recall", "precision", "coverage", "set size", "answered"]]
+    shares = ["recall", "precision", "coverage"]
+    classes = [[title, "rows", *(["AP", *shares] if evaluation.over == OBJECTS else [*shares, "set size", "answered"])]]
     classes += [_line(name, figures) for name, figures in listed]
     return [table for table in (evaluation.table(), scores, classes, groups) if len(table) > 1]
 
 
-def _line(name: str, found: Group | ClassFigures) -> list[str]:
+def _line(name: str, found: Group | ClassFigures | ObjectFigures) -> list[str]:
     rows, *figures = dataclasses.astuple(found)
     return [name, str(rows), *("-" if value is None else f"{value:.3f}" for value in figures)]
 

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from onnxdrop.engine.export import Amendment
 from onnxdrop.engine.program import Output
 from onnxdrop.errors import InputError
-from onnxdrop.fits import dense
+from onnxdrop.fits import dense, listed
+from onnxdrop.fits.detector import DetectorFit
 from onnxdrop.fits.fit import Fit
 from onnxdrop.fits.stored import Record
 from onnxdrop.fits.tables import check_row_axis, fit_for, from_estimate
@@ -68,6 +69,9 @@ class DecidedEstimate(CalibratedEstimate):
         return super().fields() | {name: values for name, values in answers.items() if values is not None}
 
 
+Calibrated = CalibratedEstimate | listed.CalibratedDetections
+
+
 def check_model(record: Record[Fit], model_hash: str) -> None:
     if model_hash != record.model_hash:
         raise InputError(
@@ -89,9 +93,12 @@ def check_goal(record: Record[Fit], coverage: float, risk: float | None) -> None
     table.check(risk)
 
 
-def apply(record: Record[Fit], estimate: Estimate, coverage: float, risk: float | None) -> CalibratedEstimate:
+def apply(record: Record[Fit], estimate: Estimate, coverage: float, risk: float | None) -> Calibrated:
     """For a goal that `check_goal` has passed."""
     fit, novelty = record.monte_carlo, record.novelty
+    if isinstance(fit, DetectorFit):
+        _check_samples(record, estimate)
+        return listed.apply(fit, estimate, coverage)
     if record.over:
         axis = record.target_axis or class_axis_of(estimate)
         _check_places(record, estimate, axis)
@@ -128,6 +135,8 @@ def amendment(record: Record[Fit], coverage: float, risk: float | None) -> Amend
 
     def amend(tape: Tape, fields: Mapping[str, str], taps: Sequence[str], output: Output) -> dict[str, str]:
         shape = output.place.shape
+        if isinstance(fit, DetectorFit):
+            return listed.write(tape, fit, coverage, fields)
         if record.over:
             return dense.write(tape, fit, coverage, fields, shape, record.target_axis or output.axis, record.columns)
         single, columns = set(shape) <= {1}, math.prod(filter(None, shape)) if fit.head else record.columns

@@ -1,17 +1,21 @@
 """What a calibration promises, in words."""
 
 from collections.abc import Sequence
+from typing import Final
 
 from onnxdrop.cells import listing
 from onnxdrop.fits.classifier import ClassifierFit
 from onnxdrop.fits.conformal import rows_needed
+from onnxdrop.fits.detector import DetectorFit
 from onnxdrop.fits.fit import Fit
-from onnxdrop.tasks.common.task import LABELS, PIXELS, ROWS, VALUES
+from onnxdrop.tasks.common.task import LABELS, OBJECTS, PIXELS, ROWS, VALUES
+
+_FOUND: Final = {ROWS: "a row's true labels are predicted", OBJECTS: "a new image's objects are found"}
 
 
 def guarantee(fit: Fit, over: str, coverage: float) -> str:
     """What its coverage promises, and its recall if it has one. `over` is what a label belongs to."""
-    if not isinstance(fit, ClassifierFit):
+    if not isinstance(fit, ClassifierFit | DetectorFit):
         return _coverage(fit, over, f"{100 * coverage:g}%", by_class=False)
     by_class = fit.by_class is not None
     promised = _coverage(fit, over, f"{100 * coverage:g}%", by_class=by_class)
@@ -19,14 +23,14 @@ def guarantee(fit: Fit, over: str, coverage: float) -> str:
     caveat = f" That is not promised for a {_unit(fit)} that shares its threshold." if has_rare else ""
     if fit.recall is None:
         return promised + caveat
-    found = "a row's true labels are predicted" if over == ROWS else "an image's objects' pixels are not called class 0"
+    found = _FOUND.get(over, "an image's objects' pixels are not called class 0")
     each = f", and the same holds for each {_unit(fit)} by itself" * by_class
     return f"{promised} On average, at least {100 * fit.recall:g}% of {found}{each}.{caveat}"
 
 
 def thresholds(fit: Fit, coverage: float, names: Sequence[str] | None) -> str:
     """Which there are, for the summary."""
-    if not isinstance(fit, ClassifierFit) or fit.by_class is None:
+    if not isinstance(fit, ClassifierFit | DetectorFit) or fit.by_class is None:
         return "one conformal threshold"
     if not (rare := fit.by_class.sharing(coverage)):
         return f"a conformal threshold for each {_unit(fit)}"
@@ -37,7 +41,7 @@ def thresholds(fit: Fit, coverage: float, names: Sequence[str] | None) -> str:
 
 def sharing(fit: Fit, coverage: float, names: Sequence[str] | None) -> str | None:
     """Which classes have too few rows for a threshold of their own, if any."""
-    if not isinstance(fit, ClassifierFit) or fit.by_class is None:
+    if not isinstance(fit, ClassifierFit | DetectorFit) or fit.by_class is None:
         return None
     level = max(coverage, fit.recall or 0)
     if not (rare := fit.by_class.sharing(level)):
@@ -73,6 +77,13 @@ def _coverage(fit: Fit, over: str, share: str, *, by_class: bool) -> str:
         if by_class:
             return f"each label, where it applies, is in a new row's set with a chance of at least {share}."
         return f"on average over new rows that have labels, at least {share} of a row's labels are in its set."
+    if over == OBJECTS:
+        scope = "for each class, on average over new images" if by_class else "on average over new images"
+        return (
+            f"{scope}, at least {share} of an image's found objects have their true box within the margins. An object "
+            "is found by a listed box of its class that overlaps it by half. One image can get less, since its objects "
+            "are not independent."
+        )
     holder = "interval" if fit.calibrator == VALUES else "set"
     if over == ROWS:
         scope = "whatever its class" if by_class else "on average over rows"

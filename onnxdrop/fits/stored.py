@@ -16,6 +16,7 @@ from onnxdrop.errors import InputError, OptionError
 from onnxdrop.fits.classifier import ClassifierFit
 from onnxdrop.fits.columns import Histogram
 from onnxdrop.fits.conformal import Amount, Count
+from onnxdrop.fits.detector import DetectorFit
 from onnxdrop.fits.digest import InputDigest
 from onnxdrop.fits.fit import Fit
 from onnxdrop.fits.migration import migrated
@@ -25,7 +26,7 @@ from onnxdrop.fits.tables import FITS, HEADS
 from onnxdrop.options.reading import PATH_OPTIONS, ReadOptions, Remembered
 from onnxdrop.options.sampling import Sampling
 from onnxdrop.tasks import NAMES, task_named
-from onnxdrop.tasks.common.task import LABELS
+from onnxdrop.tasks.common.task import LABELS, OBJECTS
 
 FORMAT = "onnxdrop-calibration"
 VERSION = 3
@@ -79,6 +80,7 @@ class Record(Generic[_F]):
         histograms: of a table's columns by name, for `drift` too.
         over: what a label belongs to, if not to a row. The coverage is then the mean over rows of a share of those.
         target_axis: where a map of values has its targets, with the rows first, if it has such an axis.
+        category_ids: for each of a detector's classes, that of COCO's annotations, if its labels were those.
         ignores_card: it was made when nothing that a model states was read, and so holds without that.
         file: the file that it was loaded from. It is not stored.
     """
@@ -104,10 +106,11 @@ class Record(Generic[_F]):
     reference: dict[str, bytes] | None = None
     histograms: dict[str, Histogram] | None = None
     novelty: Novelty | None = None
-    over: Annotated[str, msgspec.Meta(pattern="^(pixels|tokens|words)$")] | None = None
+    over: Annotated[str, msgspec.Meta(pattern="^(pixels|tokens|words|objects)$")] | None = None
     target_axis: Annotated[int, msgspec.Meta(ge=1, le=8)] | None = None
     ignore_index: int | None = None
     output_covers: Annotated[str, msgspec.Meta(pattern="^(image|centre)$")] | None = None
+    category_ids: tuple[int | None, ...] | None = None
     ignores_card: bool = False
     file: str | None = dataclasses.field(default=None, compare=False)
 
@@ -120,7 +123,11 @@ class Record(Generic[_F]):
         for fit in (self.monte_carlo, self.one_pass):
             if bool(fit.conformal.places) != (bool(self.over) or fit.calibrator == LABELS):
                 raise ValueError("over and places should come together")
-            if isinstance(fit, ClassifierFit) and fit.by_class and len(fit.by_class.classes) != self.columns:
+            if (
+                isinstance(fit, ClassifierFit | DetectorFit)
+                and fit.by_class
+                and len(fit.by_class.classes) != self.columns
+            ):
                 raise ValueError(f"by_class should hold {self.columns} classes")
         if any(not values or len(values) % SIGNAL.itemsize for values in (self.reference or {}).values()):
             raise ValueError("reference is cut short")
@@ -131,6 +138,7 @@ class Record(Generic[_F]):
             raise ValueError("scores should be >= 0")
         for name, value in (
             ("class_names", self.class_names),
+            ("category_ids", self.category_ids),
             *vars(self.monte_carlo).items(),
             *vars(self.one_pass).items(),
         ):
@@ -147,7 +155,8 @@ class Record(Generic[_F]):
         known = {name: value for name, value in self.sampling.items() if name in FIXED}
         if self.method is not None:
             known["one_pass"] = True
-        return known | {"outputs": [self.output]}
+        # A detector's objects come from several outputs.
+        return known | {"outputs": self.sampling.get("outputs") if self.over == OBJECTS else [self.output]}
 
     def members(self) -> dict[str, Any]:
         """As the file holds them: a fit's long lists of scores come last."""

@@ -11,6 +11,7 @@ from onnxdrop.engine.program import NO_SUMS, Reducer
 from onnxdrop.engine.sessions import compiled
 from onnxdrop.errors import ModelError
 from onnxdrop.fits.classifier import ClassifierFit
+from onnxdrop.fits.detector import DetectorFit
 from onnxdrop.fits.fit import Fit, Raw
 from onnxdrop.fits.heads import MeanVarianceFit, QuantileFit
 from onnxdrop.fits.multilabel import MultilabelFit
@@ -22,16 +23,18 @@ from onnxdrop.tasks import task_named
 from onnxdrop.tasks.common.estimate import Estimate, Floats, rows_first
 from onnxdrop.tasks.common.task import Task
 
-FITS: Final[dict[str | None, type[Fit]]] = {fit.calibrator: fit for fit in (ClassifierFit, MultilabelFit, RegressorFit)}
+FITS: Final[dict[str | None, type[Fit]]] = {
+    fit.calibrator: fit for fit in (ClassifierFit, MultilabelFit, RegressorFit, DetectorFit)
+}
 HEADS: Final[dict[str | None, type[Fit]]] = {fit.head: fit for fit in (MeanVarianceFit, QuantileFit)}
 
 
 def fit_for(task: str, output: str, head: str | None = None) -> type[Fit]:
     if (fit := FITS.get(task_named(task).calibrator)) is None:
         raise ModelError(
-            f"the task of output {output!r} is {task}, but only classification, multilabel and regression can be "
-            "calibrated or evaluated; segmentation and entities count as the first. If the task is wrong, set it "
-            "with --task."
+            f"the task of output {output!r} is {task}, but only classification, multilabel, regression and boxes "
+            "can be calibrated or evaluated; segmentation and entities count as the first. If the task is wrong, set "
+            "it with --task."
         )
     if head is not None and fit is not RegressorFit:
         raise ModelError(

@@ -33,11 +33,11 @@ FOR_SELECT: Final = (*names_in(Sampling), *names_in(Runtime), *names_in(ReadOpti
 FOR_INFER: Final = tuple(dict.fromkeys((*FOR_SELECT, *ANSWERING)))
 PREPROCESSING: Final = tuple(name for name in READING if name in IMAGE and name != "image_white")
 FOR_EXPORT: Final = (
-    *names_in(Sampling, without=["tolerance", "min_samples", "sure", "min_score", "box_format"]),
+    *names_in(Sampling, without=["tolerance", "min_samples", "sure"]),
     *PREPROCESSING,
     *("class_names", "coverage", "risk"),
 )
-_FOR_LABELLED: Final = (*names_in(Sampling, without=["outputs", "min_score", "box_format"]), *DEVICE, *READING)
+_FOR_LABELLED: Final = (*names_in(Sampling, without=["outputs"]), *DEVICE, *READING)
 FOR_CALIBRATE: Final = (*_FOR_LABELLED, *names_in(Decision))
 FOR_EVALUATE: Final = (*_FOR_LABELLED, *names_in(Decision, without=["method", "novelty", "false_alarm", "max_cost"]))
 FOR_DRIFT: Final = ("seed", *DEVICE, *READING, "false_alarm")

@@ -57,7 +57,7 @@ class Decision:
         EACH_CLASS, str, "classes|rows", "Hold the coverage in each class, or only over all rows, with smaller sets."
     )
     recall: float | None = option(
-        None, float, "R", "For multilabel outputs and masks: find at least this share of the true labels or pixels."
+        None, float, "R", "Find at least this share of the true labels of a multilabel output, pixels or objects."
     )
     method: str = option(MC, str, "mc|one-pass", "Sample, or run the model once.", section=_FITTING)
     max_error: float | None = option(

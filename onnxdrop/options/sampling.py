@@ -10,7 +10,7 @@ from onnxdrop.options.declaring import check_integer, check_number, option, stor
 
 POSITION, CONTENT, NO_ROWS, AUTO = "position", "content", "none", "auto"
 # The sampling options that still matter to a single pass with no dropout.
-FOR_ONE_PASS: Final = ("seed", "task", "outputs", "rows", "row_keys", "precision")
+FOR_ONE_PASS: Final = ("seed", "task", "outputs", "rows", "row_keys", "precision", "min_score", "box_format")
 _MOST_THREADS: Final = 1024
 _CHEAPER, _ROWS, _OUTPUTS = "Sampling for less", "Rows", "What the outputs mean"
 
@@ -83,10 +83,10 @@ class Sampling:
         None, list[str], "NAMES", "The outputs or inner tensors to compute. By default, all floats.", section=_OUTPUTS
     )
     min_score: float | None = option(
-        None, float, "P", "The least score of a detection. By default the usual one.", free=True, section=_OUTPUTS
+        None, float, "P", "The least score of a detection. By default the usual one.", section=_OUTPUTS
     )
     box_format: str | None = option(
-        None, str, "xyxy|yxyx|cxcywh", "What a detector's four numbers mean.", free=True, section=_OUTPUTS
+        None, str, "xyxy|yxyx|cxcywh", "What a detector's four numbers mean.", section=_OUTPUTS
     )
     tolerance: float | None = option(
         None, float, "E", "Stop sampling a row once its standard error is under E.", section=_CHEAPER

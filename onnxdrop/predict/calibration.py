@@ -9,7 +9,7 @@ from onnxdrop import model_io
 from onnxdrop.engine.export import ExportReport, Form
 from onnxdrop.errors import OptionError
 from onnxdrop.fits import applying, stored
-from onnxdrop.fits.applying import CalibratedEstimate
+from onnxdrop.fits.applying import Calibrated
 from onnxdrop.fits.fit import Fit
 from onnxdrop.notices import Notice, Notices
 from onnxdrop.options import DEVICE, PREPROCESSING
@@ -21,6 +21,7 @@ from onnxdrop.predict.exporting import export
 from onnxdrop.predict.monte_carlo import MonteCarlo
 from onnxdrop.predict.resolving import calibrated_sampling, resolve, with_drawn_seed
 from onnxdrop.tasks.common.estimate import Estimate
+from onnxdrop.tasks.common.task import OBJECTS
 
 
 class Calibration:
@@ -69,7 +70,8 @@ class Calibration:
         loaded, asked = model_io.load(model), with_drawn_seed(options)
         self.check(loaded.sha256())
         resolve(loaded, asked, self.record, Notices())
-        return MonteCarlo(loaded, **calibrated_sampling(self.record) | asked)
+        names = {"class_names": self.class_names} if self.record.over == OBJECTS else {}
+        return MonteCarlo(loaded, **calibrated_sampling(self.record) | names | asked)
 
     @with_keywords(["coverage", "risk", "seed", "row_keys", "class_names", *PREPROCESSING])
     def mc_export(
@@ -92,11 +94,9 @@ class Calibration:
         applying.check_model(self.record, model_hash)
         self._goal(coverage, risk)
 
-    def apply(
-        self, estimate: Estimate, *, coverage: float | None = None, risk: float | None = None
-    ) -> CalibratedEstimate:
+    def apply(self, estimate: Estimate, *, coverage: float | None = None, risk: float | None = None) -> Calibrated:
         """Calibrate an estimate of `output`. The coverage and the risk default to those given to `calibrate`."""
-        if isinstance(estimate, CalibratedEstimate):
+        if isinstance(estimate, Calibrated):
             raise OptionError("the estimate is already calibrated. Give the one that MonteCarlo.run returned.")
         if not isinstance(estimate, Estimate):
             raise OptionError(

@@ -11,7 +11,9 @@ import numpy as np
 
 from onnxdrop.errors import OptionError
 from onnxdrop.notices import Notice, Notices
+from onnxdrop.predict import coco
 from onnxdrop.predict.block import Block, column, ranking_outputs
+from onnxdrop.predict.coco import Annotated
 from onnxdrop.predict.journal import Entry, Journal
 from onnxdrop.predict.overlays import write_maps
 from onnxdrop.predict.predictor import Predictor
@@ -38,6 +40,7 @@ class Delivery:
     Attributes:
         top: list so many of the most uncertain rows, by the column `top_by`.
         first: without `top`, list so many of the first rows. None is all of them, unless there is an `output`.
+        labels: COCO's annotations, which give the ids of an output in that format.
         for_terminal: a listed row has only what fits one.
     """
 
@@ -48,11 +51,14 @@ class Delivery:
     top: int | None = None
     top_by: str | None = None
     first: int | None = None
+    labels: Annotated | None = None
     for_terminal: bool = False
 
     def __post_init__(self) -> None:
         if self.resume and not self.output:
             raise OptionError("--resume has no effect without -o. Add that, or leave it out.")
+        if self.labels is not None and not self.is_coco:
+            raise OptionError(f"--labels has no effect without -o NAME{coco.SUFFIX}. Add that, or leave it out.")
         if self.top_by and not self.top:
             raise OptionError("--top-by has no effect without --top. Add that, or leave it out.")
         if self.top is not None and (not isinstance(self.top, int) or self.top < 1):
@@ -69,6 +75,10 @@ class Delivery:
     @property
     def is_flat(self) -> bool:
         return self.suffix in DELIMITERS
+
+    @property
+    def is_coco(self) -> bool:
+        return self.output is not None and self.output.name.lower().endswith(coco.SUFFIX)
 
     def journal(self) -> contextlib.AbstractContextManager[Journal | None]:
         return Journal(self.output) if self.output else contextlib.nullcontext()
@@ -145,6 +155,11 @@ class Collector:
                     # A large image's results are let go of before the next are read.
                     while entry["written"]:
                         write(self._with_or_without_errors(entry["written"].pop(0)))
+
+    def write_coco(self, results: coco.CocoResults) -> None:
+        assert self._journal is not None
+        assert self._delivery.output is not None
+        results.write(self._delivery.output, (each for entry in self._journal.entries() for each in entry["written"]))
 
     def rows(self) -> list[dict[str, Any]]:
         if self._every_row is not None:

@@ -23,7 +23,7 @@ from onnxdrop.options.keywords import with_keywords
 from onnxdrop.options.reading import IMAGE
 from onnxdrop.options.sampling import AUTO, CONTENT
 from onnxdrop.passes.result import Result
-from onnxdrop.predict.card import read_card, usable_names
+from onnxdrop.predict.card import card_settings, read_card, usable_names
 from onnxdrop.predict.resolving import Asked, CalibrationSource, record_of, resolve, with_drawn_seed
 
 
@@ -81,12 +81,13 @@ def export(
     if record is None:
         if asked.keys() & {"coverage", "risk"}:
             raise OptionError("coverage and risk have no effect without a calibration. Give one, or leave them out.")
-        return build(Settings(**vars(sampling), problem_type=card.problem_type))
+        return build(Settings(**vars(sampling), **card_settings(card, options)))
 
     record = _without_rows(model, record, goal.risk, notices)
     # Keyed by position, all requests of one row would share their masks, and so one error.
     row_keys = sampling.row_keys or (CONTENT if sampling.keys_by_content(numbered=False) else None)
-    settings = Settings(**vars(replace(sampling, row_keys=row_keys, taps=sampling.taps if record.novelty else ())))
+    sampling = replace(sampling, row_keys=row_keys, taps=sampling.taps if record.novelty else ())
+    settings = Settings(**vars(sampling), **card_settings(card, options))
     built = build(settings, amend=applying.amendment(record, goal.coverage, goal.risk))
     told = tuple(Notices(built.report.notices, notices))
     built.report = replace(built.report, coverage=goal.coverage, risk=goal.risk, notices=told)

@@ -8,6 +8,7 @@ from onnxdrop.atomic import guarding
 from onnxdrop.data.opening import Inputs, PathLike
 from onnxdrop.options import FOR_INFER
 from onnxdrop.options.keywords import with_keywords
+from onnxdrop.predict.coco import Annotated
 from onnxdrop.predict.delivery import Delivery
 from onnxdrop.predict.job import Job
 from onnxdrop.predict.monte_carlo import MonteCarlo, predictor_for, remember
@@ -23,6 +24,7 @@ def infer(
     *,
     calibration: CalibrationSource = None,
     output: PathLike | None = None,
+    labels: Annotated | None = None,
     resume: bool = False,
     keep_samples: bool = False,
     overlays: PathLike | None = None,
@@ -38,10 +40,12 @@ def infer(
         inputs: files and folders, a data frame, or by name the model's arrays or, with a tokenizer, lists of texts.
         calibration: a Calibration or its file. It also brings its options, its columns and its class names.
         output: the file that the command would write. `rows` then holds only the `top` rows.
+        labels: for an output NAME.coco.json, COCO's annotations, which give the ids of images and categories.
         progress: called with the number of rows done since its last call.
     """
     delivery = Delivery(
         output=Path(output) if output else None,
+        labels=labels,
         resume=resume,
         keep_samples=keep_samples,
         overlays=Path(overlays) if overlays else None,

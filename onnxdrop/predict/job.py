@@ -15,6 +15,7 @@ from onnxdrop.errors import NanRowError, RowError
 from onnxdrop.notices import Notices
 from onnxdrop.predict import batching
 from onnxdrop.predict.block import Block, blank, block_of, in_order
+from onnxdrop.predict.coco import CocoResults
 from onnxdrop.predict.delivery import Collector, Delivery, Step
 from onnxdrop.predict.journal import Header, Journal, digest
 from onnxdrop.predict.loop import Loop
@@ -51,6 +52,9 @@ class Job:
         self.predictor, self._source = predictor.opened(inputs)
         self._files, self.total = files_read()[before:], self._source.total
         self._of_the_rows, self._of_this_run = Notices(), Notices()
+        self._coco = (
+            CocoResults(self.predictor, self._source, delivery.labels, self._of_this_run) if delivery.is_coco else None
+        )
 
     @property
     def notices(self) -> Notices:
@@ -75,7 +79,10 @@ class Job:
                 collector.add(step)
             self._of_the_rows.merge(collector.about_the_file())
             metadata = metadata_of(self.predictor, self._source.opened.context.decided)
-            collector.write(metadata, self._lasting_notices())
+            if self._coco:
+                collector.write_coco(self._coco)
+            else:
+                collector.write(metadata, self._lasting_notices())
         return Results(collector.rows(), tuple(self.notices), metadata, collector.totals(), self._source.opened.index)
 
     def _lasting_notices(self) -> Notices:

@@ -46,7 +46,7 @@ class MonteCarlo:
         couples_rows: the model quantises dynamically, with one scale for a batch, so its rows run one at a time.
     """
 
-    @with_keywords(FOR_SAMPLERS, positional=("samples", "seed", "sites", "rate", "task", "threads"))
+    @with_keywords([*FOR_SAMPLERS, "class_names"], positional=("samples", "seed", "sites", "rate", "task", "threads"))
     def __init__(self, model: model_io.Source, **options: Any) -> None:
         self.predictor = Predictor(model, options)
         engine = self.predictor.engine

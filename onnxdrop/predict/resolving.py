@@ -12,6 +12,7 @@ from onnxdrop.errors import ModelError, OptionError
 from onnxdrop.fits import stored
 from onnxdrop.fits.applying import check_goal
 from onnxdrop.fits.classifier import ClassifierFit
+from onnxdrop.fits.detector import DetectorFit
 from onnxdrop.fits.fit import Fit
 from onnxdrop.fits.stored import FIXED, Record
 from onnxdrop.graph.protos import subgraphs
@@ -121,7 +122,7 @@ def _completed(model: model_io.Model, asked: Asked, record: Record[Fit]) -> dict
     fixed = {name: FIELDS[name].default for name in FIXED} | record.fixed
     fixed |= {
         "sets": getattr(fit, "sets", None) or SMALLEST_SETS,
-        "cover": OVER_ROWS if isinstance(fit, ClassifierFit) and not fit.by_class else EACH_CLASS,
+        "cover": OVER_ROWS if isinstance(fit, ClassifierFit | DetectorFit) and not fit.by_class else EACH_CLASS,
         "recall": getattr(fit, "recall", None),
         "head": record.head,
         "max_error": fit.risk and fit.risk.max_error,
@@ -161,7 +162,7 @@ def _agrees(name: str, asked: Any, fixed: Mapping[str, Any], record: Record[Fit]
     if name == "precision":
         return asked == FAST and fixed[name] in (INT8, FLOAT16)
     if name == "cover":
-        return not isinstance(record.monte_carlo, ClassifierFit)
+        return not isinstance(record.monte_carlo, ClassifierFit | DetectorFit)
     return name == "shared_masks" and asked is False
 
 

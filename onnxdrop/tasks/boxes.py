@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Final, Self
 
 import numpy as np
+from onnx import TensorProto
 
 from onnxdrop.batch import Batch
 from onnxdrop.cells import objects
@@ -22,17 +23,31 @@ from onnxdrop.signature import Array, InputSpec
 from onnxdrop.tasks.common.damage import CLEAR, Evidence, lost
 from onnxdrop.tasks.common.estimate import Estimate, rows_first
 from onnxdrop.tasks.common.findings import RowList, as_records, misfit
-from onnxdrop.tasks.common.task import Passes, Sample, Study, Task
+from onnxdrop.tasks.common.task import OBJECTS, Passes, Sample, Scoring, Study, Task, Written
 from onnxdrop.tasks.detection import decoding, lists
 from onnxdrop.tasks.detection.detections import Detections, by_row
 from onnxdrop.tasks.detection.formats import BOX_FORMATS, CENTRES, Geometry
 from onnxdrop.tasks.detection.heads import Head, find_head
-from onnxdrop.tasks.detection.hints import EXPECTED, FAINT_SCORE, NAME, ROTATED, Hints, Size
+from onnxdrop.tasks.detection.hints import EXPECTED, FAINT_SCORE, NAME, ROTATED, Hints, NeedsNamesError, Size
 from onnxdrop.tasks.detection.matching import Detected, gather, partners
 from onnxdrop.tasks.multilabel import Multilabel
 from onnxdrop.tasks.regression import Regression
 
 _WAITING_BYTES: Final = 1 << 23
+# The fields of an object, and those of which a row has its highest.
+_RECORD: Final = (
+    "box",
+    "box_std",
+    "margin",
+    "prediction",
+    "label",
+    "confidence",
+    "share",
+    "mutual_information",
+    "probs",
+    "score",
+)
+_OF_ROW: Final = ("entropy", "mutual_information")
 
 
 @dataclass(frozen=True)
@@ -43,11 +58,12 @@ class Boxes(Task):
         is_sorted: a place of the outputs can hold another candidate in each sample.
         is_stated: the model says what it is, so that its reading needs no notice.
         keeps_faint: objects under the least score are listed too, for a calibration to judge.
+        refusal: why it cannot run without class names, which a later call on the same sampler may bring.
     """
 
-    name, listing, is_reduced = NAME, "objects", False
+    name, listing, is_reduced = NAME, OBJECTS, False
     shown, fewest_surveyed = 10, 8
-    config_beside = "preprocessor"
+    config_beside, calibrator = "preprocessor", OBJECTS
 
     min_score: float | None = None
     box_format: str | None = None
@@ -57,6 +73,7 @@ class Boxes(Task):
     is_sorted: bool = True
     is_stated: bool = False
     keeps_faint: bool = False
+    refusal: str | None = None
 
     def __post_init__(self) -> None:
         if self.box_format not in (None, *BOX_FORMATS):
@@ -89,7 +106,10 @@ class Boxes(Task):
             overlap=facts.overlap,
         )
         tried = None if hints.suppresses or hints.is_list else study.trial(image)
-        head = tried and find_head(tried[1], tried[0], hints)
+        try:
+            head = tried and find_head(tried[1], tried[0], hints)
+        except NeedsNamesError as error:
+            return replace(task, hints=hints, refusal=str(error))
         is_stated = study.detector is not None
         task = replace(task, hints=hints, head=head, is_stated=is_stated, keeps_faint=study.is_calibrated)
         if head and not is_stated:
@@ -114,13 +134,30 @@ class Boxes(Task):
         boxes, scores = fields[decoding.BOXES], fields[decoding.SCORES]
         return decoding.write_objects(tape, boxes, scores, sides, self.head, self._least_listed)
 
+    def write_records(self, tape: flow.Tape, found: Mapping[str, str], frame: str | None) -> Written:
+        assert self.head is not None
+        found = decoding.write_in_photo(tape, found, frame) if frame else found
+        found = {**found, "box": found["mean"], "box_std": found["std"], "confidence": found["score"]}
+        shapes = dict.fromkeys(("box", "box_std", "margin"), (4,)) | {"probs": (len(self.head.classes),)}
+        fields: dict[str, tuple[str, int, tuple[int, ...]]] = {
+            name: (found[name], TensorProto.INT64 if name == "prediction" else TensorProto.FLOAT, shapes.get(name, ()))
+            for name in _RECORD
+            if name in found
+        }
+        if self.class_names:
+            names = tape.constant(np.array(self.class_names, object), object)
+            fields["label"] = tape.op("Gather", names, found["prediction"]), TensorProto.STRING, ()
+        return Written(found["row"], fields, {name: found[name] for name in _OF_ROW})
+
     def listed(self, found: Mapping[str, Array], samples_used: Array) -> Detections:
         std, drawn = found["std"], np.maximum(samples_used, 1)[found["row"], None]
         fields = {name: found[name] for name in ("mean", "std", "probs", "share", "entropy", "mutual_information")}
-        fields |= {"variance": std**2, "stderr": std / np.sqrt(drawn), "score": found["confidence"]}
+        fields |= {"variance": std**2, "stderr": std / np.sqrt(drawn), "score": found["score"]}
         return self._detections(by_row(fields, found["row"], len(samples_used)), samples_used)
 
     def decided(self, plain_passes: Iterable[Passes]) -> Self:
+        if self.refusal:
+            raise ModelError(self.refusal)
         if self.head or self.geometry:
             return self
         images = ((lists.read_lines(next(passes), self.hints), _size(image)) for image, passes in plain_passes)
@@ -162,6 +199,15 @@ class Boxes(Task):
         best, sure = before.argmax(-1), before.max(-1)
         kept = (after["probs"].argmax(-1) == best) & (after["score"] >= sure / 2)
         return [Evidence(_lost_objects, np.stack([best, sure, kept], -1))]
+
+    def scoring(self) -> Scoring:
+        return Scoring(
+            faint=replace(self, keeps_faint=True),
+            least=self.least,
+            least_listed=0 if self.is_sorted else self.least,
+            classes=len(self.head.classes) if self.head else self.hints.classes,
+            decided={"box_format": self.geometry.box_format} if self.geometry else {},
+        )
 
     def decode(self, fields: Mapping[str, Array], axis: int | None) -> dict[str, Array]:
         probs = fields["probs"]
@@ -206,17 +252,13 @@ class Boxes(Task):
         boxes = frame.objects(image["mean"]) if frame else image["mean"]
         is_listed, scale = (boxes[:, 2:] > boxes[:, :2]).all(axis=1), frame.scale if frame else 1
         fields = {name: values[is_listed] for name, values in image.items() if values.ndim}
-        decided, names = self.decode(fields, None), self.class_names
-        records = as_records(
-            box=boxes[is_listed],
-            box_std=fields["std"] * scale,
-            **{"margin": fields["margin"] * scale} if "margin" in fields else {},
-            prediction=decided["prediction"],
-            **{"label": objects([names[at] for at in decided["prediction"]])} if names else {},
-            confidence=decided["confidence"],
-            **{name: fields[name] for name in ("share", "mutual_information", "probs", "score")},
-        )
-        of_row = {name: fields[name].max(initial=0) for name in ("entropy", "mutual_information")}
+        fields |= self.decode(fields, None) | {"box": boxes[is_listed], "box_std": fields["std"] * scale}
+        if "margin" in fields:
+            fields["margin"] *= scale
+        if self.class_names:
+            fields["label"] = objects([self.class_names[at] for at in fields["prediction"]])
+        records = as_records(**{name: fields[name] for name in _RECORD if name in fields})
+        of_row = {name: fields[name].max(initial=0) for name in _OF_ROW}
         return RowList(records, of_row | {"samples_used": image["samples_used"]})
 
 

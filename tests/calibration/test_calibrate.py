@@ -191,7 +191,7 @@ def test_one_of_several_outputs_is_chosen_by_name():
 
 
 def test_an_embedding_is_refused(digits):
-    with pytest.raises(ModelError, match="is embedding, but only classification, multilabel and regression"):
+    with pytest.raises(ModelError, match="is embedding, but only classification, multilabel, regression and boxes"):
         onnxdrop.calibrate(digits.model, {"x": digits.x}, digits.y, task="embedding")
 
 

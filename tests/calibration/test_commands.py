@@ -80,7 +80,7 @@ def test_out_of_distribution_rows_may_have_the_column_of_labels(cli, digits, tmp
         (("--coverage", 90), 2, "For 90%, give 0.9"),
         (("--coverage", 0.999), 1, "360 labelled rows are too few"),
         (("--class-names", "a,b"), 1, "10 classes, but 2 class names"),
-        (("--task", "embedding"), 1, "only classification, multilabel and regression"),
+        (("--task", "embedding"), 1, "only classification, multilabel, regression and boxes"),
         (("--output-name", "scores"), 2, "scores"),
     ],
 )

@@ -1,6 +1,7 @@
 """Published detectors, with no flags, beside their own packages."""
 
 import numpy as np
+import onnxruntime
 import pytest
 from matplotlib import cbook
 from PIL import Image, ImageDraw, ImageFont
@@ -8,9 +9,11 @@ from PIL import Image, ImageDraw, ImageFont
 import onnxdrop
 from onnxdrop.tasks.detection.matching import overlaps
 from tests import detector_packages, gallery
+from tests.tasks.detectors import assert_lists
 
 
 def saved(folder, images):
+    folder.mkdir(exist_ok=True)
     paths = [folder / f"{at}.png" for at in range(len(images))]
     for path, image in zip(paths, images, strict=True):
         image.save(path)
@@ -33,7 +36,7 @@ def pages(tmp_path):
         for at, letter in enumerate("AK4B"):
             place = np.multiply(image.size, 0.05 + 0.18 * at).tolist()
             ImageDraw.Draw(image).text(place, letter, (160, 20, 60 * at), ImageFont.load_default(190))
-    return saved(tmp_path, images)
+    return saved(tmp_path / "pages", images)
 
 
 def table(row, *fields):
@@ -66,3 +69,15 @@ def test_dropout_does_not_raise_a_faces_confidence(portraits):
         assert wanted["confidence"] - 0.15 < face["confidence"] < wanted["confidence"] + 0.03
         np.testing.assert_allclose(face["box"], wanted["box"], atol=10)
         assert min(face["box_std"]) > 0
+
+
+@pytest.mark.parametrize("name", ["320n.onnx", "common_det.onnx"])
+def test_a_served_file_takes_a_photo_and_lists_what_a_live_run_does(name, portraits, pages):
+    model, photos = gallery.fetch(name), (portraits if name == "320n.onnx" else pages)[:2]
+    exported = onnxdrop.mc_export(model, rate=0.1, samples=4, portable=True, with_preprocessing=True).model
+    session = onnxruntime.InferenceSession(exported.SerializeToString())
+    for photo in photos:
+        values = session.run(None, {"image": np.asarray(Image.open(photo))[None]})
+        found = dict(zip((each.name for each in session.get_outputs()), values, strict=True))
+        assert found["objects.count"] > 0
+        assert_lists(found, onnxdrop.infer(model, photo, rate=0.1, samples=4).rows)

@@ -32,6 +32,10 @@ def test_a_published_file(name, task, usual, flags, tmp_path, capsys):
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     output, plain = session.get_outputs()[0].name, session.run(None, feeds)[0]
     told = {"task": "classification"} if "--task classification" in flags else {}
+    if task == "boxes":
+        # tests/real/test_detectors.py checks its objects, and this its raw values.
+        assert onnxdrop.MonteCarlo(path).tasks == {output: task}
+        told, task = {"task": "regression"}, "regression"
     still = onnxdrop.MonteCarlo(path, 2, rate=0, **told).run(feeds)[output]
     np.testing.assert_allclose(still.mean, plain, atol=1e-4, rtol=1e-4)
     assert still.task == task

@@ -2,7 +2,9 @@
 
 import numpy as np
 import onnx
+import onnxruntime
 
+import onnxdrop
 from tests.passes.graphs import parse
 
 HEIGHT, WIDTH = 64, 96
@@ -124,3 +126,25 @@ def constant(outputs, size=(HEIGHT, WIDTH), **metadata):
     model = onnx.helper.make_model(graph, ir_version=8, opset_imports=[onnx.helper.make_opsetid("", 15)])
     onnx.helper.set_model_props(model, metadata)
     return model
+
+
+def assert_lists(outputs, rows):
+    """An export's outputs, by name, hold these rows' objects one after another."""
+    records = [each for row in rows for each in row["objects"]]
+    assert outputs.pop("objects.count").tolist() == [len(row["objects"]) for row in rows]
+    assert all({f"objects.{name}" for name in each} <= outputs.keys() for each in records)
+    for name, values in outputs.items():
+        _, is_listed, field = name.rpartition(".")
+        wanted = [each[field] for each in (records if is_listed else rows)]
+        if field == "label":
+            assert values.tolist() == wanted
+        else:
+            np.testing.assert_allclose(values, np.reshape(wanted, values.shape), 2e-4, 1e-4, err_msg=name)
+
+
+def served(model, feeds, **options):
+    """The outputs of an export, by name."""
+    data = onnxdrop.mc_export(model, **options).model
+    onnx.checker.check_model(data)
+    session = (onnxruntime if options.get("portable") else onnxdrop).InferenceSession(data.SerializeToString())
+    return dict(zip((each.name for each in session.get_outputs()), session.run(None, feeds), strict=True))

@@ -18,7 +18,7 @@ from onnxdrop.signature import Array
 from onnxdrop.tasks import NAMES, task_named
 from onnxdrop.tasks.classification import Classification
 from onnxdrop.tasks.common.distributions import EXACTLY, ROUGHLY, distribution
-from onnxdrop.tasks.common.task import CLASSES, LABELS, PIXELS, Task
+from onnxdrop.tasks.common.task import CLASSES, LABELS, OBJECTS, PIXELS, Task
 from onnxdrop.tasks.embedding import Embedding
 from onnxdrop.tasks.multilabel import Multilabel
 from onnxdrop.tasks.regression import Regression
@@ -149,6 +149,8 @@ def tasks_taking(option: str) -> list[str]:
 
 def plainest_task(calibrator: str, over: str | None = None) -> str:
     """The one that adds nothing to such classes, labels or values."""
+    if calibrator == OBJECTS:
+        return next(name for name in NAMES if task_named(name).calibrator == OBJECTS)
     if calibrator != CLASSES:
         return Multilabel.name if calibrator == LABELS else Regression.name
     return Segmentation.name if over == PIXELS else Classification.name

@@ -15,7 +15,7 @@ from onnxdrop.tasks.common.estimate import Estimate, rows_first
 from onnxdrop.tasks.common.findings import RowList
 
 # What a calibration can be fitted to, and what a label can belong to.
-CLASSES, LABELS, VALUES = "classes", "labels", "values"
+CLASSES, LABELS, VALUES, OBJECTS = "classes", "labels", "values", "objects"
 ROWS, PIXELS, TOKENS, WORDS = "rows", "pixels", "tokens", "words"
 # The options that only some tasks take. Each is a field of those.
 OWN_OPTIONS: Final = ("min_score", "box_format")
@@ -49,6 +49,36 @@ class Study(NamedTuple):
     trial: Callable[[InputSpec], Tried | None]
 
 
+class Scoring(NamedTuple):
+    """What a calibration needs to know of a task that finds OBJECTS.
+
+    Attributes:
+        faint: the same task, which also lists what lies under the `least` score.
+        least_listed: the score from which the objects of that are those of a run without a calibration.
+        classes: their number, if it is known.
+        decided: the options that say what the data decided.
+    """
+
+    faint: "Task"
+    least: float
+    least_listed: float
+    classes: int | None
+    decided: dict[str, Any]
+
+
+class Written(NamedTuple):
+    """The tensors of an export's lists, which run over the entries of all rows.
+
+    Attributes:
+        fields: each with its element type, and its shape for one entry.
+        highest: those of which each row has the highest as a field of its own.
+    """
+
+    row: str
+    fields: dict[str, tuple[str, int, tuple[int, ...]]]
+    highest: dict[str, str]
+
+
 @dataclass(frozen=True)
 class Task:
     """The meaning of one output. A task that answers with a list is that of the whole model.
@@ -57,7 +87,7 @@ class Task:
         has_axis: one axis of the output holds classes or features.
         exclusive: the classes exclude each other, so a measure such as entropy is one number for all of them.
         holds_probabilities: asking for this task says that the output has had its softmax.
-        calibrator: CLASSES, LABELS or VALUES, if it can be calibrated. `labelled_by` says what a label must belong to.
+        calibrator: CLASSES, LABELS, VALUES or OBJECTS, if it has one. `labelled_by` says what a label must belong to.
         listing: the result column, if the answer is a list of records for each row. A terminal shows `shown` of them.
         is_ranking: the list holds rivals for one answer, so those that are not shown do not matter.
         texts: how many texts a row must hold, if the answer is told in the words of the last.
@@ -145,6 +175,10 @@ class Task:
         """
         raise NotImplementedError
 
+    def write_records(self, tape: Tape, found: Mapping[str, str], frame: str | None) -> Written:
+        """`answer` for an export, from what `write_list` gave. `frame` leads back to a photo's pixels."""
+        raise NotImplementedError
+
     def listed(self, found: Mapping[str, Array], samples_used: Array) -> Estimate:
         """What `write_list` gave, by row."""
         raise NotImplementedError
@@ -160,6 +194,10 @@ class Task:
     def compare(self, plain: Estimate, sampled: Estimate, token_mask: Array | None) -> list[Evidence]:
         """What shows whether the samples still say what a plain pass says."""
         return compare_values(rows_first(plain), rows_first(sampled), token_mask)
+
+    def scoring(self) -> Scoring:
+        """For a task that finds OBJECTS."""
+        raise NotImplementedError
 
     # Answers.
 

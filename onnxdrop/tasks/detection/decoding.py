@@ -122,7 +122,7 @@ def write_objects(
         "share": op("Gather", tape.reshape(share, -1), at),
         "probs": of_classes("mean", tape.constant([range(classes)])),
         "prediction": label,
-        "confidence": tape.reshape(of_classes("mean", own), -1),
+        "score": tape.reshape(of_classes("mean", own), -1),
         **{field: tape.reshape(of_classes(field, own), -1) for field in ("entropy", "mutual_information")},
     }
 
@@ -140,3 +140,16 @@ def _write_grid(tape: Tape, strides: Iterable[int], sides: str) -> tuple[str, st
         cells.append(op("Concat", x, y, x, y, axis=1))
         steps.append(op("Expand", tape.constant(stride), op("Shape", at)))
     return op("Cast", op("Concat", *cells, axis=0), to=_DOUBLE), op("Cast", op("Concat", *steps, axis=0), to=_DOUBLE)
+
+
+def write_in_photo(tape: Tape, objects: Mapping[str, str], frame: str) -> dict[str, str]:
+    """From the input's pixels to a photo's, as `Frame.objects` does, and without those that lie in the padding."""
+    op = tape.op
+    scale, shift, lowest, highest = (op("Gather", frame, tape.constant(at)) for at in range(4))
+    boxes = op("Min", op("Max", op("Add", op("Mul", objects["mean"], scale), shift), lowest), highest)
+    start, end = (op("Gather", boxes, tape.constant(columns), axis=1) for columns in ([0, 1], [2, 3]))
+    is_thick = op("Greater", op("Sub", end, start), tape.constant(0, np.float64))
+    is_left = op("And", *(op("Gather", is_thick, tape.constant(at), axis=1) for at in (0, 1)))
+    kept = tape.reshape(op("NonZero", is_left), -1)
+    moved = {name: op("Mul", objects[name], scale) for name in ("std", "margin") if name in objects}
+    return {name: op("Gather", tensor, kept) for name, tensor in {**objects, **moved, "mean": boxes}.items()}

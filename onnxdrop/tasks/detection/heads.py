@@ -13,7 +13,7 @@ import numpy as np
 from onnxdrop.errors import ModelError
 from onnxdrop.signature import Array
 from onnxdrop.tasks.detection.formats import CENTRES, Geometry, find_geometry
-from onnxdrop.tasks.detection.hints import USUAL_SCORE, Hints, Size, unreadable
+from onnxdrop.tasks.detection.hints import USUAL_SCORE, Hints, NeedsNamesError, Size, unreadable
 from onnxdrop.tasks.detection.lists import list_columns
 from onnxdrop.tasks.detection.roles import are_scores, background_of, roles_of, table_of
 
@@ -168,6 +168,7 @@ def _packed(outputs: Mapping[str, Array], name: str, size: Size, hints: Hints) -
     )
     if count < 2 or width < 5:
         raise no_head
+    no_head = no_head if classes else NeedsNamesError(str(no_head))
     anchors = count // _cells(size, strides) if strides else 0
     are_offsets = anchors == 1 and bool(table[:, :4].min() < 0 and table[:, :4].max() < 16)
     are_offsets &= not by_column or bool(table[:, :4].max() > 2)
@@ -181,7 +182,7 @@ def _packed(outputs: Mapping[str, Array], name: str, size: Size, hints: Hints) -
     elif not are_scores(table[:, 4:]):
         raise no_head
     else:
-        raise ModelError(
+        raise NeedsNamesError(
             f"{name!r} has {width} values for each candidate: a box and {width - 4} classes, or a box, an objectness "
             f"and {width - 5}. Give --class-names, whose number decides that."
         )

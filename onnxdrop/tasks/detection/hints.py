@@ -25,6 +25,10 @@ ROTATED: Final = (
 Size = tuple[int, int]  # height, width
 
 
+class NeedsNamesError(ModelError):
+    """The outputs may be readable once the number of classes is known."""
+
+
 @dataclass(frozen=True)
 class Hints:
     """What the graph, the model's card and the caller say.

@@ -1,0 +1,1 @@
+"""The true objects of images: COCO's annotations, YOLO's text files, or arrays."""

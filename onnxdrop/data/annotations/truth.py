@@ -1,0 +1,76 @@
+"""What every form of annotations is read as."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import NamedTuple
+
+import numpy as np
+
+from onnxdrop.errors import InputError
+from onnxdrop.signature import Array
+
+
+class TrueObjects(NamedTuple):
+    """Those of one image. `boxes` holds x1, y1, x2, y2 in its pixels. A crowd is a region of many that are not told."""
+
+    boxes: Array
+    classes: Array
+    is_crowd: Array
+
+
+@dataclass(frozen=True)
+class Annotations:
+    """
+    Attributes:
+        images: by row. `ranks` orders the rows, for ties between scores.
+        is_annotated: by class. The detections of any other class are neither right nor wrong.
+        category_ids: COCO's for each class, or None where it has none. `names` are the classes', if known.
+    """
+
+    images: Sequence[TrueObjects]
+    ranks: Array
+    is_annotated: Array
+    category_ids: tuple[int | None, ...] | None = None
+    names: tuple[str, ...] | None = None
+
+    @classmethod
+    def of_classes(cls, images: Sequence[TrueObjects], classes: int | None) -> "Annotations":
+        """Without a number of `classes`, they end at the highest that an image holds."""
+        count = classes or max(int(each.classes.max(initial=0)) for each in images) + 1
+        return cls(images, np.arange(len(images)), np.ones(count, bool))
+
+
+class Namesakes:
+    """Finds a file among listed paths by its name, and among several by the folders above it."""
+
+    def __init__(self, paths: Sequence[str], where: str) -> None:
+        self._parts, self._where = list(map(_parts, paths)), where
+        self._by_name = defaultdict[str, list[int]](list)
+        for at, parts in enumerate(self._parts):
+            self._by_name[parts[0] if parts else ""].append(at)
+
+    def find(self, path: str) -> int | None:
+        parts = _parts(path)
+
+        def likeness(at: int) -> int:
+            """The `images` of a path and the `labels` of another need not agree."""
+            return sum(ours == theirs for ours, theirs in zip(parts, self._parts[at], strict=False))
+
+        found = sorted(self._by_name.get(parts[0], ()), key=likeness, reverse=True)
+        if len(found) > 1 and likeness(found[0]) == likeness(found[1]):
+            raise InputError(f"{self._where} has several entries that could be {path}. Give each its own name.")
+        return found[0] if found else None
+
+
+def check_distinct(places: Sequence[int | None], paths: Sequence[str], where: str) -> None:
+    owners: dict[int, str] = {}
+    for place, path in zip(places, paths, strict=True):
+        if place is not None and owners.setdefault(place, path) != path:
+            raise InputError(f"{owners[place]} and {path} would share one entry of {where}. Give each its own name.")
+
+
+def _parts(path: str) -> tuple[str, ...]:
+    """From the name upwards."""
+    return PurePosixPath(path.strip().replace("\\", "/")).parts[::-1]
