@@ -21,7 +21,7 @@ from onnxdrop.engine.planner import Planner
 from onnxdrop.engine.prepared import PreparedModel, prepare
 from onnxdrop.engine.program import NO_SUMS, Output, Program
 from onnxdrop.engine.sampling import SPREADS
-from onnxdrop.engine.serving import Preprocess, add_preprocessing, store_class_names, write_label
+from onnxdrop.engine.serving import Preprocess, add_preprocessing, bypass_identities, store_class_names, write_label
 from onnxdrop.engine.sessions import MC_OPSET, in_precision, nothing_reduced, spared_weights
 from onnxdrop.engine.settings import Settings
 from onnxdrop.errors import ModelError, OptionError
@@ -156,6 +156,7 @@ def build_export(
         proto.graph.initializer.append(numpy_helper.from_array(np.array(settings.seed, np.int64), schema.SEED_INPUT))
     spared = spared_weights(prepared.model, replace(settings, precision=precision))
     built, reduced = in_precision(prepared.model.with_proto(proto), precision, spared, portable)
+    bypass_identities(built.proto.graph)
     if preprocess:
         add_preprocessing(built.proto, planner.inputs, preprocess)
     notices = Notices(planner.notices, layout.notices(plan))

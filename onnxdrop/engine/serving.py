@@ -1,4 +1,4 @@
-"""What lets a server use an export with no knowledge of the model: its classes' names, and its preprocessing."""
+"""What lets a server use an export with no knowledge of the model: class names, preprocessing and a quiet load."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -51,6 +51,18 @@ def add_preprocessing(proto: ModelProto, specs: Sequence[InputSpec], preprocess:
     del graph.node[:], graph.input[:]
     graph.node.extend(nodes)
     graph.input.extend(inputs)
+
+
+def bypass_identities(graph: GraphProto) -> None:
+    """In place. PyTorch spells equal weights with them, and onnxruntime warns of each one that a Loop reads."""
+    ends = {value.name for value in graph.output}
+    sources: dict[str, str] = {}
+    for node in graph.node:
+        if flow.is_standard(node, "Identity") and node.output[0] not in ends:
+            sources[node.output[0]] = sources.get(node.input[0], node.input[0])
+    nodes = flow.needed([flow.renamed(node, sources) for node in graph.node], ends)
+    del graph.node[:]
+    graph.node.extend(nodes)
 
 
 def _rename(graph: GraphProto, names: Mapping[str, str]) -> None:

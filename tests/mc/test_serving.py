@@ -95,3 +95,9 @@ def test_weights_that_an_exporter_listed_as_inputs_draw_no_warning(capfd):
     )
     assert "appears in graph inputs" in load_log(source, True, capfd)
     assert load_log(onnxdrop.mc_export(source).model, False, capfd) == ""
+
+
+def test_equal_weights_that_an_exporter_merged_draw_no_warning(capfd):
+    body = "c = Identity(b) d = Dropout(x) e = Add(d, b) f = Relu(e) logits = Add(f, c)"
+    source = model(f"g (float[n,6] x) => (float[n,6] logits) {{ {body} }}", b=normal(6))
+    assert load_log(onnxdrop.mc_export(source).model, False, capfd) == ""

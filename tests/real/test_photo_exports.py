@@ -1,11 +1,13 @@
 """An export with preprocessing gives its model the very values that an image file does."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import sklearn.datasets
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
@@ -17,6 +19,7 @@ from onnxdrop.data.photo_nodes import write_photo_input
 from onnxdrop.errors import InputError
 from onnxdrop.graph import flow
 from onnxdrop.signature import InputSpec
+from tests import published, real_models
 from tests.mc.graphs import model, normal
 
 SIDES = st.integers(1, 40) | st.integers(1, 400)
@@ -129,3 +132,26 @@ def test_a_calibrated_export_answers_as_the_command_does(source, tmp_path):
 def test_steps_that_cannot_be_served_are_refused(config, message, tmp_path):
     with pytest.raises(InputError, match=message):
         onnxdrop.mc_export(pooling("x"), with_preprocessing=True, preprocessor=config and processor(tmp_path, **config))
+
+
+@pytest.mark.parametrize(
+    ("repository", "file"), [(published.TIMM, published.timm_resnet), (real_models.VIT, real_models.vit)]
+)
+def test_a_published_model_is_served_as_the_command_runs_it(repository, file, tmp_path, capfd):
+    folder = published.publish(tmp_path / "model", repository, file())
+    with Image.open(Path(sklearn.datasets.__file__).parent / "images" / "china.jpg") as photo:
+        photos = [photo.copy(), photo.crop((300, 0, 500, 427)).resize((900, 2000))]
+    for at, photo in enumerate(photos):
+        photo.save(tmp_path / f"{at}.png")
+    options = {"sites": "head", "rate": 0.3, "row_keys": "content"}
+    rows = onnxdrop.infer(folder, [tmp_path / "0.png", tmp_path / "1.png"], **options).rows
+    result = onnxdrop.mc_export(folder, portable=True, with_preprocessing=True, **options)
+    result.save(tmp_path / "mc.onnx")
+    capfd.readouterr()
+    session = onnxruntime.InferenceSession(tmp_path / "mc.onnx")
+    assert capfd.readouterr().err == ""
+    names = [f"{next(iter(result.report.tasks))}.{field}" for field in ("probs", "label")]
+    for photo, row in zip(photos, rows, strict=True):
+        probs, label = session.run(names, {"image": np.asarray(photo)[None]})
+        np.testing.assert_allclose(probs[0], row[names[0]], atol=1e-4)
+        assert label[0] == row[names[1]]
