@@ -89,11 +89,19 @@ class ReadOptions:
     decimal: str | None = option(None, str, "MARK", "The decimal mark: a point or a comma.")
     encoding: str | None = option(None, str, "NAME", "The text encoding, such as shift_jis.")
     tokenizer: str | None = option(
-        None, str, "SOURCE", "A tokenizer.json, its folder, or a Hugging Face name.", section=_TEXT
+        None,
+        str,
+        "SOURCE",
+        "A tokenizer.json, its folder, or a Hugging Face name. By default the model's own.",
+        section=_TEXT,
     )
     max_length: int | None = option(None, int, "N", "The tokens at which a text is cut, or of a window.", section=_TEXT)
     preprocessor: str | None = option(
-        None, str, "SOURCE", "A preprocessor_config.json, its folder, or a Hugging Face name.", section=_IMAGES
+        None,
+        str,
+        "SOURCE",
+        "A preprocessor_config.json, its folder, or a Hugging Face name. By default the model's own.",
+        section=_IMAGES,
     )
     image_size: tuple[int, int] | None = option(
         None, str, "N|HxW", "The size that the model gets. By default, its own.", parse=_size, section=_IMAGES

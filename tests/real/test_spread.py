@@ -85,7 +85,8 @@ def test_mc_infer_needs_no_flags_and_rate_0_is_the_original(name, cli, tmp_path)
     def infer(*flags):
         result = cli("mc-infer", path, tmp_path / "rows.npz", "-o", tmp_path / "out.npz", *flags)
         assert result.status == 0, result.err
-        assert "not calibrated" in result.err
+        # MiniLM lies beside its config, which states its dropout.
+        assert ("not calibrated" in result.err) != name.startswith("minilm")
         with np.load(tmp_path / "out.npz") as stored:
             return stored[f"{output}.mean"], stored[f"{output}.std"]
 
