@@ -8,7 +8,7 @@ from onnxdrop.errors import InputError
 
 # As Pillow numbers them.
 _FILTERS: Final = {"nearest": 0, "lanczos": 1, "bilinear": 2, "bicubic": 3, "box": 4, "hamming": 5}
-_DEFAULTS: Final = {
+_DEFAULTS: Final[dict[str, Any]] = {
     "input_size": (3, 224, 224),
     "interpolation": "bicubic",
     "crop_pct": 0.875,
