@@ -18,7 +18,8 @@ BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 # An example names a published model by its repository, or by one of these folders.
 FOLDERS = ("distilbert", "resnet50", "ner", "squad", "detr")
 NEEDS_EXTRAS = re.compile(
-    rf'^import (torch|ray)$|--tokenizer|tokenizer=|--preprocessor|Xenova/|(onnxdrop \S+ |\(")({"|".join(FOLDERS)})\b',
+    rf"^import (torch|ray)$|--tokenizer|tokenizer=|--preprocessor|Xenova/|yolox|served\.onnx|"
+    rf'(onnxdrop \S+ |\(")({"|".join(FOLDERS)})\b',
     re.MULTILINE,
 )
 _NUMBER = re.compile(r"-?\d+\.\d+")
@@ -29,7 +30,7 @@ def examples(page):
     found = []
     for language, text in BLOCK.findall(page.read_text(encoding="utf-8")):
         if language == "sh":
-            found += [("sh", line) for line in re.findall(r"^onnxdrop \S+ models/.*", text, re.MULTILINE)]
+            found += [("sh", line) for line in re.findall(r"^onnxdrop \S+ (?:models/|yolox).*", text, re.MULTILINE)]
         elif language in ("console", "python"):
             found.append((language, text))
     return found

@@ -8,7 +8,7 @@ import numpy as np
 from onnxdrop.card import evidence
 from onnxdrop.card.facts import ModelCard
 from onnxdrop.graph import flow
-from onnxdrop.graph.detectors import DetectorFacts
+from onnxdrop.graph.detectors import YOLO, DetectorFacts
 from onnxdrop.graph.facts import declared_shape
 from onnxdrop.model_io import Model
 
@@ -38,6 +38,7 @@ def card_of_metadata(model: Model, entries: Mapping[str, Any]) -> ModelCard:
         if isinstance(stride := entries.get("stride"), int) and stride > 0 and not is_detr:
             reading["image_stride"] = stride
     facts = DetectorFacts(
+        family="rt-detr" if is_detr else YOLO,
         is_list=entries.get("end2end") is True and not is_detr,
         is_rotated=entries.get("task") == "obb",
         has_poses=entries.get("task") == "pose",
@@ -66,7 +67,7 @@ def card_of_layers(model: Model) -> ModelCard:
         filters = model.array(weights).astype(np.float64).reshape(weights.dims[0], -1)
         if np.median(np.linalg.norm(filters, axis=1)) < _SMALL_FILTER:
             reading |= {"image_scale": 1.0, "bgr": True}
-    return ModelCard(task=_BOXES, detector=DetectorFacts(), reading=reading)
+    return ModelCard(task=_BOXES, detector=DetectorFacts(family=YOLO), reading=reading)
 
 
 def _takes_any_size(model: Model) -> bool:

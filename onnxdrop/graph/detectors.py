@@ -8,6 +8,7 @@ from onnxdrop.graph import flow
 from onnxdrop.graph.bounds import MOVES
 from onnxdrop.graph.facts import attribute
 
+YOLO: Final = "yolo"
 NMS: Final = "NonMaxSuppression"
 _PICKS: Final = (*MOVES, "Concat", "Gather", "GatherElements", "GatherND", "Pad", "Slice", "Split")
 
@@ -17,10 +18,12 @@ class DetectorFacts:
     """What a model that is known to detect states besides.
 
     Attributes:
+        family: its architecture, if that is one which is trained without dropout.
         is_list: it returns its best detections, and not every candidate.
         overlap: from which its own package suppresses a box. At 1 it suppresses none.
     """
 
+    family: str | None = None
     is_list: bool = False
     is_rotated: bool = False
     has_poses: bool = False

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Final
 
 from onnxdrop import model_io, schema
-from onnxdrop.card import config_of
+from onnxdrop.card import training_config
 from onnxdrop.errors import ModelError, OptionError
 from onnxdrop.graph.reach import reaching
 from onnxdrop.passes import batch_norm, removal, wiring
@@ -115,7 +115,7 @@ def switch_on(
     found = [each for each in analysis.dropouts() if each.node.scope not in view.training]
     idle = bool(found) and rate is None and not can_drop(found)
     has_dropout = bool(found) and not (idle and sites in (None, "auto", "usual"))
-    choice = choose_sites(proto, sites, rate, has_dropout, config_of(model))
+    choice = choose_sites(proto, sites, rate, has_dropout, training_config(model))
     notices = list(choice.notices)
     norms = [node for node in batch_norm.in_training_mode(view, analysis.constants) if node.scope not in view.training]
     if proto.ir_version < 3:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from onnxdrop import model_io
-from onnxdrop.card import config_of
+from onnxdrop.card import training_config
 from onnxdrop.graph.view import Value
 from onnxdrop.passes import batch_norm
 from onnxdrop.passes.find import Analysis, can_drop
@@ -33,7 +33,7 @@ def inspect(model: model_io.Source) -> Inspection:
         tuple(each.info for each in found),
         tuple(each.info for each in found if _deleted_at_load(analysis, each)),
         len(batch_norm.in_training_mode(analysis.view, analysis.constants)),
-        survey_sites(loaded.proto, can_drop(found), config_of(loaded)),
+        survey_sites(loaded.proto, can_drop(found), training_config(loaded)),
     )
 
 

@@ -63,10 +63,11 @@ def test_a_yolox_finds_what_its_package_does(pages, tmp_path):
 def test_dropout_does_not_raise_a_faces_confidence(portraits):
     model = gallery.fetch("320n.onnx")
     sampled, plain = onnxdrop.infer(model, portraits[:3]), onnxdrop.infer(model, portraits[:3], rate=0, samples=2)
-    assert {each.code for each in sampled.notices} <= {"sites"}
-    for ours, theirs in zip(sampled.rows, plain.rows, strict=True):
-        face, wanted = ours["objects"][0], theirs["objects"][0]
-        assert wanted["confidence"] - 0.15 < face["confidence"] < wanted["confidence"] + 0.03
+    assert not sampled.notices
+    ours, theirs = ([row["objects"][0]["confidence"] for row in each.rows] for each in (sampled, plain))
+    assert -0.1 < np.mean(ours) - np.mean(theirs) < 0.02
+    for one, other in zip(sampled.rows, plain.rows, strict=True):
+        face, wanted = one["objects"][0], other["objects"][0]
         np.testing.assert_allclose(face["box"], wanted["box"], atol=10)
         assert min(face["box_std"]) > 0
 
@@ -74,7 +75,7 @@ def test_dropout_does_not_raise_a_faces_confidence(portraits):
 @pytest.mark.parametrize("name", ["320n.onnx", "common_det.onnx"])
 def test_a_served_file_takes_a_photo_and_lists_what_a_live_run_does(name, portraits, pages):
     model, photos = gallery.fetch(name), (portraits if name == "320n.onnx" else pages)[:2]
-    exported = onnxdrop.mc_export(model, rate=0.1, samples=4, portable=True, with_preprocessing=True).model
+    exported = onnxdrop.mc_export(model, samples=4, portable=True, with_preprocessing=True).model
     session = onnxruntime.InferenceSession(exported.SerializeToString())
     for photo in photos:
         values = session.run(None, {"image": np.asarray(Image.open(photo))[None]})

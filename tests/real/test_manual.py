@@ -8,7 +8,7 @@ import pytest
 import sklearn.datasets
 
 from onnxdrop import model_io
-from tests import manual, real_models
+from tests import gallery, letters, manual, real_models
 from tests.published import publish
 
 HEAVY = {
@@ -27,6 +27,10 @@ def test_the_examples_give_what_the_page_shows(page, cli, tmp_path, monkeypatch)
         model = getattr(real_models, name)()
         publish(Path(name), getattr(real_models, name.upper().removesuffix("50")), model)
         Path(f"{name}.onnx").symlink_to(model)
+    if "yolox" in text:
+        Path("yolox.onnx").symlink_to(gallery.fetch("common_det.onnx"))
+        letters.draw(Path("pages"), 40, 0)
+        letters.draw(Path("new"), 20, 1)
     # A first fetch shows its progress.
     model_io.load(real_models.MINILM)
     shutil.copy(manual.ROOT / "docs" / "images" / "coffee.jpg", ".")

@@ -11,6 +11,7 @@ from onnx import ModelProto
 
 from onnxdrop import schema
 from onnxdrop.errors import ModelError, OptionError
+from onnxdrop.graph.detectors import YOLO
 from onnxdrop.passes.sites.config import Config, training_of
 from onnxdrop.passes.sites.family import family_of
 from onnxdrop.passes.sites.find import Findings, find
@@ -36,16 +37,18 @@ class Basis:
         is_usual: the sites are the usual ones for the model's family.
         is_trained: they are those of its config.
         had_no_dropout: its config says that it was trained without, and some new site has no rate of its own.
+        bears_usual_rate: it is a YOLO at its usual sites, which are only the last layers of its head.
     """
 
     spec: str
     is_usual: bool = False
     is_trained: bool = False
     had_no_dropout: bool = False
+    bears_usual_rate: bool = False
 
     def check_rate(self, rate: object) -> None:
         """For a caller that sees no rows, on which it could try one."""
-        if self.had_no_dropout and rate is None:
+        if self.had_no_dropout and rate is None and not self.bears_usual_rate:
             raise OptionError(
                 f"the model's config says that it was trained without dropout, so a rate of {DEFAULT_RATE} may ruin "
                 "its answers. Give --rate. `onnxdrop mc-infer MODEL ROWS` finds a safe one, and names it at its end."
@@ -129,7 +132,9 @@ def choose_among(
         told = f"the sites that the model was trained with are not used: {misfit}. --sites gives them by kind."
         choice = replace(choice, notices=(told, *choice.notices))
     lacks_rate = None in (spec.words | spec.patterns).values()
-    return replace(choice, basis=replace(choice.basis, had_no_dropout=had_none and lacks_rate and not has_dropout))
+    is_head = (config or {}).get("model_type") == YOLO and all(site.kind == "head" for site in choice.sites)
+    basis = replace(choice.basis, had_no_dropout=had_none and lacks_rate and not has_dropout, bears_usual_rate=is_head)
+    return replace(choice, basis=basis)
 
 
 def _stated(findings: Findings, config: Config, *, strict: bool) -> tuple[Trained | None, str | None]:
