@@ -80,7 +80,11 @@ class Sampling:
         section=_OUTPUTS,
     )
     outputs: Sequence[str] | None = option(
-        None, list[str], "NAMES", "The outputs or inner tensors to compute. By default, all floats.", section=_OUTPUTS
+        None,
+        list[str],
+        "NAMES",
+        "The outputs or inner tensors to compute. By default, all floats but attention maps, caches and inner states.",
+        section=_OUTPUTS,
     )
     min_score: float | None = option(
         None, float, "P", "The least score of a detection. By default the usual one.", section=_OUTPUTS
