@@ -2,6 +2,8 @@
 
 import json
 import zlib
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -71,7 +73,7 @@ FAMILIES = {
 
 
 def module_of(name, attention="eager"):
-    """The model in eval mode, as a module that takes `inputs_of(name)` in order and returns one or two tensors."""
+    """The model in eval mode, as a module that takes `inputs_of(name)` in order and returns one tensor."""
     import torch
     import transformers
 
@@ -82,12 +84,7 @@ def module_of(name, attention="eager"):
     rates = {key: 0.0 if "layerdrop" in key else (5 + zlib.crc32(key.encode()) % 300) / 1000 for key in keys}
     config = build.config_class(**{**settings, **rates}, num_labels=3 - name.endswith("spans"), use_cache=False)
     config.architectures, config._attn_implementation = [build.__name__], attention
-    model = build(config)
-    with torch.no_grad():
-        # Biases and layer scales start at or near 0, which would hide on which side of them a dropout lies.
-        for weights in model.parameters():
-            weights.normal_(0.5, 0.3) if weights.ndim == 1 else weights.normal_(0, weights[0].numel() ** -0.5)
-    return wrapped(model, list(inputs_of(name)), starts_decoder=name == "t5-first-word")
+    return wrapped(randomised(build(config)), list(inputs_of(name)), starts_decoder=name == "t5-first-word")
 
 
 def wrapped(model, names, starts_decoder=False):
@@ -147,3 +144,70 @@ def cached(name, make_module, inputs, exporter="torchscript", axes=None):
         write(folder / "unfinished")
         (folder / "unfinished").replace(folder / "model.onnx")
     return folder
+
+
+def beside_its_config(path, name, folder):
+    """A folder with this model and the config of the checkpoint `name`."""
+    from huggingface_hub import hf_hub_download
+
+    (folder / "model.onnx").symlink_to(path)
+    (folder / "config.json").symlink_to(hf_hub_download(name, "config.json"))
+    return folder
+
+
+def marked_by_pytorch(module, inputs):
+    """The output in train mode with a fixed pattern in each dropout's place, and their rates.
+
+    Those of stochastic depth are negative. The pattern varies along the last axis, so no layer commutes with it.
+    """
+    import torch
+
+    rates = []
+
+    def mark(x, p=0.5, training=True, inplace=False):
+        rates.extend([p] * bool(p))
+        return x * (1 + p * torch.arange(x.shape[-1]).cos())
+
+    for name, each in module.train().named_modules():
+        if type(each).__name__.endswith("DropPath"):
+            each.forward = lambda x, each=each: mark(x, -each.drop_prob)
+        elif name.endswith("pos_dropout"):
+            # DeBERTa's is on weights, which an export has folded into others.
+            each.p = 0
+        elif isinstance(each, torch.nn.BatchNorm2d):
+            each.eval()
+    with torch.no_grad(), mock.patch("torch.nn.functional.dropout", mark):
+        return module(*map(torch.from_numpy, inputs.values())).numpy(), rates
+
+
+def randomised(model):
+    """Biases and layer scales start at or near 0, which would hide on which side of them a dropout lies."""
+    for weights in (each.data for each in model.parameters()):
+        weights.normal_(0.5, 0.3) if weights.ndim == 1 else weights.normal_(0, weights[0].numel() ** -0.5)
+    return model
+
+
+_ALL_RATES = {"pos_drop_rate": 0.1, "attn_drop_rate": 0.15, "proj_drop_rate": 0.05, "drop_path_rate": 0.25}
+TIMM = {
+    "resnet10t": {"channels": (8, 8, 8, 8)},
+    "vit_tiny_patch16_224": {"img_size": 32, "embed_dim": 12, "depth": 3, **_ALL_RATES},
+    "convnext_tiny": {"depths": (1, 1, 2, 1), "dims": (8, 8, 8, 16), "drop_path_rate": 0.25},
+}
+
+
+def write_timm_folders(root):
+    """Each also holds what `marked_by_pytorch` gives for the inputs of "vit"."""
+    import timm
+    import torch
+    from timm.models._hub import save_config_for_hf
+
+    timm.layers.set_fused_attn(False)
+    torch.manual_seed(0)
+    for name, settings in TIMM.items():
+        arguments, inputs, folder = {"drop_rate": 0.2, **settings}, inputs_of("vit"), Path(root, name)
+        model = randomised(timm.create_model(name, num_classes=3, **arguments))
+        folder.mkdir()
+        examples = {key: torch.from_numpy(values) for key, values in inputs.items()}
+        real_models.export(model, examples, "logits", folder / "model.onnx")
+        save_config_for_hf(model, folder / "config.json", model_args=arguments)
+        np.savez(folder / "marked.npz", *marked_by_pytorch(model, inputs))

@@ -108,6 +108,8 @@ def build_export(
     check_inline(portable, inline)
     precision = resolve_device("cpu", settings.precision).precision
     prepared = prepare(model, settings, _LEAST_OPSET)
+    if not settings.calibrated:
+        prepared.basis.check_rate(settings.rate)
     planner = Planner(prepared, settings)
     _check_task(planner)
     program = _for_any_shape(planner)

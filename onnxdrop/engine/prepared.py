@@ -43,7 +43,8 @@ class PreparedModel:
     Attributes:
         model: its graph also takes `onnxdrop.keys` and `onnxdrop.active`.
         basis: where the choice of sites came from.
-        placed: nothing says that the model bears dropout at these sites: onnxdrop guessed them, or it had none.
+        placed: nothing says that the model bears this dropout: it had none, or onnxdrop chose the sites for a rate
+            that it was not trained with.
         noise: the outputs of nodes that draw random numbers which the keys do not govern.
         ranking: the outputs that can differ between samples, or for one pass between rows. Only those rank rows.
         ragged: the outputs whose shapes may depend on values, as a list of detections does.
@@ -161,12 +162,13 @@ def prepare(model: model_io.Source, settings: Settings, least_opset: int = 0) ->
     rebuilt = switched.with_proto(_rebuilt(proto, nodes, ends))
     whole_task = study(model, rebuilt, called, chosen, settings, notices)
     rebuilt, sampled = with_sampled(rebuilt, whole_task)
+    is_guess = basis.is_usual or (basis.is_trained and settings.rate is not None)
     return PreparedModel(
         model=rebuilt,
         outputs=chosen,
         sites=sites,
         basis=basis,
-        placed=basis.had_no_dropout or (basis.is_usual and settings.sites in (None, AUTO, [AUTO], USUAL, [USUAL])),
+        placed=basis.had_no_dropout or (is_guess and settings.sites in (None, AUTO, [AUTO], USUAL, [USUAL])),
         noise=noise,
         ranking=tuple(name for name in chosen if name in varying) or chosen,
         ragged=frozenset(flow.downstream(nodes, sieved)).intersection(ends),

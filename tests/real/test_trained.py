@@ -1,18 +1,22 @@
 """`--sites trained` on eval exports, against the dropout that PyTorch applies in train mode."""
 
+import shutil
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
 import pytest
-import torch
+from huggingface_hub import hf_hub_download
 from onnx import helper, parser
+from onnxruntime.quantization import quantize_dynamic
 
 import onnxdrop
-from tests import trained_models
+from onnxdrop.errors import OptionError
+from tests import published, real_models, trained_models
 from tests.trained_models import FAMILIES
 
-# In a dropout's place, both models multiply by this. It varies along the last axis, so no layer commutes with it.
+# The pattern of `marked_by_pytorch`.
 _MARK = """
     <ir_version: 8, opset_import: ["": 17]> g () => () {
         sizes# = Shape <start = -1> (X) size# = Squeeze (sizes#) width# = Cast <to = 1> (size#)
@@ -21,27 +25,6 @@ _MARK = """
         rate# = Constant <value_float = RATE> () scaled# = Mul (waves#, rate#) mark# = Add (scaled#, one#)
         Y = Mul (X, mark#)
     }"""
-
-
-def marked_by_pytorch(module, inputs, monkeypatch):
-    """The output with each dropout of train mode as a mark, and their rates. Stochastic depth's are negative."""
-    rates = []
-
-    def mark(x, p=0.5, training=True, inplace=False):
-        rates.extend([p] * bool(p))
-        return x * (1 + p * torch.arange(x.shape[-1]).cos())
-
-    monkeypatch.setattr(torch.nn.functional, "dropout", mark)
-    for name, each in module.train().named_modules():
-        if type(each).__name__.endswith("DropPath"):
-            each.forward = lambda x, each=each: mark(x, -each.drop_prob)
-        elif name.endswith("pos_dropout"):
-            # DeBERTa's is on weights, which an export has folded into others.
-            each.p = 0
-        elif isinstance(each, torch.nn.BatchNorm2d):
-            each.eval()
-    with torch.no_grad():
-        return module(*map(torch.from_numpy, inputs.values())).numpy(), rates
 
 
 def marked_by_onnxdrop(folder, inputs):
@@ -73,9 +56,8 @@ def run(model, inputs):
     return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"]).run(None, inputs)[0]
 
 
-def assert_same_dropout(module, folder, inputs, monkeypatch):
+def assert_same_dropout(folder, inputs, theirs, their_rates):
     ours, our_rates = marked_by_onnxdrop(folder, inputs)
-    theirs, their_rates = marked_by_pytorch(module, inputs, monkeypatch)
     assert Counter(np.round(our_rates, 5).tolist()) == Counter(np.round(their_rates, 5).tolist())
     effect = np.abs(theirs - run(folder / "model.onnx", inputs)).max()
     assert np.abs(ours - theirs).max() < 1e-3 * effect
@@ -95,6 +77,43 @@ OTHER_EXPORTS = [
     ("name", "exporter", "attention"),
     [*((name, "torchscript", "eager") for name in FAMILIES if name != "whisper"), *OTHER_EXPORTS],
 )
-def test_count_place_and_rate_are_pytorchs(name, exporter, attention, monkeypatch):
-    folder = trained_models.folder_of(name, exporter, attention)
-    assert_same_dropout(trained_models.module_of(name), folder, trained_models.inputs_of(name), monkeypatch)
+def test_count_place_and_rate_are_pytorchs(name, exporter, attention):
+    folder, inputs = trained_models.folder_of(name, exporter, attention), trained_models.inputs_of(name)
+    assert_same_dropout(folder, inputs, *trained_models.marked_by_pytorch(trained_models.module_of(name), inputs))
+
+
+def test_timm(tmp_path):
+    code = "import sys; sys.path.insert(0, sys.argv[1]); from tests.trained_models import write_timm_folders as write"
+    published.with_timm(f"{code}; write(sys.argv[2])", Path(__file__).parents[2], tmp_path)
+    for name in trained_models.TIMM:
+        with np.load(tmp_path / name / "marked.npz") as marked:
+            assert_same_dropout(tmp_path / name, trained_models.inputs_of("vit"), *marked.values())
+
+
+@pytest.mark.parametrize("name", ["roberta", "t5", "t5-encoder", "wav2vec2"])
+def test_quantising_keeps_the_sites(name, tmp_path):
+    folder = trained_models.folder_of(name)
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    quantize_dynamic(tmp_path / "model.onnx", tmp_path / "model_quantized.onnx", op_types_to_quantize=["MatMul"])
+    plain, quantised = (onnxdrop.enable(path).report for path in (folder, tmp_path / "model_quantized.onnx"))
+    assert sorted((s.kind, s.rate) for s in quantised.sites) == sorted((s.kind, s.rate) for s in plain.sites)
+    assert quantised.notices == ()
+
+
+@pytest.mark.parametrize("name", ["t5-first-word", "t5-encoder", "detr", "beit"])
+def test_fixed_queries_a_returned_site_and_stochastic_depth_are_sampled_by_row(name):
+    inputs = trained_models.inputs_of(name)
+    sampler = onnxdrop.MonteCarlo(trained_models.folder_of(name), 8, task="regression")
+    together = sampler.run(inputs, keep_samples=True)["y"].samples
+    alone = sampler.run({key: values[1:] for key, values in inputs.items()}, keep_samples=True)["y"].samples
+    np.testing.assert_allclose(alone[:, 0], together[:, 1], atol=1e-4)
+    assert together.std(0).min() > 0
+    assert not sampler.notices
+
+
+def test_whispers_own_file_needs_a_rate():
+    decoder = real_models.whisper_decoder()
+    hf_hub_download(real_models.WHISPER, "config.json")
+    with pytest.raises(OptionError, match="trained without dropout"):
+        onnxdrop.enable(decoder)
+    assert onnxdrop.enable(decoder, rate=0.02).report.notices == ()
