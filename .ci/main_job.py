@@ -54,6 +54,18 @@ def image():
     return "pillow", "huggingface_hub"
 
 
+def pandas():
+    import pandas as pd
+
+    from onnxdrop import infer
+
+    frame = pd.read_csv(ROWS, header=None).rename(index="digit {}".format)
+    results = infer(DIGITS, frame, seed=0).to_pandas()
+    assert results.index.equals(frame.index)
+    assert np.mean(results["logits.prediction"] == np.loadtxt(LABELS)) > 0.95
+    return "pandas", "narwhals"
+
+
 def parquet():
     import pyarrow as pa
     import pyarrow.parquet as pq
@@ -89,5 +101,5 @@ def plot():
     return ("matplotlib",)
 
 
-packages = {job.__name__: job for job in (text, image, parquet, excel, plot)}[sys.argv[1]]()
+packages = {job.__name__: job for job in (text, image, pandas, parquet, excel, plot)}[sys.argv[1]]()
 print(f"[{sys.argv[1]}] works with", ", ".join(f"{name} {metadata.version(name)}" for name in packages))

@@ -4,7 +4,7 @@
 set -euo pipefail
 source .ci/environments.sh
 
-for extra in text image parquet excel plot; do
+for extra in text image pandas parquet excel plot; do
     install_in "$extra" "$wheel[$extra]"
     main_job "$extra" "$extra"
 done

@@ -14,9 +14,19 @@ from onnxdrop.model_io import Model
 
 
 def card_of(model: Model) -> ModelCard:
-    graph = model.proto.graph
-    card = detectors.card_of_layers(model).over(ModelCard(class_names=class_labels(graph), features=features_of(graph)))
+    card = detectors.card_of_layers(model).over(_card_of_pipeline(model.proto))
     return replace(card, reading={**card.reading, "image_scale": 1.0}) if _scales_pixels(model) else card
+
+
+def _card_of_pipeline(proto: ModelProto) -> ModelCard:
+    graph = proto.graph
+    # That is skl2onnx's name for a regressor's output.
+    is_regressor = proto.producer_name == "skl2onnx" and [value.name for value in graph.output] == ["variable"]
+    return ModelCard(
+        class_names=class_labels(graph),
+        problem_type="regression" if is_regressor else None,
+        features=features_of(graph),
+    )
 
 
 def _scales_pixels(model: Model) -> bool:

@@ -28,7 +28,7 @@ class FeatureMatcher:
         self._spec = spec
         self.takes_gaps = np.array([each.missing is not None for each in spec.features])
         self._texts = [_Categories(each, decimal) for each in spec.features] if takes_text(spec) else []
-        self._strict = [at for at, each in enumerate(spec.features) if each.refuses_others]
+        self._encoded = [at for at, each in enumerate(spec.features) if each.categories]
 
     def matched(self, block: Array, place: Place) -> Array:
         """[rows, columns], from any cells for an input of texts, and else from numbers with NaN for a gap."""
@@ -49,11 +49,15 @@ class FeatureMatcher:
         gaps = np.isnan(block) & self.takes_gaps
         if gaps.any():
             block = np.where(gaps, np.array([each.missing or 0 for each in features], block.dtype), block)
-        for at in self._strict:
+        for at in self._encoded:
             known = [*features[at].categories, *([] if features[at].missing is None else [features[at].missing])]
             with np.errstate(all="ignore"):
                 values = block[:, at].astype(dtype) if is_float(dtype) else block[:, at]
-            for row in np.flatnonzero(~np.isin(values, np.array(known)) & ~gaps[:, at])[:1]:
+            is_unknown = ~np.isin(values, np.array(known)) & ~gaps[:, at]
+            if not features[at].refuses_others:
+                # The graph would cut a fraction off, and so take the value for a category of whole numbers.
+                is_unknown &= isinstance(known[0], int) & np.isin(np.trunc(values), features[at].categories)
+            for row in np.flatnonzero(is_unknown)[:1]:
                 raise self._unknown(place(int(row), at), block[row, at].item(), at)
         return block
 

@@ -16,6 +16,7 @@ from onnxdrop.data.tables.ids import read_ids
 from onnxdrop.data.tables.numbers import NumberReader
 from onnxdrop.data.tables.table import Cells, Table, as_text, fold, table_of
 from onnxdrop.data.tables.totals import without_totals
+from onnxdrop.errors import InputError
 from onnxdrop.notices import Notices
 from onnxdrop.options.reading import ReadOptions
 from onnxdrop.signature import Array
@@ -80,6 +81,9 @@ def join_of(table: Table, key: str | None, wanted: Wanted) -> Join | None:
 def table_labels(table: Table, key: str | None, join: Join | None, wanted: Wanted, context: Context) -> list[Array]:
     """In runs of rows, as `label_cells` spells them."""
     columns = in_class_order(table, table.select(key) if key else _label_columns(table, join, context), wanted.classes)
+    is_lone = not key and len(table.names) == 1 and not _CLASS_IDS.fullmatch(fold(table.names[0]))
+    if is_lone and wanted.ids and is_index(table, 0) and table.names[0] in [each.name or None for each in wanted.ids()]:
+        raise InputError(f"{table.name} holds only the rows' ids, {table.titles(columns)}. Add a column of labels.")
     numbers, needed = NumberReader(table, columns), join.used if join else None
     parts = [
         label_cells(table, each.sound(slice(0, len(each))), columns, numbers, wanted.label_set, needed)

@@ -46,7 +46,8 @@ def usable_names(
     """A model's own names for its classes may be those of an output that this run does not read as such."""
     is_given = options.decision.class_names is not None or bool(calibration and calibration.class_names)
     classifiers = [name for name, task in tasks.items() if task.is_classifier]
-    if is_given or prepared.whole_task or has_classes(prepared.model.proto, len(card.class_names or ()), classifiers):
+    count, protos = len(card.class_names or ()), (prepared.model.proto, prepared.model.source)
+    if is_given or prepared.whole_task or any(has_classes(each, count, classifiers) for each in protos):
         return card.class_names
     return None
 

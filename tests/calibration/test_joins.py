@@ -67,6 +67,7 @@ def test_labels_as_people_list_them(tmp_path, name, labels, key, options):
         ("id,label\n1,y\n2,z\n4,x\n", "3 of the 3 rows have no label"),
         ("patient,label\n3,y\n5,z\n8,x\n", "no label .* its column 'patient'"),
         ("id,label\n3,y\n5,z\n7,x\n3,w\n", "two labels for the id '3', in its rows 1 and 4"),
+        ("id\n3\n5\n7\n", "holds only the rows' ids"),
         ("id,label\n3,y\n5,\n7,x\n", r"row 2 \(line 3\), column 2 \('label'\) is empty"),
     ],
 )

@@ -85,3 +85,13 @@ def test_a_tokenizer_file_gives_its_limit_and_padding_token_but_pads_nothing(enc
 def test_a_file_that_is_no_tokenizer_is_refused(encode, tmp_path, name, content, message):
     with pytest.raises(InputError, match=message):
         encode("a", tokenizer=put(tmp_path, name, content))
+
+
+@pytest.mark.parametrize(("name", "content"), [("a.json", '[["a", "b b"], ["b", "a"]]'), ("a.jsonl", '["a", "b b"]\n')])
+def test_a_list_of_two_texts_is_a_pair(tmp_path, name, content):
+    vocabulary = str(put(tmp_path, "vocab.txt", "\n".join(WORDS)))
+    specs = [spec("batch", "length", name="input_ids", dtype="int64")]
+    source = open_source(put(tmp_path, name, content), specs, tokenizer=vocabulary)
+    assert values(source, "input_ids")[0] == [CLS, A, SEP, B, B, SEP]
+    with pytest.raises(InputError, match=r"holds \['a', 'b', 'a'\], where a text is expected"):
+        list(open_source(put(tmp_path, "b.json", '[["a", "b", "a"]]'), specs, tokenizer=vocabulary))

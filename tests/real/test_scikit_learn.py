@@ -7,7 +7,7 @@ import pandas as pd
 import polars as pl
 import pytest
 from skl2onnx import to_onnx
-from sklearn import compose, impute, linear_model, neural_network, pipeline, preprocessing
+from sklearn import compose, ensemble, impute, linear_model, multiclass, neural_network, pipeline, preprocessing
 
 import onnxdrop
 from onnxdrop.errors import InputError
@@ -173,3 +173,22 @@ def test_only_the_columns_that_are_filled_in_take_gaps(tmp_path):
         path.write_text(f"a,b,c\n1,2,3\n{line}\n")
         with pytest.raises(InputError, match=message):
             probabilities(model, path)
+
+
+@pytest.mark.parametrize("zipmap", [True, False])
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [impute.KNNImputer(), linear_model.LogisticRegression()],
+        [impute.SimpleImputer(), multiclass.OneVsRestClassifier(linear_model.LogisticRegression())],
+        [preprocessing.MinMaxScaler(), impute.SimpleImputer(), ensemble.RandomForestClassifier(5, random_state=0)],
+    ],
+    ids=["neighbours", "one against the rest", "forest"],
+)
+def test_other_imputers_and_classifiers(steps, zipmap):
+    x = np.random.default_rng(0).normal(size=(60, 3)).astype(np.float32)
+    labels, x[::7, 1] = 3 + (x[:, 0] > 0) + (x[:, 0] > 1), np.nan
+    fitted = pipeline.make_pipeline(*steps).fit(x, labels)
+    model = to_onnx(fitted, x[:1], options={"zipmap": zipmap})
+    found = onnxdrop.infer(model, pd.DataFrame(x), sites="X", **STILL).to_pandas()
+    assert found.filter(like=".label").squeeze().tolist() == fitted.predict(x).astype(str).tolist()

@@ -3,7 +3,7 @@
 set -euo pipefail
 source .ci/environments.sh
 
-extras=(text image parquet excel plot)
+extras=(text image pandas parquet excel plot)
 python "$root/.ci/floors.py" "${extras[@]}" > floors.txt
 install_in oldest "$wheel[test]" --requirement floors.txt
 run_tests oldest

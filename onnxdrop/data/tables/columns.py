@@ -11,7 +11,7 @@ from onnxdrop.cells import listing
 from onnxdrop.data import fit
 from onnxdrop.data.feed import Context
 from onnxdrop.data.tables.numbers import is_missing, is_number
-from onnxdrop.data.tables.table import TEXT_NAMES, Table, as_text, fold, mentioned_columns
+from onnxdrop.data.tables.table import PAIR_NAMES, TEXT_NAMES, Table, as_text, fold, mentioned_columns
 from onnxdrop.errors import InputError
 from onnxdrop.options.reading import KEYS
 from onnxdrop.signature import InputSpec
@@ -175,6 +175,13 @@ def _assign(
             f"the model has the inputs {listing([spec.name for spec in missing])}, and {table.name} has no columns of "
             "those names. For text, give --tokenizer. Otherwise give --columns INPUT=COLUMNS for each."
         )
+    # The others may come from further files, unless all are single columns.
+    if missing and assigned and not plain and len(specs) == len(context.input_names) == widths.count(1):
+        raise InputError(
+            f"the model has an input for each column, but {table.name} lacks "
+            f"{listing([spec.name for spec in missing])}. {table.describe_columns()} Rename one, or give "
+            f"--columns {missing[0].name}=COLUMN."
+        )
     if len(missing) == 1 and (plain or not assigned):
         (spec,) = missing
         if plain:
@@ -271,6 +278,8 @@ def _looks_like(table: Table, column: int) -> str | None:
 
 def _text_columns(table: Table, free: list[int], kept: list[int], context: Context) -> list[int]:
     """The one column with a usual name for text, or else the one that holds words. Or the two of a pair."""
+    if tuple(table.names[at] for at in free) == PAIR_NAMES:
+        return free
     worded = [at for at in free if holds_words(table, at)]
     if context.options.pairs and (pair := _pair(table, [at for at in worded if at not in kept], context.options.pairs)):
         return pair

@@ -256,7 +256,12 @@ def _text_converter(table: Table, columns: list[int], encoder: Encoder) -> Conve
         texts = [tuple(as_text(cell).strip() for cell in row) for row in block]
         for row, parts in enumerate(texts):
             for column, cell, text in zip(columns, block[row], parts, strict=True):
-                if not text or isinstance(cell, list | dict):
+                if isinstance(cell, list | dict | np.ndarray):
+                    raise RowError(
+                        f"{table.place(cells, row, column)} holds {shorten(cell)}, where a text is expected. Join its "
+                        "parts with spaces, or give a pair as two columns."
+                    )
+                if not text:
                     raise RowError(f"{table.place(cells, row, column)} holds no text. Fill it in, or remove the row.")
         cells_read = [as_text(cell) for cell in cells.column(columns[-1])]
         return encoder.encode(texts, cells_read, cells.first, table.name)

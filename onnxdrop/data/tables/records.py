@@ -15,7 +15,7 @@ from onnxdrop.data.arrays import Members, Stored, from_json
 from onnxdrop.data.decoding import TextFile, load_json, open_text, parse_json
 from onnxdrop.data.feed import CHUNK_BYTES, Context, reading
 from onnxdrop.data.tables.header import asked_names
-from onnxdrop.data.tables.table import CHUNK_CELLS, HEAD_ROWS, Cells, Table, check_width, fold
+from onnxdrop.data.tables.table import CHUNK_CELLS, HEAD_ROWS, PAIR_NAMES, Cells, Table, check_width, fold
 from onnxdrop.errors import InputError
 
 
@@ -92,6 +92,8 @@ def _records_table(
     path: Path, records: Callable[[], Iterator[tuple[int, Any]]], total: int, context: Context, has_lines: bool = False
 ) -> Table:
     """Objects are rows of named cells. Any other value is a row of one cell."""
+    if context.options.tokenizer:
+        records = partial(_with_named_pairs, records)
     sound = (record for _, record in records() if not isinstance(record, InputError))
     if (first := next(sound, ...)) is ...:
         raise next((record for _, record in records()), InputError(f"{path} holds no rows."))
@@ -130,3 +132,10 @@ def _records_table(
 
     context.used.add("decimal")
     return Table(str(path), list(keys), total, next(chunks()), chunks, context.options.decimal, ordered=False)
+
+
+def _with_named_pairs(records: Callable[[], Iterator[tuple[int, Any]]]) -> Iterator[tuple[int, Any]]:
+    """A list of two texts is a pair, as it is for transformers."""
+    for number, record in records():
+        is_pair = isinstance(record, list) and len(record) == 2 and all(isinstance(cell, str) for cell in record)
+        yield number, dict(zip(PAIR_NAMES, record, strict=True)) if is_pair else record

@@ -23,6 +23,8 @@ CHUNK_CELLS = 1 << 15
 HEAD_ROWS = 200
 # What messages call rows that came from a program.
 IN_MEMORY = "the input"
+# The columns of rows that are lists of two texts.
+PAIR_NAMES = ("first text", "second text")
 TEXT_NAMES = re.compile(r"(text|sentence|review|comment|content|tweet|message)s?\d?")
 
 
