@@ -43,10 +43,10 @@ def print_rows(results: "Results") -> None:
     names = without_idle_columns(rows)
     for output in outputs:
         # The name says what the index does, and a count that never varies is in the last line.
-        if f"{output}.label" in names:
-            names.remove(f"{output}.prediction")
-        if output != outputs[0] or len({row[f"{output}.samples_used"] for row in rows}) == 1:
-            names.remove(f"{output}.samples_used")
+        idle = [f"{output}.prediction"] * (f"{output}.label" in names)
+        if output != outputs[0] or len({row.get(f"{output}.samples_used") for row in rows}) == 1:
+            idle.append(f"{output}.samples_used")
+        names = [name for name in names if name not in idle]
     if ranked_by := results.totals["ranked_by"]:
         say(f"The most uncertain rows, by {ranked_by.removeprefix(prefix)}:")
     say_table(
@@ -56,6 +56,9 @@ def print_rows(results: "Results") -> None:
 
 def print_lists(results: "Results", task: "Task") -> None:
     """A line for each of a row's first records."""
+    if task.listing not in results.rows[0]:
+        print_records(results.rows, without_idle_columns(results.rows))
+        return
     lines: list[dict[str, Any]] = []
     for row in results.rows:
         keys = {name: row[name] for name in ("row", "id") if name in row}

@@ -23,6 +23,7 @@ class Batch:
         errors: why these rows cannot be read. Such a batch has no inputs.
         token_mask: bool [rows, tokens], false for padding. The model may have no input that says so.
         origins: for each row, the Frame of an image file, or the Passage of a text that is read whole.
+        scenes: for each row, the Scene of an image that is run in tiles. `inputs` then holds only one of those.
     """
 
     inputs: dict[str, NDArray[Any]]
@@ -35,6 +36,7 @@ class Batch:
     errors: list[str] | None = None
     token_mask: NDArray[np.bool_] | None = None
     origins: NDArray[Any] | None = None
+    scenes: NDArray[Any] | None = None
 
     def take(self, positions: Array, specs: Sequence[InputSpec]) -> Self:
         """The rows at these positions of the batch. `specs` says where each input has its rows."""

@@ -1,7 +1,7 @@
 """What a row was before it became a model's input, so that an answer can be told in the user's terms."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -75,6 +75,51 @@ class Frame:
 
         left, top, right, bottom = self.seen
         return along(self.size[0], top, bottom, shape[0]), along(self.size[1], left, right, shape[1])
+
+
+# Gives a part of an image as the model takes it, from its top, left, bottom and right.
+ReadWindow = Callable[[int, int, int, int], Array]
+
+
+@dataclass(frozen=True)
+class Scene:
+    """An image that is run in tiles, and read a part at a time. Sizes are height, then width.
+
+    Attributes:
+        is_fixed: the model takes only the tile's height, and only its width.
+        axes: where a part has its height and width, counted from the end.
+    """
+
+    size: tuple[int, int]
+    tile: tuple[int, int]
+    is_fixed: tuple[bool, bool]
+    axes: tuple[int, int]
+    open: Callable[[], ReadWindow]
+
+    def tile_at(self, read: ReadWindow, top: int, left: int) -> Array:
+        """It ends with the image, unless the model's size is fixed: then the last row and column fill it up."""
+        part = read(top, left, min(top + self.tile[0], self.size[0]), min(left + self.tile[1], self.size[1]))
+        widths = np.zeros((part.ndim, 2), np.int64)
+        for axis, side, is_fixed in zip(self.axes, self.tile, self.is_fixed, strict=True):
+            widths[axis, 1] = is_fixed * (side - part.shape[axis])
+        return np.pad(part, widths, "edge") if widths.any() else part
+
+    def strips(self, multiple: int = 1) -> Iterator[tuple[int, Array]]:
+        """All of it, about a megapixel at a time, each with its top. Their heights are multiples, but for the last."""
+        (height, width), read = self.size, self.open()
+        step = max((1 << 20) // width // multiple, 1) * multiple
+        return ((top, read(top, 0, min(top + step, height), width)) for top in range(0, height, step))
+
+    def runs(self) -> Iterator[tuple[int, Array]]:
+        """All its values as vectors, each with the place at which it starts in the whole image."""
+        for top, strip in self.strips():
+            planes = strip.reshape(-1, strip.shape[self.axes[0]], math.prod(strip.shape[self.axes[1] :]))
+            yield from (((at * self.size[0] + top) * each.shape[1], each.ravel()) for at, each in enumerate(planes))
+
+
+def window_of(axes: tuple[int, int], rows: slice, columns: slice) -> tuple[Any, ...]:
+    """An index for an array whose height and width lie on these neighbouring axes, counted from the end."""
+    return (..., rows, columns, *[slice(None)] * (-1 - axes[1]))
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import shutil
 import tempfile
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -18,7 +18,9 @@ from onnxdrop.data import fit
 from onnxdrop.data.features import FeatureMatcher
 from onnxdrop.data.feed import CHUNK_BYTES, Chunk, Context, Feed, Part, Role, reading
 from onnxdrop.data.preprocess import pixel_scaler
+from onnxdrop.data.scenes import Tiled
 from onnxdrop.errors import InputError, RowError
+from onnxdrop.origins import image_inputs
 from onnxdrop.signature import Array, InputSpec, Shape, holds_pixels, is_float, made_up, takes_text
 
 Opener = Callable[[], contextlib.AbstractContextManager[IO[bytes]]]
@@ -26,12 +28,16 @@ Opener = Callable[[], contextlib.AbstractContextManager[IO[bytes]]]
 
 @dataclass(frozen=True)
 class Stored:
-    """An array that need not be in memory. `slices(axis, step)` walks an axis, which it moves to the front."""
+    """An array that need not be in memory. `slices(axis, step)` walks an axis, which it moves to the front.
+
+    `mapped` gives all of it, where that reads only the parts that are then used.
+    """
 
     where: str
     shape: Shape
     dtype: np.dtype[Any]
     slices: Callable[[int, int], Iterator[Array]]
+    mapped: Callable[[], Array] | None = None
 
     def whole(self) -> Array:
         if 0 in self.shape:
@@ -49,12 +55,13 @@ def in_memory(values: Any, where: str) -> Stored:
         array = np.asarray(values)
     except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(f"what {where} holds is not an array ({error}). Give rows of one shape.") from error
-    return Stored(where, array.shape, array.dtype, functools.partial(_walk, array))
+    return Stored(where, array.shape, array.dtype, functools.partial(_walk, array), lambda: array)
 
 
 def open_npy(path: Path) -> Stored:
     with reading(path, "a NumPy array"):
-        return _npy(str(path), lambda: path.open("rb"), path.stat().st_size)
+        stored = _npy(str(path), lambda: path.open("rb"), path.stat().st_size)
+    return replace(stored, mapped=functools.partial(np.load, path, mmap_mode="r"))
 
 
 def open_npz(path: Path) -> Members:
@@ -97,6 +104,10 @@ def from_json(value: object, where: str) -> Stored:
 def array_feed(name: str, arrays: Mapping[str | Role, Stored], specs: Sequence[InputSpec], context: Context) -> Feed:
     """Rows from an array for each of `specs`, and perhaps ids and labels."""
     by_name = {spec.name: spec for spec in specs}
+    images = (spec for spec in image_inputs(specs) if len(spec.shape or ()) == 4 or len(context.input_names) == 1)
+    tiled = next((Tiled(spec, side, context) for spec in images), None) if (side := context.options.tile) else None
+    if tiled:
+        by_name[tiled.spec.name] = tiled.spec
     layouts = {
         key: fit.fit_array(by_name[key], array.shape, array.dtype, array.where)
         if isinstance(key, str)
@@ -108,7 +119,7 @@ def array_feed(name: str, arrays: Mapping[str | Role, Stored], specs: Sequence[I
         found = ", ".join(f"{arrays[key].where} has {rows}" for key, rows in counts.items())
         raise InputError(f"the inputs need the same number of rows, but {found}.")
     total = next(iter(counts.values()))
-    step = max(1, CHUNK_BYTES // max(1, sum(8 * math.prod(row) for _, row in layouts.values())))
+    step = 1 if tiled else max(1, CHUNK_BYTES // max(1, sum(8 * math.prod(row) for _, row in layouts.values())))
     scalers = {
         key: pixel_scaler(arrays[key].where, row, context)
         for key, (_, row) in layouts.items()
@@ -119,6 +130,9 @@ def array_feed(name: str, arrays: Mapping[str | Role, Stored], specs: Sequence[I
 
     def column(key: str | Role) -> Iterator[Array]:
         array, (axis, row) = arrays[key], layouts[key]
+        if tiled and key == tiled.spec.name:
+            yield from (objects([each]) for each in _lazy_rows(array, axis, row))
+            return
         for part in [array.whole()[None]] if axis is None else array.slices(axis, step):
             part = part.reshape(len(part), *row)
             named = key is Role.ID
@@ -128,25 +142,33 @@ def array_feed(name: str, arrays: Mapping[str | Role, Stored], specs: Sequence[I
                 else part
             )
 
+    def converted(name: str, values: Array, start: int, told: set[str]) -> Array:
+        values = scalers[name](values) if name in scalers else values
+        with reading(where := arrays[name].where, "an array"):
+            if matcher := matchers.get(name):
+                place = functools.partial(_place, where, start)
+                values = matcher.matched(values.reshape(len(values), -1), place).reshape(values.shape)
+            values = fit.convert(values, by_name[name], where, start)
+        if not is_float(values.dtype) or name in told:
+            return values
+        sound = np.isfinite(values)
+        if matcher:
+            sound |= np.isnan(values) & matcher.takes_gaps.reshape(values.shape[1:])
+        if not sound.all():
+            told.add(name)
+            first = start + int(np.argwhere(~sound)[0, 0]) + 1
+            text = f"{where} holds NaN or infinity, first in row {first}. The model gets it as is."
+            context.notices.add("not-finite-input", text, about=f"{where} {name}")
+        return values
+
     def convert(raw: Chunk, start: int, told: set[str], rows: slice) -> Chunk:
         chunk: Chunk = {}
         for name in (name for name in by_name if name in raw):
-            values = scalers[name](raw[name][rows]) if name in scalers else raw[name][rows]
-            with reading(where := arrays[name].where, "an array"):
-                if matcher := matchers.get(name):
-                    place = functools.partial(_place, where, start + rows.start)
-                    values = matcher.matched(values.reshape(len(values), -1), place).reshape(values.shape)
-                values = chunk[name] = fit.convert(values, by_name[name], where, start + rows.start)
-            if not is_float(values.dtype) or name in told:
-                continue
-            sound = np.isfinite(values)
-            if matcher:
-                sound |= np.isnan(values) & matcher.takes_gaps.reshape(values.shape[1:])
-            if not sound.all():
-                told.add(name)
-                first = start + rows.start + int(np.argwhere(~sound)[0, 0]) + 1
-                text = f"{where} holds NaN or infinity, first in row {first}. The model gets it as is."
-                context.notices.add("not-finite-input", text, about=f"{where} {name}")
+            as_input = functools.partial(converted, name, start=start + rows.start, told=told)
+            if tiled and name == tiled.spec.name:
+                chunk |= tiled.array_chunk(raw[name][0], as_input)
+            else:
+                chunk[name] = as_input(raw[name][rows])
         return chunk
 
     def parts(with_inputs: bool) -> Iterator[Part]:
@@ -205,6 +227,20 @@ def random_arrays(specs: Sequence[InputSpec], rows: int, seed: int) -> dict[str 
             shape[spec.row_axis] = rows
         arrays[spec.name] = in_memory(made_up(spec, shape, generator), "the random input")
     return arrays
+
+
+def _lazy_rows(array: Stored, axis: int | None, shape: Shape) -> Iterator[Callable[[], Array]]:
+    """For each row, what gives it. A file is mapped afresh each time, so that the pages already read leave memory."""
+
+    def row(whole: Callable[[], Array], along: int | None, at: int) -> Array:
+        return (whole() if along is None else np.moveaxis(whole(), along, 0)[at]).reshape(shape)
+
+    if array.mapped:
+        for at in range(1 if axis is None else array.shape[axis]):
+            yield functools.partial(row, array.mapped, axis, at)
+    else:
+        for part in [array.whole()] if axis is None else array.slices(axis, 1):
+            yield functools.partial(row, part.view, None, 0)
 
 
 def _walk(array: Array, axis: int, step: int) -> Iterator[Array]:

@@ -37,6 +37,7 @@ class Role(enum.Enum):
     TOKEN_MASK = enum.auto()
     TRUNCATED = enum.auto()
     ORIGIN = enum.auto()
+    SCENE = enum.auto()
 
 
 # Every array has rows first. Where rows differ in shape, it is a vector of objects, each an array.
@@ -132,7 +133,7 @@ class Context:
         used: the options that some reader has a use for. `decided` holds those that the data decided.
         features: for each input, the names of the columns that the first table gave it. It had `width` columns.
         kept: the names of the columns that are handed on.
-        images: all the image files.
+        images: all the image files. `resized` says whether some has been.
         steps: gives a digest of what the tokenizer or the images' preprocessing does.
     """
 
@@ -148,6 +149,7 @@ class Context:
     width: int | None = None
     kept: list[str] = field(default_factory=list)
     images: list[Path] = field(default_factory=list)
+    resized: bool = False
     steps: Callable[[], str] | None = None
 
     def hint(self, option: str) -> Any:
@@ -213,7 +215,9 @@ class Regrouper:
 
 def _blank(key: str | Role, rows: int) -> Array:
     """For rows that lack a key: they have no error, or nothing but one."""
-    return objects(["" if key in (Role.ERROR, Role.TEXT, Role.ORIGIN, Role.TRUNCATED) else np.empty(0)] * rows)
+    return objects(
+        ["" if key in (Role.ERROR, Role.TEXT, Role.ORIGIN, Role.SCENE, Role.TRUNCATED) else np.empty(0)] * rows
+    )
 
 
 def count(chunk: Chunk) -> int:

@@ -16,10 +16,11 @@ from onnxdrop.atomic import note_read
 from onnxdrop.cells import listing, objects
 from onnxdrop.data import fit
 from onnxdrop.data.feed import FOLDER, Chunk, Context, Feed, Part, Role, Unchanged, reading
-from onnxdrop.data.image_input import PIXEL_MASK, image_input, mask_shape
+from onnxdrop.data.image_input import PIXEL_MASK, ImageInput, image_input, mask_shape
+from onnxdrop.data.scenes import Tiled
 from onnxdrop.errors import InputError, RowError
 from onnxdrop.extras import require
-from onnxdrop.origins import Frame, implied_sizes
+from onnxdrop.origins import Frame, ReadWindow, implied_sizes
 from onnxdrop.signature import Array, InputSpec, matches
 
 SUFFIXES = frozenset(
@@ -53,34 +54,76 @@ def list_images(folder: Path, context: Context) -> list[Path]:
     return images
 
 
-def image_feed(paths: Sequence[Path], specs: Sequence[InputSpec], unfed: Sequence[InputSpec], context: Context) -> Feed:
-    """It also fills those of the `unfed` inputs that only describe the image."""
-    require("PIL.Image", "image", "reading images")
-    taken = image_input(specs, unfed, context)
-    spec, layout, recipe = taken.spec, taken.layout, taken.recipe
-    context.images += paths
-    labelled = context.options.label_column == FOLDER
-    if labelled:
-        context.used.add("label_column")
+class _Files:
+    """Reads image files as a model's input. RowError: one cannot be read."""
 
-    def load(path: Path, file: Unchanged, _: slice) -> Chunk:
+    def __init__(self, taken: ImageInput, context: Context) -> None:
+        self._taken, self._context = taken, context
+        self._tiled = Tiled(taken.spec, side, context) if (side := context.options.tile) else None
+        self._latest: dict[Path, Any] = {}
+
+    def load(self, path: Path, file: Unchanged, _: slice) -> Chunk:
+        taken, recipe, picture = self._taken, self._taken.recipe, partial(_picture, path, self._context)
+        if self._tiled:
+            width, height = self._kept(path, file).size
+            chunk = self._tiled.chunk((height, width), partial(self._reader, path, file))
+            frame = Frame((height, width), (height, width), (0, 0, width, height), picture)
+            given = tuple(chunk[taken.spec.name].shape[axis] for axis in self._tiled.axes)
+        else:
+            with reading(path, "an image", RowError):
+                image = self._decoded(path, file)
+                size, pixels = (image.height, image.width), recipe.pixels(image)
+            del image
+            self._context.resized |= recipe.resized(*size) != size
+            chunk, given = {taken.spec.name: self._as_input(path, pixels)}, pixels.shape[:2]
+            frame = Frame(size, (given[0], given[1]), recipe.seen(*size), picture, is_padded=bool(recipe.pad))
+        described: Chunk = {each.name: _described(each, (given[0], given[1])) for each in taken.described}
+        return described | chunk | {Role.ORIGIN: objects([frame])}
+
+    def _decoded(self, path: Path, file: Unchanged) -> Any:
         try:
             with reading(path, "an image", RowError):
-                image = _decode(path, "L" if taken.channels == 1 else "RGB", context)
-                pixels = recipe.pixels(image)
+                return _decode(path, "L" if self._taken.channels == 1 else "RGB", self._context)
         finally:
             file.check()
-        planes = recipe.normalise(pixels) if taken.is_scaled else pixels.transpose(2, 0, 1)
+
+    def _kept(self, path: Path, file: Unchanged) -> Any:
+        """A run in tiles asks for one image several times in a row."""
+        if (image := self._latest.get(path)) is None:
+            self._latest.clear()
+            image = self._latest[path] = self._decoded(path, file)
+        return image
+
+    def _reader(self, path: Path, file: Unchanged) -> ReadWindow:
+        image = self._kept(path, file)
+
+        def read(top: int, left: int, bottom: int, right: int) -> Array:
+            pixels = self._taken.recipe.as_array(image.crop((left, top, right, bottom)))
+            return np.asarray(self._as_input(path, pixels)[0])
+
+        return read
+
+    def _as_input(self, path: Path, pixels: Array) -> Array:
+        taken, spec, layout = self._taken, self._taken.spec, self._taken.layout
+        planes = taken.recipe.normalise(pixels) if taken.is_scaled else pixels.transpose(2, 0, 1)
         values = planes[0] if layout == "hw" else planes.transpose(1, 2, 0) if layout == "hwc" else planes
-        if not matches(values.shape, taken.pattern):
+        if not self._tiled and not matches(values.shape, taken.pattern):
             raise InputError(
                 f"input {spec.name!r} expects {spec.describe()}, but preprocessing makes {path} "
                 f"{list(values.shape)}. Check --preprocessor, or give --image-size."
             )
-        size, given = (image.height, image.width), (pixels.shape[0], pixels.shape[1])
-        frame = Frame(size, given, recipe.seen(*size), partial(_picture, path, context), is_padded=bool(recipe.pad))
-        chunk: Chunk = {each.name: _described(each, given) for each in taken.described}
-        return chunk | {spec.name: fit.convert(values[None], spec, str(path)), Role.ORIGIN: objects([frame])}
+        return fit.convert(values[None], spec, str(path))
+
+
+def image_feed(paths: Sequence[Path], specs: Sequence[InputSpec], unfed: Sequence[InputSpec], context: Context) -> Feed:
+    """It also fills those of the `unfed` inputs that only describe the image."""
+    require("PIL.Image", "image", "reading images")
+    taken = image_input(specs, unfed, context)
+    load = _Files(taken, context).load
+    context.images += paths
+    labelled = context.options.label_column == FOLDER
+    if labelled:
+        context.used.add("label_column")
 
     def keys(path: Path) -> Chunk:
         chunk: Chunk = {Role.ID: objects([os.fsencode(path).decode(errors="replace")])}
@@ -92,7 +135,7 @@ def image_feed(paths: Sequence[Path], specs: Sequence[InputSpec], unfed: Sequenc
 
     note_read(*paths)
     files = list(map(Unchanged, paths))
-    return Feed(str(paths[0]), len(paths), tuple(each.name for each in (spec, *taken.described)), parts)
+    return Feed(str(paths[0]), len(paths), tuple(each.name for each in (taken.spec, *taken.described)), parts)
 
 
 def brightest(paths: Iterable[Path]) -> int:
@@ -171,7 +214,7 @@ def _decode(path: Path, mode: str, context: Context) -> Any:
     with _opened(path) as opened:
         if opened.format != "MPO" and getattr(opened, "is_animated", False):
             context.notices.add("frames", f"{path} has several frames, and only the first is used.", about="")
-        image = ImageOps.exif_transpose(opened)
+        ImageOps.exif_transpose(image := opened, in_place=True)
     if image.mode == "F":
         raise RowError(f"{path} holds floating-point pixels, whose range is unknown. Save it as .npy.")
     if image.mode.startswith("I"):
@@ -187,4 +230,4 @@ def _decode(path: Path, mode: str, context: Context) -> Any:
         image = Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert(mode)
+    return image if image.mode == mode else image.convert(mode)

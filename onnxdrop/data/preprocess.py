@@ -125,10 +125,14 @@ class Preprocessing:
             raise ValueError(f"resizing makes it {width}x{height}, over the limit of {limits.IMAGE_PIXELS:,} pixels")
         if self.pad:
             image = _padded(image, (height, width), box, self.fill)
-        else:
+        elif image.size != (width, height) or box != (0, 0, width, height):
             is_tall = is_height_first((image.height, image.width), (height, width))
             halfway = image.resize((image.width, height) if is_tall else (width, image.height), self.resample)
             image = halfway.resize((width, height), self.resample).crop(box)
+        return self.as_array(image)
+
+    def as_array(self, image: Any) -> Array:
+        """`pixels`, at the image's own size."""
         pixels = np.atleast_3d(np.asarray(image))
         return pixels[..., ::-1] if self.bgr else pixels
 

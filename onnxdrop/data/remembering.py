@@ -22,7 +22,9 @@ def how_read(context: Context) -> Remembered:
         if os.path.exists(given.get(name, "")):
             given[name] = os.path.abspath(given[name])
     plain = {name: list(value) if isinstance(value, tuple) else value for name, value in given.items()}
-    return Remembered(plain, context.features, context.width, context.steps and context.steps())
+    return Remembered(
+        plain, context.features, context.width, context.steps and context.steps(), resized=context.resized
+    )
 
 
 def inherited(options: ReadOptions) -> dict[str, Any]:

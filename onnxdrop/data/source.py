@@ -175,6 +175,7 @@ class Source:
             kept=kept,
             token_mask=token_mask_of(inputs, self._specs) if mask is None else mask,
             origins=part.get(Role.ORIGIN),
+            scenes=part.get(Role.SCENE),
         )
 
 

@@ -24,6 +24,7 @@ from onnxdrop.engine.settings import Settings
 from onnxdrop.errors import InputError
 from onnxdrop.graph.geometry import Geometry
 from onnxdrop.notices import Notices
+from onnxdrop.origins import Scene
 from onnxdrop.progress import Progress, no_progress
 from onnxdrop.runtime.providers import resolve_device
 from onnxdrop.signature import Array, takes_text
@@ -132,8 +133,9 @@ class Engine:
         """That of inputs like these, of which a few rows are enough."""
         return self._executors.layout(self._padding(feeds).feeds)
 
-    def content_ids(self, feeds: Feeds) -> Array:
-        ids = self._content_ids(feeds)
+    def content_ids(self, feeds: Feeds, scene: Scene | None = None) -> Array:
+        """`scene` is the image of a single row, of which `feeds` holds a tile."""
+        ids = self._content_ids(feeds, {self.geometry.image.name: scene.runs()} if scene and self.geometry else None)
         if not self.settings.coarse_keys or any(map(takes_text, self.inputs)):
             return ids
         coarse: Array = self._coarse_ids({name: np.asarray(value) for name, value in feeds.items()})["ids"]
@@ -201,7 +203,7 @@ class Engine:
         return self._executors.do(self._padding(feeds).feeds, np.arange(count), work)
 
     def _padding(self, feeds: Feeds) -> Padding:
-        return Padding(self.geometry, feeds)
+        return Padding(self.geometry, feeds, is_tile=self.settings.tiled)
 
     def _estimates(
         self,

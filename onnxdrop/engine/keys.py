@@ -8,7 +8,7 @@ and divides them in float32: what is divided stays under 2^23, and the sums are 
 import functools
 import math
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Final
 
 import numpy as np
@@ -36,7 +36,10 @@ class ContentIds:
         self._specs = _content_of(specs)
         self._is_masked = _is_masked(self._specs)
 
-    def __call__(self, feeds: Mapping[str, Any]) -> Array:
+    def __call__(
+        self, feeds: Mapping[str, Any], runs: Mapping[str, Iterable[tuple[int, Array]]] | None = None
+    ) -> Array:
+        """`runs` stands in for an input of one large row: its values in vectors, each with the place of its first."""
         totals: Array | None = None
         for spec in self._specs:
             values = np.asarray(feeds[spec.name])
@@ -44,8 +47,11 @@ class ContentIds:
                 values = values * (np.asarray(feeds[MASK]) != 0)
             if spec.row_axis != 0:
                 values = values[None] if spec.row_axis is None else np.moveaxis(values, spec.row_axis, 0)
-            for bits in _bits(values.reshape(len(values), -1), spec):
-                sums = _weighted_sums(bits)
+            if runs and spec.name in runs:
+                parts = np.sum([[_weighted_sums(b, at) for b in _bits(v[None], spec)] for at, v in runs[spec.name]], 0)
+            else:
+                parts = map(_weighted_sums, _bits(values.reshape(len(values), -1), spec))
+            for sums in parts:
                 totals = (sums if totals is None else sums + totals * _SALT) % _PRIMES
         return np.zeros(1, np.int64) if totals is None else np.asarray(totals.dot(_UNITS))
 
@@ -117,18 +123,18 @@ def _weight_table(count: int) -> Array:
     return np.stack([_weights(prime)[np.arange(count) % prime] for prime in _PRIMES.tolist()]).T
 
 
-def _weighted_sums(bits: Array) -> Array:
+def _weighted_sums(bits: Array, start: int = 0) -> Array:
     """[rows, primes]. A zero adds nothing, so padding at the end of a row changes no id."""
     rows, count = bits.shape
-    if count <= _FEW_VALUES:
+    if count <= _FEW_VALUES and not start:
         return np.asarray(bits @ _weight_table(count))
     sums = []
     for prime in _PRIMES.tolist():
         # Values that lie `prime` apart have one weight.
         rest = count % prime
-        by_weight = bits[:, : count - rest].reshape(rows, -1, prime).sum(axis=1, dtype=np.int64)
+        by_weight = bits[:, : count - rest].reshape(rows, count // prime, prime).sum(axis=1, dtype=np.int64)
         by_weight[:, :rest] += bits[:, count - rest :]
-        sums.append(by_weight % prime @ _weights(prime))
+        sums.append(by_weight % prime @ np.roll(_weights(prime), -start))
     return np.stack(sums, axis=1)
 
 

@@ -25,22 +25,19 @@ _E = TypeVar("_E", bound=Estimate)
 class Padding:
     """For one call's inputs.
 
-    Args:
-        fills: an image that is smaller than a fixed size is padded to that, as a tile is.
-
     Attributes:
         feeds: what the model gets. Padding repeats the last row and column, and so adds no edge and no object.
     """
 
-    def __init__(self, geometry: Geometry | None, feeds: dict[str, Array], *, fills: bool = False) -> None:
+    def __init__(self, geometry: Geometry | None, feeds: dict[str, Array], *, is_tile: bool) -> None:
         self.feeds, self._geometry, self._added = feeds, geometry, (0, 0)
         image = geometry and feeds.get(geometry.image.name)
         if geometry is None or image is None or image.ndim != len(geometry.image.shape or ()):
             return
         size = geometry.size_of(image.shape)
-        padded = geometry.padded((geometry.fixed[0] or size[0], geometry.fixed[1] or size[1]) if fills else size)
+        padded = geometry.padded(size)
         if math.prod(padded) > _LARGE_PIXELS:
-            _check_memory(geometry, size, padded, is_tile=fills)
+            _check_memory(geometry, size, padded, is_tile=is_tile)
         if padded == size or 0 in size:
             return
         self._added = padded[0] - size[0], padded[1] - size[1]

@@ -30,6 +30,8 @@ _CPU_BYTES: Final = (1 << 21, 1 << 24)
 # Each run of the reducer reads and writes the sums, which are eight times as large as a sample. So it takes this many.
 SUMS_SHARE: Final = 10
 _CUDA_BYTES: Final = 1 << 28
+# A tile's id is its image's, which is less than this, plus this times the tile's number.
+TILE_UNIT: Final = 1 << 40
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,8 @@ def make_plan(
     specs: Sequence[InputSpec],
     shapes: Mapping[str, Sequence[int] | None],
     one_key: str | None = None,
+    *,
+    tiled: bool = False,
 ) -> Plan:
     """`shapes` holds the inputs that will be fed. With None for a shape, the plan holds whatever it turns out to be.
 
@@ -155,6 +159,8 @@ def make_plan(
         kind = BATCHED
     else:
         kind = ROWWISE
+    if tiled:
+        suffix = _keyed_by_image(flow.Tape(tracer.model, nodes, "tiles"), suffix, analysis)
     suffix = _keyed_by_row(flow.Tape(tracer.model, nodes, "keys"), suffix, analysis, shares=kind != ROWWISE)
     weights = {tensor.name for tensor in tracer.model.graph.initializer}
     weights.update(node.output[0] for node in nodes if is_weight(node))
@@ -244,3 +250,29 @@ def _keyed_by_row(tape: flow.Tape, suffix: flow.Nodes, analysis: RowAnalysis, sh
             first = tape.op("Gather", node.input[2], tape.constant([0]))
             tape.nodes.append(flow.rewired(node, {2: tape.op("Mul", first, tape.constant([1, 0, 1, 1]))}))
     return tape.nodes
+
+
+def _keyed_by_image(tape: flow.Tape, suffix: flow.Nodes, analysis: RowAnalysis) -> list[NodeProto]:
+    """For tiles. A dropout of whole channels or of weights takes the image's key, so that all tiles sample one net.
+
+    One that draws for each pixel keeps the tile's key, or its mask would repeat from tile to tile.
+    """
+    of_image = None
+    for node in suffix:
+        if flow.is_keyed(node) and node.input[2] == schema.KEYS and not _draws_by_place(node, analysis):
+            if of_image is None:
+                tiles = tape.op("Div", schema.KEYS, tape.constant(TILE_UNIT))
+                of_image = tape.op("Sub", schema.KEYS, tape.op("Mul", tiles, tape.constant([0, TILE_UNIT, 0, 0])))
+            tape.nodes.append(flow.rewired(node, {2: of_image}))
+        else:
+            tape.nodes.append(node)
+    return tape.nodes
+
+
+def _draws_by_place(node: NodeProto, analysis: RowAnalysis) -> bool:
+    """Whether one row's mask varies along two axes or more, as one for channels does not."""
+    shape = analysis.traces[0].get(node.input[0], UNKNOWN).shape
+    if shape is None or analysis.role(node.input[0]) is Whole.SHARED:
+        return shape is None
+    shared = {axis % len(shape) for axis in attribute(node, schema.SHARED_AXES, [])}
+    return sum(size != 1 for axis, size in enumerate(shape) if axis not in shared) > 1

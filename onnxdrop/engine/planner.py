@@ -80,7 +80,7 @@ class Planner:
         return self._on_branches.get(taken, self)
 
     def plan(self, shapes: Mapping[str, Sequence[int] | None], one_key: str | None = None) -> Plan:
-        return make_plan(self.prepared, self.tracer, self.inputs, shapes, one_key)
+        return make_plan(self.prepared, self.tracer, self.inputs, shapes, one_key, tiled=self.settings.tiled)
 
     def program_for(self, shapes: Shapes, feeds: Mapping[str, Array]) -> Program:
         """The fastest for `feeds`, which have these shapes apart from their number of rows."""

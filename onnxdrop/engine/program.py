@@ -130,7 +130,8 @@ class Program:
         """Write `onnxdrop.keys`, for one sample after another. Return the samples' numbers as [samples, 1, 1]."""
         op, plan = tape.op, self.plan
         keyed = ids if plan.kind == BATCHED else op("Gather", ids, rows if plan.kind == FOLDED else tape.constant([0]))
-        by_row = op("Mul", tape.reshape(keyed, -1, 1), tape.constant([0, not self.settings.shared_masks, 0, 0]))
+        is_by_row = self.settings.tiled or not self.settings.shared_masks
+        by_row = op("Mul", tape.reshape(keyed, -1, 1), tape.constant([0, is_by_row, 0, 0]))
         column = tape.reshape(samples, -1, 1, 1)
         by_sample = op("Mul", column, tape.constant([0, 0, 1, 0]))
         keys = op("Add", op("Add", by_row, op("Mul", schema.SEED_INPUT, tape.constant([1, 0, 0, 0]))), by_sample)

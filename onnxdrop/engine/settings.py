@@ -23,6 +23,7 @@ class Settings(Sampling):
         problem_type: what the model's config says of its task.
         detector: what its card says of its boxes, and `classes` the number of their names.
         fixed_noise: the model's own random numbers are the same in every engine, so that two can be compared.
+        tiled: a row is a tile of an image, and its id tells both.
     """
 
     threads: int | None = None
@@ -31,6 +32,7 @@ class Settings(Sampling):
     detector: DetectorFacts | None = None
     classes: int | None = None
     fixed_noise: bool = False
+    tiled: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -118,6 +118,13 @@ class Geometry:
             self._padded[size] = size if self._takes(size) else next(filter(self._takes, larger), size)
         return self._padded[size]
 
+    def map_size(self, name: str, size: Size) -> Size:
+        """That of one of the `maps` for an image of this size, without the cells that lie wholly over padding."""
+        padded, (axes, scales, _) = self.padded(size), self.maps[name]
+        shape = self._trace(padded)[name].sizes or (0, 0, 0)
+        height, width = (shape[axes[at]] - math.floor((padded[at] - size[at]) * scales[at]) for at in (0, 1))
+        return height, width
+
     def _bytes_at(self, size: Size) -> tuple[int, int]:
         """For one image: the most that its tensors take at a time, and the number of values in its outputs."""
         facts = self._trace(size)

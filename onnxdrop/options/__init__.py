@@ -30,16 +30,19 @@ READING: Final = names_in(ReadOptions, without=["on_error"])
 ANSWERING: Final = ("class_names", "output_covers", "coverage", "risk")
 FOR_SAMPLERS: Final = (*names_in(Sampling), *DEVICE)
 FOR_SELECT: Final = (*names_in(Sampling), *names_in(Runtime), *names_in(ReadOptions), "class_names")
-FOR_INFER: Final = tuple(dict.fromkeys((*FOR_SELECT, *ANSWERING)))
-PREPROCESSING: Final = tuple(name for name in READING if name in IMAGE and name != "image_white")
+FOR_INFER: Final = tuple(dict.fromkeys((*FOR_SELECT, *ANSWERING, "fields")))
+PREPROCESSING: Final = tuple(name for name in READING if name in IMAGE and name not in ("image_white", "tile"))
 FOR_EXPORT: Final = (
     *names_in(Sampling, without=["tolerance", "min_samples", "sure"]),
     *PREPROCESSING,
     *("class_names", "coverage", "risk"),
 )
 _FOR_LABELLED: Final = (*names_in(Sampling, without=["outputs"]), *DEVICE, *READING)
-FOR_CALIBRATE: Final = (*_FOR_LABELLED, *names_in(Decision))
-FOR_EVALUATE: Final = (*_FOR_LABELLED, *names_in(Decision, without=["method", "novelty", "false_alarm", "max_cost"]))
+FOR_CALIBRATE: Final = (*_FOR_LABELLED, *names_in(Decision, without=["fields"]))
+FOR_EVALUATE: Final = (
+    *_FOR_LABELLED,
+    *names_in(Decision, without=["fields", "method", "novelty", "false_alarm", "max_cost"]),
+)
 FOR_DRIFT: Final = ("seed", *DEVICE, *READING, "false_alarm")
 
 

@@ -1,6 +1,7 @@
 """The options that turn statistics into answers, and those that fit them to labelled rows."""
 
 import numbers
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Final
 
@@ -31,6 +32,14 @@ def check_risk(risk: float | None) -> float | None:
     return None if risk is None else check_share(risk, "risk", 0.02)
 
 
+def _field_names(given: object) -> tuple[str, ...]:
+    texts = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    names = [name.strip() for text in texts if isinstance(text, str) for name in text.split(",") if name.strip()]
+    if not names or not all(isinstance(text, str) for text in texts):
+        raise OptionError(f"fields must name some fields, such as prediction,entropy, but is {given!r:.60}.")
+    return tuple(dict.fromkeys(names))
+
+
 @dataclass(frozen=True, kw_only=True)
 class Decision:
     """`class_names` is as the caller gave it: the model's card holds the names that it stands for."""
@@ -47,6 +56,13 @@ class Decision:
         str,
         "image|centre",
         "What a map covers that is smaller than the input. Unpadded convolutions leave the centre.",
+        section=_OUTPUTS,
+    )
+    fields: str | Sequence[str] | None = option(
+        None,
+        list[str],
+        "LIST",
+        "The fields to keep, such as prediction,entropy, or OUTPUT.FIELD for one output's. By default all.",
         section=_OUTPUTS,
     )
     coverage: float = option(
@@ -94,6 +110,8 @@ class Decision:
     )
 
     def __post_init__(self) -> None:
+        if self.fields is not None:
+            store(self, "fields", _field_names(self.fields))
         store(self, "coverage", check_coverage(self.coverage))
         store(self, "risk", check_risk(self.risk))
         if self.recall is not None:

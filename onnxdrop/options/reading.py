@@ -15,6 +15,7 @@ from onnxdrop.errors import OptionError
 from onnxdrop.options.declaring import check_integer, names_in, option, store
 
 _TEXT, _IMAGES = "Reading text", "Reading images"
+_LEAST_TILE: Final = 4
 CENTRED, TOP_LEFT, UNPADDED = PADDINGS = ("centre", "top-left", "none")
 
 
@@ -27,6 +28,7 @@ class Remembered:
         features: each input's columns by name, and `width` the table's.
         steps: a digest of what the tokenizer or the images' preprocessing does.
         assumes_scale: nothing had to state how pixels are scaled, as before calibrations 3.
+        resized: the model saw some image larger or smaller than it is.
     """
 
     options: dict[str, Any]
@@ -34,6 +36,7 @@ class Remembered:
     width: int | None
     steps: str | None = None
     assumes_scale: bool = False
+    resized: bool = False
 
 
 def _size(text: str) -> tuple[int, int]:
@@ -140,6 +143,9 @@ class ReadOptions:
     bgr: bool = option(
         False, bool, None, "The model takes blue first, and the mean and std are in that order.", section=_IMAGES
     )
+    tile: int | None = option(
+        None, int, "N", "Run masks, maps and boxes in overlapping tiles of N x N pixels, unshrunk.", section=_IMAGES
+    )
     on_error: str = option(
         "stop", str, "stop|skip", "With skip, go on past a row that is unreadable or gives NaN, and say why."
     )
@@ -152,6 +158,8 @@ class ReadOptions:
 
     def __post_init__(self) -> None:
         self._normalise()
+        if self.tile is not None:
+            check_integer(self, "tile", _LEAST_TILE, limits.IMAGE_SIDE, " 512 is usual.")
         if self.image_white is not None:
             check_integer(self, "image_white", 1, 65535)
         if self.image_pad not in (None, *PADDINGS):
@@ -211,7 +219,7 @@ _SPELLED = {"tab": "\t", "\\t": "\t", "space": " "}
 DELIMITED = frozenset({"header", "delimiter", "decimal", "encoding"})
 KEYS = ("columns", "id_column", "label_column", "exclude", "keep_columns")
 TEXT = frozenset({"tokenizer", "max_length"})
-IMAGE = frozenset(name for name in names_in(ReadOptions) if name.startswith("image_")) | {"preprocessor", "bgr"}
+IMAGE = frozenset(name for name in names_in(ReadOptions) if name.startswith("image_")) | {"preprocessor", "bgr", "tile"}
 SCALING: Final = ("image_scale", "image_mean", "image_std")
 # Those that name a file or a folder.
 PATH_OPTIONS: Final = ("tokenizer", "preprocessor")

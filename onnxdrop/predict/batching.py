@@ -26,7 +26,7 @@ _T = TypeVar("_T")
 def first_rows(engine: Engine, source: Source) -> tuple[Batch, Layout]:
     """Enough of them to show the layout, and that."""
     first = _first_sound(source, 1 if engine.geometry else TRIAL_ROWS)
-    if engine.geometry and _row_bytes(first) < _LARGE_ROW_BYTES:
+    if engine.geometry and first.scenes is None and _row_bytes(first) < _LARGE_ROW_BYTES:
         first = _first_sound(source, TRIAL_ROWS)
     try:
         return first, engine.layout(first.inputs)
@@ -49,6 +49,8 @@ def windows(
     """
     first, layout = first_rows(engine, source)
     together, group = layout.rows == TOGETHER, layout.group or 1
+    if together and first.scenes is not None:
+        raise InputError(f"{layout.reason}, so tiles would change each other. Leave out --tile, or give --rows 0.")
     if together:
         notices.add(
             "rows-together",
@@ -59,7 +61,7 @@ def windows(
         size = MOST_BYTES_TOGETHER // _row_bytes(first) + 1
     elif group > 1:
         size = group * (1 if layout.whole else max((size or _GROUPS_BYTES // _row_bytes(first)) // group, 1))
-    at_first = _first_window(engine, layout, _row_bytes(first) + held(1))
+    at_first = 1 if first.scenes is not None else _first_window(engine, layout, _row_bytes(first) + held(1))
     del first
     for window in overlapped(source.windows(size, held, first=at_first), engine):
         if not together:
@@ -84,9 +86,9 @@ def cut(engine: Engine, batch: Batch, notices: Notices) -> list[Batch]:
         raise _refusal(layout, "these come in parts. Give them to MonteCarlo.run at once")
     if layout.rows == INDEPENDENT and layout.whole and not layout.group:
         _tell_of_whole(layout, "is computed for each row by itself", notices)
-    elif all(task.is_reduced for task in engine.tasks.values()):
+    elif batch.scenes is None and all(task.is_reduced for task in engine.tasks.values()):
         return [batch]
-    # The lists of two rows may differ in their fields' sizes.
+    # The lists of two rows may differ in their fields' sizes, and two images in tiles in their own.
     return [batch.take(row, engine.inputs) for row in np.arange(len(batch.rows))[:, None]]
 
 

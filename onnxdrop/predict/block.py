@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Final, NamedTuple
+from typing import Final
 
 import numpy as np
 
 from onnxdrop.batch import Batch
 from onnxdrop.cells import objects
 from onnxdrop.origins import Frame, images_in
+from onnxdrop.predict.fields import ALL_FIELDS, Answer, Decoded, Fields
 from onnxdrop.predict.predictor import Outcome, Predictor
 from onnxdrop.signature import Array
-from onnxdrop.tasks.common.estimate import Estimate, class_axis_of, named_outputs, rows_first
-from onnxdrop.tasks.common.findings import RowList
+from onnxdrop.tasks.common.findings import RowList, as_records
 from onnxdrop.tasks.common.task import Task
 from onnxdrop.writers.npz import filler
 from onnxdrop.writers.records import is_records
@@ -28,19 +28,6 @@ def column(output: str, field: str) -> str:
 def ranking_outputs(predictor: Predictor) -> list[str]:
     """Those by which one row can be more doubtful than another."""
     return [WHOLE] if predictor.whole_task else list(predictor.engine.prepared.ranking)
-
-
-class Answer(NamedTuple):
-    """How to read one output's columns.
-
-    Attributes:
-        row_axes: its fields, and where the model had the rows of each.
-        class_axis: with the rows first. None for a one-logit head, and for what is not a classifier.
-    """
-
-    task: Task
-    row_axes: dict[str, int]
-    class_axis: int | None
 
 
 @dataclass(frozen=True)
@@ -88,15 +75,31 @@ class Block:
     def failed(self) -> Array:
         return np.asarray(self.columns["error"] != "")
 
-    def add(self, output: str, estimate: Estimate, task: Task) -> None:
-        """An output without a row axis is the answer of each row."""
-        axis, rows = class_axis_of(estimate), len(self)
-        fields = {name: np.broadcast_to(v[:rows], (rows, *v.shape[1:])) for name, v in rows_first(estimate).items()}
-        axes = {name: int(name == "samples") if (at := estimate.row_axis_of(name)) is None else at for name in fields}
-        decided = task.decode(fields, axis)
-        axis = None if axis is None or (task.exclusive and fields["mean"].shape[axis] == 1) else axis
-        self.answers[output] = Answer(task, dict.fromkeys(decided, axes.get("entropy", 0)) | axes, axis)
-        self.columns.update({f"{output}.{name}": values for name, values in (decided | fields).items()})
+    def shown(self, fields: Fields) -> "Block":
+        """With only the fields that are wanted. A list keeps those of its records."""
+        if fields.wanted is None:
+            return self
+        columns, answers = self.keys(), {}
+        for output, answer in self.answers.items():
+            kept = {name: values for name, values in self.fields(output).items() if fields.shows(output, name)}
+            if (listing := answer.task.listing) and listing in answer.row_axes and listing not in kept:
+                cells = self.columns[listing]
+                if names := [name for name in cells[0].dtype.names if fields.shows(listing, name)]:
+                    kept = {
+                        listing: objects([as_records(**{name: each[name] for name in names}) for each in cells])
+                    } | kept
+            answers[output] = answer._replace(row_axes={name: answer.row_axes[name] for name in kept})
+            columns |= {column(output, name): values for name, values in kept.items()}
+        return replace(self, columns=columns, answers=answers)
+
+    def emptied(self) -> "Block":
+        """With no more than `blank` reads of it, so that it holds on to no large result."""
+        columns = {n: v if is_records(v) else np.empty((0, *v.shape[1:]), v.dtype) for n, v in self.columns.items()}
+        return replace(self, columns=columns, picture=None, frames=None)
+
+    def add(self, output: str, found: Decoded) -> None:
+        self.answers[output] = found.answer
+        self.columns.update({column(output, name): values for name, values in found.fields.items()})
 
     def add_lists(self, task: Task, found: Sequence[RowList]) -> None:
         fields = {str(task.listing): objects([each.records for each in found])}
@@ -107,23 +110,24 @@ class Block:
         self.columns.update(fields)
 
 
-def block_of(predictor: Predictor, outcome: Outcome) -> Block:
+def block_of(predictor: Predictor, outcome: Outcome, fields: Fields = ALL_FIELDS) -> Block:
     """Calibrated and decoded. Rows that have one result between them become one row."""
-    batch, names = outcome.batch, predictor.card.class_names
+    batch = outcome.batch
     if outcome.lists is not None:
         assert predictor.whole_task is not None
         block = _start(
             predictor, batch, len(outcome.lists), {str(predictor.whole_task.listing), *outcome.lists[0].fields}, ()
         )
         block.add_lists(predictor.whole_task, outcome.lists)
-        return replace(block, token_mask=None)
-    estimates = predictor.calibrated(outcome.estimates)
-    count = 1 if all(estimate.row_axis is None for estimate in estimates.values()) else len(batch.rows)
-    block = _start(predictor, batch, count, set(), tuple(f"{name}." for name in estimates))
-    named = named_outputs(estimates, names) if names else ()
-    for name, estimate in estimates.items():
-        task = predictor.task_of(name)
-        block.add(name, estimate, replace(task, class_names=names) if name in named else task)
+        of_records = ((str(predictor.whole_task.listing), name) for name in outcome.lists[0].records.dtype.names or ())
+        fields.check([*((WHOLE, name) for name in block.answers[WHOLE].row_axes), *of_records])
+        block = replace(block, token_mask=None)
+    else:
+        count = 1 if all(estimate.row_axis is None for estimate in outcome.estimates.values()) else len(batch.rows)
+        outputs = outcome.maps or predictor.decode(outcome.estimates, count, fields)
+        block = _start(predictor, batch, count, set(), tuple(f"{name}." for name in outputs))
+        for name, found in outputs.items():
+            block.add(name, found)
     return block
 
 

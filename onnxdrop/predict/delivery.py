@@ -1,6 +1,7 @@
 """Where a run's results go: into a file by way of its journal, into overlays, and into a list of rows."""
 
 import contextlib
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -14,15 +15,19 @@ from onnxdrop.notices import Notice, Notices
 from onnxdrop.predict import coco
 from onnxdrop.predict.block import Block, column, ranking_outputs
 from onnxdrop.predict.coco import Annotated
+from onnxdrop.predict.fields import Fields
 from onnxdrop.predict.journal import Entry, Journal
 from onnxdrop.predict.overlays import write_maps
-from onnxdrop.predict.predictor import Predictor
+from onnxdrop.predict.predictor import Predictor, Request
 from onnxdrop.predict.results import with_notices
 from onnxdrop.predict.shortlist import Shortlist
 from onnxdrop.predict.summary import Summary, varying_outputs
 from onnxdrop.signature import Array
+from onnxdrop.tasks.common.task import VALUES
 from onnxdrop.writers.results import DELIMITERS, check_suffix, write_results
 from onnxdrop.writers.text import records
+
+_SPREADS = ("std", "predictive_std")
 
 
 class Step(NamedTuple):
@@ -80,6 +85,18 @@ class Delivery:
     def is_coco(self) -> bool:
         return self.output is not None and self.output.name.lower().endswith(coco.SUFFIX)
 
+    def request(self, predictor: Predictor) -> Request:
+        """With the fields that the results are to have, and those that it takes to rank and to draw them."""
+        wanted, needed = predictor.options.decision.fields, []
+        if wanted and self.top:
+            by = _ranked_by(predictor, self)
+            # A column such as mean_entropy or probs.7 is made of a field.
+            needed += re.split(r"[.]|(?:mean|max)_", by) if by else ["entropy", "angular_spread"]
+            needed += [] if by else [f"{name}.{field}" for name in _of_values(predictor) for field in _SPREADS]
+        if wanted and self.overlays:
+            needed += [f"{name}.mean" for name in _of_values(predictor)]
+        return Request(keep_samples=self.keep_samples, fields=Fields(wanted, needed))
+
     def journal(self) -> contextlib.AbstractContextManager[Journal | None]:
         return Journal(self.output) if self.output else contextlib.nullcontext()
 
@@ -94,14 +111,12 @@ class Collector:
     def __init__(self, predictor: Predictor, delivery: Delivery, journal: Journal | None, notices: Notices) -> None:
         self._predictor, self._delivery, self._journal, self.notices = predictor, delivery, journal, notices
         self._skips = predictor.options.reading.on_error == "skip"
-        record, outputs = predictor.calibration, ranking_outputs(predictor)
-        by = delivery.top_by
-        if not by and record and record.novelty and record.monte_carlo.ignores_mc_variance:
-            by = "novelty"
+        outputs, by = ranking_outputs(predictor), _ranked_by(predictor, delivery)
+        self._fields = Fields(predictor.options.decision.fields)
         self._shortlist = Shortlist(delivery.top or delivery.first or 0, outputs, ranked=bool(delivery.top), by=by)
         lists_all = delivery.top is None and delivery.first is None and not delivery.output
         self._every_row: list[dict[str, Any]] | None = [] if lists_all else None
-        self._summary = Summary()
+        self._summary = Summary(self._fields.wanted or ())
         self._row_axes: dict[str, int] = {}
         self._counts: Counter[str] = Counter()
 
@@ -124,17 +139,19 @@ class Collector:
             self._look_at(step.blocks[0])
         listed, written = [], []
         for block in step.blocks:
+            wanted = block.shown(self._fields)
             if not self._shortlist.is_complete:
-                scores = self._summary.columns(block, for_terminal=True)
-                shown = scores if self._delivery.for_terminal else block.columns
+                scores, shown = self._summary.columns(block, for_terminal=True), wanted.columns
+                if self._delivery.for_terminal:
+                    shown = scores if wanted is block else self._summary.columns(wanted, for_terminal=True)
                 if len(best := np.sort(self._shortlist.add(scores, shown))):
                     listed.append([{name: values[best] for name, values in each.items()} for each in (scores, shown)])
             if self._every_row is not None:
-                self._every_row += records(self._with_or_without_errors(block.columns))
+                self._every_row += records(self._with_or_without_errors(wanted.columns))
             if self._delivery.overlays:
                 self._counts["overlays"] += write_maps(block, self._delivery.overlays, self._predictor.output_covers)
             if self._journal:
-                written.append(self._as_written(block))
+                written.append(self._as_written(wanted))
             self._counts.update(_counts(block))
         if self._journal:
             state = {"counts": dict(self._counts), "notices": [(each.code, str(each)) for each in self.notices]}
@@ -195,6 +212,16 @@ class Collector:
 
     def _with_or_without_errors(self, columns: dict[str, Any]) -> dict[str, Any]:
         return columns if self._skips else {name: values for name, values in columns.items() if name != "error"}
+
+
+def _ranked_by(predictor: Predictor, delivery: Delivery) -> str | None:
+    record = predictor.calibration
+    is_by_novelty = record and record.novelty and record.monte_carlo.ignores_mc_variance
+    return delivery.top_by or ("novelty" if is_by_novelty else None)
+
+
+def _of_values(predictor: Predictor) -> list[str]:
+    return [name for name, task in predictor.engine.tasks.items() if task.calibrator == VALUES]
 
 
 def _counts(block: Block) -> dict[str, int]:

@@ -19,7 +19,7 @@ from onnxdrop.predict.coco import CocoResults
 from onnxdrop.predict.delivery import Collector, Delivery, Step
 from onnxdrop.predict.journal import Header, Journal, digest
 from onnxdrop.predict.loop import Loop
-from onnxdrop.predict.predictor import Predictor, Request
+from onnxdrop.predict.predictor import Predictor
 from onnxdrop.predict.results import Results, check_result_file, metadata_of
 from onnxdrop.predict.survey import survey
 from onnxdrop.progress import Progress, no_progress
@@ -68,15 +68,18 @@ class Job:
             earlier = journal.earlier if journal and delivery.resume else None
             if earlier and self.predictor.drew_seed:
                 self.predictor = self.predictor.with_options({"seed": earlier.seed})
-            request = Request(keep_samples=delivery.keep_samples)
+            request = delivery.request(self.predictor)
             self.predictor, known = survey(self.predictor, self._source, request)
             collector = Collector(self.predictor, delivery, journal, self._of_the_rows)
             done = self._start(journal, collector) if journal else {}
             if on_start:
                 on_start()
             loop = Loop(self.predictor, request, progress, self._of_the_rows, known=known)
+            del known
             for step in batching.overlapped(self._steps(loop, done), self.predictor.engine):
                 collector.add(step)
+                # A large image's results are not to be held beside the next one's.
+                step.blocks.clear()
             self._of_the_rows.merge(collector.about_the_file())
             metadata = metadata_of(self.predictor, self._source.opened.context.decided)
             if self._coco:
@@ -129,10 +132,11 @@ class Job:
         waiting: list[Batch] = []
         for stretch in loop.stream(self._source, wanted, least_bytes=least_bytes, earlier=done):
             waiting += stretch.failed
-            if blocks := [block_of(predictor, outcome) for outcome in stretch.outcomes]:
-                like = blocks[0]
-                blocks += [blank(batch, like) for batch in waiting]
-                yield Step(list(in_order(blocks)), stretch.end, stretch.row_bytes, stretch.is_flawed or bool(waiting))
+            if blocks := [block_of(predictor, outcome, loop.request.fields) for outcome in stretch.outcomes]:
+                stretch.outcomes.clear()
+                like = blocks[0].emptied()
+                blocks = list(in_order([*blocks, *(blank(batch, like) for batch in waiting)]))
+                yield Step(blocks, stretch.end, stretch.row_bytes, stretch.is_flawed or bool(waiting))
                 waiting = []
         if waiting and like is None:
             raise batching.nothing_left((waiting[0].errors or [""])[0])

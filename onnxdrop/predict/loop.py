@@ -164,6 +164,9 @@ def _finite_rows(outcome: Outcome, first_output: str) -> Iterator[tuple[str, Arr
     """By output. A logit of minus infinity is no fault, as long as the probabilities are numbers."""
     if outcome.lists is not None:
         yield first_output, np.isfinite([each.fields["entropy"] for each in outcome.lists])
+    for name, (answer, fields) in outcome.maps.items():
+        if not answer.task.is_classifier:
+            yield name, np.array([all(np.isfinite(fields.get(each, 0)).all() for each in ("mean", "std", "variance"))])
     for name, estimate in outcome.estimates.items():
         if estimate.entropy is None:
             means = rows_first(estimate)["mean"]

@@ -4,7 +4,7 @@ import copy
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
@@ -28,15 +28,18 @@ from onnxdrop.notices import Notice, Notices
 from onnxdrop.options import Options
 from onnxdrop.options.declaring import changed_in
 from onnxdrop.options.sampling import AUTO
+from onnxdrop.origins import Scene
 from onnxdrop.predict.card import CARD_OPTIONS, card_settings, check_vocabulary, read_card, usable_names, within_reach
+from onnxdrop.predict.fields import ALL_FIELDS, Decoded, Fields, decoded
 from onnxdrop.predict.resolving import Asked, resolve, with_drawn_seed
+from onnxdrop.predict.tiles.maps import Tiling
 from onnxdrop.progress import Progress, no_progress
 from onnxdrop.runtime.providers import EXACT
 from onnxdrop.schema import EITHER
 from onnxdrop.signature import Array, InputSpec
-from onnxdrop.tasks.common.estimate import size_of, take_estimate
+from onnxdrop.tasks.common.estimate import named_outputs, size_of, take_estimate
 from onnxdrop.tasks.common.findings import RowList
-from onnxdrop.tasks.common.task import OWN_OPTIONS, Task
+from onnxdrop.tasks.common.task import OWN_OPTIONS, PIXELS, Task
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,7 @@ class Request:
 
     Attributes:
         plain_too: also the outputs and the taps of a plain pass.
-        lists: a task that answers with lists does so. Otherwise it gives its statistics.
+        lists: a task that answers with lists does so, and tiles are joined into `maps`. Otherwise all give statistics.
         numbered: the rows' numbers tell them from all other rows, as those of a whole input do.
         estimator: takes the engine's place, given the feeds, their ids and whether to keep the samples.
     """
@@ -72,12 +75,13 @@ class Request:
     plain_too: bool = False
     lists: bool = True
     numbered: bool = True
+    fields: Fields = ALL_FIELDS
     estimator: Callable[[Feeds, Array, bool], Estimates] | None = None
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """What came of a batch: its uncalibrated `estimates`, or its `lists`.
+    """What came of a batch: its uncalibrated `estimates`, its `lists`, or the finished `maps` of an image in tiles.
 
     Attributes:
         seconds: what the samples and the `plain` pass took, if there are both.
@@ -86,12 +90,14 @@ class Outcome:
     batch: Batch
     estimates: Estimates = field(default_factory=dict)
     lists: list[RowList] | None = None
+    maps: dict[str, Decoded] = field(default_factory=dict)
     plain: dict[str, Array] = field(default_factory=dict)
     seconds: tuple[float, float] = (0, 0)
 
     @property
     def nbytes(self) -> int:
-        return sum(map(size_of, self.estimates.values())) + sum(each.records.nbytes for each in self.lists or ())
+        arrays = [each.records for each in self.lists or ()] + [v for _, of in self.maps.values() for v in of.values()]
+        return sum(map(size_of, self.estimates.values())) + sum(each.nbytes for each in arrays)
 
     def take(self, positions: Array, specs: Sequence[InputSpec]) -> "Outcome":
         """That of some of its rows, without their plain pass."""
@@ -266,20 +272,25 @@ class Predictor:
         """For rows of token ids, which get the statistics of each token."""
         return self.with_options({"outputs": list(self.engine.outputs)})
 
-    def row_ids(self, feeds: Feeds, count: int, numbers: Array | None) -> Array:
+    def row_ids(self, feeds: Feeds, count: int, numbers: Array | None, scene: Scene | None = None) -> Array:
         """What keys each row's masks. Every way in asks here."""
         if self.options.sampling.keys_by_content(numbered=numbers is not None):
-            return self.engine.content_ids(feeds)
+            return self.engine.content_ids(feeds, scene)
         return np.arange(count, dtype=np.int64) if numbers is None else numbers
 
     def predict(self, batch: Batch, request: Request, progress: Progress = no_progress) -> Outcome:
         """For rows that can run by themselves."""
+        if batch.scenes is not None:
+            return self._in_tiles(batch, request, progress)
+        unwanted = self._idle_spreads(request.fields)
 
         def sample(feeds: Feeds, numbers: Array, keep_samples: bool, progress: Progress = no_progress) -> Estimates:
             ids = self.row_ids(feeds, len(numbers), numbers if request.numbered else None)
             if request.estimator:
                 return request.estimator(feeds, ids, keep_samples)
-            return self.engine.estimate(feeds, ids, self.whole_task, keep_samples=keep_samples, progress=progress)
+            return self.engine.estimate(
+                feeds, ids, self.whole_task, keep_samples=keep_samples, progress=progress, unwanted=unwanted
+            )
 
         if self.whole_task and request.lists:
             if request.keep_samples:
@@ -303,6 +314,43 @@ class Predictor:
         goal = self.options.decision
         return estimates | {record.output: applying.apply(record, estimates[record.output], goal.coverage, goal.risk)}
 
+    def decode(self, estimates: Estimates, rows: int, fields: Fields) -> dict[str, Decoded]:
+        """Calibrated, if any of the fields needs that."""
+        estimates, names = self.calibrated(estimates) if fields.are_calibrated else estimates, self.card.class_names
+        named = named_outputs(estimates, names) if names else ()
+        tasks = {name: self.task_of(name) for name in estimates}
+        tasks |= {name: replace(tasks[name], class_names=names) for name in named}
+        found = {name: decoded(name, estimate, tasks[name], rows, fields) for name, estimate in estimates.items()}
+        fields.check(
+            (name, each) for name, (answer, _) in found.items() for each in (*answer.row_axes, *answer.left_out)
+        )
+        return found
+
+    def _idle_spreads(self, fields: Fields) -> list[str]:
+        if fields.wanted is None or self.whole_task:
+            return []
+        record = self.calibration if fields.are_calibrated else None
+        return fields.idle_spreads(self.engine.outputs, record.monte_carlo.reads if record else ())
+
+    def _in_tiles(self, batch: Batch, request: Request, progress: Progress) -> Outcome:
+        """For a batch of one image."""
+        assert batch.scenes is not None
+        if request.keep_samples:
+            raise OptionError("--tile joins the tiles' statistics, and keeps no samples. Leave one of the options out.")
+        (row_id,) = self.row_ids(batch.inputs, 1, batch.rows if request.numbered else None, batch.scenes[0]).tolist()
+        row_id, unwanted = 0 if self.options.sampling.shared_masks else row_id, self._idle_spreads(request.fields)
+        sample = partial(self.engine.estimate, whole_task=self.whole_task, unwanted=unwanted)
+        if (record := self.calibration) and record.over != PIXELS:
+            raise OptionError("the calibration is for whole rows, and not for their pixels. Leave out --tile.")
+        tiling, start = Tiling(self.engine, batch, self.output_covers), time.perf_counter()
+        if request.lists:
+            read = record.monte_carlo.reads if record and request.fields.are_calibrated else ()
+            decode = partial(self.decode, rows=1, fields=request.fields)
+            return Outcome(batch, maps=tiling.decoded(sample, row_id, request.fields, read, decode, progress))
+        estimates, middle = tiling.estimates(sample, row_id, progress), time.perf_counter()
+        plain = tiling.plain() if request.plain_too else {}
+        return Outcome(batch, estimates, plain=plain, seconds=(middle - start, time.perf_counter() - middle))
+
     def _settings(self) -> Settings:
         sampling, runtime = self.options.sampling, self.options.runtime
         is_open = sampling.rate in (None, AUTO)
@@ -310,6 +358,7 @@ class Predictor:
             **vars(replace(sampling, rate=self.decided.rate) if is_open else sampling),
             threads=runtime.threads,
             device=runtime.device,
+            tiled=bool(self.options.reading.tile or inherited(self.options.reading).get("tile")),
             **card_settings(self.card, self.options),
         )
 

@@ -67,7 +67,7 @@ class _Worker:
         for positions, batch in batches:
             loop.run(batch, stretch := Stretch())
             (outcome,) = stretch.outcomes
-            yield positions, block_of(self.predictor, outcome)
+            yield positions, block_of(self.predictor, outcome, self._request.fields)
 
     def _decide_alone(self, batches: Sequence[Batch]) -> None:
         """For a worker that was started with no survey of the data set. It cannot agree on a rate with the others."""
@@ -101,10 +101,13 @@ class Sampler:
     ) -> None:
         given = _ray().get(monte_carlo) if type(monte_carlo).__name__ == "ObjectRef" else monte_carlo
         predictor = given if isinstance(given, Predictor) else predictor_for(given, options, calibration)
-        self._worker, self._told = _Worker(predictor, row_ids, Request(keep_samples=keep_samples)), Notices()
+        self._request = Delivery(keep_samples=keep_samples).request(predictor)
+        self._worker, self._told = _Worker(predictor, row_ids, self._request), Notices()
 
     def __call__(self, batch: Columns) -> dict[str, Array]:
-        positions, blocks = zip(*self._worker.blocks(batch), strict=True)
+        positions, blocks = zip(
+            *((at, b.shown(self._request.fields)) for at, b in self._worker.blocks(batch)), strict=True
+        )
         for notice in self._worker.notices:
             if notice not in self._told and len(self._told) < _MOST_NOTICES:
                 self._told.append(notice)
@@ -122,8 +125,8 @@ class Sampler:
 class _Packer:
     """Hands on the results of each run of consecutive rows whole, with the first row's number to sort them by."""
 
-    def __init__(self, stored: Any, *, row_ids: str, keep_samples: bool) -> None:
-        self._worker = _Worker(_ray().get(stored), row_ids, Request(keep_samples=keep_samples))
+    def __init__(self, stored: Any, *, row_ids: str, request: Request) -> None:
+        self._worker = _Worker(_ray().get(stored), row_ids, request)
 
     def __call__(self, batch: Columns) -> dict[str, Array]:
         blocks = [replace(block, picture=None, frames=None) for _, block in self._worker.blocks(batch)]
@@ -203,7 +206,7 @@ def infer(
             if journal:
                 journal.start(Header(predictor.options.sampling.seed, {}), [])
             packed = _mapped(
-                dataset, _Packer, predictor, workers, batch_size, row_ids=row_ids, keep_samples=keep_samples
+                dataset, _Packer, predictor, workers, batch_size, row_ids=row_ids, request=delivery.request(predictor)
             )
             for block in _unpacked(packed.sort("first"), notices):
                 collector.add(Step([block]))

@@ -73,6 +73,8 @@ def resolve(
                 f"--method {ONE_PASS} draws no samples, so {flag_of(name)} has no effect. Leave one of them out."
             )
         values["one_pass"] = True
+    for name in (name for name in ("image_size", "image_resize") if name in values and "tile" in values):
+        raise OptionError(f"--tile keeps each image's size, so {flag_of(name)} has no effect. Leave one of them out.")
     if values.get("head") and values.get("task", AUTO) == AUTO:
         values["task"] = plainest_task(VALUES)
     if calibration is not None:

@@ -69,6 +69,8 @@ def metadata_of(predictor: Predictor, decided: Mapping[str, Any]) -> dict[str, A
         changed_in(options.runtime) | {"device": str(engine.device)} | changed_in(options.reading) | dict(decided)
     )
     settings.pop("threads", None)
+    if options.decision.fields:
+        settings["fields"] = options.decision.fields
     metadata = {
         "onnxdrop": onnxdrop.__version__,
         "model": predictor.model.path and predictor.model.path.name,

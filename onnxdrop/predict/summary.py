@@ -7,7 +7,8 @@ import onnx
 
 from onnxdrop.cells import objects
 from onnxdrop.graph.facts import declared_shape
-from onnxdrop.predict.block import Answer, Block, column
+from onnxdrop.predict.block import Block, column
+from onnxdrop.predict.fields import Answer
 from onnxdrop.signature import Array, InputSpec, Pattern
 
 # An output with more values than this is summarised rather than spelled out.
@@ -26,7 +27,9 @@ class Summary:
         varying: those whose size may differ from row to row.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, wanted: Sequence[str] = ()) -> None:
+        """`wanted` holds the fields that the user named, of which a table otherwise leaves some out."""
+        self._asked = [name for name in ("variance", "probs_stderr") if any(each.endswith(name) for each in wanted)]
         self.wide: set[str] = set()
         self.varying: set[str] = set()
 
@@ -44,19 +47,18 @@ class Summary:
         if answer.task.listing:
             return fields
         names = answer.task.class_names
-        fixed = output not in self.varying or fields["mean"].ndim == 1
-        width = fields["mean"].size // rows
-        if _is_one_place(answer, fields["mean"], fixed):
+        like = np.broadcast_to(False, (rows, *answer.shape))
+        fixed, width = output not in self.varying or like.ndim == 1, like.size // rows
+        if _is_one_place(answer, like, fixed):
+            like = like.reshape(rows, -1) if width > 1 else like.ravel()
             fields = {name: v.reshape(rows, -1) if v.size > rows else v.ravel() for name, v in fields.items()}
             answer, fixed = answer._replace(class_axis=answer.class_axis and 1), True
         narrow = fixed and width <= (_ON_A_TERMINAL if for_terminal else _NARROW)
         # The tokens lie on the first axis that holds neither rows nor classes.
         axis, token_mask = 1 + (answer.class_axis == 1), block.token_mask
-        pooled = fields["mean"].ndim == 2 and fixed and width <= _NARROW
+        pooled = like.ndim == 2 and fixed and width <= _NARROW
         token_mask = (
-            None
-            if token_mask is None or pooled or fields["mean"].shape[axis:][:1] != token_mask.shape[1:]
-            else token_mask
+            None if token_mask is None or pooled or like.shape[axis:][:1] != token_mask.shape[1:] else token_mask
         )
         flat = _prediction(answer, fields, token_mask)
 
@@ -72,38 +74,37 @@ class Summary:
                 return
             counted = np.ones((rows, 1), bool)
             if token_mask is not None:
-                at = axis if fields[field].ndim == fields["mean"].ndim else 1
+                at = axis if fields[field].ndim == like.ndim else 1
                 spread = np.expand_dims(token_mask, [each for each in range(1, fields[field].ndim) if each != at])
                 counted = np.broadcast_to(spread, fields[field].shape).reshape(rows, -1)
-            sizes = np.broadcast_to(counted, values.shape).sum(axis=1)
-            flat[f"mean_{field}"] = values.sum(axis=1, where=counted) / np.where(sizes, sizes, np.nan)
+            sizes = counted.sum(axis=1) * (values.shape[1] if token_mask is None else 1)
+            flat[f"mean_{field}"] = values.sum(axis=1, dtype=np.float64, where=counted) / np.where(sizes, sizes, np.nan)
             if field not in ("confidence", "set_size", "abstain"):
                 flat[f"max_{field}"] = np.where(sizes, values.max(axis=1, where=counted, initial=-np.inf), np.nan)
 
         for field in filter(fields.__contains__, _MEASURES):
             reduce(field)
-        if "probs" not in fields:
+        if not answer.task.is_classifier:
             for field in filter(fields.__contains__, _VALUES if narrow else ()):
                 spell_out(field)
             for field in filter(fields.__contains__, ("std", "predictive_std")):
                 reduce(field)
         if "prediction_set" in fields and fields["prediction_set"].ndim > 2:
             fields |= {"set_size": fields["prediction_set"].sum(-1)}
-            for field in ("set_size", "abstain"):
-                reduce(field)
+            reduce("set_size")
         elif "prediction_set" in fields:
             flat["prediction_set"] = _members(fields["prediction_set"], names)
-        elif "abstain" in fields and fields["abstain"].ndim > 1:
+        if "abstain" in fields and fields["abstain"].ndim > 1:
             reduce("abstain")
         flat |= {
             name: fields[name] for name in ("abstain", "novelty", "novel") if name in fields and fields[name].ndim == 1
         }
-        flat["samples_used"] = fields["samples_used"]
+        flat |= {name: fields[name] for name in ["samples_used"] if name in fields}
         if for_terminal:
             return flat
         if narrow:
             per_class = ("entropy", "mutual_information") if not answer.task.exclusive else ()
-            for field in filter(fields.__contains__, ("probs", *per_class, "mean", "std", "stderr")):
+            for field in filter(fields.__contains__, ("probs", *per_class, "mean", "std", "stderr", *self._asked)):
                 spell_out(field)
         else:
             self.wide.add(output)
@@ -131,7 +132,7 @@ def _is_one_place(answer: Answer, mean: Array, fixed: bool) -> bool:
 
 
 def _prediction(answer: Answer, fields: Mapping[str, Array], token_mask: Array | None) -> dict[str, Array]:
-    prediction, names = fields.get("prediction"), answer.task.class_names
+    prediction, names = fields.get("prediction", fields.get("label")), answer.task.class_names
     if prediction is None or prediction.ndim > 2:
         return {}
     if not answer.task.exclusive:

@@ -25,6 +25,7 @@ from onnxdrop.predict import batching
 from onnxdrop.predict.accuracy import CHECKED_ROWS, Rounding
 from onnxdrop.predict.loop import Loop, Stretch
 from onnxdrop.predict.predictor import Outcome, Predictor, Request
+from onnxdrop.predict.tiles.cutting import surveyed_tiles
 from onnxdrop.runtime.providers import EXACT
 from onnxdrop.signature import Array, token_mask_of
 from onnxdrop.tasks.common.damage import Damage
@@ -94,6 +95,10 @@ def first_of(predictor: Predictor, batches: Sequence[Batch], most: int) -> list[
 
 def decide(predictor: Predictor, batches: Sequence[Batch], request: Request) -> Surveyed:
     """The predictor that these rows call for, and their outcomes under it, as far as it took any."""
+    if any(batch.scenes is not None for batch in batches):
+        fewest = max(task.fewest_surveyed for task in predictor.engine.tasks.values())
+        tiles = list(surveyed_tiles(predictor.engine, batches, fewest)) if has_questions(predictor) else []
+        return decide(predictor, tiles, request)[0], []
     decided = replace(predictor.decided, is_final=True)
     outcomes: list[Outcome] = []
     notices = Notices(decided.notices)
@@ -112,6 +117,7 @@ def decide(predictor: Predictor, batches: Sequence[Batch], request: Request) -> 
 def with_precision_checked(predictor: Predictor, batches: Sequence[Batch], request: Request) -> Predictor:
     if not (_checks_precision(predictor) and batches):
         return predictor
+    batches = list(surveyed_tiles(predictor.engine, batches, 1))
     decided, notices = predictor.decided, Notices(predictor.decided.notices)
     rows = decided.precision_rows + _check_precision(predictor, batches, request, notices)
     if rows >= CHECKED_ROWS:
