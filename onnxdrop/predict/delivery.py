@@ -149,7 +149,8 @@ class Collector:
             if self._every_row is not None:
                 self._every_row += records(self._with_or_without_errors(wanted.columns))
             if self._delivery.overlays:
-                self._counts["overlays"] += write_maps(block, self._delivery.overlays, self._predictor.output_covers)
+                covers = self._predictor.output_covers
+                self._counts["overlays"] += write_maps(block, self._delivery.overlays, covers, self._fields)
             if self._journal:
                 written.append(self._as_written(wanted))
             self._counts.update(_counts(block))

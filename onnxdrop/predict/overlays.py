@@ -2,8 +2,10 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
+from typing import Final, NamedTuple
 
 import numpy as np
 
@@ -11,85 +13,98 @@ from onnxdrop.errors import InputError, OutputError
 from onnxdrop.fits.dense import classes_last, target_axis
 from onnxdrop.origins import Frame, frame_of
 from onnxdrop.predict.block import Block
+from onnxdrop.predict.fields import Answer, Fields
 from onnxdrop.signature import Array
-from onnxdrop.tasks.common.task import VALUES
-from onnxdrop.writers.overlays import write_boxes, write_classes, write_heat
+from onnxdrop.tasks.common.task import CLASSES, VALUES
+from onnxdrop.writers.overlays import write_abstentions, write_boxes, write_classes, write_heat
 from onnxdrop.writers.records import is_records
 
-_DOUBTS = ("entropy", "mutual_information")
-_OF_VALUES = ("mean", "std", "predictive_std")
+_DOUBTS: Final = {"entropy": "entropy, in nats", "mutual_information": "mutual information, in nats"}
+_OF_VALUES: Final = ("mean", "std", "predictive_std")
 
 
-def write_maps(block: Block, folder: Path, covers: str | None) -> int:
-    """Write ROW-NAME.OUTPUT.FIELD.png for each map, or ROW-NAME.objects.png, and return how many.
+class _Drawing(NamedTuple):
+    """One picture of a map of this `shape`. `write` takes its path, then `frame` and `picture` by name."""
 
-    Every map of doubt has the same scale, up to the entropy of an even guess, so they can be compared. For values, it
-    reaches up to their own standard deviation over the map.
-    """
-    block = block.take(~block.failed())
-    if not len(block):
-        return 0
-    outputs = {output: block.fields(output) for output in block.answers}
-    maps = {output: each for output, each in outputs.items() if "confidence" in each and each["entropy"].ndim == 3}
-    values = {
-        output: planes
-        for output, each in outputs.items()
-        if block.answers[output].task.calibrator == VALUES and (planes := _planes(each))
-    }
-    lists = {
-        name: cells for name, cells in block.columns.items() if is_records(cells) and "box" in cells[0].dtype.names
-    }
-    if not (maps or values or lists):
-        raise InputError(
-            "--overlays needs --task boxes, an output such as [batch, classes, height, width] with --task "
-            "segmentation, or a map of up to four values for each pixel, but the model has none."
-        )
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise OutputError(f"cannot create the folder {folder}: {error.strerror}. Choose another.") from error
-    for at, row in enumerate(block.columns["row"]):
-        name = f"{row}-{_safe(Path(block.columns['id'][at]).stem)}" if "id" in block.columns else row
+    field: str
+    shape: tuple[int, ...]
+    write: Callable[..., None]
+    suffix: str = ""
+
+
+def write_maps(block: Block, folder: Path, covers: str | None, wanted: Fields) -> int:
+    """Write ROW-NAME.OUTPUT.FIELD.png for each map that is wanted, or ROW-NAME.objects.png, and return how many."""
+    lists = {name: v for name, v in block.columns.items() if is_records(v) and "box" in v[0].dtype.names}
+    count = 0
+    for at in np.flatnonzero(~block.failed()):
+        drawings = {
+            f"{_safe(output)}.{each.field}{each.suffix}": each
+            for output, answer in block.answers.items()
+            for each in _drawings(answer, {name: v[at] for name, v in block.fields(output).items()})
+            if wanted.shows(output, each.field)
+        }
+        if not (drawings or lists):
+            raise InputError(
+                "--overlays needs --task boxes, an output such as [batch, classes, height, width] with --task "
+                "segmentation, or a map of up to four values for each pixel, but the model has none."
+                if wanted.wanted is None
+                else f"--overlays draws boxes, and of maps prediction, {', '.join((*_DOUBTS, *_OF_VALUES))} and "
+                "abstain, but the results have none of them. Add one to --fields."
+            )
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise OutputError(f"cannot create the folder {folder}: {error.strerror}. Choose another.") from error
+        row = block.columns["row"][at]
+        stem = f"{row}-{_safe(Path(block.columns['id'][at]).stem)}" if "id" in block.columns else row
         if block.frames is not None:
-            frame = block.frames[at]
-        elif block.picture is not None:
-            frame = frame_of(block.picture[at])
+            frame: Frame = block.frames[at]
         else:
-            grids = [*(each["entropy"] for each in maps.values()), *(each["mean"][:, 0] for each in values.values())]
-            frame = frame_of(np.zeros((1, *grids[0].shape[1:])))
+            blank = (np.zeros((1, *each.shape)) for each in drawings.values())
+            frame = frame_of(next(blank) if block.picture is None else block.picture[at])
         picture = frame.picture()
         for listing, cells in lists.items():
-            write_boxes(folder / f"{name}.{listing}.png", cells[at], picture)
-        for output, fields in maps.items():
-            classes = 2 if (axis := block.answers[output].class_axis) is None else fields["probs"].shape[axis]
-            covered = frame.of_map(fields["entropy"].shape[1:], covers)
-            write_classes(folder / f"{name}.{_safe(output)}.prediction.png", fields["prediction"][at], covered, picture)
-            for field in _DOUBTS:
-                heat = fields[field][at] / math.log(classes)
-                write_heat(folder / f"{name}.{_safe(output)}.{field}.png", heat, covered, picture)
-        for output, planes in values.items():
-            covered = frame.of_map(planes["mean"].shape[2:], covers)
-            _write_values(
-                folder, f"{name}.{_safe(output)}", {field: each[at] for field, each in planes.items()}, covered, picture
-            )
-    of_values = sum(each.shape[1] for planes in values.values() for each in planes.values())
-    return (len(lists) + (1 + len(_DOUBTS)) * len(maps) + of_values) * len(block)
+            write_boxes(folder / f"{stem}.{listing}.png", cells[at], picture)
+        for name, each in drawings.items():
+            each.write(folder / f"{stem}.{name}.png", frame=frame.of_map(each.shape, covers), picture=picture)
+        count += len(lists) + len(drawings)
+    return count
 
 
-def _planes(fields: Mapping[str, Array]) -> dict[str, Array]:
-    """What is drawn of a map of values, as [rows, targets, height, width]. It is empty for anything else."""
-    axis = target_axis(fields["mean"].shape)
-    found = {name: np.moveaxis(classes_last(fields[name], axis), -1, 1) for name in _OF_VALUES if name in fields}
-    return found if found["mean"].ndim == 4 and min(found["mean"].shape[2:]) > 1 else {}
+def _drawings(answer: Answer, fields: Mapping[str, Array]) -> Iterator[_Drawing]:
+    """For one row's fields."""
+    if answer.task.calibrator == CLASSES:
+        yield from _of_classes(answer, {name: values for name, values in fields.items() if np.ndim(values) == 2})
+    elif answer.task.calibrator == VALUES and "mean" in fields:
+        yield from _of_values(fields)
+    if np.ndim(abstain := fields.get("abstain", np.False_)) == 2:
+        yield _Drawing("abstain", np.shape(abstain), partial(write_abstentions, abstain=abstain))
 
 
-def _write_values(folder: Path, stem: str, planes: Mapping[str, Array], frame: Frame, picture: Array) -> None:
+def _of_classes(answer: Answer, maps: Mapping[str, Array]) -> Iterator[_Drawing]:
+    """Every map of doubt has the same scale, up to the entropy of an even guess, so they can be compared."""
+    if "prediction" in maps:
+        write = partial(write_classes, classes=maps["prediction"], names=answer.task.class_names)
+        yield _Drawing("prediction", maps["prediction"].shape, write)
+    span = 0, math.log(2 if answer.class_axis is None else answer.shape[answer.class_axis - 1])
+    for field in filter(maps.__contains__, _DOUBTS):
+        yield _Drawing(field, maps[field].shape, partial(write_heat, heat=maps[field], span=span, title=_DOUBTS[field]))
+
+
+def _of_values(fields: Mapping[str, Array]) -> Iterator[_Drawing]:
+    """The scale of a spread reaches up to the values' own standard deviation over the map."""
+    axis = target_axis(fields["mean"][None].shape)
+    planes = {
+        name: np.moveaxis(classes_last(fields[name][None], axis)[0], -1, 0) for name in _OF_VALUES if name in fields
+    }
+    if planes["mean"].ndim != 3 or min(planes["mean"].shape[1:]) < 2:
+        return
     for target, mean in enumerate(planes["mean"]):
         known = mean[np.isfinite(mean)] if np.isfinite(mean).any() else np.zeros(1)
         for field, each in planes.items():
-            heat = (mean - known.min()) / (np.ptp(known) or 1) if field == "mean" else each[target] / (known.std() or 1)
-            suffix = f".{target}" * (len(each) > 1)
-            write_heat(folder / f"{stem}.{field}{suffix}.png", heat, frame, picture)
+            span = (known.min(), known.max()) if field == "mean" else (0, known.std() or 1)
+            write = partial(write_heat, heat=each[target], span=span, title=field.replace("_", " "))
+            yield _Drawing(field, mean.shape, write, f".{target}" * (len(each) > 1))
 
 
 def _safe(name: str) -> str:

@@ -1,72 +1,114 @@
 """Doubt, classes and boxes, drawn over an image at its own size."""
 
 import colorsys
+import math
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from onnxdrop.atomic import replacing
+from onnxdrop.cells import split
 from onnxdrop.extras import require
 from onnxdrop.origins import Frame
 from onnxdrop.signature import Array
+from onnxdrop.writers.legends import Legend, Pen, shortened
 
 # Purple, red, yellow: brighter at each step, so the order survives colour blindness and grey print.
 _RAMP = np.array([(70, 0, 130), (230, 50, 40), (255, 240, 80)], np.float32)
+_LEVELS = np.linspace(0, 1, 1024)
+_ABSTAINING = (255, 60, 200)
 _MOST_OPAQUE, _CLASS_OPACITY = 0.85, 0.55
 # The band around a box reaches this many standard deviations to each side.
 _DEVIATIONS = 2
+# A large image is painted so many pixels at a time, and a legend finds its place on a grid of so many cells a side.
+_PAINTED_PIXELS, _GRID = 1 << 20, 64
 
 
-def write_heat(path: Path, heat: Array, frame: Frame, picture: Array) -> None:
-    """`heat` covers the model's input, and runs from 0 to 1. `picture` is the frame's."""
-    pil = _pil()
-    heat = np.clip(np.nan_to_num(heat), 0, 1).astype(np.float32)
-    (left, top, right, bottom), (height, width) = frame.seen, frame.size
+def write_heat(path: Path, heat: Array, span: tuple[float, float], title: str, frame: Frame, picture: Array) -> None:
+    """`heat` covers the model's input, and its colours run over `span`. `picture` is the frame's."""
+    pil, (left, top, right, bottom), width = _pil(), frame.seen, frame.size[1]
     across, down = heat.shape[1] / (right - left), heat.shape[0] / (bottom - top)
-    image = (-left * across, -top * down, (width - left) * across, (height - top) * down)
-    heat = np.asarray(
-        pil.fromarray(heat).transform((width, height), pil.Transform.EXTENT, image, pil.Resampling.BILINEAR)
-    )
-    levels = np.linspace(0, 1, 1024)
-    colours = np.stack([np.interp(levels, np.linspace(0, 1, len(_RAMP)), channel) for channel in _RAMP.T], -1)
-    _save(
-        path,
-        _painted(picture, np.rint(heat * (len(levels) - 1)).astype(np.int16), colours, _MOST_OPAQUE * np.sqrt(levels)),
-    )
+
+    def levels(rows: range) -> Array:
+        start, stop = (rows.start - top) * down, (rows.stop - top) * down
+        first = min(max(math.floor(start) - 1, 0), len(heat) - 1)
+        part = (heat[first : max(math.ceil(stop), first) + 1] - span[0]) / (span[1] - span[0] or 1)
+        seen = (-left * across, start - first, (width - left) * across, stop - first)
+        shares = pil.fromarray(np.clip(np.nan_to_num(part), 0, 1).astype(np.float32))
+        shares = shares.transform((width, len(rows)), pil.Transform.EXTENT, seen, pil.Resampling.BILINEAR)
+        return np.asarray(np.rint(np.asarray(shares) * (len(_LEVELS) - 1)), np.int16)
+
+    colours = np.stack([np.interp(_LEVELS, np.linspace(0, 1, len(_RAMP)), channel) for channel in _RAMP.T], -1)
+    opacities = _MOST_OPAQUE * np.sqrt(_LEVELS)
+    ramp = np.asarray(opacities[:, None] * colours + (1 - opacities[:, None]) * 100, np.uint8)
+    legend = Legend(title, ramp=ramp, ends=(f"{span[0]:.3g}", f"{span[1]:.3g}"))
+    _paint(path, picture, levels, colours, opacities, legend)
 
 
-def write_classes(path: Path, classes: Array, frame: Frame, picture: Array) -> None:
-    """Class 0 is usually the background, and is left clear."""
-    rows, columns = frame.cells(classes.shape)
-    shown = np.pad(classes, ((0, 1), (0, 1)))[np.ix_(rows, columns)]
-    numbers = np.arange(shown.max() + 1)
-    _save(path, _painted(picture, shown, np.array([_colour(each) for each in numbers]), _CLASS_OPACITY * (numbers > 0)))
+def write_classes(path: Path, classes: Array, names: Sequence[str] | None, frame: Frame, picture: Array) -> None:
+    """Class 0 is usually the background, and is left clear. The legend has the commonest classes first."""
+    counts = np.zeros(classes.max() + 1, np.int64)
+    for part in split(classes, _PAINTED_PIXELS // classes.shape[1] + 1):
+        counts += np.bincount(part.ravel(), minlength=len(counts))
+    keys = [
+        (
+            _colour(at) if at else None,
+            f"{shortened(names[at]) if names else f'class {at}'}: {_share(counts[at] / classes.size)}",
+        )
+        for at in np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)].tolist()
+    ]
+    colours, opacities = np.array(list(map(_colour, range(len(counts))))), _CLASS_OPACITY * (np.arange(len(counts)) > 0)
+    _paint(path, picture, _nearest(classes, frame), colours, opacities, Legend("prediction", keys))
+
+
+def write_abstentions(path: Path, abstain: Array, frame: Frame, picture: Array) -> None:
+    share = np.count_nonzero(abstain) / abstain.size
+    legend = Legend("abstain", [(_ABSTAINING, f"abstains: {_share(share)}"), (None, f"answers: {_share(1 - share)}")])
+    _paint(path, picture, _nearest(abstain, frame), np.array([_ABSTAINING] * 2), np.array([0, _MOST_OPAQUE]), legend)
 
 
 def write_boxes(path: Path, objects: Array, picture: Array) -> None:
     """Each box with a band for its spread, the fainter the fewer samples found it. Most get a caption."""
     image = _pil().fromarray(picture)
-    from PIL import ImageDraw, ImageFont
-
-    unit = max(round(max(image.size) / 400), 1)
-    draw, font = ImageDraw.Draw(image, "RGBA"), ImageFont.load_default(5 + 5 * unit)
-
+    pen, busy, names = Pen(image), np.zeros((_GRID, _GRID)), objects.dtype.names or ()
     for each in objects[::-1]:
         for reach, alpha in (
             (_DEVIATIONS * np.nan_to_num(each["box_std"]), 80 * each["share"]),
-            (unit / 2, 64 + 191 * each["share"]),
+            (pen.unit / 2, 64 + 191 * each["share"]),
         ):
             for side in _sides(np.rint(each["box"]), reach, image.size):
-                draw.rectangle(side, (*_colour(each["prediction"]), round(alpha)))
-    for each in objects[objects["share"] >= 0.25][::-1]:
-        name = each["label"] if "label" in (objects.dtype.names or ()) else each["prediction"]
-        caption = f"{' '.join(str(name).split())[:40]} {each['confidence']:.2f}, found {each['share']:.0%}"
-        width, height = draw.textbbox((0, 0), caption, font)[2:]
-        x, y = np.clip(each["box"][:2], 0, np.maximum(np.array(image.size) - (width + 2 * unit, height + unit), 0))
-        draw.rectangle((x, y, x + width + 2 * unit, y + height + unit), _colour(each["prediction"]))
-        draw.text((x + unit, y), caption, "black", font)
-    _save(path, np.asarray(image))
+                pen.draw.rectangle(side, (*_colour(each["prediction"]), round(alpha)))
+        left, top, right, bottom = np.int64(each["box"] / np.tile(image.size, 2) * _GRID).clip(0, _GRID - 1)
+        busy[top : bottom + 1, left : right + 1] += each["share"] / ((right + 1 - left) * (bottom + 1 - top))
+    labels = [shortened(each["label"] if "label" in names else f"class {each['prediction']}") for each in objects]
+    keys = dict.fromkeys(zip(map(_colour, objects["prediction"]), labels, strict=True))
+    legend = Legend(
+        f"band: {_DEVIATIONS} sd of each edge\nfaint: found less often" if keys else "no objects", list(keys)
+    )
+    pen.legend(legend, busy)
+    for each, label in zip(objects, labels, strict=True):
+        if each["share"] >= 0.25:
+            brief = f"{label} {each['confidence']:.2f}"
+            texts = f"{brief}, found {each['share']:.0%}", brief, f"{each['confidence']:.2f}"
+            pen.caption(texts, _colour(each["prediction"]), each["box"], np.rint(objects["box"]))
+    _save(path, image, legend)
+
+
+def _share(share: float) -> str:
+    return "<0.1%" if 0 < share < 0.001 else f"{share:.1%}"
+
+
+def _nearest(cells: Array, frame: Frame) -> Callable[[range], Array]:
+    """For some rows of the image, the cell of a map that lies over each pixel, and 0 where none does."""
+    down, across = frame.cells(cells.shape)
+
+    def of_rows(rows: range) -> Array:
+        chosen = down[rows.start : rows.stop]
+        return np.asarray(cells[chosen][:, across] * ((chosen >= 0)[:, None] & (across >= 0)), np.int32)
+
+    return of_rows
 
 
 def _sides(box: Array, reach: Array | float, size: tuple[int, int]) -> list[tuple[float, ...]]:
@@ -83,16 +125,27 @@ def _colour(number: int) -> tuple[int, ...]:
     return tuple(round(255 * each) for each in colorsys.hsv_to_rgb(number * 0.618034 % 1, 0.65, 1))
 
 
-def _painted(picture: Array, indices: Array, colours: Array, opacities: Array) -> Array:
-    """The picture in dim grey, under each pixel's entry of the two tables."""
-    grey = np.asarray(_pil().fromarray(picture).convert("L"))[..., None]
+def _paint(
+    path: Path, picture: Array, indices: Callable[[range], Array], colours: Array, opacities: Array, legend: Legend
+) -> None:
+    """The picture in dim grey, under each pixel's entry of the two tables. `indices` gives those for some rows."""
+    pil, (height, width) = _pil(), picture.shape[:2]
     under, over = ((1 - opacities) * 200 / 255).astype(np.float32), (opacities[:, None] * colours).astype(np.float32)
-    return np.asarray(np.rint(over[indices] + under[indices, None] * grey), np.uint8)
+    image, busy, step = pil.new("RGB", (width, height)), [], max(min(height, width) // _GRID, 1)
+    for rows in split(range(height), _PAINTED_PIXELS // width + 1):
+        grey, found = np.asarray(pil.fromarray(picture[rows.start : rows.stop]).convert("L")), indices(rows)
+        image.paste(pil.fromarray(np.uint8(np.rint(over[found] + (under[found] * grey)[..., None]))), (0, rows.start))
+        busy.append(opacities[found[-rows.start % step :: step, ::step]])
+    Pen(image).legend(legend, np.vstack(busy))
+    _save(path, image, legend)
 
 
-def _save(path: Path, pixels: Array) -> None:
+def _save(path: Path, image: Any, legend: Legend) -> None:
+    from PIL.PngImagePlugin import PngInfo
+
+    (info := PngInfo()).add_itxt("Description", legend.describe().encode(errors="replace").decode())
     with replacing(path) as temporary:
-        _pil().fromarray(pixels).save(temporary, "PNG", compress_level=1)
+        image.save(temporary, "PNG", compress_level=1, pnginfo=info)
 
 
 def _pil() -> Any:

@@ -98,5 +98,5 @@ def test_depths_come_from_files_and_go_to_overlays(cli, tmp_path, monkeypatch):
     done = cli("mc-infer", "m.onnx", "images/7.png", "--calibration", "c.json", "--overlays", "drawn")
     assert "mean_abstain" in done.out
     drawn = {path.name.split(".")[2]: np.asarray(Image.open(path), float) for path in (tmp_path / "drawn").iterdir()}
-    assert drawn.keys() == {"mean", "std", "predictive_std"}
+    assert drawn.keys() == {"mean", "std", "predictive_std", "abstain"}
     assert np.corrcoef(drawn["mean"][..., 0].ravel(), X[7].ravel())[0, 1] > 0.8
