@@ -26,6 +26,11 @@ def write_photo_input(
     context: Context, tape: Tape, specs: Sequence[InputSpec]
 ) -> tuple[ValueInfoProto, dict[str, str]]:
     """The new input, and the tensors that stand for those of the model's inputs which follow from it."""
+    if context.options.tile:
+        raise InputError(
+            "the calibration was made with --tile, and an export runs no tiles. Leave out --with-preprocessing, and "
+            "send it tiles."
+        )
     taken = image_input(specs, specs, context)
     spec, recipe = taken.spec, taken.recipe
     _check_size(taken)

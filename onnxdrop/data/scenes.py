@@ -52,7 +52,8 @@ class Tiled:
         height, width = (row().shape[axis] for axis in self.axes)
 
         def read(top: int, left: int, bottom: int, right: int) -> Array:
-            return convert(np.array(row()[window_of(self.axes, slice(top, bottom), slice(left, right))][None]))[0]
+            part = np.array(row()[window_of(self.axes, slice(top, bottom), slice(left, right))])
+            return np.asarray(convert(part[None])[0])
 
         def picture() -> Array:
             return frame_of(row()[None] if row().ndim == 2 else row()).picture()

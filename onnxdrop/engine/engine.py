@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Final
@@ -12,6 +12,7 @@ from onnx import helper
 
 from onnxdrop import model_io
 from onnxdrop.engine.coarse_keys import write_coarse_ids
+from onnxdrop.engine.context import CONTEXT, GlobalLayer, Tile, find_context, with_context
 from onnxdrop.engine.executors import Executors
 from onnxdrop.engine.keys import ContentIds
 from onnxdrop.engine.layout import Layout
@@ -19,14 +20,15 @@ from onnxdrop.engine.padding import Padding
 from onnxdrop.engine.planner import Planner
 from onnxdrop.engine.prepared import prepare
 from onnxdrop.engine.report import RunReport
-from onnxdrop.engine.sessions import compiled
+from onnxdrop.engine.sessions import Sessions, compiled
 from onnxdrop.engine.settings import Settings
 from onnxdrop.errors import InputError
 from onnxdrop.graph.geometry import Geometry
 from onnxdrop.notices import Notices
 from onnxdrop.origins import Scene
 from onnxdrop.progress import Progress, no_progress
-from onnxdrop.runtime.providers import resolve_device
+from onnxdrop.runtime.providers import EXACT, resolve_device
+from onnxdrop.runtime.resident import on_device
 from onnxdrop.signature import Array, takes_text
 from onnxdrop.tasks.common.choosing import plainest_task
 from onnxdrop.tasks.common.distributions import check_means
@@ -49,6 +51,7 @@ class Engine:
         asked: the settings as they were given. In `settings` the precision is resolved.
         model: as it was given. `prepared` has its dropout on.
         notices: a run can add to them.
+        global_layers: for tiles, those that take further inputs from `context`.
     """
 
     def __init__(self, model: model_io.Model, settings: Settings, like: "Engine | None" = None) -> None:
@@ -57,15 +60,20 @@ class Engine:
         self.notices = Notices()
         self.asked = settings
         earlier = like._made.planner if like and like._made else None
-        if earlier and earlier.settings.plans_like(self.settings):
-            planner = earlier.with_settings(self.settings)
+        self.global_layers: Sequence[GlobalLayer] = ()
+        if like and earlier and earlier.settings.plans_like(self.settings):
+            planner, self.global_layers = earlier.with_settings(self.settings), like.global_layers
         else:
             planner = Planner(prepare(model, self.settings), self.settings, earlier.tracer if earlier else None)
+        if settings.tiled and not self.global_layers and planner.geometry and planner.geometry.maps:
+            prepared, self.global_layers = with_context(planner.prepared, planner.geometry)
+            planner = Planner(prepared, self.settings, planner.tracer) if self.global_layers else planner
         self.prepared = planner.prepared
         self._made: Executors | None = Executors(planner, self.device, self.notices)
         self._sibling: Engine | None = None
         self._checked_rows = 0
-        self.inputs, self.outputs = planner.inputs, self.prepared.outputs
+        self.inputs = tuple(spec for spec in planner.inputs if not spec.name.startswith(CONTEXT))
+        self.outputs = self.prepared.outputs
         whole_task = self.prepared.whole_task if self.prepared.sampled else None
         self.tasks = {name: whole_task or planner.tasks[name] for name in self.outputs}
         self._content_ids = ContentIds(self.inputs)
@@ -201,6 +209,15 @@ class Engine:
             return [(image, iter(list(passes))) for image, passes in run.rows(1, active=False)]
 
         return self._executors.do(self._padding(feeds).feeds, np.arange(count), work)
+
+    def context(self, tiles: Callable[[], Iterable[Tile]]) -> list[Feeds]:
+        """For each tile of an image, the further inputs of the `global_layers`."""
+
+        def padded() -> Iterable[Tile]:
+            return ((self._padding(feeds).feeds, owned) for feeds, owned in tiles())
+
+        sessions = Sessions(self.prepared.model, replace(self.device, precision=EXACT), self.settings.threads)
+        return on_device(self.device, lambda: find_context(sessions, self.global_layers, padded))
 
     def _padding(self, feeds: Feeds) -> Padding:
         return Padding(self.geometry, feeds, is_tile=self.settings.tiled)

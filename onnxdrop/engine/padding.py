@@ -31,7 +31,7 @@ class Padding:
 
     def __init__(self, geometry: Geometry | None, feeds: dict[str, Array], *, is_tile: bool) -> None:
         self.feeds, self._geometry, self._added = feeds, geometry, (0, 0)
-        image = geometry and feeds.get(geometry.image.name)
+        image = feeds.get(geometry.image.name) if geometry else None
         if geometry is None or image is None or image.ndim != len(geometry.image.shape or ()):
             return
         size = geometry.size_of(image.shape)

@@ -118,6 +118,19 @@ class Geometry:
             self._padded[size] = size if self._takes(size) else next(filter(self._takes, larger), size)
         return self._padded[size]
 
+    def fact_of(self, name: str) -> Fact:
+        """That of a tensor, for one image of a size that the net takes."""
+        return self._small.get(name, UNKNOWN)
+
+    def is_of_one_size(self, name: str) -> bool:
+        return (sizes := self.fact_of(name).sizes) is not None and sizes == self._large[name].sizes
+
+    def axes_of(self, name: str) -> Size | None:
+        """Those of a tensor of four that grow with the image, counted from the end, if they are two."""
+        before, after = self.fact_of(name).sizes or (), self._large.get(name, UNKNOWN).sizes or ()
+        grown = tuple(axis for axis in range(-4, 0) if len(before) == len(after) == 4 and before[axis] != after[axis])
+        return (grown[0], grown[1]) if grown in ((-2, -1), (-3, -2)) else None
+
     def map_size(self, name: str, size: Size) -> Size:
         """That of one of the `maps` for an image of this size, without the cells that lie wholly over padding."""
         padded, (axes, scales, _) = self.padded(size), self.maps[name]
@@ -139,7 +152,7 @@ class Geometry:
 
     @cached_property
     def _nodes(self) -> list[NodeProto]:
-        return self._tracer.model.graph.node[:]
+        return list(self._tracer.model.graph.node)
 
     def _rounded(self, size: Size, multiple: int) -> Size:
         height, width = (fixed or side + -side % multiple for side, fixed in zip(size, self.fixed, strict=True))

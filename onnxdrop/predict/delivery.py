@@ -87,7 +87,7 @@ class Delivery:
 
     def request(self, predictor: Predictor) -> Request:
         """With the fields that the results are to have, and those that it takes to rank and to draw them."""
-        wanted, needed = predictor.options.decision.fields, []
+        wanted, needed = predictor.options.decision.fields, list[str]()
         if wanted and self.top:
             by = _ranked_by(predictor, self)
             # A column such as mean_entropy or probs.7 is made of a field.

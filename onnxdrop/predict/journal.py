@@ -136,7 +136,8 @@ class Journal:
         for piece in itertools.chain(*map(in_pieces, large)):
             checksum = zlib.crc32(piece, checksum)
         self._write(_FRAME.pack(len(data) + sum(each.nbytes for each in large), len(data), checksum))
-        for piece in itertools.chain([data], *map(in_pieces, large)):
+        self._write(data)
+        for piece in itertools.chain(*map(in_pieces, large)):
             self._write(piece)
 
     def _write(self, data: bytes | memoryview) -> None:

@@ -77,8 +77,8 @@ def _drawings(answer: Answer, fields: Mapping[str, Array]) -> Iterator[_Drawing]
         yield from _of_classes(answer, {name: values for name, values in fields.items() if np.ndim(values) == 2})
     elif answer.task.calibrator == VALUES and "mean" in fields:
         yield from _of_values(fields)
-    if np.ndim(abstain := fields.get("abstain", np.False_)) == 2:
-        yield _Drawing("abstain", np.shape(abstain), partial(write_abstentions, abstain=abstain))
+    if "abstain" in fields and fields["abstain"].ndim == 2:
+        yield _Drawing("abstain", fields["abstain"].shape, partial(write_abstentions, abstain=fields["abstain"]))
 
 
 def _of_classes(answer: Answer, maps: Mapping[str, Array]) -> Iterator[_Drawing]:

@@ -111,10 +111,8 @@ class Pen:
         room, cells = np.array(self._image.size) - size, np.array(busy.shape[::-1]) / self._image.size
 
         def hidden(corner: tuple[int, int]) -> float:
-            (left, top), (right, bottom) = (
-                np.int64(np.floor(corner * cells)),
-                np.int64(np.ceil((corner + size) * cells)),
-            )
+            left, top = np.floor(corner * cells).astype(np.int64)
+            right, bottom = np.ceil((corner + size) * cells).astype(np.int64)
             return float(busy[top:bottom, left:right].mean())
 
         return min(((int(x), int(y)) for y in (room[1], 0) for x in (0, room[0])), key=hidden)

@@ -1,6 +1,7 @@
 """Masks and maps of values in tiles."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -101,9 +102,10 @@ def test_a_model_of_a_fixed_size_takes_images_of_any(run, size, pads):
     assert_alike(*({n: v[..., :-1, :-1] for n, v in each.items() if v.ndim > 1} for each in (found, wanted)))
 
 
-def test_a_unet_keeps_its_classes(run):
+@pytest.mark.parametrize("tile", [7, 50])
+def test_a_unet_keeps_its_classes(run, tile):
     images = pictures(1, 150, 203)
-    found, wanted = (run(unet(), images, rate=0, samples=2, tile=tile)["prediction"] for tile in (48, None))
+    found, wanted = (run(unet(), images, rate=0, samples=2, tile=each)["prediction"] for each in (tile, None))
     assert np.bincount(wanted.ravel()).max() < 0.9 * wanted.size
     assert (found == wanted).mean() > 0.99
 
@@ -119,7 +121,7 @@ def test_element_dropout_neither_repeats_nor_shows_a_seam(run, keys):
 def test_tiles_that_disagree_are_blended_smoothly(run):
     """Each tile's scores follow its own mean, and the image grows brighter to the right."""
     model = build(
-        """net (float[n, 3, h, w] image) => (float[n, 3, h, w] logits) { m = GlobalAveragePool(image)
+        """net (float[n, 3, 256, 256] image) => (float[n, 3, 256, 256] logits) { m = GlobalAveragePool(image)
         z = Mul(image, zero) s = Add(z, m) logits = Dropout(s, ratio) }""",
         zero=0,
         ratio=0.1,
@@ -129,6 +131,30 @@ def test_tiles_that_disagree_are_blended_smoothly(run):
     probs = found["probs"][0, 0, 0]
     assert np.abs(np.diff(probs)).max() < np.ptp(probs) / 15
     np.testing.assert_allclose(found["entropy"], -(found["probs"] * np.log(found["probs"])).sum(1), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        "m = GlobalAveragePool({x}) g = Conv(m, w1) s = Sigmoid(g) {y} = Mul({x}, s)",
+        "m = ReduceMean<axes=[2,3]>({x}) g = Conv(m, w1) {y} = Add({x}, g)",
+        "{y} = InstanceNormalization({x}, scale, bias)",
+    ],
+    ids=["excitation", "pooled branch", "instance norm"],
+)
+def test_layers_that_average_over_the_image_see_all_of_it(run, layer):
+    second = re.sub(r"\b([mgs])\b", r"\g<1>2", layer)
+    model = build(
+        f"""net (float[n, 3, h, w] image) => (float[n, 8, h, w] logits) {{ a = Conv<pads=[1,1,1,1]>(image, w0)
+        {layer.format(x="a", y="b")} c = Relu(b) d = Dropout(c, ratio) {second.format(x="d", y="e")}
+        logits = Conv(e, w1) }}""",
+        ratio=0.1,
+        **weights(w0=(8, 3, 3, 3), w1=(8, 8, 1, 1), scale=(8,), bias=(8,)),
+    )
+    images = pictures(2, 75, 101) + np.linspace(-3, 3, 101, dtype=np.float32)
+    assert_alike(run(model, images, tile=32, rate=0, samples=2), run(model, images, rate=0, samples=2))
+    found, wanted = (run(model, images, tile=tile)["std"].mean() for tile in (32, None))
+    assert found == pytest.approx(wanted, 0.1)
 
 
 @pytest.mark.parametrize("task", ["segmentation", "regression"])
@@ -205,7 +231,6 @@ POOLED = build(
     [
         (POOLED, {"tile": 16}, "'logits' has no height and width"),
         (local("32, 32"), {"tile": 64}, "takes exactly 32 x 32 pixels.*Give --tile 32"),
-        (unet(own_dropout=True), {"tile": 7}, "stride of 4 pixels.*Give --tile 8 or more"),
         (local(), {"tile": 0}, "tile must be an integer from"),
         (local(), {"tile": 16, "image_size": 64}, "--image-size has no effect"),
         (local(), {"tile": 16, "keep_samples": True}, "keeps no samples"),

@@ -5,15 +5,16 @@ import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from fractions import Fraction
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Final
 
 import numpy as np
 
 from onnxdrop.batch import Batch
+from onnxdrop.engine.context import Tile
 from onnxdrop.engine.engine import Engine, Estimates, Feeds
 from onnxdrop.engine.layout import INDEPENDENT
-from onnxdrop.errors import InputError, OptionError
+from onnxdrop.errors import InputError
 from onnxdrop.graph.geometry import Map, Size
 from onnxdrop.origins import Scene, frame_of, window_of
 from onnxdrop.predict.fields import Decoded, Fields
@@ -29,6 +30,8 @@ from onnxdrop.tasks.common.estimate import axes_in_field, statistics_of, take_es
 # Tiles overlap by so many times the net's reach, within these shares of their side.
 _REACHES: Final = 3
 _LEAST_OVERLAP, _MOST_OVERLAP = 1 / 8, 1 / 2
+# A tile is widened to so many times the reach, up to this side.
+_LEAST_REACHES, _MOST_WIDENED = 8, 512
 # Small tiles run together, up to so many pixels.
 _BATCH_PIXELS: Final = 1 << 16
 
@@ -55,6 +58,11 @@ class Tiling:
         self._maps = {name: self._map(name, covers) for name in engine.outputs}
         (height, tops), (width, lefts) = map(self._along, (0, 1))
         self.tile, self.starts = (height, width), (tops, lefts)
+        if max(self.tile) > max(self._scene.tile):
+            engine.notices.add(
+                "wider-tiles",
+                f"the net looks too far for tiles of {max(self._scene.tile)} pixels, so they are {max(self.tile)}.",
+            )
         self._cells = {name: (self._cells_along(name, 0), self._cells_along(name, 1)) for name in self._maps}
 
     def decoded(
@@ -124,6 +132,29 @@ class Tiling:
             progress(len(places) / (rows * columns))
 
     def _batches(self, most: int) -> Iterator[tuple[list[tuple[int, int]], Feeds]]:
+        """As `_tiles`, with what the model's global layers need of the whole image. That differs from tile to tile."""
+        if not self._context:
+            return self._tiles(most)
+        return ((places, feeds | more) for (places, feeds), more in zip(self._tiles(1), self._context, strict=True))
+
+    @cached_property
+    def _context(self) -> list[Feeds]:
+        def tiles() -> Iterator[Tile]:
+            for [(row, column)], feeds in self._tiles(1):
+                height, width = self._geometry.padded(self._size_at(row, column))
+                yield feeds, (self._owned(0, row, height), self._owned(1, column, width))
+
+        is_needed = self._engine.global_layers and max(map(len, self.starts)) > 1
+        return self._engine.context(tiles) if is_needed else []
+
+    def _owned(self, side: int, at: int, length: int) -> tuple[float, float]:
+        """The part of a tile of this length up to the middles of its overlaps, in shares of it."""
+        starts, tile, stride = self.starts[side], self.tile[side], self._geometry.stride
+        middles = [(before + tile + after) // 2 // stride * stride for before, after in itertools.pairwise(starts)]
+        edges = [0, *middles, starts[-1] + length]
+        return (edges[at] - starts[at]) / length, (edges[at + 1] - starts[at]) / length
+
+    def _tiles(self, most: int) -> Iterator[tuple[list[tuple[int, int]], Feeds]]:
         """Tiles of one shape in reading order, with the row and the column of each."""
         scene, read, (tops, lefts) = replace(self._scene, tile=self.tile), self._scene.open(), self.starts
         places = itertools.product(range(len(tops)), range(len(lefts)))
@@ -165,20 +196,14 @@ class Tiling:
     def _along(self, side: int) -> tuple[int, list[int]]:
         """The tiles' length along the height or the width, and their starts."""
         geometry, length, tile = self._geometry, self._scene.size[side], self._scene.tile[side]
-        if length <= tile:
-            return tile, [0]
-        stride = geometry.stride
+        stride, needed = geometry.stride, _REACHES * geometry.reach
         trim = math.ceil(max(each.trim[side] / each.scale[side] for each in self._maps.values()))
-        if not geometry.fixed[side]:
-            tile -= tile % stride
-            if tile < (least := math.ceil((2 * stride + trim) / stride) * stride):
-                raise OptionError(
-                    f"the net has a stride of {stride} pixels, so tiles of {self._scene.tile[side]} cannot overlap. "
-                    f"Give --tile {least} or more."
-                )
+        if not geometry.fixed[side] and tile < length:
+            least = max(min(_LEAST_REACHES * geometry.reach, _MOST_WIDENED), 2 * stride) + trim
+            tile = max(tile // stride, math.ceil(least / stride)) * stride
         elif 2 * stride > tile - trim:
             stride = math.lcm(*(each.scale[side].denominator for each in self._maps.values()))
-        overlap = np.clip(_REACHES * geometry.reach, _LEAST_OVERLAP * (tile - trim), _MOST_OVERLAP * (tile - trim))
+        overlap = np.clip(needed, _LEAST_OVERLAP * (tile - trim), _MOST_OVERLAP * (tile - trim))
         return tile, starts_along(length, tile, trim + math.floor(overlap), stride)
 
     def _cells_along(self, name: str, side: int) -> Cells:
