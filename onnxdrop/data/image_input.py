@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Final
 
+import numpy as np
+
 from onnxdrop.cells import listing
 from onnxdrop.data import fit
 from onnxdrop.data.feed import Context
@@ -12,9 +14,11 @@ from onnxdrop.data.remembering import check_steps
 from onnxdrop.errors import InputError
 from onnxdrop.options.reading import IMAGE, ReadOptions
 from onnxdrop.origins import image_inputs, implied_sizes
-from onnxdrop.signature import InputSpec, is_float
+from onnxdrop.signature import Array, InputSpec, is_float
 
 PIXEL_MASK: Final = "pixel_mask"
+# The inputs that only describe the image.
+DESCRIBING: Final = (PIXEL_MASK, *implied_sizes((0, 0)))
 
 
 @dataclass(frozen=True)
@@ -59,8 +63,14 @@ def image_input(specs: Sequence[InputSpec], unfed: Sequence[InputSpec], context:
         return [steps.scaling(), resizing, (steps.pad, steps.fill, steps.stride)]
 
     check_steps(context, IMAGE, describe)
-    described = [each for each in unfed if each.name in (PIXEL_MASK, *implied_sizes((0, 0))) and each is not spec]
+    described = [each for each in unfed if each.name in DESCRIBING and each is not spec]
     return ImageInput(spec, pattern, layout, channels, recipe, described)
+
+
+def description(spec: InputSpec, given: tuple[int, int]) -> Array:
+    if spec.name == PIXEL_MASK:
+        return np.ones((1, *mask_shape(spec, given)), spec.dtype)
+    return np.array([implied_sizes(given)[spec.name]], spec.dtype)
 
 
 def mask_shape(spec: InputSpec, given: tuple[Any, Any]) -> list[Any]:

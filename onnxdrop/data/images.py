@@ -16,11 +16,11 @@ from onnxdrop.atomic import note_read
 from onnxdrop.cells import listing, objects
 from onnxdrop.data import fit
 from onnxdrop.data.feed import FOLDER, Chunk, Context, Feed, Part, Role, Unchanged, reading
-from onnxdrop.data.image_input import PIXEL_MASK, ImageInput, image_input, mask_shape
+from onnxdrop.data.image_input import ImageInput, description, image_input
 from onnxdrop.data.scenes import Tiled
 from onnxdrop.errors import InputError, RowError
 from onnxdrop.extras import require
-from onnxdrop.origins import Frame, ReadWindow, implied_sizes
+from onnxdrop.origins import Frame, ReadWindow
 from onnxdrop.signature import Array, InputSpec, matches
 
 SUFFIXES = frozenset(
@@ -77,7 +77,7 @@ class _Files:
             self._context.resized |= recipe.resized(*size) != size
             chunk, given = {taken.spec.name: self._as_input(path, pixels)}, pixels.shape[:2]
             frame = Frame(size, (given[0], given[1]), recipe.seen(*size), picture, is_padded=bool(recipe.pad))
-        described: Chunk = {each.name: _described(each, (given[0], given[1])) for each in taken.described}
+        described: Chunk = {each.name: description(each, (given[0], given[1])) for each in taken.described}
         return described | chunk | {Role.ORIGIN: objects([frame])}
 
     def _decoded(self, path: Path, file: Unchanged) -> Any:
@@ -175,12 +175,6 @@ def _white(path: Path, highest: int, context: Context) -> int:
                 "white", f"no image has a value above {white:,}, so that is white. --image-white sets another."
             )
     return int(context.decided["image_white"])
-
-
-def _described(spec: InputSpec, given: tuple[int, int]) -> Array:
-    if spec.name == PIXEL_MASK:
-        return np.ones((1, *mask_shape(spec, given)), spec.dtype)
-    return np.array([implied_sizes(given)[spec.name]], spec.dtype)
 
 
 def _picture(path: Path, context: Context) -> Array:

@@ -23,8 +23,8 @@ from onnxdrop.signature import Array, InputSpec
 from onnxdrop.tasks.common.damage import CLEAR, Evidence, lost
 from onnxdrop.tasks.common.estimate import Estimate, rows_first
 from onnxdrop.tasks.common.findings import RowList, as_records, misfit
-from onnxdrop.tasks.common.task import OBJECTS, Passes, Sample, Scoring, Study, Task, Written
-from onnxdrop.tasks.detection import decoding, lists
+from onnxdrop.tasks.common.task import OBJECTS, Passes, Sample, Scoring, Study, Task, TilePart, Written
+from onnxdrop.tasks.detection import decoding, lists, tiles
 from onnxdrop.tasks.detection.detections import Detections, by_row
 from onnxdrop.tasks.detection.formats import BOX_FORMATS, CENTRES, Geometry
 from onnxdrop.tasks.detection.heads import Head, find_head
@@ -193,6 +193,10 @@ class Boxes(Task):
             for name in by_object:
                 aligned[name][row, at >= 0] = theirs[name][row, at[at >= 0]]
         return aligned
+
+    def joined(self, parts: Sequence[TilePart], size: Size) -> Detections:
+        fields = {name: values[None] for name, values in tiles.joined(parts, size, self.least).items()}
+        return self._detections(fields, parts[0].estimate.samples_used)
 
     def compare(self, plain: Estimate, sampled: Estimate, token_mask: Array | None) -> list[Evidence]:
         before, after = rows_first(plain)["probs"], self.aligned(sampled, plain)

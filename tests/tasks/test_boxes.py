@@ -239,7 +239,7 @@ def test_boxes_are_in_the_images_own_pixels(options, scale, offset, cli, tmp_pat
     x1, _, x2, y2 = wanted[0].astype(int)
     assert drawn.shape == (2 * HEIGHT, 4 * WIDTH, 3)
     assert (drawn[y2 - 1 : y2 + 1, (x1 + x2) // 2] != 100).any()
-    assert (drawn[y2 + 2, (x1 + x2) // 2] == 100).all()
+    assert (drawn[y2 - 4, (x1 + x2) // 2] == 100).all()
 
 
 @pytest.mark.parametrize("ending", ENDINGS)

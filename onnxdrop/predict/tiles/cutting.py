@@ -8,7 +8,7 @@ import numpy as np
 
 from onnxdrop.batch import Batch
 from onnxdrop.cells import listing
-from onnxdrop.data.image_input import PIXEL_MASK
+from onnxdrop.data.image_input import DESCRIBING, PIXEL_MASK, description
 from onnxdrop.data.source import spread_ranks
 from onnxdrop.engine.engine import Engine
 from onnxdrop.engine.plan import TILE_UNIT
@@ -16,6 +16,7 @@ from onnxdrop.errors import OptionError
 from onnxdrop.graph.geometry import Geometry
 from onnxdrop.origins import Scene
 from onnxdrop.predict.tiles.grid import starts_along
+from onnxdrop.predict.tiles.pyramid import levels
 from onnxdrop.signature import Array, take_rows
 
 # A survey takes tiles of so many pixels in all, each the busiest of a few, and at most a share of an image's.
@@ -37,8 +38,11 @@ def not_for_tiles(problem: str) -> OptionError:
 
 def with_tiles(engine: Engine, batch: Batch, tiles: Sequence[Array]) -> Batch:
     """A batch of one image, with these tiles of one shape as its rows."""
-    image, same = geometry_of(engine).image, np.zeros(len(tiles), np.int64)
+    geometry, same = geometry_of(engine), np.zeros(len(tiles), np.int64)
+    image, size = geometry.image, geometry.size_of(tiles[0].shape)
     others = take_rows({name: v for name, v in batch.inputs.items() if name != image.name}, engine.inputs, same)
+    for spec in (each for each in engine.inputs if each.name in others and each.name in DESCRIBING):
+        others[spec.name] = description(spec, size)[0 if spec.row_axis is None else same]
     values = np.ascontiguousarray(tiles[0]) if image.row_axis is None else np.stack(tiles)
     inputs = {name: others.get(name, values) for name in batch.inputs}
     return Batch(inputs=inputs, rows=batch.rows[same])
@@ -62,5 +66,7 @@ def surveyed_tiles(engine: Engine, batches: Sequence[Batch], fewest: int) -> Ite
         count, read = max(count, math.ceil(fewest / len(batches))), scene.open()
         corners = corners[np.argsort(spread_ranks(np.arange(len(corners))))[: _CANDIDATES * count]].tolist()
         corners.sort(key=lambda corner: -np.nan_to_num(scene.tile_at(read, *corner).std(scene.axes, np.float64).sum()))
+        if engine.prepared.whole_task and len(smaller := list(levels(scene))) > 1:
+            yield with_tiles(engine, batch, [smaller[-1].tile_at(smaller[-1].open(), 0, 0)])
         for corner in corners[:count]:
             yield with_tiles(engine, batch, [scene.tile_at(read, *corner)])

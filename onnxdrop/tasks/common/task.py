@@ -79,6 +79,20 @@ class Written(NamedTuple):
     highest: dict[str, str]
 
 
+class TilePart(NamedTuple):
+    """What came of one tile of an image.
+
+    Attributes:
+        window: its left, top, right and bottom in the image's pixels, of which `shrink` make one of its own.
+        smallest: what is shorter than this is left to the tiles that were shrunk less.
+    """
+
+    estimate: Estimate
+    window: tuple[int, int, int, int]
+    shrink: int
+    smallest: float
+
+
 @dataclass(frozen=True)
 class Task:
     """The meaning of one output. A task that answers with a list is that of the whole model.
@@ -190,6 +204,10 @@ class Task:
     def aligned(self, found: Estimate, wanted: Estimate) -> dict[str, Array]:
         """The fields of `found`, rows first, with each entry where `wanted` has its counterpart."""
         return rows_first(found)
+
+    def joined(self, parts: Sequence[TilePart], size: tuple[int, int]) -> Estimate:
+        """For a task that lists what an image holds: the estimate of an image of this size, from its tiles'."""
+        raise NotImplementedError
 
     def compare(self, plain: Estimate, sampled: Estimate, token_mask: Array | None) -> list[Evidence]:
         """What shows whether the samples still say what a plain pass says."""
