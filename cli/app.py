@@ -51,7 +51,7 @@ def main(arguments: list[str] | None = None) -> None:
         notice(str(error), "error")
         sys.exit(2 if isinstance(error, OptionError) else 1)
     except MemoryError:
-        notice("out of memory. Use a smaller --batch-size, or leave out --keep-samples.", "error")
+        notice("out of memory. Use a smaller --batch-size or --tile, or leave out --keep-samples.", "error")
         sys.exit(1)
     except OSError as error:
         # Files have errors of their own, so this is the terminal, a redirection or a scratch file.

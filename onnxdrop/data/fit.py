@@ -8,6 +8,7 @@ import numpy as np
 from onnxdrop import limits
 from onnxdrop.cells import shorten
 from onnxdrop.errors import InputError, RowError
+from onnxdrop.origins import spatial_axes
 from onnxdrop.signature import Array, InputSpec, Pattern, Shape, cast, convertible, matches
 
 
@@ -97,6 +98,10 @@ def _way_out(spec: InputSpec, shape: Shape) -> str:
             axes = tuple(len(lead) + axis for axis in order)
             if matches(tuple(shape[axis] for axis in axes), pattern):
                 return f"The channels seem to be {place}: transpose with {lead + axes}."
+    if len(pattern) == 3 <= len(shape) and isinstance(side := pattern[1], int):
+        axes = spatial_axes(pattern)
+        if matches(shape[-3:], [None if at - 3 in axes else size for at, size in enumerate(pattern)]):
+            return f"Resize it, or give --tile {side} to run masks, maps or boxes in tiles."
     if len(shape) == 2 and matches(shape[:1], pattern):
         return "The rows seem to be on the other axis: transpose it."
     return "Reshape it, or check that it is the right file."

@@ -21,11 +21,14 @@ from onnxdrop.data.scenes import Tiled
 from onnxdrop.errors import InputError, RowError
 from onnxdrop.extras import require
 from onnxdrop.origins import Frame, ReadWindow
+from onnxdrop.runtime.memory import lack_of
 from onnxdrop.signature import Array, InputSpec, matches
 
 SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm", ".pbm"}
 )
+# A run holds an input at least so many times.
+_LEAST_COPIES = 4
 _WHITES = (2**8 - 1, 2**12 - 1, 2**16 - 1)
 # Pillow goes by a file's content, and would hand PostScript to another program.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
@@ -74,6 +77,8 @@ class _Files:
                 image = self._decoded(path, file)
                 size, pixels = (image.height, image.width), recipe.pixels(image)
             del image
+            if lack := lack_of(_LEAST_COPIES * pixels.size * taken.spec.dtype.itemsize):
+                raise InputError(f"reading {path} whole needs {lack}. Give --tile 512, or shrink it with --image-size.")
             self._context.resized |= recipe.resized(*size) != size
             chunk, given = {taken.spec.name: self._as_input(path, pixels)}, pixels.shape[:2]
             frame = Frame(size, (given[0], given[1]), recipe.seen(*size), picture, is_padded=bool(recipe.pad))

@@ -2,7 +2,9 @@
 
 import contextlib
 import hashlib
+import math
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, Final
 
 import numpy as np
@@ -10,16 +12,18 @@ import numpy as np
 from onnxdrop.atomic import files_read
 from onnxdrop.batch import Batch
 from onnxdrop.data.opening import Inputs
+from onnxdrop.data.source import Source
 from onnxdrop.data.tables.frames import as_frame, columns_of
 from onnxdrop.errors import NanRowError, RowError
 from onnxdrop.notices import Notices
+from onnxdrop.origins import window_of
 from onnxdrop.predict import batching
 from onnxdrop.predict.block import Block, blank, block_of, in_order
 from onnxdrop.predict.coco import CocoResults
 from onnxdrop.predict.delivery import Collector, Delivery, Step
 from onnxdrop.predict.journal import Header, Journal, digest
-from onnxdrop.predict.loop import Loop
-from onnxdrop.predict.predictor import Predictor
+from onnxdrop.predict.loop import Loop, Stretch
+from onnxdrop.predict.predictor import Predictor, Request
 from onnxdrop.predict.results import Results, check_result_file, metadata_of
 from onnxdrop.predict.survey import survey
 from onnxdrop.progress import Progress, no_progress
@@ -27,6 +31,7 @@ from onnxdrop.progress import Progress, no_progress
 # A row costs weights times samples. On a CPU it counts as a byte for so many of those, which makes a step of about a
 # minute at most: that is what a kill can cost.
 _WEIGHTS_FOR_A_BYTE: Final = 1 << 15
+_LARGE_PIXELS, _CORNER = 1 << 21, 256
 
 
 @contextlib.contextmanager
@@ -69,6 +74,8 @@ class Job:
             if earlier and self.predictor.drew_seed:
                 self.predictor = self.predictor.with_options({"seed": earlier.seed})
             request = delivery.request(self.predictor)
+            if request.fields.wanted:
+                _check_fields(self.predictor, self._source, request)
             self.predictor, known = survey(self.predictor, self._source, request)
             collector = Collector(self.predictor, delivery, journal, self._of_the_rows)
             done = self._start(journal, collector) if journal else {}
@@ -142,6 +149,20 @@ class Job:
             raise batching.nothing_left((waiting[0].errors or [""])[0])
         if waiting and like is not None:
             yield Step(list(in_order([blank(batch, like) for batch in waiting])), stretch.end, stretch.row_bytes, True)
+
+
+def _check_fields(predictor: Predictor, source: Source, request: Request) -> None:
+    """The first results show an unknown field. A large image's would take minutes, so a corner of it goes ahead."""
+    geometry = predictor.engine.geometry
+    if predictor.whole_task or predictor.engine.settings.tiled or not geometry or geometry.fixed != (None, None):
+        return
+    first, _ = batching.first_rows(predictor.engine, source)
+    if geometry.maps and math.prod(geometry.size_of(first.inputs[geometry.image.name].shape)) > _LARGE_PIXELS:
+        side = slice(max(4 * geometry.stride, _CORNER))
+        corners = {name: first.inputs[name][window_of(geometry.axes, side, side)].copy() for name in geometry.alike}
+        Loop(predictor, request, skips=True).run(replace(first, inputs=first.inputs | corners), stretch := Stretch())
+        for outcome in stretch.outcomes:
+            block_of(predictor, outcome, request.fields)
 
 
 def _hash(rows: Mapping[str, Any]) -> str:

@@ -1,5 +1,6 @@
 """The words on an overlay: its legend, and its boxes' captions. Each goes where it hides least."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any, Final, NamedTuple
@@ -11,7 +12,7 @@ from onnxdrop.signature import Array
 Colour = tuple[int, ...]
 # A legend that would cover more of a picture than this is left to the file's description.
 _MOST_COVERED: Final = 1 / 4
-_MOST_KEYS: Final = 12
+_MOST_KEYS, _LEAST_HEIGHT = 12, 11
 # An object is small if a caption would hide more than this share of it.
 _SMALL: Final = 1 / 12
 
@@ -45,11 +46,11 @@ class Pen:
     """
 
     def __init__(self, image: Any) -> None:
-        from PIL import ImageDraw, ImageFont
+        from PIL import ImageDraw
 
         self._image, self.unit = image, max(round(max(image.size) / 400), 1)
-        self._height = max(round(max(image.size) / 48), 11)
-        self.draw, self._font = ImageDraw.Draw(image, "RGBA"), ImageFont.load_default(self._height)
+        self._height = max(round(max(image.size) / 48), _LEAST_HEIGHT)
+        self.draw, self._font = ImageDraw.Draw(image, "RGBA"), _font(self._height)
         self._taken = np.zeros((0, 4))
 
     def legend(self, legend: Legend, busy: Array) -> None:
@@ -86,17 +87,22 @@ class Pen:
             self.draw.text((x + width, y + line), legend.ends[1], "white", self._font, "ra")
 
     def caption(self, texts: Sequence[str], colour: Colour, box: Array, boxes: Array) -> None:
-        """The first of `texts` for which there is room at the box: over no other words, and no small one of `boxes`."""
+        """The first of `texts` for which there is room at the box: over no other words, and no small one of `boxes`.
+
+        A small box gets small letters. Only the last text may be far wider than it, since it could be another's.
+        """
+        height = round(np.clip((box[2:] - box[:2]).max() / 5, _LEAST_HEIGHT, self._height))
+        font, areas = _font(height), np.prod(boxes[:, 2:] - boxes[:, :2], 1)
         for text in texts:
-            size = np.array([self._width(text) + 2 * self.unit, round(1.25 * self._height)])
-            places = self._places_at(box, size)
-            areas = np.prod(boxes[:, 2:] - boxes[:, :2], 1)
-            small = boxes[size.prod() > _SMALL * areas]
+            size = np.array([int(font.getlength(text)) + 1 + 2 * self.unit, round(1.25 * height)])
+            if size[0] > 2 * (box[2] - box[0]) and text != texts[-1]:
+                continue
+            places, small = self._places_at(box, size), boxes[size.prod() > _SMALL * areas]
             is_free = ~_shared_areas(places, np.vstack([self._taken, small])).any(1)
             for left, top, right, bottom in places[is_free][:1].tolist():
                 self._taken = np.vstack([self._taken, [left, top, right, bottom]])
                 self.draw.rectangle((left, top, right - 1, bottom - 1), colour)
-                self.draw.text((left + self.unit, top), text, "black", self._font)
+                self.draw.text((left + self.unit, top), text, "black", font)
                 return
 
     def _places_at(self, box: Array, size: Array) -> Array:
@@ -119,6 +125,13 @@ class Pen:
 
     def _width(self, text: str) -> int:
         return int(self.draw.textlength(text, self._font)) + 1
+
+
+@functools.cache
+def _font(height: int) -> Any:
+    from PIL import ImageFont
+
+    return ImageFont.load_default(height)
 
 
 def _shared_areas(some: Array, others: Array) -> Array:

@@ -82,3 +82,10 @@ def test_a_worker_of_ray_takes_tiles_and_fields():
     assert list(found) == ["row", "logits.entropy"]
     wanted = [row["logits.entropy"] for row in onnxdrop.infer(local(), {"image": images}, **options).rows]
     np.testing.assert_array_equal(found["logits.entropy"], wanted)
+
+
+def test_an_unknown_field_is_refused_before_a_large_image_is_sampled():
+    done = []
+    with pytest.raises(OptionError, match=r"names 'entopy'.*prediction, confidence, mean"):
+        onnxdrop.infer(local(), {"image": np.ones((1, 3, 1500, 1500), "f")}, fields="entopy", progress=done.append)
+    assert not done

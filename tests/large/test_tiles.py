@@ -246,3 +246,8 @@ def test_fields_that_cannot_fit_are_refused(run, monkeypatch):
     with pytest.raises(InputError, match="Keep fewer, as with --fields"):
         run(local(), pictures(1, 200, 200), tile=64, samples=2)
     assert run(local(), pictures(1, 200, 200), tile=64, samples=2, fields="prediction,entropy")["entropy"].any()
+
+
+def test_an_array_that_is_too_large_for_the_model_is_told_of_tiles():
+    with pytest.raises(InputError, match="give --tile 32"):
+        onnxdrop.infer(local("32, 32"), {"image": pictures(1, 40, 50)})
