@@ -47,7 +47,7 @@ class Examples:
         self.ids: dict[int, str] = {}
         self.frames: dict[int, Frame] = {}
         self.largest: Batch | None = None
-        self.are_image_files, most = False, 0
+        self.are_image_files, most = bool(self.source.opened.context.images), 0
         positions, hashes, kept = [], [], dict[str, list[NDArray[Any]]]()
         for batch in self.source:
             positions.append(batch.rows)
@@ -57,7 +57,6 @@ class Examples:
             self.captions |= captions(batch)
             self.ids |= zip(batch.rows.tolist(), batch.ids or (), strict=False)
             self.frames |= zip(batch.rows.tolist(), _frames(batch, specs), strict=False)
-            self.are_image_files |= batch.origins is not None and isinstance(batch.origins[0], Frame)
             if (size := sum(values.size for values in batch.inputs.values()) // len(batch.rows)) > most:
                 self.largest, most = batch if most else None, size
         self.count = sum(map(len, positions))

@@ -22,7 +22,8 @@ from onnxdrop.tasks.common.task import OBJECTS
 SUFFIX: Final = ".coco.json"
 # COCO's own files are called 000000000042.jpg, or COCO_val2014_000000000042.jpg.
 _NUMBERED: Final = re.compile(r"(?:COCO_\w+_)?([0-9]{1,18})")
-# Beside COCO's own keys.
+# What COCO's own keys are made of, and what comes beside them.
+NEEDED: Final = ("box", "prediction", "score")
 _MORE: Final = ("box_std", "margin", "share", "mutual_information")
 
 Annotated = str | os.PathLike[str] | Mapping[str, Any]

@@ -112,7 +112,8 @@ class Collector:
         self._predictor, self._delivery, self._journal, self.notices = predictor, delivery, journal, notices
         self._skips = predictor.options.reading.on_error == "skip"
         outputs, by = ranking_outputs(predictor), _ranked_by(predictor, delivery)
-        self._fields = Fields(predictor.options.decision.fields)
+        wanted = predictor.options.decision.fields
+        self._fields = Fields(wanted and (*wanted, *coco.NEEDED) if delivery.is_coco else wanted)
         self._shortlist = Shortlist(delivery.top or delivery.first or 0, outputs, ranked=bool(delivery.top), by=by)
         lists_all = delivery.top is None and delivery.first is None and not delivery.output
         self._every_row: list[dict[str, Any]] | None = [] if lists_all else None

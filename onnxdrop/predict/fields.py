@@ -81,7 +81,7 @@ class Fields:
         known = {*_KEYS, *(field for _, field in pairs), *(f"{output}.{field}" for output, field in pairs)}
         for name in (name for name in self.wanted or () if name not in known):
             fields = ", ".join(dict.fromkeys(field for _, field in pairs))
-            raise OptionError(f"--fields names {name!r}, but the results have these fields: {fields}. Choose of them.")
+            raise OptionError(f"--fields names {name!r}, but the results have these fields: {fields}.")
 
 
 ALL_FIELDS: Final = Fields()

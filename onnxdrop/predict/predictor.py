@@ -32,14 +32,13 @@ from onnxdrop.origins import Scene
 from onnxdrop.predict.card import CARD_OPTIONS, card_settings, check_vocabulary, read_card, usable_names, within_reach
 from onnxdrop.predict.fields import ALL_FIELDS, Decoded, Fields, decoded
 from onnxdrop.predict.resolving import Asked, resolve, with_drawn_seed
-from onnxdrop.predict.tiles.cutting import tile_ids, with_tiles
-from onnxdrop.predict.tiles.maps import SampleTiles, Tiling
-from onnxdrop.predict.tiles.pyramid import sampled_tiles
+from onnxdrop.predict.tiles.lists import listed_in_tiles
+from onnxdrop.predict.tiles.maps import Tiling
 from onnxdrop.progress import Progress, no_progress
 from onnxdrop.runtime.providers import EXACT
 from onnxdrop.schema import EITHER
 from onnxdrop.signature import Array, InputSpec
-from onnxdrop.tasks.common.estimate import Estimate, named_outputs, size_of, take_estimate
+from onnxdrop.tasks.common.estimate import named_outputs, size_of, take_estimate
 from onnxdrop.tasks.common.findings import RowList
 from onnxdrop.tasks.common.task import OWN_OPTIONS, PIXELS, Task
 
@@ -341,14 +340,18 @@ class Predictor:
             raise OptionError("--tile joins the tiles' statistics, and keeps no samples. Leave one of the options out.")
         (row_id,) = self.row_ids(batch.inputs, 1, batch.rows if request.numbered else None, batch.scenes[0]).tolist()
         row_id, unwanted = 0 if self.options.sampling.shared_masks else row_id, self._idle_spreads(request.fields)
-        sample = partial(self.engine.estimate, whole_task=self.whole_task, unwanted=unwanted)
+
+        def sample(feeds: Feeds, ids: Array) -> Estimates:
+            if request.estimator:
+                return request.estimator(feeds, ids, False)
+            return self.engine.estimate(feeds, ids, self.whole_task, unwanted=unwanted)
+
         if (task := self.whole_task) and task.listing:
-            estimates = {task.listing: self._listed_in_tiles(task, batch, sample, row_id, progress)}
+            estimates = listed_in_tiles(self.engine, batch, task, sample, row_id, progress)
             if not request.lists:
                 return Outcome(batch, estimates)
-            return Outcome(
-                batch, lists=task.answer(replace(batch, inputs={}), (), lambda *_: self.calibrated(estimates))
-            )
+            lists = task.answer(replace(batch, inputs={}), (), lambda *_: self.calibrated(estimates))
+            return Outcome(batch, lists=lists)
         if (record := self.calibration) and record.over != PIXELS:
             raise OptionError("the calibration is for whole rows, and not for their pixels. Leave out --tile.")
         tiling, start = Tiling(self.engine, batch, self.output_covers), time.perf_counter()
@@ -359,15 +362,6 @@ class Predictor:
         estimates, middle = tiling.estimates(sample, row_id, progress), time.perf_counter()
         plain = tiling.plain() if request.plain_too else {}
         return Outcome(batch, estimates, plain=plain, seconds=(middle - start, time.perf_counter() - middle))
-
-    def _listed_in_tiles(
-        self, task: Task, batch: Batch, sample: SampleTiles, row_id: int, progress: Progress
-    ) -> Estimate:
-        def of_tile(tile: Array, number: int) -> Estimate:
-            return sample(with_tiles(self.engine, batch, [tile]).inputs, tile_ids(row_id, [number]))[str(task.listing)]
-
-        assert batch.scenes is not None
-        return task.joined(list(sampled_tiles(batch.scenes[0], of_tile, progress)), batch.scenes[0].size)
 
     def _settings(self) -> Settings:
         sampling, runtime = self.options.sampling, self.options.runtime

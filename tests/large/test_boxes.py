@@ -1,5 +1,7 @@
 """A detector in tiles."""
 
+import json
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -8,9 +10,9 @@ from scipy import ndimage
 
 import onnxdrop
 from onnxdrop.origins import Scene
-from onnxdrop.predict.tiles.pyramid import sampled_tiles
-from onnxdrop.progress import no_progress
+from onnxdrop.predict.tiles.pyramid import tile_count, tiles_of
 from onnxdrop.tasks.boxes import Boxes
+from onnxdrop.tasks.common.task import TilePart
 from onnxdrop.tasks.detection.matching import Detected, gather, overlaps
 from tests.calibration.examples import build
 
@@ -20,7 +22,7 @@ TILE = 64
 def joined(image, least_side=0, missing=0):
     """With a detector that boxes each blob that it sees, however little of it, and may stop short of a tile's edge."""
 
-    def sample(tile, _):
+    def sample(tile):
         blobs = ndimage.find_objects(ndimage.label(tile > 0.5)[0])
         boxes = np.float64([[x.start, y.start, x.stop, y.stop] for y, x in blobs]).reshape(-1, 4)
         boxes = boxes[(boxes[:, 2:] - boxes[:, :2]).min(1) >= least_side].clip(missing, TILE - missing)
@@ -28,7 +30,9 @@ def joined(image, least_side=0, missing=0):
         return Boxes()._detections({name: values[None] for name, values in fields.items()}, np.array([2]))
 
     scene = Scene(image.shape, (TILE, TILE), (True, True), (-2, -1), lambda: lambda a, b, c, d: image[a:c, b:d])
-    return Boxes().joined(list(sampled_tiles(scene, sample, no_progress)), image.shape).mean[0]
+    parts = [TilePart(sample(tile), *place) for tile, place in tiles_of(scene)]
+    assert len(parts) == tile_count(scene)
+    return Boxes().joined(parts, image.shape).mean[0]
 
 
 def painted(size, boxes):
@@ -99,3 +103,19 @@ def test_a_detector_of_a_fixed_size_finds_small_and_large_objects(size):
 def test_an_empty_image_has_no_objects():
     image = np.zeros((1, 3, 100, 100), np.float32)
     assert onnxdrop.infer(AROUND, {"image": image}, task="boxes", box_format="xyxy", tile=TILE).rows[0]["objects"] == []
+
+
+def test_a_detector_is_calibrated_in_tiles_and_writes_cocos_results(tmp_path):
+    random = np.random.default_rng(0)
+    corners = random.integers(0, 60, (31, 3, 2))
+    boxes = np.concatenate([corners, corners + random.integers(12, 40, (31, 3, 2))], -1)
+    images = np.stack([[painted((100, 100), [box]) for box in each] for each in boxes])
+    labels = [np.column_stack([each + random.normal(0, 0.5, (3, 4)), range(3)]) for each in boxes[:30]]
+    options = {"task": "boxes", "box_format": "xyxy", "samples": 2, "tile": TILE, "coverage": 0.8}
+    calibration = onnxdrop.calibrate(AROUND, {"image": images[:30]}, labels, **options)
+    output = tmp_path / "r.coco.json"
+    onnxdrop.infer(AROUND, {"image": images[30:]}, calibration=calibration, fields="margin", output=output)
+    found = sorted(json.loads(output.read_text()), key=lambda each: each["category_id"])
+    assert [list(each) for each in found] == [["image_id", "category_id", "bbox", "score", "margin"]] * 3
+    np.testing.assert_allclose([each["bbox"][:2] for each in found], corners[30], atol=2)
+    assert all(0 < min(each["margin"]) < 6 for each in found)

@@ -1,7 +1,7 @@
 """A large image's tiles, as rows for the model."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Final
 
 import numpy as np
@@ -10,7 +10,7 @@ from onnxdrop.batch import Batch
 from onnxdrop.cells import listing
 from onnxdrop.data.image_input import DESCRIBING, PIXEL_MASK, description
 from onnxdrop.data.source import spread_ranks
-from onnxdrop.engine.engine import Engine
+from onnxdrop.engine.engine import Engine, Estimates, Feeds
 from onnxdrop.engine.plan import TILE_UNIT
 from onnxdrop.errors import OptionError
 from onnxdrop.graph.geometry import Geometry
@@ -22,6 +22,10 @@ from onnxdrop.signature import Array, take_rows
 # A survey takes tiles of so many pixels in all, each the busiest of a few, and at most a share of an image's.
 _SURVEYED_PIXELS, _CANDIDATES, _SURVEYED_SHARE = 1 << 19, 8, 1 / 8
 _FOR_WHAT: Final = "--tile is for a model that takes an image, and gives masks, maps of values or boxes"
+
+
+# Gives the estimates of some tiles, from their inputs and their ids.
+SampleTiles = Callable[[Feeds, Array], Estimates]
 
 
 def geometry_of(engine: Engine) -> Geometry:

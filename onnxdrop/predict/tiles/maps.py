@@ -18,7 +18,7 @@ from onnxdrop.errors import InputError
 from onnxdrop.graph.geometry import Map, Size
 from onnxdrop.origins import Scene, frame_of, window_of
 from onnxdrop.predict.fields import Decoded, Fields
-from onnxdrop.predict.tiles.cutting import geometry_of, not_for_tiles, tile_ids, with_tiles
+from onnxdrop.predict.tiles.cutting import SampleTiles, geometry_of, not_for_tiles, tile_ids, with_tiles
 from onnxdrop.predict.tiles.grid import starts_along
 from onnxdrop.predict.tiles.joining import Blender, Cells, blend
 from onnxdrop.progress import Progress
@@ -34,9 +34,6 @@ _LEAST_OVERLAP, _MOST_OVERLAP = 1 / 8, 1 / 2
 _LEAST_REACHES, _MOST_WIDENED = 8, 512
 # Small tiles run together, up to so many pixels.
 _BATCH_PIXELS: Final = 1 << 16
-
-# Gives the estimates of some tiles, from their inputs and their ids.
-SampleTiles = Callable[[Feeds, Array], Estimates]
 
 
 class Tiling:

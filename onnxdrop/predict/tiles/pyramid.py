@@ -4,7 +4,7 @@ The image is also run at half its size, and so on until it fits one tile. So an 
 """
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Final
 
@@ -12,10 +12,7 @@ import numpy as np
 
 from onnxdrop.origins import ReadWindow, Scene, window_of
 from onnxdrop.predict.tiles.grid import starts_along
-from onnxdrop.progress import Progress
 from onnxdrop.signature import Array, is_float
-from onnxdrop.tasks.common.estimate import Estimate
-from onnxdrop.tasks.common.task import TilePart
 
 # The share of their side by which tiles overlap.
 _OVERLAP: Final = 1 / 4
@@ -28,22 +25,24 @@ def levels(scene: Scene) -> Iterator[Scene]:
         yield (scene := _halved(scene))
 
 
-def sampled_tiles(scene: Scene, sample: Callable[[Array, int], Estimate], progress: Progress) -> Iterator[TilePart]:
-    """`sample` takes a tile and its number."""
-    (height, width), numbers, size = scene.size, itertools.count(), scene.size
-    total = len(corners := _corners(size, scene.tile))
-    while len(corners) > 1:
-        size = -(-size[0] // 2), -(-size[1] // 2)
-        total += len(corners := _corners(size, scene.tile))
+def tile_count(scene: Scene) -> int:
+    """At all levels."""
+    size, total = scene.size, 1
+    while (count := len(_corners(size, scene.tile))) > 1:
+        size, total = (-(-size[0] // 2), -(-size[1] // 2)), total + count
+    return total
+
+
+def tiles_of(scene: Scene) -> Iterator[tuple[Array, tuple[tuple[int, int, int, int], int, float]]]:
+    """Each with its `window`, `shrink` and `smallest`, as a TilePart has them."""
+    height, width = scene.size
     for halvings, level in enumerate(levels(scene)):
         shrink, read = 2**halvings, level.open()
         # The level before holds an object whole if it is no longer than its overlap, which is twice this.
         smallest = _OVERLAP * min(scene.tile) * shrink / 4 if halvings else 0
         for top, left in _corners(level.size, level.tile):
             right, bottom = min((left + level.tile[1]) * shrink, width), min((top + level.tile[0]) * shrink, height)
-            estimate = sample(level.tile_at(read, top, left), next(numbers))
-            yield TilePart(estimate, (left * shrink, top * shrink, right, bottom), shrink, smallest)
-            progress(1 / total)
+            yield level.tile_at(read, top, left), ((left * shrink, top * shrink, right, bottom), shrink, smallest)
 
 
 def _corners(size: tuple[int, int], tile: tuple[int, int]) -> list[tuple[int, int]]:

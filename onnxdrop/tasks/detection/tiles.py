@@ -39,7 +39,7 @@ def joined(parts: Sequence[TilePart], size: tuple[int, int], least: float) -> Ob
     objects |= {"class": objects["probs"].argmax(1), "is_clear": objects["score"] >= least}
     objects = _taken(objects, ~_are_explained(objects))
     objects = _put_together(objects)
-    objects = _taken(objects, ~objects["is_cut"].any(1))
+    objects = _taken(objects, ~_are_pieces(objects))
     # Within a scale, the score does not choose: the best of several noisy scores is too high.
     room = (objects["window"] - objects["mean"]) * _OUTWARDS
     objects = _without_doubles(objects, room.min(1), across_scales=False)
@@ -64,9 +64,13 @@ def _placed(part: TilePart, number: int, size: tuple[int, int]) -> Objects:
     return _taken(objects, (sides.min(1) > 0) & (sides.max(1) >= part.smallest))
 
 
+def _are_pieces(objects: Objects) -> Array:
+    return np.asarray(objects["is_cut"].any(1))
+
+
 def _are_explained(objects: Objects) -> Array:
     """Which boxes show a part of an object that another tile sees whole, whether or not they reach an edge."""
-    boxes, is_piece = objects["mean"], objects["is_cut"].any(1)
+    boxes, is_piece = objects["mean"], _are_pieces(objects)
     one, other = _touching(objects)
     visible = _within(boxes[other], objects["window"][one])
     is_alike = _are_alike(objects, one, other, boxes[one], visible) & (areas(visible) < _ALL * areas(boxes[other]))
@@ -78,7 +82,7 @@ def _are_explained(objects: Objects) -> Array:
 
 def _put_together(objects: Objects) -> Objects:
     """Pieces that agree where their tiles overlap become one box. Each side is that of the outermost."""
-    boxes, windows, is_piece = objects["mean"], objects["window"], objects["is_cut"].any(1)
+    boxes, windows, is_piece = objects["mean"], objects["window"], _are_pieces(objects)
     one, other = _touching(objects)
     shared = _within(windows[one], windows[other])
     agree = _are_alike(objects, one, other, _within(boxes[one], shared), _within(boxes[other], shared))
