@@ -9,7 +9,7 @@ from onnxdrop.calibration import search
 from onnxdrop.calibration.observing import observe
 from onnxdrop.calibration.problem import STATISTICS, Problem
 from onnxdrop.calibration.search import Placement
-from onnxdrop.card import config_of
+from onnxdrop.card import training_config
 from onnxdrop.fits.fit import Ints
 from onnxdrop.fits.stored import Trial
 from onnxdrop.notices import Notices
@@ -113,7 +113,7 @@ def _open_choices(
     may_skip: bool,
     notices: Notices,
 ) -> _Open:
-    own, config = has_dropout(model), config_of(model)
+    own, config = has_dropout(model), training_config(model)
     if sites is None and not own:
         shares = survey_sites(model.proto, own, config).shares
         within, over = (

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, Protocol, runtime_checkable
 
 from onnxdrop import model_io
-from onnxdrop.card import config_of, stated_card
+from onnxdrop.card import stated_card, training_config
 from onnxdrop.engine.outputs import declared_outputs
 from onnxdrop.errors import ModelError, OptionError
 from onnxdrop.fits import stored
@@ -175,7 +175,7 @@ def _is_same_dropout(model: model_io.Model, asked: Asked, fixed: Mapping[str, An
         return True
     if fixed.get("one_pass"):
         return False
-    own, config = has_dropout(model), config_of(model)
+    own, config = has_dropout(model), training_config(model)
     try:
         wanted, made = (choose_sites(model.proto, each["sites"], each["rate"], own, config) for each in (given, fixed))
     except ModelError:
