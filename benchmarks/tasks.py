@@ -1,6 +1,6 @@
 """What decoding adds to sampling, how the ways to pick rows compare, and the memory of a long pool.
 
-python -m benchmarks.tasks [decoding] [loop] [pool]
+python -m benchmarks.tasks [decoding] [loop] [pool] [--tasks TASK ...]
 
 It needs the environment of `make test-real`.
 """
@@ -9,7 +9,7 @@ import argparse
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from unittest import mock
 
@@ -24,7 +24,7 @@ from benchmarks.streaming import MODELS, SIZES, write_rows
 from benchmarks.timing import print_table, run_measured
 from onnxdrop.data import Batch, ReadOptions
 from onnxdrop.engine.engine import Engine
-from onnxdrop.engine.executor import Executor
+from onnxdrop.engine.sampling import Run
 from onnxdrop.options.keywords import spread
 from onnxdrop.predict.acquisition import METHODS
 from onnxdrop.predict.batching import cut
@@ -37,7 +37,7 @@ SENTENCE = "Mary Shelley began Frankenstein in Geneva in 1816, where Lord Byron 
 FIRST, STEP, ROUNDS, COPIES = 20, 20, 7, 5
 
 
-def decoding() -> Iterator[tuple[object, ...]]:
+def decoding(tasks: Collection[str]) -> Iterator[tuple[object, ...]]:
     """Sampling is the time inside the engine's sessions. All else counts as decoding, the reading of texts too."""
     photo = cbook.get_sample_data("grace_hopper.jpg", asfileobj=False)
     tagged = {"text": [SENTENCE * (1 + at % 3) for at in range(6)]}
@@ -47,9 +47,9 @@ def decoding() -> Iterator[tuple[object, ...]]:
         ("entities", "BERT", real_models.ner(), tagged, ReadOptions(tokenizer=real_models.NER)),
         ("answers", "DistilBERT", real_models.squad(), asked, ReadOptions(tokenizer=real_models.SQUAD)),
         ("boxes", "DETR", real_models.detr(), [photo], detr),
-        ("boxes", "YOLOv8n", gallery.fetch("320n.onnx"), [photo] * 8, ReadOptions(image_size=(320, 320))),
+        ("boxes", "YOLOv8n", gallery.fetch("320n.onnx"), [photo] * 8, ReadOptions()),
     )
-    for task, name, model, inputs, options in jobs:
+    for task, name, model, inputs, options in (job for job in jobs if job[0] in tasks):
         for sites in ("auto", "head")[: 1 if name == "YOLOv8n" else 2]:
             predictor = Predictor(model, {"task": task, "sites": sites, **spread(options)})
             source = predictor.open(inputs)
@@ -62,7 +62,7 @@ def decoding() -> Iterator[tuple[object, ...]]:
 
 
 def _timed(loop: Loop, task: str, batches: Iterable[Batch]) -> tuple[float, float]:
-    """Seconds of sampling, and of all else. A detector's samples are decoded as they are drawn."""
+    """Seconds of sampling, and of all else. A detector's suppression is part of the rest."""
     spent = 0.0
 
     def clocked(function: Callable[..., object]) -> Callable[..., object]:
@@ -75,7 +75,7 @@ def _timed(loop: Loop, task: str, batches: Iterable[Batch]) -> tuple[float, floa
 
         return run
 
-    owner, names = (Executor, ("share", "draw")) if task == "boxes" else (Engine, ("estimate",))
+    owner, names = (Run, ("estimates",)) if task == "boxes" else (Engine, ("estimate",))
     with mock.patch.multiple(owner, **{name: clocked(getattr(owner, name)) for name in names}):
         start = time.perf_counter()
         for batch in batches:
@@ -153,11 +153,12 @@ def pool(folder: Path) -> Iterator[tuple[object, ...]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["decoding", "loop", "pool"])
+    parser.add_argument("--tasks", nargs="*", default=["entities", "answers", "boxes"], help="those of decoding")
     parser.add_argument("--seeds", type=int, default=10)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         if "decoding" in arguments.parts:
-            print_table(("Task", "Model", "Sites", "Sampling, s", "Decoding, ms", "Share"), decoding())
+            print_table(("Task", "Model", "Sites", "Sampling, s", "Decoding, ms", "Share"), decoding(arguments.tasks))
         if "loop" in arguments.parts:
             header = ("Method", "Last accuracy", "Lead over random", "With near copies", "Lead over random")
             print_table(header, loop(arguments.seeds))

@@ -78,13 +78,13 @@ def infer(case: Case) -> Calls:
 
 
 def export(case: Case) -> Calls | None:
-    """Of entities, an export gives the tokens' statistics. Answers and boxes have none."""
-    if case.task in LISTS[1:]:
+    """Of entities, an export gives the tokens' statistics. Answers have none."""
+    if case.task == "answers":
         return None
     onnxdrop.mc_export(case.job.model, **case.sampling).save(path := case.folder / "export.onnx")
     session, peer = onnxdrop.InferenceSession(path), ByHand(*case.peer)
     feeds = peer.encode(case.columns["text"])[1] if case.job.tokenizer else case.columns
-    return lambda: session.run(None, feeds), lambda: peer.statistics(feeds)
+    return lambda: session.run(None, feeds), lambda: peer(feeds) if case.task == "boxes" else peer.statistics(feeds)
 
 
 class _Actor(ByHand):

@@ -125,21 +125,22 @@ def _surprise(probs: np.ndarray) -> np.ndarray:
 
 
 def _objects(samples: np.ndarray) -> list[dict[str, Any]]:
-    """From YOLOv8's [samples, 4 + classes, candidates]: the boxes of all samples, grouped around the best ones."""
-    scores = samples[:, 4:].max(1)
-    sample, candidate = np.nonzero(scores > 0.25)
-    order = np.argsort(-scores[sample, candidate])
-    sample, found = sample[order], samples[sample[order], :, candidate[order]]
-    boxes = np.hstack([found[:, :2] - found[:, 2:4] / 2, found[:, :2] + found[:, 2:4] / 2])
-    areas, left, objects = found[:, 2] * found[:, 3], np.ones(len(found), bool), []
+    """From YOLOv8's [samples, 4 + classes, candidates]: the best candidates by their mean scores, suppressed once."""
+    means = samples[:, 4:].mean(0)
+    (likely,) = (means.max(0) > 0.25).nonzero()
+    found = samples[:, :, likely[np.argsort(-means[:, likely].max(0))]].swapaxes(1, 2)
+    drawn = np.concatenate([found[..., :2] - found[..., 2:4] / 2, found[..., :2] + found[..., 2:4] / 2], 2)
+    boxes, labels = drawn.mean(0), found[..., 4:].mean(0).argmax(1)
+    areas, left, objects = (boxes[:, 2:] - boxes[:, :2]).prod(1), np.ones(len(boxes), bool), []
     while left.any():
         best = left.argmax()
         shared = (np.minimum(boxes[:, 2:], boxes[best, 2:]) - np.maximum(boxes[:, :2], boxes[best, :2])).clip(0).prod(1)
-        group = np.flatnonzero(left & (shared / (areas + areas[best] - shared) > 0.5))
-        left[group] = False
-        group = group[np.unique(sample[group], return_index=True)[1]]
-        fields = {"box": boxes[group].mean(0), "box_std": boxes[group].std(0), "probs": found[group, 4:].mean(0)}
-        objects.append({name: values.tolist() for name, values in fields.items()} | {"presence": len(group) / SAMPLES})
+        left &= (labels != labels[best]) | (shared / (areas + areas[best] - shared) <= 0.7)
+        own = found[:, best, 4 + labels[best]]
+        doubts = [_surprise(each) + _surprise(1 - each) for each in (own.mean(), own)]
+        fields = {"box": boxes[best], "box_std": drawn[:, best].std(0), "probs": found[:, best, 4:].mean(0)}
+        fields |= {"share": (own > 0.25).mean(), "mutual_information": doubts[0] - doubts[1].mean()}
+        objects.append({name: values.tolist() for name, values in fields.items()})
     return objects
 
 

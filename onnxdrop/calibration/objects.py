@@ -34,7 +34,7 @@ def read_annotations(predictor: Predictor, examples: Examples, labels: Any) -> A
     assert predictor.whole_task is not None
     names, rows = predictor.card.class_names, range(examples.count)
     classes = predictor.calibration.columns if predictor.calibration else predictor.whole_task.scoring().classes
-    paths = [examples.ids[row] for row in rows] if examples.are_image_files else None
+    paths = list(map(os.fspath, examples.source.opened.context.images)) or None
     sizes = [examples.frames[row].size for row in rows]
     if isinstance(labels, str | os.PathLike) and os.path.isdir(labels):
         has_poses = bool(predictor.card.detector and predictor.card.detector.has_poses)

@@ -12,13 +12,12 @@ from onnx import TensorProto, helper
 from onnxdrop import model_io, schema
 from onnxdrop.engine.inputs import declared_inputs
 from onnxdrop.engine.outputs import sorted_outputs
-from onnxdrop.engine.sessions import Sessions
 from onnxdrop.engine.settings import Settings
-from onnxdrop.errors import ModelError
 from onnxdrop.graph import flow
 from onnxdrop.notices import Notices
 from onnxdrop.origins import implied_sizes, size_of_image, spatial_axes
-from onnxdrop.runtime.providers import Device
+from onnxdrop.runtime.made_up import defaults
+from onnxdrop.runtime.unoptimised import unoptimised_session
 from onnxdrop.signature import Array, InputSpec, is_float, made_up
 from onnxdrop.tasks.common.task import OWN_OPTIONS, Study, Task, Tried
 
@@ -45,7 +44,7 @@ def study(
 
     def trial(image: InputSpec) -> Tried | None:
         if (key := tuple(outputs)) not in trials:
-            trials[key] = _try(model, specs, image, outputs, settings.threads)
+            trials[key] = _try(model, specs, image, outputs)
         return trials[key]
 
     found = Study(
@@ -80,24 +79,21 @@ def with_sampled(model: model_io.Model, task: Task | None) -> tuple[model_io.Mod
     return model, sampled
 
 
-def _try(
-    model: model_io.Model, specs: Sequence[InputSpec], image: InputSpec, outputs: Sequence[str], threads: int | None
-) -> Tried | None:
+def _try(model: model_io.Model, specs: Sequence[InputSpec], image: InputSpec, outputs: Sequence[str]) -> Tried | None:
     """One plain pass on an image of noise. None if the model does not run on one."""
-    needed = [spec for spec in specs if not spec.optional or spec is image]
-    sessions = Sessions(model, Device("cpu"), threads)
-    inputs = sessions.opened(dict.fromkeys((*(spec.name for spec in needed), schema.KEYS, schema.ACTIVE)))
-    session = sessions.load(model.proto.graph.node, list(inputs.values()), outputs)
+    others = [spec for spec in specs if spec.name not in (image.name, *defaults(model.proto))]
     image = image if image.shape else replace(image, shape=(None,) * 4)
     for size in _SIZES:
         pixels = _noise(image, size)
         given = size_of_image(pixels)
         rows = len(pixels) if pixels.ndim == 4 else 1
-        feeds = {spec.name: _beside(spec, given, rows) for spec in needed if spec.name != image.name}
+        feeds = {spec.name: _beside(spec, given, rows) for spec in others}
         feeds |= {image.name: pixels, schema.KEYS: np.zeros((1, 4), np.int64), schema.ACTIVE: np.array(False)}
-        with contextlib.suppress(ModelError):
-            values = session.run(feeds)
-            return given, {name: each[:1] if each.shape[:1] == (rows,) else each for name, each in values.items()}
+        # onnxruntime's errors have no base class of their own. For one pass, its optimiser costs more than it saves.
+        with contextlib.suppress(Exception):
+            values = unoptimised_session(*model.for_runtime(), custom=True).run(outputs, feeds)
+            firsts = (each[:1] if each.shape[:1] == (rows,) else each for each in values)
+            return given, dict(zip(outputs, firsts, strict=True))
     return None
 
 

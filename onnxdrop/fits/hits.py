@@ -21,7 +21,7 @@ def match(boxes: Array, classes: Array, scores: Array, truth: TrueObjects, level
     The surest goes first, and takes the free object that it overlaps most. So a detection's partner does not depend
     on weaker ones, and leaving those out changes no other.
     """
-    found = np.full((len(levels), len(boxes)), WRONG)
+    found = np.full((len(levels), len(boxes)), WRONG, np.int32)
     shared, own = intersections(boxes[:, None], truth.boxes), areas(boxes)[:, None]
     # Of a crowd, only how much of the detection lies in it counts.
     union = np.where(truth.is_crowd, own, own + areas(truth.boxes) - shared)

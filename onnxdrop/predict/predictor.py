@@ -40,7 +40,7 @@ from onnxdrop.schema import EITHER
 from onnxdrop.signature import Array, InputSpec
 from onnxdrop.tasks.common.estimate import named_outputs, size_of, take_estimate
 from onnxdrop.tasks.common.findings import RowList
-from onnxdrop.tasks.common.task import OWN_OPTIONS, PIXELS, Task
+from onnxdrop.tasks.common.task import PIXELS, Task
 
 
 @dataclass(frozen=True)
@@ -375,5 +375,4 @@ class Predictor:
         )
 
     def _configured(self, task: Task | None) -> Task | None:
-        given = {name: value for name in OWN_OPTIONS if (value := getattr(self.options.sampling, name)) is not None}
-        return task and task.configured(self.card.class_names, given, self._notices)
+        return task and task.configured(self.card.class_names, self._notices)

@@ -100,6 +100,7 @@ class Boxes(Task):
         hints = Hints(
             suppresses=_suppresses(study.nodes),
             is_list=facts.is_list,
+            has_boxes=facts.family is not None,
             box_format=task.box_format or (CENTRES if keeps_centres(study.nodes, study.outputs) else facts.box_format),
             min_score=task.min_score,
             classes=study.classes,
@@ -242,7 +243,8 @@ class Boxes(Task):
         # The surveyed images may have been empty.
         if (geometry := self.geometry or lists.geometry_of(((lines, size) for lines in read), self.hints)) is None:
             return [Detected(np.zeros((0, 4)), lines.scores[:0]) for lines in read]
-        lists.check_geometry(read, size, geometry)
+        if not (self.hints.has_boxes and self.hints.box_format):
+            lists.check_geometry(read, size, geometry)
         if not self.is_stated:
             notices.add(
                 "detector",

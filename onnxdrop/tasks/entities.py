@@ -4,7 +4,7 @@ import itertools
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
-from typing import Any, Final, Self
+from typing import Final, Self
 
 import numpy as np
 
@@ -39,14 +39,14 @@ class Entities(Classification):
             raise misfit(cls.name, _EXPECTED, outputs)
         return fitting
 
-    def configured(self, class_names: Sequence[str] | None, options: Mapping[str, Any], notices: Notices) -> Self:
+    def configured(self, class_names: Sequence[str] | None, notices: Notices) -> Self:
         if class_names and OUTSIDE not in class_names:
             notices.add(
                 "no-outside-label",
                 f"no label is called {OUTSIDE}, so every word is part of an entity. The labels are "
                 f"{listing(class_names, 3)}; --class-names gives others.",
             )
-        return super().configured(class_names, options, notices)
+        return super().configured(class_names, notices)
 
     def answer(self, batch: Batch, specs: Sequence[InputSpec], sample: Sample) -> list[RowList]:
         if not self.class_names:

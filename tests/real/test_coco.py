@@ -131,6 +131,16 @@ def test_the_ids_of_results_without_annotations(job, tmp_path):
         onnxdrop.infer(model, images, labels=labels)
 
 
+def test_numbers_and_accents_as_other_tools_spell_them():
+    document = {
+        "images": [{"id": 4.0, "file_name": "e\u0301.png", "width": "9", "height": 9.0}],
+        "categories": [{"id": 2.0, "name": "cafe\u0301"}],
+        "annotations": [{"image_id": 4.0, "category_id": "2", "bbox": ["1.5", 1, 2, 3], "iscrowd": False}],
+    }
+    found = Coco(document).annotations(["photos/\xe9.png"], [(9, 9)], ["tea", "caf\xe9"], 2)
+    assert (found.images[0].boxes.tolist(), found.category_ids) == ([[1.5, 1, 3.5, 4]], (None, 2))
+
+
 def test_cocos_own_classes_get_its_ids():
     names = [{0: "person", 11: "stop sign", 41: "cup", 79: "toothbrush"}.get(at, "other") for at in range(80)]
     assert [usual_category_ids(names)[at] for at in (0, 11, 41, 79)] == [1, 13, 47, 90]

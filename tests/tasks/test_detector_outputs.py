@@ -143,7 +143,7 @@ def test_a_format_is_found_or_asked_for_and_never_mistaken(seed, count, is_centr
     corners = scattered(count, seed)
     boxes = (centres(corners) if is_centred else corners) / (SIDES if is_relative else 1)
     try:
-        geometry = find_geometry("y", boxes, SIDES[:2], None, None)
+        geometry = find_geometry("y", boxes, SIDES[:2], Hints(), None)
     except ModelError as error:
         assert "Give --box-format" in str(error)  # noqa: PT017
         assert count < 10
@@ -217,6 +217,15 @@ def test_a_model_that_says_that_it_detects_needs_no_task_and_draws_no_notice(tas
     np.testing.assert_allclose([each["box"] for each in found.rows[0]["objects"]], OBJECTS, atol=1e-4)
     assert [each["label"] for each in found.rows[0]["objects"]] == ["c", "a", "b"]
     assert {each.code for each in found.notices} <= {"sites", "no-spread"}
+
+
+@pytest.mark.parametrize("is_end_to_end", [False, True])
+def test_a_known_detectors_faint_boxes_may_be_nonsense(is_end_to_end):
+    boxes = np.random.default_rng(0).normal(20, 30, (126, 4))
+    boxes[:3], scores = OBJECTS if is_end_to_end else centres(OBJECTS), np.r_[SCORES, [0.01] * 123]
+    table = np.c_[boxes, scores, 0 * scores] if is_end_to_end else np.c_[boxes, np.outer(scores, [1, 0, 0])].T
+    found = read({"y": np.float32([table])}, metadata=NAMED | {"task": "detect", "end2end": str(is_end_to_end)})
+    np.testing.assert_allclose(found.boxes, OBJECTS, atol=1e-4)
 
 
 def test_a_list_with_masks_needs_no_metadata():

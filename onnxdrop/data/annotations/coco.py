@@ -1,6 +1,7 @@
 """COCO's annotations, and the ids that they give images and categories."""
 
 import os
+import unicodedata
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -54,7 +55,7 @@ class Coco:
         self.where = "the annotations" if isinstance(given, Mapping) else os.fspath(given)
         loaded = given if isinstance(given, Mapping) else load_json(open_text(Path(given), Context(ReadOptions())))
         try:
-            self._document = document = msgspec.convert(loaded, _Document)
+            self._document = document = msgspec.convert(loaded, _Document, strict=False)
         except msgspec.ValidationError as error:
             raise InputError(
                 f"{self.where} holds no COCO annotations: {error}. They are an object with images, categories and "
@@ -168,4 +169,4 @@ def usual_category_ids(names: Sequence[str] | None) -> tuple[int, ...] | None:
 
 
 def _plain(name: str) -> str:
-    return " ".join(name.casefold().replace("_", " ").split())
+    return " ".join(unicodedata.normalize("NFC", name).casefold().replace("_", " ").split())

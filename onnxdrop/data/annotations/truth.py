@@ -1,5 +1,6 @@
 """What every form of annotations is read as."""
 
+import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -72,5 +73,5 @@ def check_distinct(places: Sequence[int | None], paths: Sequence[str], where: st
 
 
 def _parts(path: str) -> tuple[str, ...]:
-    """From the name upwards."""
-    return PurePosixPath(path.strip().replace("\\", "/")).parts[::-1]
+    """From the name upwards. macOS spells a letter's accent apart."""
+    return PurePosixPath(unicodedata.normalize("NFC", path).strip().replace("\\", "/")).parts[::-1]

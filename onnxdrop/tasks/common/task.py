@@ -152,9 +152,9 @@ class Task:
         """A task of the whole model, with what the graph says about its outputs."""
         return cls()
 
-    def configured(self, class_names: Sequence[str] | None, options: Mapping[str, Any], notices: Notices) -> Self:
-        """A task of the whole model, with its names and those of OWN_OPTIONS that were given."""
-        return replace(self, class_names=class_names, **options)
+    def configured(self, class_names: Sequence[str] | None, notices: Notices) -> Self:
+        """A task of the whole model, with the names of its classes."""
+        return replace(self, class_names=class_names)
 
     def decided(self, plain_passes: Iterable[Passes]) -> Self:
         """For a task that is not reduced: with what only the data can tell."""

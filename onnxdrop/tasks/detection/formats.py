@@ -7,7 +7,7 @@ import numpy as np
 
 from onnxdrop.errors import ModelError
 from onnxdrop.signature import Array
-from onnxdrop.tasks.detection.hints import Size
+from onnxdrop.tasks.detection.hints import Hints, Size
 
 CORNERS, SWAPPED, CENTRES = BOX_FORMATS = ("xyxy", "yxyx", "cxcywh")
 TO_CORNERS: Final[dict[str, Array]] = {
@@ -40,7 +40,7 @@ class Geometry(NamedTuple):
         return f"{self.box_format} in {'shares of the image' if self.is_relative else 'pixels'}"
 
 
-def find_geometry(name: str, boxes: Array, sides: Array, given: str | None, usual: str | None) -> Geometry | None:
+def find_geometry(name: str, boxes: Array, sides: Array, hints: Hints, usual: str | None) -> Geometry | None:
     """The one reading that these boxes allow. None if they are only padding.
 
     Args:
@@ -55,10 +55,12 @@ def find_geometry(name: str, boxes: Array, sides: Array, given: str | None, usua
     reach = np.abs(boxes).max(axis=1)
     is_relative = bool(np.median(reach) <= _RELATIVE and reach.max() <= max(_RELATIVE, sides.min() / 8))
     shares = boxes if is_relative else boxes / np.tile(sides, 2)
-    if given:
-        if sound_share(shares @ TO_CORNERS[given]) < _MOST:
+    if given := hints.box_format:
+        if not hints.has_boxes and sound_share(shares @ TO_CORNERS[given]) < _MOST:
             raise _no_boxes(name, f"as {given}, most would end before they start")
         return Geometry(given, is_relative)
+    if hints.has_boxes and usual == CENTRES and sound_share(shares) < _NEARLY_ALL:
+        return Geometry(CENTRES, is_relative)
     box_format = _format(name, shares, usual)
     return Geometry(SWAPPED if box_format == CORNERS and _TENSORFLOW.search(name) else box_format, is_relative)
 

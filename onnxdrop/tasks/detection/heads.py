@@ -97,7 +97,7 @@ def _cells(size: Size, strides: tuple[int, ...]) -> int:
 
 
 def _geometry(name: str, boxes: Array, size: Size, hints: Hints, usual: str | None) -> Geometry:
-    found = find_geometry(repr(name), boxes, np.array(size[::-1]), hints.box_format, usual)
+    found = find_geometry(repr(name), boxes, np.array(size[::-1]), hints, usual)
     if found is None and not (hints.box_format or usual):
         raise ModelError(f"{name!r} holds no box for a made-up image, so nothing tells its format. Give --box-format.")
     return found or Geometry(str(hints.box_format or usual), is_relative=False)

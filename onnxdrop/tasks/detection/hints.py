@@ -36,11 +36,13 @@ class Hints:
     Attributes:
         suppresses: the graph holds a NonMaxSuppression.
         is_list: the model states that it returns its best detections, and not every candidate.
+        has_boxes: its family is known to decode them. Those of its faint candidates may still be nonsense.
         overlap: from which its own package suppresses a box.
     """
 
     suppresses: bool = False
     is_list: bool = False
+    has_boxes: bool = False
     box_format: str | None = None
     min_score: float | None = None
     classes: int | None = None

@@ -83,6 +83,8 @@ def read_lines(outputs: Mapping[str, Array], hints: Hints) -> Lines:
             return Lines(name, boxes, np.zeros((0, hints.classes or 1)))
         if labels is None or scores.size != len(boxes):
             scores = _by_class(outputs, scores, len(boxes), prefers_columns=roles.indices is not None)
+            if not (hints.suppresses or hints.is_list or roles.labels or roles.valid or roles.indices):
+                raise unreadable(outputs, "They are candidates, but the model does not run on a made-up image.")
             if roles.indices is None:
                 return Lines(name, *_distinct(boxes[:count], _without_background(scores, hints)[:count]))
             chosen = outputs[roles.indices].reshape(-1, 3)
@@ -108,7 +110,7 @@ def geometry_of(images: Iterable[tuple[Lines, Size]], hints: Hints) -> Geometry 
     sides = np.concatenate([np.tile(size[::-1], (len(lines.boxes), 1)) for lines, size in found])
     # NonMaxSuppression takes corners, unless it is told otherwise.
     usual = CORNERS if hints.suppresses or hints.is_list else None
-    return find_geometry(found[0][0].name, boxes, sides, hints.box_format, usual)
+    return find_geometry(found[0][0].name, boxes, sides, hints, usual)
 
 
 def least_score(hints: Hints) -> float:
@@ -131,7 +133,7 @@ def detected(lines: Lines, size: Size, geometry: Geometry, hints: Hints) -> Dete
 def check_geometry(passes: Iterable[Lines], size: Size, geometry: Geometry) -> None:
     """Refuse an image whose passes contradict what the surveyed ones showed."""
     found = list(passes)
-    boxes = np.concatenate([lines.boxes for lines in found])
+    boxes = np.concatenate([lines.boxes[lines.scores.max(axis=1) >= USUAL_SCORE] for lines in found])
     if len(boxes) and sound_share(geometry.corners(boxes, size)) < 0.5:
         raise ModelError(
             f"the boxes in {found[0].name} were taken as {geometry.box_format}, but in this image most would end "
