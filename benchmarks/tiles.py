@@ -80,10 +80,11 @@ def cells(command: list[object], result: Path) -> list[str]:
 def speed(folder: Path) -> None:
     model, image = unet(folder), photo(folder, 960, 1408)
     predictor = onnxdrop.MonteCarlo(model, **DROPOUT).predictor.with_options({"tile": TILE, "image_scale": 1 / 255})
-    starts = Tiling(predictor.engine, next(iter(predictor.open(image))), None).starts
+    tiling = Tiling(predictor.engine, next(iter(predictor.open(image))), None)
+    assert tiling.tile == (TILE, TILE)
     onnxdrop.enable(model, **DROPOUT).save(live := folder / "live.onnx")
     loop = [sys.executable, "-c", _LOOP, live, onnxdrop.get_library_path("cpu"), image, folder / "loop.npz"]
-    loop += [*(",".join(map(str, each)) for each in starts), TILE, SAMPLES]
+    loop += [*(",".join(map(str, each)) for each in tiling.starts), TILE, SAMPLES]
     rows = [
         ["onnxruntime in a loop over the same tiles", *cells(loop, folder / "loop.npz")],
         ["`--tile`, `--fields`", *measured(model, image, *TILED)],

@@ -102,6 +102,14 @@ class Geometry:
         return math.sqrt(max(squares.values()))
 
     @cached_property
+    def attends(self) -> bool:
+        """It has attention, which reaches over all that it is given."""
+        softmaxes = [node.output[0] for node in self._nodes if flow.is_standard(node, "Softmax")]
+        after = flow.downstream(self._nodes, softmaxes)
+        products = (node for node in self._nodes if node.op_type in ("Einsum", "MatMul"))
+        return any("Attention" in node.op_type for node in self._nodes) or any(n.output[0] in after for n in products)
+
+    @cached_property
     def maps(self) -> dict[str, Map]:
         """By output. Where the image's size is fixed, a map is taken to cover all of it."""
         found = {value.name: self._map(value.name) for value in self._tracer.model.graph.output}

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import onnxdrop
 from onnxdrop.errors import InputError, OptionError
-from onnxdrop.predict.tiles.grid import starts_along, weights_along
+from onnxdrop.predict.tiles.grid import shortest_tile, starts_along, weights_along
 from onnxdrop.predict.tiles.maps import Tiling
 from onnxdrop.runtime import memory
 from tests.calibration.examples import build
@@ -55,7 +55,9 @@ def assert_alike(found, wanted):
 @given(st.integers(1, 300), st.integers(2, 12), st.sampled_from([1, 2, 8]), st.floats(0, 0.5))
 def test_tiles_cover_a_side_and_their_weights_add_up(length, steps, multiple, share):
     tile, overlap = steps * multiple, int(share * steps * multiple)
+    count, tile = len(starts_along(length, tile, overlap, multiple)), shortest_tile(length, tile, overlap, multiple)
     starts = np.array(starts_along(length, tile, overlap, multiple))
+    assert len(starts) == count
     assert starts[0] == 0 <= starts[-1] + tile - length
     assert not (starts % multiple).any()
     assert all(0 < step <= tile - overlap for step in np.diff(starts))

@@ -21,6 +21,13 @@ def starts_along(length: int, tile: int, overlap: int, multiple: int = 1) -> lis
     return [last * at // steps * multiple for at in range(steps + 1)]
 
 
+def shortest_tile(length: int, tile: int, overlap: int, multiple: int) -> int:
+    """The shortest that takes no more tiles than this one. Any more overlap than is asked for would be work lost."""
+    count = len(starts_along(length, tile, overlap, multiple))
+    shared = math.ceil(overlap / multiple) * (count - 1)
+    return tile if count == 1 else min(math.ceil((math.ceil(length / multiple) + shared) / count) * multiple, tile)
+
+
 def weights_along(starts: Sequence[int], lengths: Sequence[int]) -> list[Array]:
     """For each tile's cells. At every place they add up to 1, and they change smoothly from one tile to the next."""
     weights = [np.ones(length) for length in lengths]

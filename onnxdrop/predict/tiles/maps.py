@@ -19,7 +19,7 @@ from onnxdrop.graph.geometry import Map, Size
 from onnxdrop.origins import Scene, frame_of, window_of
 from onnxdrop.predict.fields import Decoded, Fields
 from onnxdrop.predict.tiles.cutting import SampleTiles, geometry_of, not_for_tiles, tile_ids, with_tiles
-from onnxdrop.predict.tiles.grid import starts_along
+from onnxdrop.predict.tiles.grid import shortest_tile, starts_along
 from onnxdrop.predict.tiles.joining import Blender, Cells, blend
 from onnxdrop.progress import Progress
 from onnxdrop.runtime.memory import lack_of
@@ -28,8 +28,8 @@ from onnxdrop.signature import Array
 from onnxdrop.tasks.common.estimate import axes_in_field, statistics_of, take_estimate
 
 # Tiles overlap by so many times the net's reach, within these shares of their side.
-_REACHES: Final = 3
-_LEAST_OVERLAP, _MOST_OVERLAP = 1 / 8, 1 / 2
+_REACHES: Final = 4
+_LEAST_OVERLAP, _WITH_ATTENTION, _MOST_OVERLAP = 1 / 8, 1 / 4, 1 / 2
 # A tile is widened to so many times the reach, up to this side.
 _LEAST_REACHES, _MOST_WIDENED = 8, 512
 # Small tiles run together, up to so many pixels.
@@ -200,8 +200,11 @@ class Tiling:
             tile = max(tile // stride, math.ceil(least / stride)) * stride
         elif 2 * stride > tile - trim:
             stride = math.lcm(*(each.scale[side].denominator for each in self._maps.values()))
-        overlap = np.clip(needed, _LEAST_OVERLAP * (tile - trim), _MOST_OVERLAP * (tile - trim))
-        return tile, starts_along(length, tile, trim + math.floor(overlap), stride)
+        needed = max(needed, geometry.attends * _WITH_ATTENTION * tile)
+        overlap = trim + int(np.clip(needed, _LEAST_OVERLAP * (tile - trim), _MOST_OVERLAP * (tile - trim)))
+        if not geometry.fixed[side] and not geometry.attends:
+            tile = shortest_tile(length, tile, overlap, stride)
+        return tile, starts_along(length, tile, overlap, stride)
 
     def _cells_along(self, name: str, side: int) -> Cells:
         found, starts = self._maps[name], self.starts[side]
