@@ -89,14 +89,13 @@ def speed(folder: Path) -> None:
         ["onnxruntime in a loop over the same tiles", *cells(loop, folder / "loop.npz")],
         ["`--tile`, `--fields`", *measured(model, image, *TILED)],
         ["the same with `--precision int8`", *measured(model, image, *TILED, "--precision", "int8")],
-        ["whole, with all fields", *measured(model, image)],
     ]
     print_table([f"1.35 megapixels, {SAMPLES} samples", "Seconds", "Peak GB", "File, MB"], rows)
 
 
 def memory(folder: Path) -> None:
-    row = ["`--tile`, `--fields`", *measured(unet(folder), photo(folder, 5774, 8661), *TILED, "--samples", 4)]
-    print_table(["50 megapixels, 4 samples", "Seconds", "Peak GB", "File, MB"], [row])
+    row = ["`--tile`, `--fields`", *measured(unet(folder), photo(folder, 5774, 8661), *TILED, "--samples", 2)]
+    print_table(["50 megapixels, 2 samples", "Seconds", "Peak GB", "File, MB"], [row])
 
 
 if __name__ == "__main__":

@@ -96,7 +96,7 @@ def first_of(predictor: Predictor, batches: Sequence[Batch], most: int) -> list[
 def decide(predictor: Predictor, batches: Sequence[Batch], request: Request) -> Surveyed:
     """The predictor that these rows call for, and their outcomes under it, as far as it took any."""
     if any(batch.scenes is not None for batch in batches):
-        fewest = max(task.fewest_surveyed for task in predictor.engine.tasks.values())
+        fewest = predictor.whole_task.fewest_surveyed if predictor.whole_task else 1
         tiles = list(surveyed_tiles(predictor.engine, batches, fewest)) if has_questions(predictor) else []
         return decide(predictor, tiles, request)[0], []
     decided = replace(predictor.decided, is_final=True)
