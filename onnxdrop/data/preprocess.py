@@ -89,7 +89,7 @@ class Preprocessing:
         if self.size or not self.shortest:
             return self.size or (height, width)
         short, long = np.minimum(height, width), np.maximum(height, width)
-        exact = self.shortest
+        exact: Any = self.shortest
         if self.longest:
             exact = np.where(long / short * exact > self.longest, self.longest * short / long, exact)
         shorter, longer = round(np.maximum(exact, 1)), exact * long / short

@@ -28,7 +28,7 @@ class Axis(NamedTuple):
     What is known beforehand stays an int, as OpenVINO never finishes compiling float64 arithmetic on constants.
     """
 
-    length: Number
+    length: Any
     resized: Any
     start: Any
     stop: Any
@@ -84,14 +84,14 @@ def _resize_along(tape: Tape, planes: str, at: int, axis: Axis, reach: int, weig
         made = first + np.arange(_STRIP)
         low = np.minimum(np.maximum(np.floor(first * scale - reach * blur), 0), length - 1)
         high = np.minimum(np.maximum(np.floor((first + _STRIP) * scale + reach * blur) + 1, low + 1), length)
-        read = Number.of(tape, tape.reshape(tape.count_to((high - low).cast()), -1, 1)) + low
-        weights = weight_at(abs((read - (made + 0.5) * scale + 0.5) * (1 / blur)))
+        read: Any = Number.of(tape, tape.reshape(tape.count_to((high - low).cast()), -1, 1)) + low
+        weights: Any = weight_at(abs((read - (made + 0.5) * scale + 0.5) * (1 / blur)))
         weights = weights / Number(tape, tape.reduce("ReduceSum", weights.name, 0)) * _WEIGHT_STEPS
         weights = np.where(weights < 0, -np.floor(0.5 - weights), np.floor(weights + 0.5)) / _WEIGHT_STEPS
-        weights = np.where(made < 0, 0, np.where(made < resized, weights, 0))
+        weights = Number.of(tape, np.where(made < 0, 0, np.where(made < resized, weights, 0)))
         pixels = Number.of(tape, tape.op("Slice", planes, low.cast(), high.cast(), tape.constant([at])))
         factors = (pixels.name, weights.name) if at == _WIDTH else (tape.moveaxis(weights.name, 2, 0, 1), pixels.name)
-        sums = Number(tape, tape.op("MatMul", *factors))
+        sums: Any = Number(tape, tape.op("MatMul", *factors))
         return [np.minimum(np.maximum(sums + 0.5, 0), 255).cast(TensorProto.UINT8)]
 
     count = stop - start
@@ -110,7 +110,7 @@ def write_interpolation(tape: Tape, planes: str, rows: Axis, columns: Axis, fill
         first, second = (Number.of(tape, tape.op("Gather", pixels, each, axis=_WIDTH)) for each in (left, right))
         return first + (second - first) * across
 
-    def upright(vector: Number) -> Number:
+    def upright(vector: Number) -> Any:
         return Number(tape, tape.reshape(vector.name, -1, 1))
 
     upper, lower = line(above), line(below)
@@ -118,7 +118,7 @@ def write_interpolation(tape: Tape, planes: str, rows: Axis, columns: Axis, fill
     return Number.of(tape, values).cast(TensorProto.UINT8)
 
 
-def _neighbours(tape: Tape, axis: Axis) -> tuple[str, str, Number, Number]:
+def _neighbours(tape: Tape, axis: Axis) -> tuple[str, str, Any, Any]:
     """For each wanted pixel: the two that it lies between, how far from the first, and whether it is no padding."""
     length, resized, start, stop = axis
     centres = Number.of(tape, tape.count_to(Number.of(tape, stop - start).cast())) + start + 0.5
