@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from onnx import AttributeProto, helper
 
 import onnxdrop
 from onnxdrop.engine.probe import Probe
@@ -103,8 +104,8 @@ def test_a_trial_that_was_wrong_gives_way_to_single_rows(monkeypatch):
 def test_a_dropout_on_merged_tokens_and_rows_keeps_its_shared_axes(shared):
     source, feeds = INDEPENDENT["rows interleaved at the dropout"][0], {"x": normal(3, 4, 6)}
     live = onnxdrop.enable(source).model
-    [axes] = (a for node in live.graph.node for a in node.attribute if a.name == "shared_axes")
-    axes.ints[:] = shared
+    [dropout] = (node for node in live.graph.node if (node.domain, node.op_type) == ("ai.onnxdrop", "Dropout"))
+    dropout.attribute.append(helper.make_attribute("shared_axes", shared, attr_type=AttributeProto.INTS))
     mc = by_position(live, samples=6)
     samples = sampled(mc, feeds)
     assert_same(samples, row_by_row(live, feeds, 6))
