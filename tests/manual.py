@@ -18,7 +18,7 @@ BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 # An example names a published model by its repository, or by one of these folders.
 FOLDERS = ("distilbert", "resnet50", "ner", "squad", "detr")
 NEEDS_EXTRAS = re.compile(
-    rf"^import (torch|ray|pandas as pd)$|--tokenizer|tokenizer=|--preprocessor|Xenova/|yolox|served\.onnx|"
+    rf"^import (torch|ray|pandas as pd)$|--tokenizer|tokenizer=|--preprocessor|Xenova/|yolox|"
     rf'(onnxdrop \S+ |\(")({"|".join(FOLDERS)})\b',
     re.MULTILINE,
 )

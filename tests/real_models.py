@@ -87,6 +87,7 @@ def minilm(quantized=False):
     """input_ids, attention_mask, token_type_ids: int64 [batch, length] -> last_hidden_state [batch, length, 384]."""
     from huggingface_hub import hf_hub_download
 
+    hf_hub_download(MINILM, "config.json")
     return Path(hf_hub_download(MINILM, "onnx/model_quantized.onnx" if quantized else "onnx/model.onnx"))
 
 

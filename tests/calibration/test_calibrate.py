@@ -211,7 +211,7 @@ def test_bad_rows_are_refused(digits):
     refused("no rows", digits.x[:0], digits.y[:0])
     refused("expects 'x', but the input holds 'pixels'", digits.x, name="pixels")
     refused("cannot be made an array", digits.x[:2], [[1], [1, 2]])
-    with pytest.raises(InputError, match="must map names to arrays or texts, name files, or be a data frame, but is a ndarray"):
+    with pytest.raises(InputError, match=r"must map names to arrays or texts, .* but is a ndarray"):
         onnxdrop.calibrate(digits.model, digits.x, digits.y)
     spoiled = np.where(np.arange(360)[:, None] == 7, np.inf, digits.x)
     refused("NaN or infinite on 1 of 360 rows, first on row 7", spoiled, np.zeros((360, 10)), task="regression")

@@ -18,6 +18,7 @@ from onnxdrop.data.feed import Context
 from onnxdrop.data.photo_nodes import write_photo_input
 from onnxdrop.errors import InputError
 from onnxdrop.graph import flow
+from onnxdrop.schema import FRAME
 from onnxdrop.signature import InputSpec
 from tests import published, real_models
 from tests.mc.graphs import model, normal
@@ -37,6 +38,7 @@ def assert_same_feeds(specs, options, photo, folder, opset=13):
     base = onnx.ModelProto(ir_version=8, opset_import=[onnx.helper.make_opsetid("", opset)])
     tape = flow.Tape(base, [], "photo")
     image, made = write_photo_input(Context(options), tape, specs)
+    del made[FRAME]
     outputs = [onnx.helper.make_empty_tensor_value_info(name) for name in made.values()]
     session = onnxruntime.InferenceSession(flow.assemble(base, tape.nodes, [image], outputs).SerializeToString())
     assert made.keys() == expected.keys()

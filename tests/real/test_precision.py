@@ -58,7 +58,8 @@ def test_published_convolutional_nets_keep_their_samples(name, monkeypatch):
 
     def sampled(precision, has_kernels):
         monkeypatch.setattr(conv, "has_vector_kernels", lambda: has_kernels)
-        sampler = onnxdrop.MonteCarlo(path, sites="conv", rate=rate, samples=8, precision=precision)
+        task = "regression" if name == "YOLOv8" else "auto"
+        sampler = onnxdrop.MonteCarlo(path, sites="conv", rate=rate, samples=8, precision=precision, task=task)
         return next(iter(sampler.run(feeds).values()))
 
     wanted, fused, rounded = sampled("exact", False), sampled("exact", True), sampled("int8", True)

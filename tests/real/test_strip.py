@@ -1,10 +1,10 @@
 import numpy as np
-import onnx
 import pytest
 import torch
 from torch import nn
 
 import onnxdrop
+from onnxdrop.graph.facts import attribute
 from onnxdrop.model_io import load
 from onnxdrop.runtime.unoptimised import unoptimised_session
 from tests import real_models
@@ -75,9 +75,7 @@ def test_a_net_with_batch_norm_and_every_chain(exporter, tmp_path):
     np.testing.assert_allclose(outputs(result.model, feeds), expected, atol=1e-5)
 
     live = checked(onnxdrop.enable(training, inputs=["active"]).model)
-    shared = [
-        onnx.helper.get_node_attr_value(node, "shared_axes") for node in live.graph.node if node.op_type == "Dropout"
-    ]
+    shared = [attribute(node, "shared_axes", []) for node in live.graph.node if node.op_type == "Dropout"]
     assert shared == [[], [1, 2, 3], [1, 2, 3], [2, 3], [], [2, 3]][: len(layers)]
     off = outputs(live, {**feeds, "onnxdrop.active": np.array(False)}, custom=True)
     np.testing.assert_allclose(off, expected, atol=1e-5)
