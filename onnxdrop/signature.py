@@ -103,7 +103,19 @@ def made_up(spec: InputSpec, shape: Sequence[int], generator: np.random.Generato
         values: Array = np.ones(shape)
     else:
         values = generator.standard_normal(shape) if is_float(spec.dtype) else generator.integers(0, 2, shape)
-    return np.asarray(values, str if takes_text(spec) else None).astype(spec.dtype)
+    values = np.asarray(values, str if takes_text(spec) else None).astype(spec.dtype)
+    return with_known_categories(values, spec.features, generator)
+
+
+def with_known_categories(values: Array, features: Sequence[Feature], generator: np.random.Generator) -> Array:
+    """Made-up rows, whose cells are categories in each column that has some."""
+    if not features or values.size % len(features):
+        return values
+    table = values.reshape(-1, len(features)).copy()
+    for at, feature in enumerate(features):
+        if feature.categories:
+            table[:, at] = generator.choice(np.array(feature.categories, values.dtype), len(table))
+    return table.reshape(values.shape)
 
 
 def take_rows(feeds: Mapping[str, Array], specs: Sequence[InputSpec], rows: Array) -> dict[str, Array]:

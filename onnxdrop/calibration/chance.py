@@ -20,7 +20,7 @@ _WIDEST_SPREAD: Final = 0.35
 _LUCK: Final = 1.25
 # A class's mean rank, which runs from -0.5 to 0.5, is below chance past this and past so many standard errors.
 _BELOW_CHANCE, _FAR = 0.08, 4
-_ADVICE: Final = "Check that the labels are in the rows' order, and"
+_ADVICE: Final = "Check that the labels are in the rows' order or share their --id-column, and"
 
 
 def check_classes(plain: Raw, labels: Labels, unit: str) -> None:

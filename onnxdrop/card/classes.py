@@ -4,8 +4,8 @@ from typing import Final
 
 from onnx import GraphProto
 
-from onnxdrop.card.features import constants_of, listed, value_of
 from onnxdrop.graph import flow
+from onnxdrop.graph.features import constants_of, listed, value_of
 
 _TELLING: Final = ("ArgMax", "LinearClassifier", "SVMClassifier", "TreeEnsembleClassifier", "ZipMap")
 

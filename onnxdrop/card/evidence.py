@@ -45,8 +45,8 @@ def has_classes(proto: ModelProto, count: int, among: Collection[str] | None = N
         sizes = (None,) if shape is None else shape[1:] or (*shape, 1)
         if not wanted.isdisjoint(sizes):
             return True
-        # In [rows, tokens, 768], the open axis is not that of the classes.
-        is_open = not any(isinstance(size, int) and size > 1 for size in sizes)
+        # In [rows, tokens, 768], or in [rows], the open axis is not that of the classes.
+        is_open = not any(isinstance(size, int) and size > 1 for size in sizes) and len(shape or "nc") > 1
         if is_open and not wanted.isdisjoint({*weight_lengths(proto), len(class_labels(proto.graph) or ())} - {0}):
             return True
     return False

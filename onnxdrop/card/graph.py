@@ -7,9 +7,9 @@ from onnx import ModelProto, helper
 
 from onnxdrop.card import detectors, evidence
 from onnxdrop.card.classes import class_labels
-from onnxdrop.card.facts import ModelCard
-from onnxdrop.card.features import features_of
+from onnxdrop.card.facts import CLASS_SCORES, ModelCard
 from onnxdrop.graph import flow
+from onnxdrop.graph.features import features_of
 from onnxdrop.model_io import Model
 
 
@@ -22,9 +22,11 @@ def _card_of_pipeline(proto: ModelProto) -> ModelCard:
     graph = proto.graph
     # That is skl2onnx's name for a regressor's output.
     is_regressor = proto.producer_name == "skl2onnx" and [value.name for value in graph.output] == ["variable"]
+    # Its scores may be margins, which nothing squashes.
+    is_linear = any(node.op_type == "LinearClassifier" for node in graph.node)
     return ModelCard(
         class_names=class_labels(graph),
-        problem_type="regression" if is_regressor else None,
+        problem_type="regression" if is_regressor else CLASS_SCORES if is_linear else None,
         features=features_of(graph),
     )
 

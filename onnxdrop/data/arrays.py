@@ -126,7 +126,7 @@ def array_feed(name: str, arrays: Mapping[str | Role, Stored], specs: Sequence[I
         if isinstance(key, str) and holds_pixels(arrays[key].dtype, row, by_name[key])
     }
 
-    matchers = {spec.name: FeatureMatcher(spec) for spec in specs if spec.features}
+    matchers = {spec.name: FeatureMatcher(spec, context.notices) for spec in specs if spec.features}
 
     def column(key: str | Role) -> Iterator[Array]:
         array, (axis, row) = arrays[key], layouts[key]
@@ -219,7 +219,8 @@ def random_arrays(specs: Sequence[InputSpec], rows: int, seed: int) -> dict[str 
     for spec in specs:
         if spec.optional:
             continue
-        if spec.shape is None or takes_text(spec):
+        has_categories = bool(spec.features) and all(each.categories for each in spec.features)
+        if spec.shape is None or (takes_text(spec) and not has_categories):
             raise InputError(f"--random-input cannot make up {spec.name!r}, which is {spec.describe()}. Give a file.")
         free = (16,) * len(spec.shape) if len(spec.shape) != 4 else (1, 3, 224, 224)
         shape = [size if isinstance(size, int) else guess for size, guess in zip(spec.shape, free, strict=True)]

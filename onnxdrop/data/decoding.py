@@ -36,12 +36,14 @@ class TextFile:
     Attributes:
         line_count: it may count a last, empty line.
         last_quote: the last line that holds a double quote, or 0.
+        guessed_page: the code page in which it is read, unless that is Unicode or was given.
     """
 
     path: Path
     open: Callable[[], contextlib.AbstractContextManager[IO[str]]]
     line_count: int
     last_quote: int
+    guessed_page: str | None = None
 
     def lines(self) -> Iterator[str]:
         """Each line with its ending, without byte-order marks, which joined files have in their middle too."""
@@ -86,7 +88,14 @@ def open_text(path: Path, context: Context, longest: int | None = None) -> TextF
                     f"line {lines + 1} of {path} is over the limit of {longest:,} characters. "
                     "Put each row on a line of its own."
                 )
-    return TextFile(path, opened, lines + (run > 0), last_quote)
+    is_guess = not context.options.encoding and encoding not in _UNICODE
+    return TextFile(path, opened, lines + (run > 0), last_quote, encoding if is_guess else None)
+
+
+def other_readings(text: str, page: str) -> dict[str, str]:
+    """What the bytes of a text that was read in this code page are in the others, with the page of each."""
+    stored = text.encode(page, "replace")
+    return {stored.decode(each, "replace"): each for each in ("mac_roman", "cp850", *_CODE_PAGES)}
 
 
 def load_json(file: TextFile) -> Any:

@@ -8,9 +8,11 @@ from decimal import Decimal
 import numpy as np
 
 from onnxdrop.cells import listing, objects, shorten
+from onnxdrop.data.decoding import other_readings
 from onnxdrop.data.tables.numbers import is_gap, plain_number
 from onnxdrop.data.tables.table import as_text
-from onnxdrop.errors import RowError
+from onnxdrop.errors import InputError, RowError
+from onnxdrop.notices import Notices
 from onnxdrop.signature import Array, Feature, InputSpec, is_float, takes_text
 
 # Names a cell by its row and its column in a block, for a message.
@@ -18,14 +20,17 @@ Place = Callable[[int, int], str]
 
 
 class FeatureMatcher:
-    """For one input that has `features`. `decimal` is the mark of its table, if that is known.
+    """For one input that has `features`. `decimal` and `guessed_page` are those of its table.
 
     Attributes:
         takes_gaps: by column.
     """
 
-    def __init__(self, spec: InputSpec, decimal: str | None = None) -> None:
-        self._spec = spec
+    def __init__(
+        self, spec: InputSpec, notices: Notices, decimal: str | None = None, guessed_page: str | None = None
+    ) -> None:
+        self._spec, self._notices, self._guessed_page = spec, notices, guessed_page
+        self._told: set[int] = set()
         self.takes_gaps = np.array([each.missing is not None for each in spec.features])
         self._texts = [_Categories(each, decimal) for each in spec.features] if takes_text(spec) else []
         self._encoded = [at for at, each in enumerate(spec.features) if each.categories]
@@ -38,11 +43,30 @@ class FeatureMatcher:
         found = np.empty(block.shape, object)
         for at, categories in enumerate(self._texts):
             texts = categories.match(block[:, at].tolist())
-            if None in texts:
-                row = texts.index(None)
-                raise self._unknown(place(row, at), block[row, at], at)
+            others = categories.others(texts)
+            for text, row in others.items() if self._guessed_page else ():
+                self._check_page(place(row, at), as_text(block[row, at]) if text is None else text, categories)
+            if None in others:
+                raise self._unknown(place(others[None], at), block[others[None], at], at)
+            if others and at not in self._told:
+                self._told.add(at)
+                text, row = next(iter(others.items()))
+                self._notices.add(
+                    "other-category",
+                    f"{place(row, at)} holds {shorten(text)}, which the model treats as any unknown category. It "
+                    f"knows {listing(self._spec.features[at].categories)}.",
+                )
             found[:, at] = objects(texts)
         return found
+
+    def _check_page(self, place: str, text: str, categories: "_Categories") -> None:
+        """A word or two do not tell their code page, but the model knows how they are spelled."""
+        for reading, page in other_readings(text, str(self._guessed_page)).items():
+            if reading != text and not categories.others(categories.match([reading])):
+                raise InputError(
+                    f"{place} is {shorten(text)} in {self._guessed_page}, but in {page} it is the model's category "
+                    f"{shorten(reading)}. Give --encoding {page}, or save the file as UTF-8."
+                )
 
     def _matched_numbers(self, block: Array, place: Place) -> Array:
         features, dtype = self._spec.features, self._spec.dtype
@@ -87,6 +111,15 @@ class _Categories:
         texts = [cell if type(cell) is str else _text_or_gap(cell) for cell in cells]
         found = {text: self._one(text) for text in set(texts)}
         return list(map(found.__getitem__, texts))
+
+    def others(self, texts: list[str | None]) -> dict[str | None, int]:
+        """Those that `match` found to be no category and no gap, with the first row of each."""
+        unknown = set(texts) - self._exact.keys() - {""} if self._feature.categories else set(texts) & {None}
+        rows: dict[str | None, int] = {}
+        for row, text in enumerate(texts) if unknown else ():
+            if text in unknown:
+                rows.setdefault(text, row)
+        return rows
 
     def _one(self, text: str | None) -> str | None:
         if text is None:

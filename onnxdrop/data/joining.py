@@ -12,7 +12,7 @@ import numpy as np
 
 from onnxdrop.cells import listing, shorten
 from onnxdrop.data import images
-from onnxdrop.data.tables.ids import Ids
+from onnxdrop.data.tables.ids import MOSTLY, Ids
 from onnxdrop.data.tables.table import fold
 from onnxdrop.errors import InputError
 from onnxdrop.notices import Notices
@@ -61,6 +61,8 @@ class Join:
         """Whether both sides name the same things."""
         rows, labels = self.rows, self.labels
         are_indexes = rows.is_index and labels.is_index
+        if not rows.is_marked:
+            return self.has_one_name and min(labels.variety, self.share) > MOSTLY
         if self.has_one_name:
             return True
         # An index that only counts may have been made afresh, as that of a new frame or series is.
@@ -91,6 +93,13 @@ class Join:
                 )
         if spare := len(self.labels.cells) - len(self.used):
             notices.add("spare-labels", f"{where}: left out {spare:,} of the labels, whose ids no row has.")
+        is_afresh = any(each.is_index and each.counts for each in (rows, self.labels))
+        if is_afresh and not spare and (order != np.arange(len(order))).any():
+            notices.add(
+                "joined-by-index",
+                f"rows and {where} have one index in two orders, and are joined by it. To pair them by position, give "
+                "the labels without their index, as .to_numpy() does.",
+            )
         return order
 
     def ordered(self, labels: Array, where: str, notices: Notices) -> Array:
@@ -116,11 +125,12 @@ class Join:
 def find_join(rows: Sequence[Ids], labels: Sequence[Ids]) -> Join | None:
     """The surest of those that hold. With none, rows and labels are paired by position."""
 
-    def sureness(join: Join) -> tuple[bool, bool, float, float]:
-        return join.has_one_name, not (join.rows.counts and join.labels.counts), join.share, join.rows.variety
+    def sureness(join: Join) -> tuple[bool, bool, bool, float, float]:
+        only_count = join.rows.counts and join.labels.counts
+        return join.has_one_name, not only_count, join.rows.is_marked, join.share, join.rows.variety
 
     joins = [Join(each, other) for each in rows for other in labels]
-    named = [join for join in joins if join.has_one_name]
+    named = [join for join in joins if join.has_one_name and join.holds()]
     return max(named or filter(Join.holds, joins), key=sureness, default=None)
 
 

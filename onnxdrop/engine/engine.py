@@ -252,7 +252,7 @@ class Engine:
                 mean = rows_first(estimates[name])["mean"]
                 check_means(name, self.tasks[name], mean, class_axis_of(estimates[name]), self.notices)
             self._checked_rows += rows
-        if not any(map(_may_vary, estimates.values())):
+        if self.settings.rate != 0 and not any(map(_may_vary, estimates.values())):
             self.notices.add(
                 "no-spread",
                 "every sample of some rows is the same, so their spread of 0 says nothing about uncertainty. Check "

@@ -7,6 +7,8 @@ import numpy as np
 from onnx import ModelProto, TypeProto, helper
 
 from onnxdrop import schema
+from onnxdrop.graph.features import features_of
+from onnxdrop.signature import with_known_categories
 
 # Sizes for open axes, in the order in which to try them.
 OPEN_SIZES: Final = (2, 1, 32, 224)
@@ -20,13 +22,17 @@ def defaults(model: ModelProto) -> set[str]:
 def made_up_feeds(model: ModelProto, size: int, flag: bool, given: Mapping[str, Any]) -> dict[str, Any]:
     """`given`, and values for the other required inputs. Booleans are `flag`."""
     generator, skipped = np.random.default_rng(flag), {*given, *defaults(model)}
-    return {
+    feeds = {
         info.name: np.zeros((1, 4), np.int64)
         if info.name == schema.KEYS
         else _make_up(info.type, size, flag, generator)
         for info in model.graph.input
         if info.name not in skipped
-    } | dict(given)
+    }
+    for name, features in features_of(model.graph).items():
+        if name in feeds:
+            feeds[name] = with_known_categories(feeds[name], features, generator)
+    return feeds | dict(given)
 
 
 def _make_up(kind: TypeProto, size: int, flag: bool, generator: np.random.Generator) -> Any:

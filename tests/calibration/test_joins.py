@@ -102,6 +102,28 @@ def test_an_index_that_was_made_afresh_names_nothing(tmp_path):
     assert paired(tmp_path, counted, ",label\n2,z\n0,x\n1,y\n") == ["x", "y", "z"]
 
 
+@pytest.mark.parametrize("name", ["order_no", "sku", "E-mail"])
+@pytest.mark.parametrize("key", ["", ":label"])
+def test_any_column_that_tells_the_rows_apart_on_both_sides_is_an_id(tmp_path, name, key):
+    rows, labels = f"a,{name},b\n1,K7,2\n3,K3,4\n5,K5,6\n", f"label,{name}\ny,K3\nz,K5\nx,K7\n"
+    assert paired(tmp_path, rows, labels, key=key, columns="a,b") == ["x", "y", "z"]
+
+
+@pytest.mark.parametrize("cells", [("Oslo", "Oslo", "Rome"), ("Bern", "Kiev", "Oslo")])
+def test_a_shared_column_whose_cells_repeat_or_differ_is_no_id(tmp_path, cells):
+    rows = "town,a,b\n" + "".join(f"{cell},1,2\n" for cell in cells)
+    labels = "town,label\nRome,x\nOslo,y\nOslo,z\n"
+    assert paired(tmp_path, rows, labels, key=":label", columns="a,b") == ["x", "y", "z"]
+
+
+def test_an_order_that_comes_from_a_counting_index_is_told(tmp_path):
+    counted, notices = ",a,b\n0,1,2\n1,3,4\n2,5,6\n", Notices()
+    paired(tmp_path, counted, ",label\n0,x\n1,y\n2,z\n", notices=notices)
+    assert not notices
+    paired(tmp_path, counted, ",label\n2,z\n0,x\n1,y\n", notices=notices)
+    assert [each.code for each in notices] == ["joined-by-index"]
+
+
 def test_a_column_of_labels_is_no_id(tmp_path):
     rows = "id,a,b\n1,1,2\n0,3,4\n"
     assert paired(tmp_path, rows, "0\n1\n", id_column="id") == [0, 1]

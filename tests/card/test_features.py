@@ -1,16 +1,18 @@
 """What a graph does with a table's columns decides how their cells reach it. tests/real has scikit-learn's exports."""
 
+import json
 import math
 
 import numpy as np
+import onnx
 import pytest
 from onnx import parser
 
 import onnxdrop
 from onnxdrop.card.classes import class_labels
-from onnxdrop.card.features import features_of
 from onnxdrop.data import Source
 from onnxdrop.errors import InputError
+from onnxdrop.graph.features import features_of
 from onnxdrop.predict.ray import Sampler
 from tests.data.specs import put, values
 
@@ -107,3 +109,65 @@ def test_files_columns_arrays_and_rays_batches_agree(tmp_path):
         assert (found.rows, found.notices) == (wanted.rows, wanted.notices)
     found = Sampler(MODEL, **options)({"row": np.arange(2)} | columns)
     np.testing.assert_allclose(found["y.mean"], [row["y.mean"] for row in wanted.rows])
+
+
+def one_hot(*categories, zeros=1):
+    listed = json.dumps(categories, ensure_ascii=False)
+    return graph(f"""(string[n,1] kind, float[n,1] age) => (float[n,{len(categories) + 1}] y) {{
+        hot = ai.onnx.ml.OneHotEncoder<cats_strings = {listed}, zeros = {zeros}>(kind)
+        flat = Flatten(hot)  all = Concat<axis = 1>(flat, age)  y = Dropout(all)
+    }}""")
+
+
+def encoded(model, path, **options):
+    found = onnxdrop.infer(model, path, rate=0, task="regression", **options)
+    return [row["y.mean"][:-1] for row in found.rows], [each.code for each in found.notices]
+
+
+@pytest.mark.parametrize(
+    ("categories", "gap"), [(("Mild", "None", "Severe"), [0, 0, 0]), (("Mild", "Severe", "None"), [0, 0, 1])]
+)
+def test_none_stands_for_a_gap_only_where_scikit_learn_puts_that(tmp_path, categories, gap):
+    assert encoded(one_hot(*categories), put(tmp_path, "a.csv", "kind,age\n,1\n"))[0] == [gap]
+
+
+def test_a_category_that_the_model_passes_over_is_told_once(tmp_path):
+    path = put(tmp_path, "a.csv", "kind,age\nmale,1\nFemale,2\nother,3\n")
+    assert encoded(one_hot("Female", "Male"), path) == ([[0, 0], [1, 0], [0, 0]], ["other-category"])
+
+
+@pytest.mark.parametrize("zeros", [0, 1])
+@pytest.mark.parametrize(
+    ("page", "words"), [("cp1251", ("\u0416", "\u041c")), ("cp1255", ("כן", "לא")), ("mac_roman", ("Köln", "Zürich"))]
+)
+def test_a_code_page_that_garbles_the_models_categories_is_refused(tmp_path, page, words, zeros):
+    (path := tmp_path / "a.csv").write_bytes(f"kind,age\n{words[1]},1\n{words[0]},2\n".encode(page))
+    model = one_hot(*words, zeros=zeros)
+    with pytest.raises(InputError, match=f"Give --encoding {page}"):
+        encoded(model, path)
+    assert encoded(model, path, encoding=page) == ([[0, 1], [1, 0]], [])
+
+
+def test_a_new_word_with_an_accent_is_no_sign_of_another_code_page(tmp_path):
+    (path := tmp_path / "a.csv").write_bytes("kind,age\nKöln,1\nMálaga,2\n".encode("cp1252"))
+    assert encoded(one_hot("Köln", "Zürich"), path)[0] == [[1, 0], [0, 0]]
+
+
+@pytest.mark.parametrize(("mode", "takes_gaps"), [("BRANCH_LT", True), ("BRANCH_LEQ", False)])
+def test_xgboosts_trees_take_gaps_even_if_all_go_one_way(mode, takes_gaps):
+    trees = f'TreeEnsembleRegressor<nodes_modes = ["{mode}", "LEAF"], nodes_missing_value_tracks_true = [0, 0]>'
+    assert (
+        bool(features_of(graph(f"(float[n,2] x) => (float[n,1] y) {{ y = ai.onnx.ml.{trees}(x) }}").graph))
+        == takes_gaps
+    )
+
+
+def test_made_up_rows_hold_categories_that_the_model_knows(cli, tmp_path):
+    onnx.save(MODEL, path := tmp_path / "model.onnx")
+    for command in (
+        ("mc-infer", path, "--random-input", "--task", "regression"),
+        ("mc-export", path, "--task", "regression", "-o", tmp_path / "mc.onnx"),
+        ("strip", path, "--verify"),
+    ):
+        outcome = cli(*command)
+        assert (outcome.status, "onnxruntimeerror" in outcome.err.lower()) == (0, False), outcome.err

@@ -67,6 +67,10 @@ def test_a_reranker_gives_its_packages_scores(run, tmp_path):
     np.testing.assert_allclose(
         np.ravel(column(onnxdrop.infer(folder, pairs, rate=0).rows, "logits.mean")), scores, atol=1e-4
     )
+    for names in (["doc_text", "query_text"], ["product_title", "search_term"], ["context", "user_question"]):
+        found = onnxdrop.infer(folder, table(tmp_path / "b.csv", names, *(pair[::-1] for pair in PAIRS)), rate=0)
+        np.testing.assert_allclose(np.ravel(column(found.rows, "logits.mean")), scores, atol=1e-4)
+        assert not found.notices
 
     import torch
 

@@ -7,7 +7,7 @@ import pandas as pd
 import polars as pl
 import pytest
 from skl2onnx import to_onnx
-from sklearn import compose, ensemble, impute, linear_model, multiclass, neural_network, pipeline, preprocessing
+from sklearn import compose, ensemble, impute, linear_model, multiclass, neural_network, pipeline, preprocessing, svm
 
 import onnxdrop
 from onnxdrop.errors import InputError
@@ -192,3 +192,19 @@ def test_other_imputers_and_classifiers(steps, zipmap):
     model = to_onnx(fitted, x[:1], options={"zipmap": zipmap})
     found = onnxdrop.infer(model, pd.DataFrame(x), sites="X", **STILL).to_pandas()
     assert found.filter(like=".label").squeeze().tolist() == fitted.predict(x).astype(str).tolist()
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+@pytest.mark.parametrize("kind", [svm.LinearSVC, linear_model.RidgeClassifier])
+def test_a_classifier_that_gives_margins_gets_its_labels(kind, classes):
+    x = np.random.default_rng(0).normal(size=(60, 3)).astype(np.float32)
+    fitted = kind().fit(x, np.array(["u", "v", "w"])[x[:, :classes].argmax(1)])
+    found = onnxdrop.infer(to_onnx(fitted, x[:1]), {"X": x}, sites="X", **STILL).to_pandas()
+    assert found.filter(like=".label").squeeze().tolist() == fitted.predict(x).tolist()
+
+
+def test_an_export_with_an_output_for_each_class():
+    x = np.random.default_rng(0).normal(size=(60, 3)).astype(np.float32)
+    fitted = linear_model.LogisticRegression().fit(x, np.array(["a", "b", "c"])[x.argmax(1)])
+    found = onnxdrop.infer(to_onnx(fitted, x[:1], options={"zipmap": "columns"}), {"X": x}, sites="X", **STILL)
+    np.testing.assert_allclose(found.to_pandas().filter(like=".mean"), fitted.predict_proba(x), atol=1e-5)

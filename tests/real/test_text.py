@@ -76,6 +76,8 @@ def test_long_texts_come_in_small_batches(tmp_path):
         ("a.csv", "1,good\n0,bad\n", ["good", "bad"]),
         ("a.txt", "1,2\nline\u2028one\n", ["1,2", "line\u2028one"]),
         ("a.json", '["good", "bad"]', ["good", "bad"]),
+        ("a.csv", 'Product description\n"soft, and red"\nfits any phone\n', ["soft, and red", "fits any phone"]),
+        ("a.csv", "msg_raw\nsee you at noon\nfits any phone\n", ["see you at noon", "fits any phone"]),
     ],
 )
 def test_the_text_of_each_row(tmp_path, name, content, texts):
@@ -90,6 +92,7 @@ def test_the_text_of_each_row(tmp_path, name, content, texts):
         ("title,body,y\na,b,1\n", {}, "which column"),
         ("sentence1,sentence2,y\na,b,1\n", {}, "two for pairs"),
         ("fine film\ndull film\n", {}, "--header or --no-header"),
+        ("Superb\na very fine film\na very dull film\n", {}, "--header or --no-header"),
         pytest.param("text\n" + "word " * 300_000, {}, "row 1 .* over the limit", id="a book in a cell"),
         ("text\ngood\n", {"max_length": 2}, "no room"),
         ("text\ngood\n", {"tokenizer": "no/such/tokenizer.json"}, "does not exist"),

@@ -30,6 +30,9 @@ _PHRASE = re.compile(r"[^\W\d_]\S*\s+\S*[^\W\d_]|[\u0e00-\u0eff\u3040-\u9fff]{4}
 _QUESTIONS, _CONTEXTS = re.compile("questions?|query"), re.compile("contexts?|passage|paragraph|document|text")
 _FIRSTS = re.compile(rf"{_QUESTIONS.pattern}|queries|premise|(sentence|text)[1a]")
 _SECONDS = re.compile(rf"{_CONTEXTS.pattern}|passages|documents|doc|answer|hypothesis|textpair|(sentence|text)[2b]")
+# Parts of longer names.
+_ASKING = re.compile("quer[yi]|question|search|premise")
+_ANSWERING = re.compile("context|passage|paragraph|doc|answer|hypothesis|result|candidate")
 
 
 @dataclass(frozen=True)
@@ -281,7 +284,7 @@ def _text_columns(table: Table, free: list[int], kept: list[int], context: Conte
     if tuple(table.names[at] for at in free) == PAIR_NAMES:
         return free
     worded = [at for at in free if holds_words(table, at)]
-    if context.options.pairs and (pair := _pair(table, [at for at in worded if at not in kept], context.options.pairs)):
+    if context.options.pairs and (pair := _pair(table, [at for at in worded if at not in kept], context)):
         return pair
     named = [at for at in free if TEXT_NAMES.fullmatch(fold(table.names[at]))]
     unmarked = [at for at in worded if at not in kept and not _looks_like(table, at)]
@@ -305,15 +308,32 @@ def _text_columns(table: Table, free: list[int], kept: list[int], context: Conte
     return found
 
 
-def _pair(table: Table, worded: list[int], pairs: str) -> list[int]:
+def _pair(table: Table, worded: list[int], context: Context) -> list[int]:
     """For a model that reads pairs: the columns that are named as one, or else its only two texts."""
     named = [[at for at in worded if names.fullmatch(fold(table.names[at]))] for names in (_FIRSTS, _SECONDS)]
     if all(len(each) == 1 for each in named):
         return [named[0][0], named[1][0]]
     texts = [at for at in worded if len(worded) == 2 or _is_text(table, at) if not _looks_like(table, at)]
-    if pairs != ANY_PAIR or len(texts) != 2:
+    if context.options.pairs != ANY_PAIR or len(texts) != 2:
         return []
-    return texts[::-1] if texts[1] in named[0] or texts[0] in named[1] else texts
+    pair = _asking_first(table, texts)
+    if any(table.names) and len({_place_in_pair(table.names[at]) for at in pair}) == 1:
+        context.notices.add(
+            "text-column", f"{table.name}: the pair is {table.titles(pair)}, in that order. --columns sets another."
+        )
+    return pair
+
+
+def _asking_first(table: Table, columns: list[int]) -> list[int]:
+    return sorted(columns, key=lambda at: _place_in_pair(table.names[at]))
+
+
+def _place_in_pair(name: str) -> int:
+    """-1 for one such as query_text, 1 for one such as doc_title, and 0 if it does not tell."""
+    name = fold(name)
+    if _FIRSTS.fullmatch(name) or _SECONDS.fullmatch(name):
+        return -1 if _FIRSTS.fullmatch(name) else 1
+    return bool(_ANSWERING.search(name)) - bool(_ASKING.search(name))
 
 
 def _is_text(table: Table, column: int) -> bool:
@@ -336,7 +356,7 @@ def _question_and_context(table: Table, free: list[int], kept: list[int], contex
             f"cannot tell which columns of {table.name} hold the question and its context. {table.describe_columns()} "
             "Name them with --columns QUESTION,CONTEXT."
         )
-    found = sorted(worded, key=lambda at: (at not in named[0], at in named[1]))
+    found = _asking_first(table, worded)
     context.notices.add(
         "text-column",
         f"{table.name}: the question is column {table.titles(found[:1])}, asked of {table.titles(found[1:])}.",

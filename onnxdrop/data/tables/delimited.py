@@ -19,6 +19,7 @@ from onnxdrop.data.tables.header import (
     Record,
     asked_names,
     filled,
+    heads_sentences,
     usual_size,
 )
 from onnxdrop.data.tables.layout import chunks_of, find_layout
@@ -78,7 +79,7 @@ def open_delimited(file: TextFile, context: Context, numeric: bool) -> Table:
     total = max(len(records), file.line_count - start + 1)
     # Between commas, only a quoted cell can have a decimal comma.
     decimal = context.options.decimal or ("." if delimiter == "," and not has_quoted_rows else None)
-    return Table(str(path), names, total, first, chunks, decimal, delimiter)
+    return Table(str(path), names, total, first, chunks, decimal, delimiter, guessed_page=file.guessed_page)
 
 
 def open_lines(file: TextFile, context: Context) -> Table:
@@ -204,7 +205,8 @@ def _names_one_column(head: list[str], context: Context) -> bool:
     above_names = any(cell in asked or USUAL_NAMES.fullmatch(cell) for cell in cells)
     # Unlike punctuation, a delimiter is on every line and has no space after it.
     above_cells = any(all(re.search(f"[{mark}][^ ]", line.strip()) for line in below) for mark in _DELIMITERS[:-1])
-    return not above_names and (name in asked or bool(TEXT_NAMES.fullmatch(name) and not above_cells))
+    is_usual = bool(TEXT_NAMES.fullmatch(name)) or heads_sentences(first.strip().strip('"'), below)
+    return not above_names and (name in asked or (is_usual and not above_cells))
 
 
 def _quotes_are_syntax(file: TextFile) -> bool:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Container, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -14,7 +14,7 @@ from onnxdrop.data.features import FeatureMatcher
 from onnxdrop.data.feed import Chunk, Context, Feed, Part, Role, stack
 from onnxdrop.data.tables.columns import TEXTS, choose_columns, holds_lists, holds_words, is_index
 from onnxdrop.data.tables.header import asked_names
-from onnxdrop.data.tables.ids import Ids, id_cells, read_ids
+from onnxdrop.data.tables.ids import Ids, id_cells, read_ids, telling_columns
 from onnxdrop.data.tables.numbers import NumberReader
 from onnxdrop.data.tables.table import Cells, Table, as_text, fold
 from onnxdrop.data.tables.totals import without_totals
@@ -35,7 +35,7 @@ def table_feed(table: Table, specs: Sequence[InputSpec], context: Context, encod
     fed = [spec for spec in specs if spec.name in chosen.inputs]
     numeric = [column for spec in fed if not takes_text(spec) for column in chosen.inputs[spec.name]]
     numbers = NumberReader(table, numeric + chosen.labels, context.hint("decimal"))
-    converters = _converters(table, [(spec, chosen.inputs[spec.name]) for spec in fed], numbers)
+    converters = _converters(table, [(spec, chosen.inputs[spec.name]) for spec in fed], numbers, context.notices)
     converters += [_text_converter(table, chosen.inputs[TEXTS], encoder)] if encoder else []
     context.kept = context.kept or [table.names[column] or f"column{column + 1}" for column in chosen.kept]
 
@@ -68,8 +68,11 @@ def table_feed(table: Table, specs: Sequence[InputSpec], context: Context, encod
 
     def row_ids() -> list[Ids]:
         whole, read = table.with_index(), set(chosen.labels).union(*chosen.inputs.values())
-        unread = [[column] for column in range(len(whole.names)) if column not in read and is_index(whole, column)]
-        return read_ids(whole, without_totals(whole, titled, context), [chosen.ids, whole.index_columns, *unread])
+        unread = [column for column in range(len(whole.names)) if column not in read]
+        marked = [chosen.ids, list(whole.index_columns), *([at] for at in unread if is_index(whole, at))]
+        others = ([at] for at in telling_columns(whole, (*unread, *chosen.inputs.get(TEXTS, ()))))
+        found = read_ids(whole, without_totals(whole, titled, context), [*marked, *others])
+        return [replace(each, is_marked=list(each.columns) in marked) for each in found]
 
     provided = (*(encoder.inputs if encoder else ()), *(spec.name for spec in fed))
     return Feed(table.name, table.total, provided, parts, bool(chosen.ids), row_ids)
@@ -151,7 +154,7 @@ def label_list(cell: object) -> str:
     return as_text(cell).strip()
 
 
-def _converters(table: Table, inputs: list[Fed], numbers: NumberReader) -> list[Converter]:
+def _converters(table: Table, inputs: list[Fed], numbers: NumberReader, notices: Notices) -> list[Converter]:
     """A model may have an input for each column, so those of one kind of number are parsed at once."""
     converters: list[Converter] = []
     numeric: dict[bool, list[Fed]] = {}
@@ -159,10 +162,10 @@ def _converters(table: Table, inputs: list[Fed], numbers: NumberReader) -> list[
         if len(columns) == 1 and holds_lists(table, columns[0]):
             converters.append(partial(_nested, table, columns[0], spec))
         elif takes_text(spec):
-            converters.append(_string_converter(table, columns, spec))
+            converters.append(_string_converter(table, columns, spec, notices))
         else:
             numeric.setdefault(spec.dtype.kind in "iu", []).append((spec, columns))
-    return [_number_converter(table, group, numbers, exact) for exact, group in numeric.items()] + converters
+    return [_number_converter(table, group, numbers, exact, notices) for exact, group in numeric.items()] + converters
 
 
 def _row_shape(table: Table, columns: list[int], spec: InputSpec) -> Shape:
@@ -179,8 +182,8 @@ def _place(table: Table, cells: Cells, columns: list[int], row: int, at: int) ->
     return table.place(cells, row, columns[at])
 
 
-def _string_converter(table: Table, columns: list[int], spec: InputSpec) -> Converter:
-    shape, matcher = _row_shape(table, columns, spec), FeatureMatcher(spec, table.decimal)
+def _string_converter(table: Table, columns: list[int], spec: InputSpec, notices: Notices) -> Converter:
+    shape, matcher = _row_shape(table, columns, spec), FeatureMatcher(spec, notices, table.decimal, table.guessed_page)
 
     def convert(cells: Cells) -> Chunk:
         block = cells.take(columns)
@@ -192,9 +195,11 @@ def _string_converter(table: Table, columns: list[int], spec: InputSpec) -> Conv
     return convert
 
 
-def _number_converter(table: Table, inputs: list[Fed], numbers: NumberReader, exact: bool) -> Converter:
+def _number_converter(
+    table: Table, inputs: list[Fed], numbers: NumberReader, exact: bool, notices: Notices
+) -> Converter:
     shapes = [_row_shape(table, columns, spec) for spec, columns in inputs]
-    matchers = [FeatureMatcher(spec) for spec, _ in inputs]
+    matchers = [FeatureMatcher(spec, notices) for spec, _ in inputs]
     every = [column for _, columns in inputs for column in columns]
     takes_gaps = np.concatenate(
         [

@@ -22,6 +22,11 @@ FIRST_LINE, COUNTING_HEADER = "first-line", "counting-header"
 USUAL_NAMES = re.compile(
     rf"{TEXT_NAMES.pattern}|query|premise|(question|label|class|category|target|name|truth|id|y)s?\d?"
 )
+_NAMES_OF_SENTENCES = re.compile(
+    rf"((customer|product|user|full|search|input)?({TEXT_NAMES.pattern}|quer(y|ies)|summar(y|ies)|"
+    r"(abstract|answer|article|body|caption|context|description|doc|document|feedback|headline|hypothesis|note|"
+    r"paragraph|passage|post|premise|prompt|question|response|subject|title|transcript|utterance)s?)){1,2}"
+)
 
 # The line on which a record starts, and its cells.
 Record = tuple[int, list[str]]
@@ -103,9 +108,17 @@ def _is_header(records: Sequence[Record], context: Context) -> bool | None:
 
 def _is_usual_name(first: list[str], column: int, body: list[list[str]]) -> bool:
     """A value can look like a name, as "question" or the "y" of yes do. Then it tends to come again."""
-    name = fold(first[column])
-    below = {fold(cells[column]) for cells in body if column < len(cells)}
+    name, cells = fold(first[column]), [cells[column] for cells in body if column < len(cells)]
+    if heads_sentences(first[column], cells):
+        return True
+    below = set(map(fold, cells))
     return bool(USUAL_NAMES.fullmatch(name)) and name not in below and not (name == "y" and "n" in below)
+
+
+def heads_sentences(name: str, below: Sequence[str]) -> bool:
+    """Whether a cell such as "Product description" or "msg_raw" stands above texts of several words."""
+    is_name = _NAMES_OF_SENTENCES.fullmatch(fold(name)) or re.fullmatch(r"[^\W_]+(_[^\W_]+)+", name.strip())
+    return bool(is_name) and 2 * sum(len(cell.split()) > 2 for cell in below) > len(below)
 
 
 def has_header(records: list[Record], path: Path, context: Context, numeric: bool) -> bool:

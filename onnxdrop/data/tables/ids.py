@@ -2,14 +2,18 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Final
 
+from onnxdrop.data.tables.numbers import is_number
 from onnxdrop.data.tables.table import Cells, Table, as_text
 
 # What pandas and R call an index that has no name.
 _UNNAMED: Final = re.compile(r"(?i)|index|level_\d|unnamed: 0|rownames?")
+MOSTLY: Final = 0.9
+# Each is held whole while the labels are joined.
+_MOST_TELLING: Final = 8
 
 
 @dataclass(frozen=True)
@@ -20,12 +24,14 @@ class Ids:
         name: of their column. It is empty for an index that has none, and None in a table without a header.
         columns: where they are in their table.
         are_files: the rows are images, and these are their paths.
+        is_marked: something says that they are ids. Other cells name a row only beside a column of the same name.
     """
 
     name: str | None
     cells: list[str]
     columns: Sequence[int] = ()
     are_files: bool = False
+    is_marked: bool = True
 
     @property
     def is_index(self) -> bool:
@@ -50,6 +56,13 @@ def id_cells(cells: Cells, columns: Sequence[int]) -> list[str]:
     return [" ".join(map(as_text, row)).strip() for row in cells.take(columns).tolist()]
 
 
+def telling_columns(table: Table, columns: Iterable[int]) -> list[int]:
+    """A few of these in which nearly every row has a cell of its own, with texts ahead of numbers."""
+    heads = {at: id_cells(table.head, [at]) for at in columns if table.names[at]}
+    telling = [at for at, cells in heads.items() if len(set(cells)) > MOSTLY * len(cells)]
+    return sorted(telling, key=lambda at: all(map(is_number, heads[at])))[:_MOST_TELLING]
+
+
 def read_ids(table: Table, chunks: Iterable[Cells], choices: Iterable[Sequence[int]]) -> list[Ids]:
     """For each choice of columns."""
     found: dict[tuple[int, ...], list[str]] = {tuple(columns): [] for columns in choices if columns}
@@ -67,5 +80,5 @@ def read_ids(table: Table, chunks: Iterable[Cells], choices: Iterable[Sequence[i
 def joined_ids(parts: Sequence[Sequence[Ids]]) -> list[Ids]:
     """Those that each of several tables has, for the rows of one after another."""
     by_name = [{each.name: each.cells for each in part} for part in parts]
-    shared = [name for name in by_name[0] if all(name in each for each in by_name)]
-    return [Ids(name, [cell for each in by_name for cell in each[name]]) for name in shared]
+    shared = [first for first in parts[0] if all(first.name in each for each in by_name)]
+    return [replace(first, cells=[cell for each in by_name for cell in each[first.name]]) for first in shared]

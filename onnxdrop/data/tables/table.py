@@ -118,6 +118,7 @@ class Table:
         ordered: the order of the columns is part of the format, which that of JSON's keys is not.
         index_columns: those that hold the index of a data frame.
         index: the levels of such an index that are no columns, by name. Each gives its cells for a slice of rows.
+        guessed_page: as in `TextFile`.
     """
 
     name: str
@@ -130,6 +131,7 @@ class Table:
     ordered: bool = True
     index_columns: tuple[int, ...] = ()
     index: Sequence[tuple[str, Callable[[slice], Array]]] = ()
+    guessed_page: str | None = None
 
     def with_index(self) -> "Table":
         """With every level of the index as a column, after the others."""

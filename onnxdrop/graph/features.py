@@ -149,7 +149,7 @@ class _Tracer:
             _mark(first, math.nan)
             for column in first.columns:
                 column.uses.is_tested |= not column.is_filled
-        elif node.op_type in _TREES and any(listed(node, "nodes_missing_value_tracks_true")):
+        elif node.op_type in _TREES and _has_ways_for_gaps(node):
             _mark(first, math.nan)
         else:
             return False
@@ -180,6 +180,12 @@ class _Tracer:
             if picked is not None and first.has_positions and ((-width <= picked) & (picked < width)).all():
                 return _Traced([first.columns[at] for at in picked.ravel().tolist()])
         return None
+
+
+def _has_ways_for_gaps(trees: NodeProto) -> bool:
+    """XGBoost's trees, which alone compare by "less than", have one even if it never is the first branch."""
+    takes_first = listed(trees, "nodes_missing_value_tracks_true")
+    return any(takes_first) or (bool(takes_first) and "BRANCH_LT" in listed(trees, "nodes_modes"))
 
 
 def _leak(*tensors: _Traced) -> None:
@@ -233,12 +239,21 @@ def _feature(uses: _Uses, elem_type: int) -> Feature:
     return Feature(categories, refuses_others=bool(strict), missing=missing)
 
 
+def _is_learned_gap(null: Value, categories: tuple[Value, ...]) -> bool:
+    """scikit-learn sorts the categories, and puts None after them. A "None" among them is a word, as in "Mild, None,
+    Severe".
+    """
+    if null not in categories:
+        return False
+    return null != "None" or all(each in _NULLS for each in categories[categories.index(null) :])
+
+
 def _missing(uses: _Uses, encoders: list[_Encoder], categories: tuple[Value, ...], is_text: bool) -> Value | None:
     """What stands for a gap, if every node that can meet it knows what to do with it."""
     if (uses.leaks and not uses.is_tested) or len(uses.markers) > 1:
         return None
     bare = [each for each in encoders if each.meets_gaps]
-    learned = [null for null in _NULLS if any(null in each.categories for each in bare)]
+    learned = [null for null in _NULLS if any(_is_learned_gap(null, each.categories) for each in bare)]
     unknown: Value = "" if is_text else float(np.min(categories)) - 1 if categories else math.nan
     marker = next(iter((*uses.markers, *learned, unknown)))
     is_known = all(marker in each.categories for each in bare if each.refuses_others)
