@@ -16,6 +16,7 @@ from onnxdrop.engine.coarse_keys import write_coarse_ids
 from onnxdrop.engine.keys import write_content_ids
 from onnxdrop.engine.layout import TOGETHER
 from onnxdrop.engine.list_export import write_list_outputs
+from onnxdrop.engine.padding_nodes import PaddingNodes
 from onnxdrop.engine.plan import FOLDED, Plan
 from onnxdrop.engine.planner import Planner
 from onnxdrop.engine.prepared import PreparedModel, prepare
@@ -108,10 +109,10 @@ def build_export(
     check_inline(portable, inline)
     precision = resolve_device("cpu", settings.precision).precision
     prepared = prepare(model, settings, _LEAST_OPSET)
-    if not settings.calibrated:
-        prepared.basis.check_rate(settings.rate)
     planner = Planner(prepared, settings)
     _check_task(planner)
+    if not settings.calibrated:
+        prepared.basis.check_rate(settings.rate)
     program = _for_any_shape(planner)
     plan, layout = program.plan, program.layout
     tape = flow.Tape(prepared.model.proto, [*plan.prefix, *plan.suffix], "export")
@@ -122,7 +123,10 @@ def build_export(
     else:
         ids = tape.count_to(tape.size(*next(iter(layout.inputs.items())))) if layout.inputs else tape.constant([0])
     alone = layout.rows_at_a_time(plan) == 1 != fixed_batch(planner.inputs)
+    padding = PaddingNodes(tape, planner.geometry, {spec.name: len(spec.shape or ()) for spec in planner.inputs})
+    start = len(tape.nodes)
     drawn = (_sample_each_row if alone else _sample)(tape, planner, program, ids)
+    tape.nodes[start:] = [flow.renamed(node, padding.padded) for node in tape.nodes[start:]]
 
     statistics: dict[str, dict[str, str]] = {name: {} for name in program.outputs}
     for (name, output), sums, shape in zip(program.outputs.items(), *drawn, strict=True):
@@ -130,11 +134,12 @@ def build_export(
             kept = [axis for axis in range(len(output.place.shape) + 1) if axis != output.dropped_axis(field)]
             sizes = tape.op("Gather", shape, tape.constant(kept))
             spreadless = settings.one_pass and field in SPREADS
-            statistics[name][field] = (
+            whole = (
                 tape.op("Expand", tape.constant(0, np.float64), sizes)
                 if spreadless
                 else tape.op("Reshape", flat, sizes)
             )
+            statistics[name][field] = padding.cut(name, output, field, whole)
     taps = [tape.reshape(statistics.pop(name)["mean"], 0, -1) for name in settings.tapped]
     whole_task = prepared.whole_task if prepared.sampled else None
     tasks = {name: whole_task or planner.tasks[name] for name in prepared.outputs}

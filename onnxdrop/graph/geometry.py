@@ -10,6 +10,7 @@ from fractions import Fraction
 from functools import cached_property
 from typing import Final, NamedTuple
 
+import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
 from onnxdrop import schema
@@ -17,7 +18,7 @@ from onnxdrop.graph import flow
 from onnxdrop.graph.facts import UNKNOWN, Fact, attribute
 from onnxdrop.graph.trace import Tracer, example_shapes
 from onnxdrop.origins import image_inputs, spatial_axes
-from onnxdrop.signature import InputSpec
+from onnxdrop.signature import Array, InputSpec
 
 Size = tuple[int, int]  # height, width
 _Facts = dict[str, Fact]
@@ -125,6 +126,16 @@ class Geometry:
             larger = (self._rounded(size, self.stride * window) for window in _WINDOWS)
             self._padded[size] = size if self._takes(size) else next(filter(self._takes, larger), size)
         return self._padded[size]
+
+    def remainders(self) -> Array:
+        """bool [2, multiple]: whether `padded` leaves a height, and a width, that is so much over a multiple."""
+        larger = (self.stride * window for window in _WINDOWS)
+        multiple = next((each for each in larger if self._takes(self._rounded((_SIDE + each,) * 2, 1))), 1)
+        taken = np.ones((2, multiple), bool)
+        for side, over in np.ndindex(taken.shape):
+            if over and not self.fixed[side]:
+                taken[side, over] = self._takes(self._rounded((_SIDE + over * (1 - side), _SIDE + over * side), 1))
+        return taken
 
     def fact_of(self, name: str) -> Fact:
         """That of a tensor, for one image of a size that the net takes."""

@@ -87,3 +87,19 @@ def test_large_maps_are_finished_in_slices_and_written_whole(tmp_path, last):
     found = np.load(tmp_path / "r.npz")
     np.testing.assert_allclose(found["logits.mean"], found["logits.samples"].mean(0, np.float64), atol=1e-6)
     np.testing.assert_allclose(found["logits.std"], found["logits.samples"].std(0, np.float64, ddof=1), atol=1e-6)
+
+
+@pytest.mark.parametrize("portable", [False, True])
+@pytest.mark.parametrize(
+    ("model", "last"), [(unet(own_dropout=True), False), (scaling(8, 2), False), (scaling(4, 4, True), True)]
+)
+def test_an_export_pads_as_a_live_run_does(model, last, portable):
+    options = {"samples": 3, "seed": 0, "row_keys": "content", "task": "segmentation"}
+    sampler, exported = onnxdrop.MonteCarlo(model, **options), onnxdrop.mc_export(model, portable=portable, **options)
+    session = onnxdrop.InferenceSession(exported.model.SerializeToString())
+    for size in ((16, 24), (13, 24), (16, 22), (9, 31)):
+        feeds = {"image": pictures(2, *size).transpose(0, 2, 3, 1) if last else pictures(2, *size)}
+        wanted = sampler.run(feeds)["logits"]
+        for field in ("mean", "std", "entropy", "prediction"):
+            (found,) = session.run([f"logits.{field}"], feeds)
+            np.testing.assert_allclose(found, getattr(wanted, field), atol=1e-4)

@@ -50,8 +50,9 @@ class Basis:
         """For a caller that sees no rows, on which it could try one."""
         if self.had_no_dropout and rate is None and not self.bears_usual_rate:
             raise OptionError(
-                f"the model's config says that it was trained without dropout, so a rate of {DEFAULT_RATE} may ruin "
-                "its answers. Give --rate. `onnxdrop mc-infer MODEL ROWS` finds a safe one, and names it at its end."
+                f"by its config or its kind, the model was trained without dropout, so a rate of {DEFAULT_RATE} may "
+                "ruin its answers. Give --rate. `onnxdrop mc-infer MODEL ROWS` finds a safe one, and names it at its "
+                "end."
             )
 
 
