@@ -10,7 +10,7 @@ from typing import Any, Final
 import numpy as np
 
 from onnxdrop.calibration.examples import Examples
-from onnxdrop.cells import objects
+from onnxdrop.cells import listing, objects
 from onnxdrop.data.annotations.coco import Coco
 from onnxdrop.data.annotations.truth import Annotations, TrueObjects
 from onnxdrop.data.annotations.yolo import read_yolo
@@ -27,6 +27,7 @@ from onnxdrop.tasks.common.estimate import Floats, rows_first
 
 # A detector must find this share of the objects. Of those that it clearly locates, it must name half, if they are many.
 _FEWEST_FOUND, _CLEAR, _SEVERAL = 0.05, 0.5, 10
+_FEW: Final = 3
 _FORMS: Final = "COCO's annotations, a folder of YOLO's text files, or for each image rows of x1, y1, x2, y2, class"
 
 
@@ -96,7 +97,8 @@ def observe_objects(
 
 
 def check_objects(plain: Raw, labels: Labels) -> None:
-    """Refuse labels that belong to other images, or whose classes are in another order."""
+    """Refuse labels that are missing, that belong to other images, or whose classes are in another order."""
+    _check_files(plain, labels)
     there = found = located = named = 0
     for table, truth in zip(plain.center, labels, strict=True):
         there += int(np.count_nonzero(~truth.is_crowd))
@@ -115,4 +117,16 @@ def check_objects(plain: Raw, labels: Labels) -> None:
         raise InputError(
             f"the detector finds only {found:,} of the {there:,} labelled objects. Check that the labels belong to "
             "these images, and that the images are scaled and padded as in its training."
+        )
+
+
+def _check_files(plain: Raw, labels: Labels) -> None:
+    """An image without a file of labels counts as empty, which would teach that right boxes are wrong."""
+    lacking = [(truth.lacks, table) for table, truth in zip(plain.center, labels, strict=True) if truth.lacks]
+    full = [name for name, table in lacking if (table[:, SCORE] >= _CLEAR).any()]
+    if len(full) >= _FEW and 2 * len(full) > len(lacking):
+        raise InputError(
+            f"{len(lacking):,} images have no file of labels, but the detector clearly finds objects in {len(full):,} "
+            f"of them. Add {listing(full, 3)}, or leave those images out. For an image with no object, add an empty "
+            "file."
         )

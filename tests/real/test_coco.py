@@ -242,3 +242,36 @@ def test_a_line_of_yolos(line, has_poses, wanted, tmp_path):
         found, empty = read_yolo(*arguments, has_poses=has_poses).images
         np.testing.assert_allclose(found.boxes, [wanted])
         assert (found.classes.tolist(), len(empty.boxes)) == ([1], 0)
+
+
+@given(st.integers(0, 999), st.sampled_from(["pose", "outline", "rectangle"]))
+def test_keypoints_without_marks_are_told_from_polygons(tmp_path_factory, seed, kind):
+    generator, folder = np.random.default_rng(seed), tmp_path_factory.mktemp("labels")
+    centres, sizes = generator.uniform(0.3, 0.7, (20, 1, 2)), generator.uniform(0.05, 0.5, (20, 1, 2))
+    turns = np.linspace(0, 2 * np.pi, 12, endpoint=False)
+    offsets = {
+        "pose": generator.uniform(-0.5, 0.5, (20, 12, 2)),
+        "outline": np.stack([np.cos(turns), np.sin(turns)], -1) / 2,
+        "rectangle": np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]]) / 2,
+    }[kind]
+    pairs = np.hstack([*[centres, sizes] * (kind == "pose"), centres + sizes * offsets])
+    np.savetxt(folder / "a.txt", np.c_[np.zeros(20), pairs.reshape(20, -1)])
+    (found,) = read_yolo(folder, ["a.jpg"], [(1, 1)], 1, has_poses=False).images
+    np.testing.assert_allclose(found.boxes, np.hstack([centres - sizes / 2, centres + sizes / 2]).reshape(20, 4))
+
+
+def test_a_file_of_labels_goes_to_the_image_that_is_most_alike(tmp_path):
+    (tmp_path / "labels/a").mkdir(parents=True)
+    for name in ("a/f.txt", "a/IMG_1.txt"):
+        (tmp_path / "labels" / name).write_text("0 0.5 0.5 0.2 0.2")
+    paths = [str(tmp_path / "images" / name) for name in ("b/f.jpg", "a/f.jpg", "a/img_1.jpg")]
+    found = read_yolo(tmp_path / "labels", paths, [(9, 9)] * 3, 1, has_poses=False)
+    assert [len(each.boxes) for each in found.images] == [0, 1, 1]
+
+
+def test_images_with_objects_and_no_file_of_labels_are_refused(job, tmp_path):
+    (tmp_path / min(job[1].iterdir()).with_suffix(".txt").name).write_text("0 0.5 0.5 0.2 0.2")
+    with pytest.raises(InputError, match=r"59 images have no file of labels.* add an empty file"):
+        onnxdrop.evaluate(job[0], job[1], tmp_path, samples=2)
+    with pytest.raises(InputError, match="Give its folder `labels`"):
+        onnxdrop.evaluate(job[0], job[1], "data.yaml")

@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from onnxdrop.cells import listing
-from onnxdrop.data.annotations.truth import Annotations, Namesakes, TrueObjects, check_distinct
+from onnxdrop.data.annotations.truth import Annotations, Namesakes, TrueObjects
 from onnxdrop.data.decoding import load_json, open_text
 from onnxdrop.data.feed import Context
 from onnxdrop.errors import InputError
@@ -53,6 +53,8 @@ class Coco:
 
     def __init__(self, given: str | os.PathLike[str] | Mapping[str, Any]) -> None:
         self.where = "the annotations" if isinstance(given, Mapping) else os.fspath(given)
+        if self.where.lower().endswith((".yaml", ".yml")):
+            raise InputError(f"{self.where} only says where a data set lies. Give its folder `labels` as --labels.")
         loaded = given if isinstance(given, Mapping) else load_json(open_text(Path(given), Context(ReadOptions())))
         try:
             self._document = document = msgspec.convert(loaded, _Document, strict=False)
@@ -151,13 +153,12 @@ class Coco:
                     "the images as files, or one row for each, in their order."
                 )
             return images
-        places = list(map(self._names.find, paths))
+        places = self._names.places(paths)
         if missing := [Path(path).name for path, place in zip(paths, places, strict=True) if place is None]:
             raise InputError(
                 f"{self.where} does not list {listing(missing, 3)}, so nothing says what is in there. List each image "
                 "under `images`, also one with no objects, or leave it out."
             )
-        check_distinct(places, paths, self.where)
         return [images[place] for place in places if place is not None]
 
 

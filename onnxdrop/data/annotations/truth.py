@@ -4,6 +4,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
@@ -14,11 +15,15 @@ from onnxdrop.signature import Array
 
 
 class TrueObjects(NamedTuple):
-    """Those of one image. `boxes` holds x1, y1, x2, y2 in its pixels. A crowd is a region of many that are not told."""
+    """Those of one image. `boxes` holds x1, y1, x2, y2 in its pixels. A crowd is a region of many that are not told.
+
+    `lacks` is the name of its file of labels, if it has no objects only because there is none.
+    """
 
     boxes: Array
     classes: Array
     is_crowd: Array
+    lacks: str | None = None
 
 
 @dataclass(frozen=True)
@@ -50,26 +55,30 @@ class Namesakes:
         self._parts, self._where = list(map(_parts, paths)), where
         self._by_name = defaultdict[str, list[int]](list)
         for at, parts in enumerate(self._parts):
-            self._by_name[parts[0] if parts else ""].append(at)
+            self._by_name[parts[0].casefold() if parts else ""].append(at)
 
-    def find(self, path: str) -> int | None:
-        parts = _parts(path)
+    def places(self, paths: Sequence[str]) -> list[int | None]:
+        """The entry of each path. One that several paths find is that of the most alike."""
+        found = list(map(self._find, paths))
+        owners: dict[int, str] = {}
+        claims = [(self._likeness(path, at), path, at) for path, at in zip(paths, found, strict=True) if at is not None]
+        for likeness, path, at in sorted(claims, reverse=True):
+            if owners.setdefault(at, path) != path and likeness == self._likeness(owners[at], at):
+                raise InputError(
+                    f"{path} and {owners[at]} would share one entry of {self._where}. Give each its own name."
+                )
+        return [at if at is not None and owners[at] == path else None for path, at in zip(paths, found, strict=True)]
 
-        def likeness(at: int) -> int:
-            """The `images` of a path and the `labels` of another need not agree."""
-            return sum(ours == theirs for ours, theirs in zip(parts, self._parts[at], strict=False))
-
-        found = sorted(self._by_name.get(parts[0], ()), key=likeness, reverse=True)
+    def _find(self, path: str) -> int | None:
+        likeness = partial(self._likeness, path)
+        found = sorted(self._by_name.get(_parts(path)[0].casefold(), ()), key=likeness, reverse=True)
         if len(found) > 1 and likeness(found[0]) == likeness(found[1]):
             raise InputError(f"{self._where} has several entries that could be {path}. Give each its own name.")
         return found[0] if found else None
 
-
-def check_distinct(places: Sequence[int | None], paths: Sequence[str], where: str) -> None:
-    owners: dict[int, str] = {}
-    for place, path in zip(places, paths, strict=True):
-        if place is not None and owners.setdefault(place, path) != path:
-            raise InputError(f"{owners[place]} and {path} would share one entry of {where}. Give each its own name.")
+    def _likeness(self, path: str, at: int) -> int:
+        """The `images` of a path and the `labels` of another need not agree. Nor need a name's case, as on Windows."""
+        return sum(ours == theirs for ours, theirs in zip(_parts(path), self._parts[at], strict=False))
 
 
 def _parts(path: str) -> tuple[str, ...]:
