@@ -1,8 +1,8 @@
 """What a tile cannot see: the means that some layers take over all of an image.
 
-Squeeze-and-excitation, a pooled branch and instance normalisation would each see only the tile. So they get further
-inputs, which turn the tile's own moments into those of the whole image. Plain passes over the tiles find them first.
-That is exact with dropout off. With dropout on, a sample still moves the moments as it moves them in the tile.
+Squeeze-and-excitation, a pooled branch and instance or group normalisation would each see only the tile. So they get
+further inputs, which turn the tile's own moments into those of the whole image. Plain passes over the tiles find them
+first. That is exact with dropout off. With dropout on, a sample still moves the moments as it moves them in the tile.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -53,12 +53,18 @@ def with_context(prepared: PreparedModel, geometry: Geometry) -> tuple[PreparedM
     graph, layers, depths = prepared.model.proto.graph, list[GlobalLayer](), dict[str, int]()
     tape = flow.Tape(prepared.model.proto, graph.node, "context")
     normalising = {name for node in graph.node if flow.is_standard(node, *_NORMALISING) for name in node.input}
+    reshaped = {node.output[0]: node.input[0] for node in graph.node if flow.is_standard(node, "Reshape")}
     for node in graph.node:
         depth = max((depths.get(name, 0) for name in flow.reads(node)), default=0)
         is_pool = flow.is_standard(node, "GlobalAveragePool", "ReduceMean") and node.output[0] not in normalising
-        axes = geometry.axes_of(node.input[0]) if is_pool or flow.is_standard(node, _NORM) else None
+        is_norm = flow.is_standard(node, _NORM)
+        reads = node.input[0] if is_pool or is_norm else ""
+        # PyTorch spells a group normalisation as one of instances, after a Reshape to [rows, groups, all the rest].
+        if is_norm and len(geometry.fact_of(reads).sizes or ()) == 3:
+            reads = reshaped.get(reads, reads)
+        axes = geometry.axes_of(reads) if reads else None
         if axes and (geometry.is_of_one_size(node.output[0]) if is_pool else axes == (-2, -1)):
-            layers.append(_layer(node, f"{CONTEXT}{len(layers)}", axes, geometry.fact_of(node.output[0]), depth))
+            layers.append(_layer(node, f"{CONTEXT}{len(layers)}", reads, axes, geometry.fact_of(node.output[0]), depth))
             _write(tape, node, layers[-1])
             depth += 1
         else:
@@ -98,10 +104,10 @@ def find_context(sessions: Sessions, layers: Sequence[GlobalLayer], tiles: Calla
     return list(context.values())
 
 
-def _layer(node: NodeProto, name: str, axes: Size, result: Fact, depth: int) -> GlobalLayer:
+def _layer(node: NodeProto, name: str, reads: str, axes: Size, result: Fact, depth: int) -> GlobalLayer:
     shape, is_norm = result.sizes or (), node.op_type == _NORM
     neutral = np.zeros(shape[1:2] if is_norm else shape, helper.tensor_dtype_to_np_dtype(result.dtype))
-    return GlobalLayer(name, node.input[0], axes, neutral, attribute(node, "epsilon", 1e-5) if is_norm else None, depth)
+    return GlobalLayer(name, reads, axes, neutral, attribute(node, "epsilon", 1e-5) if is_norm else None, depth)
 
 
 def _write(tape: flow.Tape, node: NodeProto, layer: GlobalLayer) -> None:
@@ -123,6 +129,8 @@ def _moments(layer: GlobalLayer, values: Array, owned: Sequence[tuple[float, flo
     powers = [values] if layer.epsilon is None else [values, np.square(values, dtype=np.float64)]
     means = np.stack([each.mean(layer.axes, np.float64) for each in powers])
     sums = np.stack([each[window_of(layer.axes, rows, columns)].sum(layer.axes, np.float64) for each in powers])
+    if layer.epsilon is not None:
+        means, sums = (each.reshape(len(powers), len(layer.neutral), -1).mean(-1) for each in (means, sums))
     return means, sums, (rows.stop - rows.start) * (columns.stop - columns.start)
 
 

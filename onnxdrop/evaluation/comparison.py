@@ -153,7 +153,7 @@ def verdict(classes: bool, comparisons: Mapping[str, Comparison], cost: float, a
     if asked.risk:
         name, goal = "answered", f" at a risk of {asked.risk:g}"
     elif asked.recall and comparisons["precision"].difference:
-        name, goal = "precision", f" at a recall of {asked.recall:g}"
+        name, goal = "precision", f" at a recall of {asked.recall:g} or more"
     word, difference = judge(name, comparisons[name]), comparisons[name].difference
     assert difference is not None
     rival = "scaled probabilities" if classes else "its head's noise" if asked.head else "a constant variance"

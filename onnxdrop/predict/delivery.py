@@ -207,7 +207,10 @@ class Collector:
 
     def _as_written(self, block: Block) -> dict[str, Array]:
         if self._delivery.is_flat:
-            return self._summary.columns(block)
+            columns = self._summary.columns(block)
+            if self._fields.wanted and columns.keys() == block.keys().keys() and any(map(block.fields, block.answers)):
+                raise OptionError("a flat table has no room for these --fields. Write .npz, .parquet or .jsonl.")
+            return columns
         # An .npz array is as wide as its longest text, so the texts stay in the input.
         has_no_texts = self._delivery.suffix == ".npz" and "text" not in block.kept
         return {name: values for name, values in block.columns.items() if not (has_no_texts and name == "text")}

@@ -28,7 +28,16 @@ from onnxdrop.tasks.detection import decoding, lists, tiles
 from onnxdrop.tasks.detection.detections import Detections, by_row
 from onnxdrop.tasks.detection.formats import BOX_FORMATS, CENTRES, Geometry
 from onnxdrop.tasks.detection.heads import Head, find_head
-from onnxdrop.tasks.detection.hints import EXPECTED, FAINT_SCORE, NAME, ROTATED, Hints, NeedsNamesError, Size
+from onnxdrop.tasks.detection.hints import (
+    EXPECTED,
+    FAINT_SCORE,
+    NAME,
+    ROTATED,
+    USUAL_SCORE,
+    Hints,
+    NeedsNamesError,
+    Size,
+)
 from onnxdrop.tasks.detection.matching import Detected, gather, partners
 from onnxdrop.tasks.multilabel import Multilabel
 from onnxdrop.tasks.regression import Regression
@@ -208,7 +217,8 @@ class Boxes(Task):
     def scoring(self) -> Scoring:
         return Scoring(
             faint=replace(self, keeps_faint=True),
-            least=self.least,
+            # A graph's own least score holds for each sample, and so lets through what only one of them finds.
+            least=self.hints.least(self.least or USUAL_SCORE),
             least_listed=0 if self.is_sorted else self.least,
             classes=len(self.head.classes) if self.head else self.hints.classes,
             decided={"box_format": self.geometry.box_format} if self.geometry else {},

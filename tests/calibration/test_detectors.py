@@ -119,6 +119,7 @@ def test_a_detector_that_suppresses_is_calibrated_on_its_matched_objects(tmp_pat
     (row,) = onnxdrop.infer(model, {"image": detectors.images(0.5)}, calibration=calibration).rows
     chances = {each["prediction"]: each["confidence"] for each in row["objects"]}
     assert chances[1] < 0.35 < 0.75 < min(chances[0], chances[2])
+    assert set(calibration.record.monte_carlo.least) == {0.25}
     assert all(1 < margin < 10 for each in row["objects"] if each["prediction"] != 1 for margin in each["margin"])
 
 

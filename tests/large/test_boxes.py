@@ -19,14 +19,14 @@ from tests.calibration.examples import build
 TILE = 64
 
 
-def joined(image, least_side=0, missing=0):
+def joined(image, least_side=0, missing=0, score=lambda boxes: np.full(len(boxes), 0.9)):
     """With a detector that boxes each blob that it sees, however little of it, and may stop short of a tile's edge."""
 
     def sample(tile):
         blobs = ndimage.find_objects(ndimage.label(tile > 0.5)[0])
         boxes = np.float64([[x.start, y.start, x.stop, y.stop] for y, x in blobs]).reshape(-1, 4)
         boxes = boxes[(boxes[:, 2:] - boxes[:, :2]).min(1) >= least_side].clip(missing, TILE - missing)
-        fields = gather([Detected(boxes, np.tile([0.9, 0], (len(boxes), 1)))] * 2)
+        fields = gather([Detected(boxes, np.outer(score(boxes), [1, 0]))] * 2)
         return Boxes()._detections({name: values[None] for name, values in fields.items()}, np.array([2]))
 
     scene = Scene(image.shape, (TILE, TILE), (True, True), (-2, -1), lambda: lambda a, b, c, d: image[a:c, b:d])
@@ -59,6 +59,13 @@ def test_each_object_is_found_once_and_whole(seed, height, width):
 def test_a_thin_object_that_no_shrunk_image_shows_is_put_together():
     wanted = [[10, 101, 290, 104], [301, 20, 304, 250]]
     found = joined(painted((300, 350), wanted), least_side=3)
+    assert sorted(found.tolist()) == wanted
+
+
+def test_small_objects_that_a_shrunk_image_runs_together_stay_apart():
+    wanted = [[left, top, left + 6, top + 6] for left in (3, 10, 17) for top in (3, 10, 17)]
+    image = 2 * painted((130, 130), wanted)
+    found = joined(image, score=lambda boxes: np.where(boxes[:, 2] - boxes[:, 0] == 6, 0.9, 0.6))
     assert sorted(found.tolist()) == wanted
 
 

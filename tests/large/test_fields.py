@@ -37,7 +37,10 @@ def test_each_field_alone_is_what_it_is_among_all(job, cli, tmp_path):
     assert all(name.rpartition(".")[2] in str(raised.value) for name in names)
     for name in (names[0], names[2], names[-1]):
         done = cli("mc-infer", job.model, job.file, *job.flags, "--fields", name, "--top", 2, "-o", tmp_path / "r.csv")
-        assert done.status == 0, done.err
+        if done.status:
+            assert "no room for these --fields" in done.err
+        else:
+            assert name.rpartition(".")[2] in (tmp_path / "r.csv").read_text().partition("\n")[0]
 
 
 @pytest.mark.parametrize("job", agreement.cases(["boxes"]), indirect=True)
@@ -89,3 +92,8 @@ def test_an_unknown_field_is_refused_before_a_large_image_is_sampled():
     with pytest.raises(OptionError, match=r"names 'entopy'.*prediction, confidence, mean"):
         onnxdrop.infer(local(), {"image": np.ones((1, 3, 1500, 1500), "f")}, fields="entopy", progress=done.append)
     assert not done
+
+
+def test_fields_that_a_flat_table_cannot_hold_are_refused(tmp_path):
+    with pytest.raises(OptionError, match=r"no room for these --fields\. Write \.npz"):
+        onnxdrop.infer(local(), {"image": pictures(1, 40, 40)}, fields="prediction", output=tmp_path / "r.csv")

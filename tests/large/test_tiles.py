@@ -141,17 +141,19 @@ def test_tiles_that_disagree_are_blended_smoothly(run):
         "m = GlobalAveragePool({x}) g = Conv(m, w1) s = Sigmoid(g) {y} = Mul({x}, s)",
         "m = ReduceMean<axes=[2,3]>({x}) g = Conv(m, w1) {y} = Add({x}, g)",
         "{y} = InstanceNormalization({x}, scale, bias)",
+        "m = Constant<value = int64[3] {{0, 2, -1}}>() g = Reshape({x}, m) s = InstanceNormalization(g, gains, shifts) "
+        "z = Shape({x}) {y} = Reshape(s, z)",
     ],
-    ids=["excitation", "pooled branch", "instance norm"],
+    ids=["excitation", "pooled branch", "instance norm", "group norm"],
 )
 def test_layers_that_average_over_the_image_see_all_of_it(run, layer):
-    second = re.sub(r"\b([mgs])\b", r"\g<1>2", layer)
+    second = re.sub(r"\b([mgsz])\b", r"\g<1>2", layer)
     model = build(
         f"""net (float[n, 3, h, w] image) => (float[n, 8, h, w] logits) {{ a = Conv<pads=[1,1,1,1]>(image, w0)
         {layer.format(x="a", y="b")} c = Relu(b) d = Dropout(c, ratio) {second.format(x="d", y="e")}
         logits = Conv(e, w1) }}""",
         ratio=0.1,
-        **weights(w0=(8, 3, 3, 3), w1=(8, 8, 1, 1), scale=(8,), bias=(8,)),
+        **weights(w0=(8, 3, 3, 3), w1=(8, 8, 1, 1), scale=(8,), bias=(8,), gains=(2,), shifts=(2,)),
     )
     images = pictures(2, 75, 101) + np.linspace(-3, 3, 101, dtype=np.float32)
     assert_alike(run(model, images, tile=32, rate=0, samples=2), run(model, images, rate=0, samples=2))

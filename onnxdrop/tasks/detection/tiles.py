@@ -37,6 +37,9 @@ def joined(parts: Sequence[TilePart], size: tuple[int, int], least: float) -> Ob
         each["probs"] = np.pad(each["probs"], ((0, 0), (0, classes - each["probs"].shape[1])))
     objects = {name: np.concatenate([each[name] for each in found]) for name in found[0]}
     objects |= {"class": objects["probs"].argmax(1), "is_clear": objects["score"] >= least}
+    # One blur may be all that speaks for that of the next scale.
+    while (are_blurs := _are_blurs(objects)).any():
+        objects = _taken(objects, ~are_blurs)
     objects = _taken(objects, ~_are_explained(objects))
     objects = _put_together(objects)
     objects = _taken(objects, ~_are_pieces(objects))
@@ -66,6 +69,21 @@ def _placed(part: TilePart, number: int, size: tuple[int, int]) -> Objects:
 
 def _are_pieces(objects: Objects) -> Array:
     return np.asarray(objects["is_cut"].any(1))
+
+
+def _are_blurs(objects: Objects) -> Array:
+    """Which boxes of a shrunk image take small objects for a large one.
+
+    A closer look finds a likelier object of that class within the box, and nothing that is like the box itself.
+    """
+    boxes, (one, other) = objects["mean"], _touching(objects)
+    is_closer = (objects["shrink"][other] < objects["shrink"][one]) & objects["is_clear"][other]
+    one, other = one[is_closer], other[is_closer]
+    is_like = _are_alike(objects, one, other, _within(boxes[one], objects["window"][other]), boxes[other])
+    is_held = intersections(boxes[one], boxes[other]) > SAME * areas(boxes[other])
+    is_held &= (objects["class"][one] == objects["class"][other]) & ~_are_pieces(objects)[other]
+    is_held &= objects["score"][other] > objects["score"][one] + _FOR_A_HALVING
+    return np.isin(np.arange(len(boxes)), np.setdiff1d(one[is_held], one[is_like]))
 
 
 def _are_explained(objects: Objects) -> Array:
