@@ -94,8 +94,16 @@ def speed(folder: Path) -> None:
 
 
 def memory(folder: Path) -> None:
-    row = ["`--tile`, `--fields`", *measured(unet(folder), photo(folder, 5774, 8661), *TILED, "--samples", 2)]
-    print_table(["50 megapixels, 2 samples", "Seconds", "Peak GB", "File, MB"], [row])
+    jobs = {
+        "3 megapixels, whole, all fields": ((1500, 2000), ()),
+        "3 megapixels, `--tile`, `--fields`": ((1500, 2000), TILED),
+        "50 megapixels, `--tile`, `--fields`": ((5774, 8661), TILED),
+    }
+    rows = [
+        [name, *measured(unet(folder), photo(folder, *size), *flags, "--samples", 2)]
+        for name, (size, flags) in jobs.items()
+    ]
+    print_table(["2 samples", "Seconds", "Peak GB", "File, MB"], rows)
 
 
 if __name__ == "__main__":

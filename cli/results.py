@@ -91,7 +91,9 @@ def print_totals(results: "Results", device: str, output: Path | None, overlays:
         )
     say(f"\n{count:,} {'row' if count == 1 else 'rows'}, {samples}, seed {results.metadata['seed']}, on {device}.")
     if totals["skipped"]:
-        say(f"Skipped {totals['skipped']:,}: the column `error` gives each one's reason.")
+        is_coco = str(output).lower().endswith(".coco.json")
+        where = "they have no objects in COCO's results" if is_coco else "the column `error` gives each one's reason"
+        say(f"Skipped {totals['skipped']:,}: {where}.")
     if totals["abstained"] is not None:
         say(f"Abstained on {totals['abstained']:,} ({totals['abstained'] / count:.1%}).")
     if overlays:

@@ -1,10 +1,11 @@
 """Telling a file's format, and opening it as arrays or as a table."""
 
 import itertools
+import os
 import re
 from pathlib import Path
 
-from onnxdrop.cells import listing
+from onnxdrop.cells import listing, shorten
 from onnxdrop.data import arrays, images
 from onnxdrop.data.arrays import Members, Stored
 from onnxdrop.data.decoding import inner_suffix, open_text
@@ -44,6 +45,10 @@ def split_key(text: str) -> tuple[Path, str | None]:
 
 def open_file(path: Path, key: str | None, context: Context, words: bool) -> Stored | Members | Table:
     """One array, arrays by name, or a table. `words` says that the file should hold text rather than numbers."""
+    if " " in str(path) and words and not os.path.exists(path) and not path.suffix[1:].isalnum():
+        raise InputError(
+            f"{shorten(str(path))} is no file. Put texts in a .txt file, or give Python's functions {{'text': [...]}}."
+        )
     if str(path) != "-":
         with reading(path, "a file"):
             path.stat()

@@ -105,6 +105,12 @@ def test_text_that_cannot_be_read(tmp_path, content, options, message):
         list(open_source(put(tmp_path, "a.csv", content), TOKENS, **{"tokenizer": real_models.DISTILBERT, **options}))
 
 
+@pytest.mark.parametrize("text", ["a good film", "It was good. I liked it."])
+def test_a_text_in_place_of_a_file(text):
+    with pytest.raises(InputError, match=r"is no file\. Put texts in a \.txt file"):
+        open_source([text], TOKENS, tokenizer=real_models.DISTILBERT)
+
+
 def test_sentences_through_distilbert(cli, tmp_path, lines):
     name = real_models.DISTILBERT
     run = ("mc-infer", real_models.distilbert("train"), lines, "--tokenizer", name, "--class-names", name, "--seed", 1)
