@@ -1,10 +1,14 @@
 """Ray, for tests and benchmarks."""
 
 import contextlib
+import secrets
 import select
 import socket
 
 import pytest
+
+# A process keeps the first token that Ray reads, so a later cluster, in another home, must be given the same one.
+TOKEN = secrets.token_hex(32)
 
 
 @contextlib.contextmanager
@@ -14,6 +18,7 @@ def local_cluster(home, store_bytes=100 << 20):
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     with pytest.MonkeyPatch.context() as patch, socket.create_server(("127.0.0.1", 0)) as proxy:
         patch.setenv("HOME", str(home))
+        patch.setenv("RAY_AUTH_TOKEN", TOKEN)
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
         # onnxruntime, in each worker, would otherwise upload events to its makers.
         patch.setenv("ORT_DISABLE_TELEMETRY", "1")
