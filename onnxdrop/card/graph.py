@@ -9,6 +9,7 @@ from onnxdrop.card import detectors, evidence
 from onnxdrop.card.classes import class_labels
 from onnxdrop.card.facts import CLASS_SCORES, ModelCard
 from onnxdrop.graph import flow
+from onnxdrop.graph.facts import declared_shape
 from onnxdrop.graph.features import features_of
 from onnxdrop.model_io import Model
 
@@ -20,8 +21,12 @@ def card_of(model: Model) -> ModelCard:
 
 def _card_of_pipeline(proto: ModelProto) -> ModelCard:
     graph = proto.graph
-    # That is skl2onnx's name for a regressor's output.
-    is_regressor = proto.producer_name == "skl2onnx" and [value.name for value in graph.output] == ["variable"]
+    # skl2onnx names a regressor's only output "variable" unless told otherwise. No classifier's has a single column.
+    is_regressor = (
+        proto.producer_name == "skl2onnx"
+        and len(graph.output) == 1
+        and (graph.output[0].name == "variable" or (declared_shape(graph.output[0]) or ())[1:] == (1,))
+    )
     # Its scores may be margins, which nothing squashes.
     is_linear = any(node.op_type == "LinearClassifier" for node in graph.node)
     return ModelCard(
