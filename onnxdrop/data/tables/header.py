@@ -86,7 +86,6 @@ def _is_header(records: Sequence[Record], context: Context) -> bool | None:
     first = records[0][1]
     if asked_names(context) & set(map(fold, first)):
         return True
-    categories = {each.strip() for feature in context.stated for each in feature.categories if isinstance(each, str)}
     body = [cells for _, cells in records[1:21]]
     above_numbers = [
         cell
@@ -98,12 +97,32 @@ def _is_header(records: Sequence[Record], context: Context) -> bool | None:
         return True
     if above_numbers:
         return not any(map(is_number, above_numbers)) and not all(map(is_missing, above_numbers))
-    if any(cell.strip() in categories for cells in (first, *body) for cell in cells if cell.strip()):
-        return not any(cell.strip() in categories for cell in first if cell.strip())
+    if (found := _heads_categories(first, body, context)) is not None:
+        return found
     repeated = any(cell == cells[0] for cell in first[:1] for cells in body)
     if not repeated and any(_is_usual_name(first, column, body) for column in range(len(first))):
         return True
     return False if repeated else None
+
+
+def _heads_categories(first: list[str], body: list[list[str]], context: Context) -> bool | None:
+    """Whether no cell is a category of its own column, or None where the records hold none that the model knows.
+
+    The file's columns may be in any order, so each gets the features that best fit the cells below its first.
+    """
+    known = [
+        {each.strip() for each in feature.categories if isinstance(each, str)} - {""} for feature in context.stated
+    ]
+    every = set().union(*known)
+    if not any(cell.strip() in every for cells in (first, *body) for cell in cells):
+        return None
+    for column, cell in enumerate(first):
+        if cell.strip() in every:
+            below = {cells[column].strip() for cells in body if column < len(cells)}
+            best = max(len(below & each) for each in known)
+            if any(cell.strip() in each and len(below & each) == best for each in known):
+                return False
+    return True
 
 
 def _is_usual_name(first: list[str], column: int, body: list[list[str]]) -> bool:
