@@ -61,7 +61,7 @@ def holds_arrays(
         )
     if given := [columns[spec.name] for spec in specs if spec.name in columns]:
         return not (tokenises and isinstance(next(iter(given[0]), None), str))
-    return not (tokenises or PATH in columns or (before and before.features))
+    return not (tokenises or all(map(takes_text, specs)) or PATH in columns or (before and before.features))
 
 
 class Opened:

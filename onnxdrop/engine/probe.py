@@ -163,7 +163,7 @@ def _varied(specs: Sequence[InputSpec], feeds: Mapping[str, Array]) -> tuple[int
     """A trial's rows and their number: the first real ones, and more like them. Equal rows would hide a mean."""
     axes, generator = {name: axis for name, axis in row_axes(specs).items() if name in feeds}, np.random.default_rng(0)
     real = {name: np.moveaxis(np.asarray(feeds[name]), axis, 0)[:TRIAL_ROWS] for name, axis in axes.items()}
-    values = max(rows[0].size * (1 if is_float(rows.dtype) else 64) for rows in real.values())
+    values = max(rows[:1].size * (1 if is_float(rows.dtype) else 64) for rows in real.values())
     count = fixed_batch(specs) or min(max(_MOST_VALUES // max(values, 1), 4), _MOST_ROWS)
     pools = {name: np.unique(rows) for name, rows in real.items() if not is_float(rows.dtype)}
     varied, dull = dict(feeds), len(pools) == len(real) and all(len(pool) == 1 for pool in pools.values())

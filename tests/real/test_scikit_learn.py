@@ -7,7 +7,9 @@ import pandas as pd
 import polars as pl
 import pytest
 from skl2onnx import to_onnx
+from skl2onnx.common.data_types import FloatTensorType, StringTensorType
 from sklearn import compose, ensemble, impute, linear_model, multiclass, neural_network, pipeline, preprocessing, svm
+from sklearn.feature_extraction.text import TfidfVectorizer
 
 import onnxdrop
 from onnxdrop.errors import InputError
@@ -208,3 +210,36 @@ def test_an_export_with_an_output_for_each_class():
     fitted = linear_model.LogisticRegression().fit(x, np.array(["a", "b", "c"])[x.argmax(1)])
     found = onnxdrop.infer(to_onnx(fitted, x[:1], options={"zipmap": "columns"}), {"X": x}, sites="X", **STILL)
     np.testing.assert_allclose(found.to_pandas().filter(like=".mean"), fitted.predict_proba(x), atol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [[None], [None, 1]], ids=str)
+def test_a_pipeline_that_counts_words(shape, tmp_path):
+    generator, words = np.random.default_rng(0), ["good", "bad", "Fine", "awful", "plot"]
+    texts = [" ".join(generator.choice(words, generator.integers(3, 8))) for _ in range(40)]
+    fitted = pipeline.make_pipeline(TfidfVectorizer(), linear_model.LogisticRegression())
+    fitted.fit(texts, ["good" in text for text in texts])
+    # The default locale, en_US, is not on every machine.
+    options = {TfidfVectorizer: {"locale": "C"}}
+    model = to_onnx(fitted, initial_types=[("X", StringTensorType(shape))], options=options)
+    for rows in (pd.Series(texts), {"text": texts}, saved(pd.DataFrame({"text": texts}), tmp_path / "a.csv")):
+        np.testing.assert_allclose(probabilities(model, rows), fitted.predict_proba(texts), atol=1e-5)
+
+
+@pytest.mark.parametrize("header", [True, False])
+@pytest.mark.parametrize("first", [["size", "S"], ["red", "XXL"], ["pink", "M"]], ids=str)
+def test_a_columns_name_may_be_a_category_of_another(first, header, tmp_path):
+    cells = np.array([[sort, size] for sort in ("red", "size", "weight") for size in "SML"])
+    encoder = preprocessing.OneHotEncoder(handle_unknown="ignore")
+    fitted = pipeline.make_pipeline(encoder, linear_model.LogisticRegression()).fit(cells, np.arange(9) % 2)
+    model, rows = to_onnx(fitted, initial_types=[("X", StringTensorType([None, 2]))]), np.array([first, *cells])
+    path = saved(pd.DataFrame(rows, columns=["sort", "size"]), tmp_path / "a.csv", header=header)
+    np.testing.assert_allclose(probabilities(model, path), fitted.predict_proba(rows), atol=1e-5)
+
+
+def test_a_regressor_with_a_name_for_its_output_needs_no_guess():
+    x = np.random.default_rng(0).normal(size=(60, 3)).astype(np.float32)
+    fitted = linear_model.Ridge().fit(x, x[:, 0])
+    model = to_onnx(fitted, x[:1], final_types=[("price", FloatTensorType([None, 1]))])
+    assert [each.code for each in onnxdrop.infer(model, {"X": x}, seed=0).notices] == ["sites"]
+    found = onnxdrop.infer(model, {"X": x}, **STILL)
+    np.testing.assert_allclose(np.ravel([row["price.mean"] for row in found.rows]), fitted.predict(x), atol=1e-5)
