@@ -24,6 +24,13 @@ model = ultralytics.YOLO(sys.argv[1], task="detect")
 # For an export of any size, it would take 640 and not the size that the model was trained at.
 found = [model.predict(path, imgsz=320, verbose=False)[0].boxes.data.tolist() for path in sys.argv[2:]]
 """
+_RT_DETR = """
+import cv2, types
+from ultralytics.models.rtdetr import RTDETRPredictor
+predictor = RTDETRPredictor(overrides={"save": False})
+predictor.imgsz, predictor.model = (int(sys.argv[1]), int(sys.argv[2])), types.SimpleNamespace(stride=32)
+found = [predictor.pre_transform([cv2.imread(path)])[0][..., ::-1].tolist() for path in sys.argv[3:]]
+"""
 _DDDDOCR = """
 import ddddocr
 reader = ddddocr.DdddOcr(det=True, ocr=False, show_ad=False)
@@ -50,6 +57,11 @@ def _run(program, work, *arguments):
 def ultralytics(model, photos, work):
     """For each photo, a line of x1, y1, x2, y2, score and class for each object."""
     return _run(_ULTRALYTICS, work, model, *photos)
+
+
+def rt_detr_pixels(size, photos, work):
+    """For each photo, the RGB pixels that Ultralytics gives an RT-DETR."""
+    return _run(_RT_DETR, work, *map(str, size), *photos)
 
 
 def ddddocr(photos, work):

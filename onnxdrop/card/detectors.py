@@ -32,7 +32,7 @@ def card_of_metadata(model: Model, entries: Mapping[str, Any]) -> ModelCard:
     is_detr = (
         entries.get("head") == "RTDETRDecoder" or "detr" in str(entries.get("description")).lower().split(" on ")[0]
     )
-    reading: dict[str, Any] = {"image_scale": 1 / 255} | ({} if is_detr else {"image_pad": "centre"})
+    reading: dict[str, Any] = {"image_scale": 1 / 255, "image_pad": "stretch" if is_detr else "centre"}
     if _takes_any_size(model):
         reading["image_size"] = _size(entries.get("imgsz"))
         if isinstance(stride := entries.get("stride"), int) and stride > 0 and not is_detr:

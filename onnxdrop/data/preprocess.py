@@ -17,7 +17,7 @@ from onnxdrop.data.hub import find_file, load_config
 from onnxdrop.data.remembering import check_steps
 from onnxdrop.data.timm import timm_steps
 from onnxdrop.errors import InputError
-from onnxdrop.options.reading import CENTRED, IMAGE, SCALING, UNPADDED, ReadOptions
+from onnxdrop.options.reading import CENTRED, IMAGE, SCALING, STRETCHED, UNPADDED, ReadOptions
 from onnxdrop.signature import Array
 
 Size = tuple[int, int]  # height, width
@@ -62,6 +62,7 @@ class Preprocessing:
         rounds_margin: half a pixel before a crop goes to the even number, as in torchvision, and not down.
         pad: CENTRED or TOP_LEFT, where the image lies. It keeps its shape, as large as fits `size`, and the rest is the
             grey `fill`. It is then resized bilinearly with no antialiasing, as OpenCV does for a detector's training.
+            STRETCHED fills `size`, and is resized in the same way.
         stride: with `pad`, each side is padded only until it lacks a multiple of this to `size`.
     """
 
@@ -81,7 +82,7 @@ class Preprocessing:
 
     def resized(self, height: Any, width: Any) -> Size:
         """Here and in `window` the sides are ints, or Numbers of an export, which no `if` can look at."""
-        if self.pad and self.size:
+        if self.pad not in (None, STRETCHED) and self.size:
             ratio = np.minimum(self.size[0] / height, self.size[1] / width)
             # Ultralytics rounds, and YOLOX cuts off.
             whole: Any = round if self.pad == CENTRED else math.floor

@@ -16,7 +16,7 @@ from onnxdrop.options.declaring import check_integer, names_in, option, store
 
 _TEXT, _IMAGES = "Reading text", "Reading images"
 _LEAST_TILE: Final = 4
-CENTRED, TOP_LEFT, UNPADDED = PADDINGS = ("centre", "top-left", "none")
+CENTRED, TOP_LEFT, STRETCHED, UNPADDED = PADDINGS = ("centre", "top-left", "stretch", "none")
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ class ReadOptions:
         None,
         str,
         "|".join(PADDINGS),
-        "Keep the image's shape, put it here, and pad the rest. By default as the model says, or none.",
+        "Put the image here and pad the rest, or stretch it as OpenCV does. By default as the model says, or none.",
         section=_IMAGES,
     )
     image_fill: int | None = option(None, int, "N", "The grey of that padding. By default 114.", section=_IMAGES)

@@ -4,6 +4,7 @@ import numpy as np
 import onnxruntime
 import pytest
 from matplotlib import cbook
+from onnx import parser
 from PIL import Image, ImageDraw, ImageFont
 
 import onnxdrop
@@ -51,6 +52,16 @@ def test_a_yolov8_finds_what_ultralytics_does(portraits, tmp_path):
         assert found.shape == wanted.shape
         assert overlaps(found[:, :4], wanted[:, :4]).diagonal().min() > 0.95
         np.testing.assert_allclose(found[:, 4:], wanted[:, 4:], atol=0.02)
+
+
+def test_an_rt_detr_gets_the_pixels_that_ultralytics_gives_it(portraits, tmp_path):
+    model = parser.parse_model(
+        '<ir_version: 8, opset_import: ["": 17], metadata_props: ["task": "detect", "author": "Ultralytics",'
+        '"head": "RTDETRDecoder"]> g (float[1, 3, 96, 128] x) => (float[1, 3, 96, 128] y) {y = Identity(x)}'
+    )
+    rows = onnxdrop.infer(model, portraits, task="regression", sites="x", rate=0, samples=2).rows
+    for row, wanted in zip(rows, detector_packages.rt_detr_pixels((96, 128), portraits, tmp_path), strict=True):
+        np.testing.assert_allclose(255 * np.moveaxis(row["y.mean"], 0, -1), wanted, atol=1.01)
 
 
 def test_a_yolox_finds_what_its_package_does(pages, tmp_path):

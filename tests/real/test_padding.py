@@ -43,7 +43,7 @@ def test_where_the_image_lies(shape, options, height, top, fill, wide):
     np.testing.assert_allclose(frame.objects(np.array([16, top + 8, 99, 99])), [50, 25, 200, 50])
 
 
-@given(SIDES, SIDES, st.sampled_from(["centre", "top-left"]), st.sampled_from([None, 32]))
+@given(SIDES, SIDES, st.sampled_from(["centre", "top-left", "stretch"]), st.sampled_from([None, 32]))
 def test_the_frame_leads_back_to_the_images_corners(height, width, pad, stride):
     steps = Preprocessing(size=(96, 128), pad=pad, stride=stride)
     pixels = steps.pixels(Image.new("L", (width, height), 255))[..., 0]

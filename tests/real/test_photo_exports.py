@@ -82,6 +82,7 @@ def test_each_processor(tmp_path_factory, height, width, family, size, crop, res
             {"image_pad": "centre", "image_size": (64, 96)},
             {"image_pad": "centre", "image_size": (96, 96), "image_stride": 32},
             {"image_pad": "top-left", "image_size": (50, 50), "image_fill": 0},
+            {"image_pad": "stretch", "image_size": (40, 56)},
         ]
     ),
     st.booleans(),
