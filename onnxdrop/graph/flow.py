@@ -18,6 +18,8 @@ Nodes = Sequence[NodeProto]
 
 # Operators that read only the shape or the type of one input, and that input's position.
 BLIND_TO: Final = {"Shape": 0, "Size": 0, "EyeLike": 0, "RandomNormalLike": 0, "RandomUniformLike": 0, "CastLike": 1}
+# Operators that onnxruntime may remove, or fold into a Conv before them.
+_FOLDS: Final = ("Add", "BatchNormalization", "Cast", "Div", "Dropout", "Expand", "Identity", "Mul", "Slice", "Sub")
 
 
 def is_standard(node: NodeProto, *op_types: str) -> bool:
@@ -235,8 +237,16 @@ class Tape:
         del self.nodes[start:]
         limits = [self.op("Gather", trips, self.constant(0)), self.constant(True, np.bool_)]
         results = [self.name("Loop") for _ in outputs[1:]]
-        self.nodes.append(helper.make_node("Loop", [*limits, *carried], results, body=graph))
+        loop = self._apart_from_convs(helper.make_node("Loop", [*limits, *carried], results, body=graph))
+        self.nodes.append(loop)
         return results
+
+    def _apart_from_convs(self, loop: NodeProto) -> NodeProto:
+        """The Loop reads a copy of each Conv's result: onnxruntime 1.21 aborts where a Loop is its only reader."""
+        results = (node.output[0] for node in self.nodes if is_standard(node, "Conv"))
+        results_once_folded = downstream(self.nodes, results, lambda node: not is_standard(node, *_FOLDS))
+        names = sorted(results_once_folded.intersection(reads(loop)))
+        return renamed(loop, {name: self.op("Concat", name, axis=0) for name in names}) if names else loop
 
     def _unfoldable(self, nodes: Nodes, going: str) -> list[NodeProto]:
         """An If whose result both a Shape and a later subgraph read gets a condition that is no constant.
