@@ -28,7 +28,7 @@ from onnxdrop.engine.settings import Settings
 from onnxdrop.errors import ModelError, OptionError
 from onnxdrop.graph import flow
 from onnxdrop.graph.facts import declared_shape
-from onnxdrop.graph.protos import standard_opset
+from onnxdrop.graph.protos import name_nodes, standard_opset
 from onnxdrop.graph.rows import with_rows
 from onnxdrop.graph.trace import example_shapes
 from onnxdrop.graph.value_info import declare_dropouts
@@ -180,6 +180,8 @@ def build_export(
     elif (moved := with_lowest_opset(built)) is not built:
         old, new, built = standard_opset(built.proto), standard_opset(moved.proto), moved
         notices.add("opset", f"lowered the opset from {old} to {new}, for which onnxruntime has more CUDA kernels.")
+    # onnxruntime 1.21 names fused nodes after their parts, and refuses two of one name.
+    name_nodes(built.proto)
     meanings, names = {name: task.name for name, task in tasks.items()}, tuple(value.name for value in ends)
     how = settings.samples, settings.seed, plan.kind, plan.reason, prepared.sites, meanings, names, tuple(notices)
     report = ExportReport(*how, layout.rows, layout.reason, layout.row_axes(planner.inputs), precision)

@@ -32,3 +32,9 @@ def node_protos(model: ModelProto) -> Iterator[NodeProto]:
             yield node
             if node.attribute:
                 pending += [graph for _, graph in subgraphs(node.attribute)]
+
+
+def name_nodes(model: ModelProto) -> None:
+    """Each node without a name is named after its outputs."""
+    for node in node_protos(model):
+        node.name = node.name or schema.PREFIX + "+".join(node.output)

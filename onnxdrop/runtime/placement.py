@@ -5,10 +5,10 @@ from typing import Any, Final
 
 from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto
 
-from onnxdrop import model_io, schema
+from onnxdrop import model_io
 from onnxdrop.graph import flow
 from onnxdrop.graph.facts import declared_shape
-from onnxdrop.graph.protos import node_protos, subgraphs
+from onnxdrop.graph.protos import name_nodes, subgraphs
 from onnxdrop.notices import Notice
 from onnxdrop.runtime.providers import CPU, CUDA
 
@@ -19,8 +19,7 @@ RECORD: Final = "session.record_ep_graph_assignment_info"
 def with_named_nodes(model: model_io.Model) -> model_io.Model:
     """The record knows a node only by its name."""
     model = model.copy()
-    for node in node_protos(model.proto):
-        node.name = node.name or schema.PREFIX + "+".join(node.output)
+    name_nodes(model.proto)
     return model
 
 
