@@ -78,19 +78,21 @@ def _resize_along(tape: Tape, planes: str, at: int, axis: Axis, reach: int, weig
     length, resized, start, stop = axis
     scale = length / resized
     blur = np.maximum(scale, 1)
+    # The weights are made as MatMul reads them: onnxruntime 1.21 would fuse a Transpose into a kernel that it lacks.
+    read_axis, read_shape, made_shape = (0, (-1, 1), (_STRIP,)) if at == _WIDTH else (1, (1, -1), (_STRIP, 1))
 
     def strip(trip: str) -> list[str]:
         first = start + Number.of(tape, trip) * _STRIP
-        made = first + np.arange(_STRIP)
+        made = first + np.arange(_STRIP).reshape(made_shape)
         low = np.minimum(np.maximum(np.floor(first * scale - reach * blur), 0), length - 1)
         high = np.minimum(np.maximum(np.floor((first + _STRIP) * scale + reach * blur) + 1, low + 1), length)
-        read: Any = Number.of(tape, tape.reshape(tape.count_to((high - low).cast()), -1, 1)) + low
+        read: Any = Number.of(tape, tape.reshape(tape.count_to((high - low).cast()), *read_shape)) + low
         weights: Any = weight_at(abs((read - (made + 0.5) * scale + 0.5) * (1 / blur)))
-        weights = weights / Number(tape, tape.reduce("ReduceSum", weights.name, 0)) * _WEIGHT_STEPS
+        weights = weights / Number(tape, tape.reduce("ReduceSum", weights.name, read_axis, keep=True)) * _WEIGHT_STEPS
         weights = np.where(weights < 0, -np.floor(0.5 - weights), np.floor(weights + 0.5)) / _WEIGHT_STEPS
         weights = Number.of(tape, np.where(made < 0, 0, np.where(made < resized, weights, 0)))
         pixels = Number.of(tape, tape.op("Slice", planes, low.cast(), high.cast(), tape.constant([at])))
-        factors = (pixels.name, weights.name) if at == _WIDTH else (tape.moveaxis(weights.name, 2, 0, 1), pixels.name)
+        factors = (pixels.name, weights.name) if at == _WIDTH else (weights.name, pixels.name)
         sums: Any = Number(tape, tape.op("MatMul", *factors))
         return [np.minimum(np.maximum(sums + 0.5, 0), 255).cast(TensorProto.UINT8)]
 
