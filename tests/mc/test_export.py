@@ -12,7 +12,6 @@ from benchmarks.timing import run_measured
 from onnxdrop import mc_export
 from onnxdrop.engine.plan import Plan
 from onnxdrop.errors import ModelError
-from tests.calibration.examples import build
 from tests.mc.graphs import INDEPENDENT, MIXING, by_position, classifier, ints, model, normal
 
 
@@ -48,14 +47,14 @@ def test_every_plan_exports(name):
 @pytest.mark.parametrize("shape", ["batch, 3, h, w", "batch, 3, 4, 4", "1, 3, 4, 4"])
 @pytest.mark.parametrize("folded", ["Identity(c)", "BatchNormalization(c, v, v, v, v)", "Mul(c, m)", "Add(c, m)"])
 def test_a_convolution_may_be_the_last_thing_before_the_samples(folded, shape, portable):
-    source = build(
+    source = model(
         f"""net (float[{shape}] x) => (float[a, 2, b, c] y) {{
         c = Conv(x, first) f = {folded} d = Dropout(f, ratio) y = Conv(d, last) }}""",
-        ratio=0.3,
-        first=normal(4, 3, 1, 1),
-        last=normal(2, 4, 1, 1),
-        v=[1, 2, 3, 4],
-        m=normal(4, 1, 1),
+        ratio=np.float32(0.3),
+        first=(4, 3, 1, 1),
+        last=(2, 4, 1, 1),
+        v=np.float32([1, 2, 3, 4]),
+        m=(4, 1, 1),
     )
     assert_matches(source, {"x": normal(1, 3, 4, 4)}, portable, task="regression")
 
