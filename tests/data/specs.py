@@ -5,6 +5,9 @@ import numpy as np
 from onnxdrop.data import ReadOptions, Source
 from onnxdrop.signature import InputSpec
 
+ROWS = [[1.5, 2, 3], [4, 5.25, -6], [1200.5, 0.125, 9]]
+BODY = "1.5,2,3\n4,5.25,-6\n1200.5,0.125,9\n"
+
 
 def spec(*shape, name="x", dtype="float32", row_axis=0, optional=False):
     return InputSpec(name, np.dtype(dtype), shape, row_axis, optional)
