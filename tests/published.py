@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests import real_models
+from tests import real_models, torch_export
 
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -52,7 +52,7 @@ def reranker():
         ids, mask = torch.arange(21).reshape(3, 7), torch.ones(3, 7, dtype=torch.int64)
         mask[1, 5:] = 0
         examples = {"input_ids": ids, "attention_mask": mask, "token_type_ids": ids % 2}
-        real_models.export(Scorer(), examples, "logits", path, axes={0: "batch", 1: "length"})
+        torch_export.export(Scorer(), examples, "logits", path, axes={0: "batch", 1: "length"})
 
     return real_models._cached("reranker", write)
 

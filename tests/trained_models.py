@@ -7,7 +7,7 @@ from unittest import mock
 
 import numpy as np
 
-from tests import real_models
+from tests import real_models, torch_export
 
 _NARROW = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 24}
 _TEXT = {**_NARROW, "vocab_size": 64, "bos_token_id": 0, "eos_token_id": 2, "pad_token_id": 1}
@@ -136,7 +136,7 @@ def cached(name, make_module, inputs, exporter="torchscript", axes=None):
             names = {"input_names": list(examples), "output_names": ["y"]}
             torch.onnx.export(module, tuple(examples.values()), dynamic_shapes=rows, verbose=False, **names).save(path)
         else:
-            real_models.export(module, examples, "y", path, axes=axes)
+            torch_export.export(module, examples, "y", path, axes=axes)
         (folder / "config.json").write_text(json.dumps(module.model.config.to_dict()))
 
     folder.mkdir(parents=True, exist_ok=True)
@@ -208,6 +208,6 @@ def write_timm_folders(root):
         model = randomised(timm.create_model(name, num_classes=3, **arguments))
         folder.mkdir()
         examples = {key: torch.from_numpy(values) for key, values in inputs.items()}
-        real_models.export(model, examples, "logits", folder / "model.onnx")
+        torch_export.export(model, examples, "logits", folder / "model.onnx")
         save_config_for_hf(model, folder / "config.json", model_args=arguments)
         np.savez(folder / "marked.npz", *marked_by_pytorch(model, inputs))

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from tests import real_models
+from tests import real_models, torch_export
 
 RATE = 0.1
 
@@ -34,7 +34,7 @@ def distilbert(path: Path, small: bool) -> Job:
         model = DistilBertForSequenceClassification(DistilBertConfig(attn_implementation="eager", **sizes))
     else:
         model = real_models.torch_distilbert()
-    real_models.export_text(model, "logits", path)
+    torch_export.export_text(model, "logits", path)
     model.set_attn_implementation("sdpa")
     # The one default site that the model was not trained with.
     for layer in model.distilbert.transformer.layer:
@@ -53,7 +53,7 @@ def resnet(path: Path, small: bool) -> Job:
     else:
         model = ResNetForImageClassification.from_pretrained(real_models.RESNET)
     shape = (3, 3, 32, 32) if small else (64, 3, 224, 224)
-    real_models.export_vision(model, shape[-1], path)
+    torch_export.export_vision(model, shape[-1], path)
     head = nn.Sequential(nn.Dropout(RATE), model.classifier)
     return Job(path, {"pixel_values": _noise(shape)}, model.eval(), head, lambda x: model.resnet(x).pooler_output)
 
@@ -88,7 +88,7 @@ class UNet(nn.Module):
 
 def unet(path: Path, small: bool) -> Job:
     model, shape = (UNet([16, 32], 4), (3, 3, 8, 8)) if small else (UNet([32, 64, 128, 256], 4), (8, 3, 128, 128))
-    real_models.export(model, {"image": torch.zeros(2, *shape[1:])}, "logits", path)
+    torch_export.export(model, {"image": torch.zeros(2, *shape[1:])}, "logits", path)
     return Job(path, {"image": _noise(shape)}, model.train(), model)
 
 

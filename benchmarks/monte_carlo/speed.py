@@ -11,7 +11,7 @@ import onnx
 import onnxdrop
 from benchmarks.monte_carlo import peers
 from benchmarks.timing import REST, print_table, race
-from tests import real_models
+from tests import real_models, torch_export
 
 DIGITS = Path(__file__).parents[2] / "models" / "digits.onnx"
 IMAGE = {"pixel_values": np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32)}
@@ -26,7 +26,7 @@ def vgg() -> None:
     whole = torch.nn.Sequential(features, classifier)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "vgg16.onnx")
-        real_models.export(whole, {"pixel_values": torch.zeros(1, 3, 224, 224)}, "logits", path, "train")
+        torch_export.export(whole, {"pixel_values": torch.zeros(1, 3, 224, 224)}, "logits", path, "train")
         model = onnx.load(path)
     mc = onnxdrop.MonteCarlo(model, peers.SAMPLES)
     close = {OURS: lambda: mc.run(IMAGE), PLAIN: peers.plain(model, IMAGE), SPLIT: peers.split(model, IMAGE)}
@@ -49,7 +49,7 @@ def resnet() -> None:
 def distilbert() -> None:
     """The peers get the faster of the two exporters' files, and the best of several tile sizes."""
     mc = onnxdrop.MonteCarlo(real_models.distilbert("train"), peers.SAMPLES)
-    live = [peers.session(real_models.distilbert("train", each), live=True) for each in real_models.EXPORTERS]
+    live = [peers.session(real_models.distilbert("train", each), live=True) for each in torch_export.EXPORTERS]
     module = real_models.torch_distilbert().train()
     for tokens, tiles, rounds in ((16, (10, 15, 30), 9), (142, (3, 6, 15), 3)):
         ids = np.random.default_rng(0).integers(1000, 30000, (1, tokens))

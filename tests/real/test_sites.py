@@ -13,7 +13,7 @@ from onnxruntime.transformers import float16, optimizer
 import onnxdrop
 from onnxdrop import model_io
 from onnxdrop.passes.sites import choose_sites, survey_sites
-from tests import real_models
+from tests import real_models, torch_export
 from tests.real_models import shrunken
 
 BLOCKS = "embedding,attention,attention-out,ffn"
@@ -84,7 +84,7 @@ def assert_same_places(evaluation, training, spec, count):
     assert np.linalg.norm(marked(loaded, sites) - wanted) < 1e-3 * effect
 
 
-@pytest.mark.parametrize("exporter", real_models.EXPORTERS)
+@pytest.mark.parametrize("exporter", torch_export.EXPORTERS)
 def test_distilbert_has_the_14_places_of_its_training_export(exporter):
     assert_same_places(real_models.distilbert("eval", exporter), real_models.distilbert("train"), DISTILBERT, 14)
 

@@ -7,7 +7,7 @@ import onnxdrop
 from onnxdrop.graph.facts import attribute
 from onnxdrop.model_io import load
 from onnxdrop.runtime.unoptimised import unoptimised_session
-from tests import real_models
+from tests import real_models, torch_export
 from tests.passes.graphs import checked, op_types
 
 
@@ -15,7 +15,7 @@ def outputs(model, feeds, custom=False):
     return unoptimised_session(*load(model).for_runtime(), custom=custom).run(None, feeds)[0]
 
 
-@pytest.mark.parametrize("exporter", real_models.EXPORTERS)
+@pytest.mark.parametrize("exporter", torch_export.EXPORTERS)
 def test_distilberts_training_export_becomes_its_eval_export(exporter):
     training, feeds = real_models.distilbert("train", exporter), real_models.tokenize()
     assert len(onnxdrop.strip(training).report.kept) == 14
@@ -46,7 +46,7 @@ class Noise(nn.Module):
         return x + 1e-7 * torch.randn_like(x)
 
 
-@pytest.mark.parametrize("exporter", real_models.EXPORTERS)
+@pytest.mark.parametrize("exporter", torch_export.EXPORTERS)
 def test_a_net_with_batch_norm_and_every_chain(exporter, tmp_path):
     layers = [(nn.Dropout(0.1), "dropout", 0.1), (DropPath("timm"), "drop-path", 0.3), (DropPath(""), "drop-path", 0.3)]
     if exporter == "dynamo":
@@ -63,8 +63,8 @@ def test_a_net_with_batch_norm_and_every_chain(exporter, tmp_path):
     blocks = [part for layer, _, _ in layers for part in (layer, nn.Conv2d(4, 4, 1))]
     net = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Tanh(), norm, *blocks, Noise())
     x = torch.randn(5, 3, 6, 6)
-    for mode in real_models.MODES:
-        real_models.export(net, {"x": x[:2]}, "y", tmp_path / f"{mode}.onnx", mode, exporter)
+    for mode in torch_export.MODES:
+        torch_export.export(net, {"x": x[:2]}, "y", tmp_path / f"{mode}.onnx", mode, exporter)
     training, feeds = tmp_path / "train.onnx", {"x": x.numpy()}
     expected = outputs(tmp_path / "eval.onnx", feeds)
     assert not np.allclose(outputs(training, feeds), expected, atol=1e-3)
